@@ -1,0 +1,38 @@
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+# The oracle of the tests. Set TORCH=torch to take another build.
+TORCH ?= torch==2.13.0
+
+.PHONY: chat test lint gpu-check docs
+
+chat: $(VENV)/.base
+	@$(BIN)/abreast chat $(MODEL) $(ARGS)
+
+test: $(VENV)/.dev
+	$(BIN)/pytest -q $(ARGS)
+
+lint: $(VENV)/.dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+# Installs nothing and needs no network: it runs on the Python whose torch sees the card.
+gpu-check:
+	PYTHONPATH=src $(PYTHON) -m pytest -q tests/backends --device cuda $(ARGS)
+
+docs: $(VENV)/.base
+	$(BIN)/python -m abreast.cli.reference > docs/options.md
+
+$(BIN)/python:
+	$(PYTHON) -m venv $(VENV)
+
+$(VENV)/.base: pyproject.toml | $(BIN)/python
+	@echo "Installing Abreast into $(VENV) ..." >&2
+	@$(BIN)/python -m pip install -q -e . >&2
+	@touch $@
+
+$(VENV)/.dev: pyproject.toml | $(BIN)/python
+	$(BIN)/python -m pip install -q "$(TORCH)" -e ".[dev]"
+	@touch $@ $(VENV)/.base
