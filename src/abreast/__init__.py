@@ -1,0 +1,47 @@
+"""Abreast: a fast, reproducible LLM inference engine in pure Python.
+
+The names in ``__all__`` are the public API. They load on first use, so that importing the package costs nothing.
+"""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from abreast.core.errors import AbreastError
+    from abreast.core.outputs import CompletionOutput, Logprob, RequestOutput
+    from abreast.core.prompts import TextPrompt, TokensPrompt
+    from abreast.core.sampling_params import SamplingParams
+    from abreast.engine.llm import LLM
+
+__version__ = "0.1.0"
+__all__ = [
+    "LLM",
+    "AbreastError",
+    "CompletionOutput",
+    "Logprob",
+    "RequestOutput",
+    "SamplingParams",
+    "TextPrompt",
+    "TokensPrompt",
+]
+
+_HOMES = {
+    "LLM": "engine.llm",
+    "AbreastError": "core.errors",
+    "CompletionOutput": "core.outputs",
+    "Logprob": "core.outputs",
+    "RequestOutput": "core.outputs",
+    "SamplingParams": "core.sampling_params",
+    "TextPrompt": "core.prompts",
+    "TokensPrompt": "core.prompts",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'abreast' has no attribute {name!r}")
+    return getattr(importlib.import_module(f"abreast.{_HOMES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return [*__all__, "__version__"]

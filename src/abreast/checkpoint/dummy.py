@@ -1,0 +1,36 @@
+"""Random weights for a model of which only the config is at hand. They are the same in every run."""
+
+import zlib
+from collections.abc import Hashable, Iterator, Sequence
+
+import numpy as np
+from numpy.lib.stride_tricks import sliding_window_view
+
+from abreast.core.weights import Block, Weight, from_float32, rows_per_block
+
+_POOL = 1 << 17
+_STRIDE = 7919  # odd, so that rows start at distinct places in the pool
+
+
+class DummyWeights:
+    def __init__(self, dtype: str, ties: Sequence[tuple[str, str]]) -> None:
+        self._dtype = dtype
+        self._ties = dict(ties)
+        self._pool = from_float32(np.random.default_rng(0).standard_normal(_POOL, np.float32) * 0.02, dtype)
+
+    def dtype(self, weight: Weight) -> str:
+        return self._dtype
+
+    def identity(self, weight: Weight) -> Hashable:
+        return self._ties.get(weight.name, weight.name), weight.rows
+
+    def blocks(self, weight: Weight) -> Iterator[Block]:
+        if len(weight.shape) == 1 and weight.name.endswith(".weight"):  # a norm's gain
+            yield Block(0, 0, from_float32(np.ones((len(weight.rows), 1), np.float32), self._dtype))
+            return
+        windows = sliding_window_view(np.resize(self._pool, _POOL + weight.columns), weight.columns)
+        salt = zlib.crc32(self._ties.get(weight.name, weight.name).encode())
+        step = rows_per_block(weight.columns)
+        for start in range(0, len(weight.rows), step):
+            rows = np.array(weight.rows[start : start + step], np.int64)
+            yield Block(start, 0, windows[(salt + rows * _STRIDE) % _POOL])

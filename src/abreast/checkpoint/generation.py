@@ -1,0 +1,46 @@
+"""The model's own sampling defaults and end-of-sequence tokens."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from abreast.checkpoint.model_config import ModelConfig
+from abreast.core.config import EngineConfig
+from abreast.core.errors import CheckpointError, RequestError, UnknownOptionError
+from abreast.core.files import read_json
+from abreast.core.kinds import INTEGER, list_of
+from abreast.core.sampling_params import SamplingParams
+
+_SAMPLING = {name: name for name in ("temperature", "top_p", "top_k", "min_p", "repetition_penalty")} | {
+    "max_new_tokens": "max_tokens"
+}
+_IDS = list_of(INTEGER, "a token id or a list of them")
+
+
+@dataclass(frozen=True)
+class GenerationDefaults:
+    sampling: dict[str, Any]
+    """Keywords for SamplingParams."""
+    eos: frozenset[int]
+
+
+def read_generation_defaults(folder: Path, model: ModelConfig, config: EngineConfig) -> GenerationDefaults:
+    path = folder / "generation_config.json"
+    stored, overrides = read_json(path, optional=True), config.override_generation_config or {}
+    known = [*_SAMPLING, "do_sample", "eos_token_id"]
+    for key in overrides.keys() - set(known):
+        raise UnknownOptionError.among(key, known, "a key of override_generation_config")
+    eos = model.get("eos_token_id", _IDS, []) + ModelConfig({**stored, **overrides}, path).get("eos_token_id", _IDS, [])
+
+    sampling: dict[str, Any] = {}
+    for layer in (stored if config.generation_config == "auto" else {}, overrides):
+        sampling |= {ours: layer[theirs] for theirs, ours in _SAMPLING.items() if layer.get(theirs) is not None}
+        if layer.get("do_sample") is False:
+            sampling["temperature"] = 0.0
+        elif layer.get("do_sample") is True and not sampling.get("temperature"):
+            sampling["temperature"] = layer.get("temperature", 1.0)
+    try:
+        SamplingParams(**sampling)
+    except RequestError as error:
+        raise CheckpointError(f"In {path}, {error} Mend it, or set it in override_generation_config.") from None
+    return GenerationDefaults(sampling, frozenset(eos))

@@ -1,0 +1,134 @@
+"""Downloads from the Hugging Face Hub. A model that is whole in the cache starts without the network."""
+
+import contextlib
+import errno
+import os
+import shutil
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from abreast.checkpoint.tensors import INDEX, choose_files
+from abreast.core.errors import AbreastError, CheckpointError, one_line
+from abreast.core.notices import notice
+from abreast.core.sizes import format_size
+
+# In the order of download. The last two mark the set as whole, so an interrupted download is taken up again.
+_SMALL_FILES = (
+    "generation_config.json",
+    "tokenizer_config.json",
+    "special_tokens_map.json",
+    "chat_template.jinja",
+    "chat_template.json",
+    INDEX,
+    "tokenizer.json",
+    "config.json",
+)
+_TIMEOUT = 20.0
+
+
+@dataclass(frozen=True)
+class HubRepo:
+    name: str
+    revision: str | None
+    cache_dir: str | None
+    token: str | bool | None = field(repr=False)
+    not_local: str
+    """Ends a message, for the user who meant a folder."""
+
+    def settings(self, *needed: str) -> Path:
+        """The folder of the small files, which tell whether the weights are worth downloading."""
+        folder = self._cached()
+        if folder and all((folder / name).exists() for name in needed):
+            return folder
+        with self._explained():
+            sizes = self._sizes(self.revision)
+            paths = [self._download(name, self.revision) for name in _SMALL_FILES if name in sizes]
+        if not paths:
+            raise CheckpointError(
+                f"{self.name} holds no config.json or tokenizer.json. Use a repository in the Hugging Face format, "
+                "with safetensors weights (for Meta's models, the one whose name ends in -hf)."
+            )
+        return paths[0].parent
+
+    def fetch_weights(self, folder: Path) -> None:
+        wanted = choose_files(folder, os.listdir(folder))
+        if wanted and all((folder / name).exists() for name in wanted):
+            return
+        with self._explained():
+            sizes = self._sizes(folder.name)
+            missing = [name for name in choose_files(folder, sizes) if name in sizes and not (folder / name).exists()]
+            size, free = sum(sizes[name] for name in missing), shutil.disk_usage(folder).free
+            if size > free:
+                raise CheckpointError(
+                    f"{self.name} needs {format_size(size)} of disk, and {folder} has {format_size(free)} free. "
+                    "Make room, or point HF_HOME or download_dir at a larger disk."
+                )
+            if missing:
+                notice(f"downloading {self.name}" + (f" ({format_size(size)})" if size else ""))
+            for name in missing:
+                self._download(name, folder.name)
+
+    def _cached(self) -> Path | None:
+        from huggingface_hub import constants
+
+        root = self._root(constants.HF_HUB_CACHE)
+        commit = self.revision or "main"
+        with contextlib.suppress(OSError):
+            commit = (root / "refs" / commit).read_text().strip()
+        return root / "snapshots" / commit if commit and os.path.isdir(root / "snapshots" / commit) else None
+
+    def _root(self, default: str) -> Path:
+        return Path(self.cache_dir or default).expanduser().absolute() / f"models--{self.name.replace('/', '--')}"
+
+    def _sizes(self, revision: str | None) -> dict[str, int]:
+        from huggingface_hub import HfApi
+
+        info = HfApi(token=self.token).model_info(self.name, revision=revision, files_metadata=True, timeout=_TIMEOUT)
+        return {file.rfilename: file.size or 0 for file in info.siblings or ()}
+
+    def _download(self, name: str, revision: str | None) -> Path:
+        from huggingface_hub import hf_hub_download
+
+        return Path(hf_hub_download(self.name, name, revision=revision, cache_dir=self.cache_dir, token=self.token))
+
+    @contextlib.contextmanager
+    def _explained(self) -> Iterator[None]:
+        try:
+            yield
+        except AbreastError:
+            raise
+        except Exception as error:  # the HTTP library, and so the types of its errors, differs between Hub versions
+            raise CheckpointError(self._explain(error)) from None
+
+    def _explain(self, error: Exception) -> str:
+        from huggingface_hub import constants, errors
+
+        status = getattr(getattr(error, "response", None), "status_code", None)
+        token = "set HF_TOKEN to a token that may read it (or pass hf_token)"
+        if isinstance(error, errors.GatedRepoError):
+            return f"{self.name} is gated. Accept its licence at https://huggingface.co/{self.name}, then {token}."
+        if isinstance(error, errors.RevisionNotFoundError):
+            return f"{self.name} has no revision {self.revision!r}. Check the branch, tag or commit, or leave it out."
+        if isinstance(error, errors.RepositoryNotFoundError | errors.HFValidationError) or status == 404:
+            return f"The Hub has no model {self.name}.{self.not_local} Check the spelling; if it is private, {token}."
+        if status in (401, 403):
+            return (
+                f"{constants.ENDPOINT} refused access to {self.name} (HTTP {status}).{self.not_local} "
+                f"If it is gated or private, {token}. Otherwise check the spelling, or give a local folder."
+            )
+        if isinstance(error, errors.OfflineModeIsEnabled):
+            return (
+                f"{self.name} is not whole in the cache, and HF_HUB_OFFLINE forbids a download.{self.not_local} "
+                "Unset it, or give a local folder."
+            )
+        if isinstance(error, OSError) and (error.filename or error.errno == errno.ENOSPC):
+            return (
+                f"{self.name} cannot be saved under {self._root(constants.HF_HUB_CACHE)} ({error.strerror}). "
+                "Point HF_HOME or download_dir at a folder that is writable and has room."
+            )
+        return (
+            f"{self.name} is not in the cache, and the Hub at {constants.ENDPOINT} cannot be reached "
+            f"({one_line(error, 120)}).{self.not_local} Check the network, set HF_ENDPOINT to a mirror "
+            "(in mainland China, https://hf-mirror.com), or give a local folder."
+        )

@@ -1,0 +1,47 @@
+"""From what the user typed to a folder."""
+
+import os
+import re
+from pathlib import Path
+
+from abreast.checkpoint.hub import HubRepo
+from abreast.core.config import EngineConfig
+from abreast.core.errors import CheckpointError, did_you_mean
+
+DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+SHORT_NAMES = {
+    "gpt2": "openai-community/gpt2",
+    "llama2": "meta-llama/Llama-2-7b-chat-hf",
+    "llama3": "meta-llama/Llama-3.1-8B-Instruct",
+    "qwen2": "Qwen/Qwen2-7B-Instruct",
+    "qwen2.5": "Qwen/Qwen2.5-7B-Instruct",
+    "qwen3": "Qwen/Qwen3-8B",
+    "smollm2": DEFAULT_MODEL,
+    "tinyllama": "TinyLlama/TinyLlama-1.1B-Chat-v1.0",
+}
+_HUB_ID = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*", re.ASCII)
+
+
+def locate(name: str, revision: str | None, config: EngineConfig) -> Path | HubRepo:
+    """A folder wins over a short name, and a short name over a Hub id."""
+    path = Path(os.path.expanduser(name))
+    if os.path.isdir(path):
+        return path.absolute()
+    if os.path.exists(path) and name.lower() not in SHORT_NAMES:
+        raise CheckpointError(f"{name} is a file. Give the folder that holds config.json and the safetensors files.")
+    if not _HUB_ID.fullmatch(name):
+        raise CheckpointError(
+            f"There is no folder {path.absolute()}.{_near_folder(path)} "
+            "Give a local folder that holds config.json, or a Hub id such as owner/name."
+        )
+    hint = _near_folder(path) or did_you_mean(name, SHORT_NAMES if "/" not in name else SHORT_NAMES.values())
+    not_local = f" There is no local folder {path.absolute()} either.{hint}"
+    repo = SHORT_NAMES.get(name.lower(), name)
+    return HubRepo(repo, revision, config.download_dir, config.hf_token, not_local if repo == name else "")
+
+
+def _near_folder(path: Path) -> str:
+    try:
+        return did_you_mean(path.name, (entry.name for entry in path.parent.iterdir() if entry.is_dir()))
+    except (OSError, ValueError):
+        return ""

@@ -1,0 +1,66 @@
+"""config.json, read by type. Every value is checked, and an override that nothing reads is refused."""
+
+import dataclasses
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from abreast.core.errors import CheckpointError, ConfigError, brief, did_you_mean
+from abreast.core.kinds import SWITCH, Kind, real, whole
+from abreast.core.notices import notice
+
+REQUIRED: Any = dataclasses.MISSING
+_LARGEST = 2**31 - 1
+
+
+class ModelConfig:
+    def __init__(self, values: Mapping[str, Any], origin: Path | str, overrides: Mapping[str, Any] | None = None):
+        self.stored = values
+        self.overrides = overrides or {}
+        self.origin = origin
+        self._read: set[str] = set()
+
+    def raw(self, key: str) -> Any:
+        self._read.add(key)
+        return self.overrides[key] if key in self.overrides else self.stored.get(key)
+
+    def get(self, key: str, kind: Kind, default: Any = REQUIRED) -> Any:
+        value = self.raw(key)
+        if value is not None:
+            return kind.check(f"{key} in {self._home(key)}", value, CheckpointError)
+        if default is REQUIRED:
+            raise CheckpointError(f"{self.origin} lacks {key}. Add it there, or pass it in hf_overrides.")
+        return default
+
+    def count(self, key: str, default: int = REQUIRED, most: int = _LARGEST) -> int:
+        return int(self.get(key, whole(1, most), default))
+
+    def number(self, key: str, default: float = REQUIRED) -> float:
+        return float(self.get(key, real(0, above=True), default))
+
+    def flag(self, key: str, default: bool) -> bool:
+        return bool(self.get(key, SWITCH, default))
+
+    def refuse(self, key: str, *neutral: Any) -> None:
+        """For a setting that would change the maths, and that no op implements."""
+        value = self.raw(key)
+        if value is not None and value not in neutral:
+            raise CheckpointError(
+                f"{self._home(key)} sets {key} to {brief(value)}, which changes the model's maths in a way that "
+                f"Abreast does not implement. If the model does not use it, pass hf_overrides={{{key!r}: None}}."
+            )
+
+    def unread(self) -> list[str]:
+        return [key for key, value in self.stored.items() if key not in self._read and value is not None]
+
+    def check_overrides(self) -> None:
+        """Call it once everything has been read."""
+        for key in self.overrides.keys() - self._read:
+            if key not in self.stored:
+                raise ConfigError(
+                    f"hf_overrides sets {key!r}, which this model does not have.{did_you_mean(key, self._read)}"
+                )
+            notice(f"{key} in hf_overrides has no effect: it plays no part in inference.")
+
+    def _home(self, key: str) -> Path | str:
+        return "hf_overrides" if key in self.overrides else self.origin

@@ -1,0 +1,111 @@
+"""Chooses one set of safetensors files and reads their headers."""
+
+import json
+import math
+import os
+from collections.abc import Collection
+from dataclasses import dataclass
+from pathlib import Path
+
+from abreast.core.errors import CheckpointError
+from abreast.core.files import read_json, refuse_pointer, unreadable
+from abreast.core.weights import STORAGE
+
+SINGLE = "model.safetensors"
+INDEX = "model.safetensors.index.json"
+_LARGEST_HEADER = 100_000_000
+
+
+@dataclass(frozen=True)
+class Tensor:
+    name: str
+    path: Path
+    dtype: str
+    shape: tuple[int, ...]
+    offset: int
+    size: int
+
+
+def choose_files(folder: Path, present: Collection[str]) -> list[str]:
+    """model.safetensors, as in transformers; else the files that the index lists; else every safetensors file."""
+    if SINGLE in present:
+        return [SINGLE]
+    if INDEX not in present:
+        return sorted(name for name in present if name.endswith(".safetensors") and "/" not in name and name[0] != ".")
+    files = read_json(folder / INDEX).get("weight_map")
+    if not isinstance(files, dict) or not files or not all(_is_file_name(name) for name in files.values()):
+        raise CheckpointError(
+            f"{folder / INDEX} needs a weight_map from tensors to the files beside it. Download it again."
+        )
+    return sorted(set(files.values()))
+
+
+def _is_file_name(name: object) -> bool:
+    return isinstance(name, str) and name.isprintable() and name == os.path.basename(name)
+
+
+def read_headers(folder: Path) -> tuple[dict[str, Tensor], list[str]]:
+    """The tensors of the files that are sound, and what is wrong with the others."""
+    present = os.listdir(folder)
+    names = choose_files(folder, present)
+    if not names:
+        other = any(name.endswith((".bin", ".pth", ".pt")) for name in present)
+        fix = "Load it in transformers and call save_pretrained to convert it." if other else "Download the weights."
+        raise CheckpointError(f"{folder} holds no .safetensors file, the only kind of weights that is read. {fix}")
+    tensors: dict[str, Tensor] = {}
+    faults = []
+    for name in names:
+        try:
+            found = _read_header(folder / name)
+        except CheckpointError as error:
+            faults.append(str(error))
+            continue
+        if twice := sorted(found.keys() & tensors.keys()):
+            other_file = tensors[twice[0]].path.name
+            faults.append(f"{twice[0]} is in both {other_file} and {name}. Keep one set of weights in {folder}.")
+        tensors |= found
+    return tensors, faults
+
+
+def _read_header(path: Path) -> dict[str, Tensor]:
+    try:
+        with path.open("rb") as file:
+            actual = os.fstat(file.fileno()).st_size
+            start = file.read(32)
+            refuse_pointer(path, start)
+            length = int.from_bytes(start[:8], "little")
+            if not 0 < length <= min(_LARGEST_HEADER, actual - 8):
+                raise ValueError
+            file.seek(8)
+            entries = json.loads(file.read(length))
+        entries.pop("__metadata__", None)
+        tensors = [_tensor(name, path, 8 + length, **entry) for name, entry in entries.items()]
+        expected = 8 + length
+        for tensor in sorted(tensors, key=lambda tensor: (tensor.offset, tensor.size)):
+            if tensor.offset != expected:
+                raise ValueError
+            expected += tensor.size
+    except CheckpointError:
+        raise
+    except OSError as error:
+        raise unreadable(path, error) from None
+    except (ValueError, TypeError, AttributeError, RecursionError):
+        raise CheckpointError(
+            f"{path} ({actual} bytes) has no valid safetensors header. Delete it and download it again."
+        ) from None
+    if actual != expected:
+        raise CheckpointError(
+            f"{path} is {'cut short' if actual < expected else 'too long'}: its header describes {expected} bytes, "
+            f"and it has {actual}. Delete it and download it again."
+        )
+    return {tensor.name: tensor for tensor in tensors}
+
+
+def _tensor(name: str, path: Path, base: int, dtype: str, shape: list[int], data_offsets: list[int]) -> Tensor:
+    start, stop = data_offsets
+    if not all(type(number) is int and number >= 0 for number in (start, stop - start, *shape)):
+        raise ValueError
+    dtype = dtype.lower()
+    if dtype in STORAGE and math.prod(shape) * STORAGE[dtype].itemsize != stop - start:
+        raise ValueError
+    return Tensor(name, path, dtype, tuple(shape), base + start, stop - start)

@@ -1,0 +1,1 @@
+"""What every layer shares: options, errors, requests, outputs and the step."""

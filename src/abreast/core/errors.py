@@ -1,0 +1,61 @@
+"""Errors meant for the user. Each message is one paragraph that gives the cause and the fix."""
+
+import difflib
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+
+class AbreastError(Exception):
+    """The base of every error that Abreast raises on purpose."""
+
+
+class ConfigError(AbreastError, ValueError):
+    """An option has a value that cannot work."""
+
+
+class UnknownOptionError(ConfigError, TypeError):
+    """A keyword that is no option. Python's own error for that is a TypeError, so this is one too."""
+
+    @classmethod
+    def among(cls, name: str, known: Iterable[str], what: str) -> "UnknownOptionError":
+        return cls(f"{name!r} is not {what}.{did_you_mean(name, known)}")
+
+
+class CheckpointError(AbreastError, ValueError):
+    """A model's files cannot be found, read or understood."""
+
+
+class MemoryPlanError(AbreastError, ValueError):
+    """The model does not fit in the memory that it may use."""
+
+
+class BackendError(AbreastError, RuntimeError):
+    """A backend cannot start or run on this machine."""
+
+
+class RequestError(AbreastError, ValueError):
+    """A prompt or its sampling parameters were refused. Nothing was queued."""
+
+
+class GenerationError(AbreastError, RuntimeError):
+    """A request failed while it ran. ``outputs`` holds the results of the whole call, in order."""
+
+    outputs: Sequence[Any] = ()
+
+
+def did_you_mean(name: str, known: Iterable[str]) -> str:
+    """A sentence, with a space before it, that suggests the nearest known name. Empty if none is near."""
+    nearest = difflib.get_close_matches(name, list(known), n=1, cutoff=0.55)
+    return f" Did you mean {nearest[0]!r}?" if nearest else ""
+
+
+def brief(value: object, limit: int = 60) -> str:
+    """A user's value, short enough for a message."""
+    text = repr(value)
+    return text if len(text) <= limit else text[: limit - 3] + "..."
+
+
+def one_line(error: BaseException | str, limit: int = 300) -> str:
+    """Another library's error, fit to stand inside a sentence of ours."""
+    text = " ".join(str(error).split()).rstrip(".") or type(error).__name__
+    return text if len(text) <= limit else text[: limit - 3] + "..."

@@ -1,0 +1,120 @@
+"""Other tools' options. One that cannot change the result is accepted with a notice; one that would is refused."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from abreast.core.errors import AbreastError, ConfigError, brief
+from abreast.core.kinds import MAPPING
+from abreast.core.notices import notice
+
+
+@dataclass(frozen=True)
+class Foreign:
+    why: str
+    """Why it has no effect, or why it is refused and what to do."""
+    neutral: tuple[Any, ...] = ()
+    """Values that, like None, ask for nothing."""
+    refused: bool = False
+    switch: bool = False
+    """Its flag takes no value."""
+
+    def judge(self, name: str, value: Any, error: type[AbreastError]) -> None:
+        if value is None or value in self.neutral or (self.switch and value is False):
+            return
+        if self.refused:
+            raise error(f"{name}={brief(value)} is not supported: {self.why}.")
+        notice(f"{name} has no effect: {self.why}.")
+
+
+def _inert(why: str, values: str = "", switches: str = "") -> dict[str, Foreign]:
+    return {name: Foreign(why, neutral=(0,)) for name in values.split()} | {
+        name: Foreign(why, switch=True) for name in switches.split()
+    }
+
+
+def _refused(why: str, *neutral: Any, switch: bool = False) -> Foreign:
+    return Foreign(why, neutral, refused=True, switch=switch)
+
+
+LORA = _refused("merge the adapter into the model (PEFT's merge_and_unload) and load the merged folder", switch=True)
+_GENERATES = "Abreast only generates and scores text, so leave it out"
+_ONE_PROCESS = _refused("the model runs in one process, so leave it out", 1)
+_CONFIG_KEYS = ("rope_scaling", "rope_theta")
+
+ENGINE_OPTIONS: dict[str, Foreign] = {
+    **_inert("code from a checkpoint is never run", switches="trust_remote_code"),
+    **_inert(
+        "no graph is captured or compiled",
+        "compilation_config max_seq_len_to_capture max_context_len_to_capture cuda_graph_sizes",
+        "enforce_eager",
+    ),
+    **_inert("a preempted request is recomputed, never swapped", "swap_space preemption_mode"),
+    **_inert(
+        "the weights stay on the device",
+        "cpu_offload_gb offload_backend offload_group_size offload_num_in_group offload_prefetch_step offload_params",
+    ),
+    **_inert(
+        "the scheduler has one mode, with chunked prefill and pages of 16 tokens",
+        "block_size num_scheduler_steps scheduling_policy num_lookahead_slots prefix_caching_hash_algo "
+        "long_prefill_token_threshold max_num_partial_prefills num_gpu_blocks_override",
+        "enable_chunked_prefill use_v2_block_manager disable_async_output_proc async_scheduling",
+    ),
+    **_inert("each backend has one attention kernel", "attention_config attention_backend", "disable_cascade_attn"),
+    **_inert("tokens are decoded without drafts", "speculative_config speculative_model num_speculative_tokens"),
+    **_inert(
+        "the model runs in one process",
+        "distributed_executor_backend max_parallel_loading_workers",
+        "worker_use_ray disable_custom_all_reduce",
+    ),
+    **_inert("prompts are text only", "mm_processor_kwargs limit_mm_per_prompt allowed_local_media_path"),
+    **_inert("no request is constrained by a grammar", "structured_outputs_config guided_decoding_backend"),
+    **_inert("no adapter is loaded", "max_loras max_lora_rank max_cpu_loras"),
+    **_inert(
+        "neither requests nor statistics are logged",
+        "served_model_name",
+        "disable_log_stats disable_log_requests use_tqdm_on_load",
+    ),
+    **{key: Foreign("it becomes an entry of hf_overrides") for key in _CONFIG_KEYS},
+    "tokenizer_mode": _refused("the tokenizer is read from tokenizer.json, so leave it out", "auto", "slow", "hf"),
+    "quantization": _refused("use the model's 16-bit checkpoint, and leave it out"),
+    "quantization_param_path": _refused("the cache is not quantized, so leave it out"),
+    "kv_cache_dtype": _refused("the cache is not quantized; use 'auto', and max_model_len to shrink it", "auto"),
+    "tensor_parallel_size": _ONE_PROCESS,
+    "pipeline_parallel_size": _ONE_PROCESS,
+    "data_parallel_size": _ONE_PROCESS,
+    "enable_lora": LORA,
+    "task": _refused(_GENERATES, "auto", "generate"),
+    "runner": _refused(_GENERATES, "auto", "generate"),
+    "convert": _refused(_GENERATES, "auto", "none"),
+    "logits_processors": _refused("use logit_bias, allowed_token_ids or bad_words in SamplingParams", [], ()),
+    "logprobs_mode": _refused("logprobs are always taken before penalties and temperature", "raw_logprobs"),
+    "disable_sliding_window": _refused("change the window through hf_overrides", switch=True),
+}
+
+_NO_BEAMS = "there is no beam search; sample with n and rank the choices by cumulative_logprob"
+_NO_GRAMMAR = _refused("output cannot be held to a grammar; allowed_token_ids and logit_bias can narrow it")
+
+SAMPLING_OPTIONS: dict[str, Foreign] = {
+    "best_of": _refused("ask for n choices with logprobs=0, and rank them by cumulative_logprob"),
+    "use_beam_search": _refused(_NO_BEAMS, switch=True),
+    "length_penalty": _refused(_NO_BEAMS, 1),
+    "early_stopping": _refused(_NO_BEAMS, switch=True),
+    "logits_processors": ENGINE_OPTIONS["logits_processors"],
+    "structured_outputs": _NO_GRAMMAR,
+    "guided_decoding": _NO_GRAMMAR,
+    "extra_args": _refused("no plug-in would read it, so leave it out", {}),
+    "output_kind": Foreign("generate returns whole outputs, and stream yields new text", (0,)),
+}
+
+
+def translate(options: Mapping[str, Any]) -> dict[str, Any]:
+    """Our own options, once the foreign ones among them have been judged or respelled."""
+    own = {name: value for name, value in options.items() if name not in ENGINE_OPTIONS}
+    for name, value in options.items():
+        if name in _CONFIG_KEYS and value is not None:
+            overrides = MAPPING.check("hf_overrides", own.get("hf_overrides") or {}, ConfigError)
+            own["hf_overrides"] = {**overrides, name: value}
+        elif name in ENGINE_OPTIONS:
+            ENGINE_OPTIONS[name].judge(name, value, ConfigError)
+    return own

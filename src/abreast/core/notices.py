@@ -1,0 +1,42 @@
+"""One-line notices and progress bars. Both go to stderr, and follow the level of the ``abreast`` logger."""
+
+import logging
+import sys
+from typing import TYPE_CHECKING, Any, NoReturn
+
+if TYPE_CHECKING:
+    from tqdm import tqdm
+
+logger = logging.getLogger("abreast")
+
+
+class _ConsoleHandler(logging.Handler):
+    """Writes to the current stderr, unless the program's own logging already reaches the console."""
+
+    def emit(self, record: logging.LogRecord) -> None:
+        streams = [getattr(handler, "stream", self) for handler in logging.getLogger().handlers]
+        if sys.stderr is not None and not (logger.propagate and (sys.stderr in streams or sys.stdout in streams)):
+            print(f"abreast: {record.getMessage()}", file=sys.stderr, flush=True)
+
+
+logger.addHandler(_ConsoleHandler())
+if logger.level == logging.NOTSET:
+    logger.setLevel(logging.INFO)
+
+
+def notice(message: str) -> None:
+    logger.info("%s", " ".join(message.splitlines()))
+
+
+def progress(label: str, total: int, *, show: bool = True, delay: float = 1.0, **style: Any) -> "tqdm[NoReturn]":
+    """A bar that appears once the work has taken ``delay`` seconds."""
+    from tqdm import tqdm
+
+    return tqdm(
+        desc=label,
+        total=total,
+        delay=delay,
+        disable=not (show and logger.isEnabledFor(logging.INFO)),
+        dynamic_ncols=True,
+        **style,
+    )

@@ -1,0 +1,47 @@
+"""What a request returns. The names are vLLM's."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+
+@dataclass(slots=True)
+class Logprob:
+    logprob: float
+    rank: int | None = None
+    """1 for the likeliest token."""
+    decoded_token: str | None = None
+
+
+@dataclass
+class CompletionOutput:
+    index: int
+    text: str
+    token_ids: list[int]
+    cumulative_logprob: float | None
+    """None unless logprobs were asked for."""
+    logprobs: Sequence[dict[int, Logprob]] | None
+    """A dict for each token. That token is its first key, and the top ones follow."""
+    finish_reason: str | None = None
+    """``stop``, ``length``, ``abort`` or ``error``."""
+    stop_reason: int | str | None = None
+    """The stop string or stop token. None for the model's own end of sequence."""
+    lora_request: None = None
+
+    def finished(self) -> bool:
+        return self.finish_reason is not None
+
+
+@dataclass
+class RequestOutput:
+    request_id: str
+    prompt: str | None
+    prompt_token_ids: list[int]
+    prompt_logprobs: Sequence[dict[int, Logprob] | None] | None
+    """As long as the prompt. Entry 0 is None, and entry i scores token i given those before it."""
+    outputs: list[CompletionOutput]
+    finished: bool
+    num_cached_tokens: int = 0
+    metrics: None = None
+    lora_request: None = None
+    encoder_prompt: None = None
+    encoder_prompt_token_ids: None = None

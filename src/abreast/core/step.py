@@ -1,0 +1,118 @@
+"""One step's work and its result, as flat arrays. This is all that passes between the scheduler and a backend."""
+
+import functools
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+Array = NDArray[Any]
+
+PAGE = 16
+"""Tokens in a page of the cache."""
+NULL_PAGE = 0
+"""Pads page tables. No sequence ever holds it."""
+
+PICK = np.dtype(
+    [
+        ("row", "i4"),  # the token of the step whose logits are read
+        ("target", "i4"),  # the token to score, or SAMPLE
+        ("top", "i4"),  # how many top logprobs to report, or NO_LOGPROBS
+        ("first_edit", "i4"),
+        ("edits", "i4"),
+        ("mask", "i4"),  # a row of Step.masks, or NO_MASK
+        ("top_k", "i4"),  # 0 keeps all
+        ("temperature", "f4"),  # 0 is greedy
+        ("top_p", "f4"),
+        ("min_p", "f4"),
+        ("noise", "f8"),  # in [0, 1): where the draw falls among the kept tokens, taken in id order
+    ]
+)
+"""What to make of one row of logits."""
+SAMPLE = NO_LOGPROBS = NO_MASK = -1
+
+EDIT = np.dtype([("token", "i4"), ("bias", "f4"), ("repetition", "f4"), ("penalty", "f4")])
+"""A change to one logit: add the bias, scale it down by ``repetition``, take off the penalty. One edit a token."""
+
+NOT_FINITE = -1
+"""In place of a token: the logits held NaN or infinity."""
+NOTHING_ALLOWED = -2
+"""In place of a token: the mask and the edits left no token."""
+
+
+@dataclass(frozen=True)
+class Step:
+    tokens: Array
+    positions: Array
+    slots: Array
+    """Where each token's key and value go: page * PAGE + offset."""
+    starts: Array
+    """Sequence i owns the tokens from starts[i] to starts[i + 1], which have consecutive positions."""
+    tables: Array
+    """The pages of each sequence, padded with the null page to one width."""
+    copies: Array
+    """Pairs of pages, from and to, copied in order before anything is written."""
+    picks: Array
+    edits: Array
+    masks: Array
+    """Rows of 32-bit words. Bit t says that token t may be sampled."""
+
+    def check(self, vocabulary: int, sampleable: int, context: int, pages: int, budget: int) -> None:
+        """The last guard before kernels that check no bounds. Requests were checked already, so a failure is a bug."""
+        count, picks = len(self.tokens), self.picks
+        lengths = self.starts[1:] - self.starts[:-1]
+        holds = (
+            0 < count <= budget
+            and count == len(self.positions) == len(self.slots) == self.starts[-1]
+            and self.starts[0] == 0
+            and len(lengths) == len(self.tables)
+            and lengths.min() > 0
+            and _within(self.tokens, 0, vocabulary)
+            and _within(self.positions, 0, min(context, self.tables.shape[1] * PAGE))
+            and (self.positions[self.starts[1:] - 1] - self.positions[self.starts[:-1]] == lengths - 1).all()
+            and _within(self.slots, 0, pages * PAGE)
+            and _within(self.tables, 0, pages)
+            and _within(self.copies, 0, pages)
+            and _within(picks["row"], 0, count)
+            and _within(picks["target"], SAMPLE, vocabulary)
+            and _within(picks["top"], NO_LOGPROBS, sampleable + 1)
+            and _within(picks["mask"], NO_MASK, len(self.masks))
+            and _within(picks["first_edit"], 0, len(self.edits) + 1)
+            and _within(picks["first_edit"] + picks["edits"], 0, len(self.edits) + 1)
+            and _within(self.edits["token"], 0, sampleable)
+            and (len(self.masks) == 0 or self.masks.shape[1] * 32 >= sampleable)
+        )
+        if not holds:
+            raise AssertionError("A step was out of bounds, and was not run. This is a bug in Abreast.")
+
+
+def _within(values: Array, low: int, high: int) -> bool:
+    if values.size == 1:  # the usual case in decoding, where NumPy's reductions cost more than the rest of the check
+        return bool(low <= values.item() < high)
+    return values.size == 0 or bool(low <= values.min() and values.max() < high)
+
+
+@functools.cache
+def record_type(top: int) -> np.dtype[Any]:
+    """The result of a pick: its token, and the ``top`` likeliest tokens, best first."""
+    tops = [("top_tokens", "i4", (max(top, 0),)), ("top_logprobs", "f4", (max(top, 0),))]
+    return np.dtype([("token", "i4"), ("logprob", "f4"), ("rank", "i4"), *tops])
+
+
+@dataclass(frozen=True)
+class Picked:
+    """The records of a step's picks, end to end in 32-bit words."""
+
+    words: Array
+    starts: Array
+
+    @classmethod
+    def blank(cls, picks: Array) -> "Picked":
+        starts = np.zeros(len(picks) + 1, np.int64)
+        np.add.accumulate(3 + 2 * np.maximum(picks["top"], 0), out=starts[1:], dtype=np.int64)
+        return cls(np.zeros(starts[-1], np.int32), starts)
+
+    def records(self, first: int, count: int, top: int) -> Array:
+        """A view of consecutive picks that have the same ``top``."""
+        return self.words[self.starts[first] : self.starts[first + count]].view(record_type(top))

@@ -1,0 +1,32 @@
+"""Model families. Each is a file named after the checkpoint's ``model_type``, with a function that builds its program."""
+
+from collections.abc import Callable
+
+from abreast.checkpoint.model_config import ModelConfig
+from abreast.core.errors import CheckpointError, brief
+from abreast.models import gpt2, llama, qwen2, qwen3
+from abreast.models.settings import refuse_unknown_maths
+from abreast.program.ops import Program
+
+FAMILIES: dict[str, Callable[[ModelConfig], Program]] = {
+    "gpt2": gpt2.build,
+    "llama": llama.build,
+    "qwen2": qwen2.build,
+    "qwen3": qwen3.build,
+}
+
+
+def build_program(config: ModelConfig) -> Program:
+    family = config.raw("model_type")
+    if not isinstance(family, str) or family not in FAMILIES:
+        raise CheckpointError(
+            f"{config.origin} has model_type {brief(family)}, which is not supported. Use a model of one of these "
+            f"families: {', '.join(FAMILIES)}. Code from a checkpoint is never run, whatever trust_remote_code says."
+        )
+    if config.raw("quantization_config"):
+        raise CheckpointError(
+            f"{config.origin} describes a quantized model, which is not supported. Use its 16-bit checkpoint."
+        )
+    program = FAMILIES[family](config)
+    refuse_unknown_maths(config)
+    return program
