@@ -1,0 +1,1 @@
+"""What runs a program. A backend never sees a model, only ops."""

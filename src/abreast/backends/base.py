@@ -1,0 +1,89 @@
+"""What the runner asks of a backend."""
+
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
+
+from abreast.core.host import Memory
+from abreast.core.step import Array, Picked, Step
+from abreast.core.weights import WeightSource
+from abreast.program.ops import Program
+
+
+@dataclass(frozen=True)
+class Limits:
+    """The largest step that a backend is ever given. Its buffers are sized by these."""
+
+    tokens: int
+    head_rows: int
+    context: int
+    pages: int
+    """The null page included."""
+
+
+class Backend(ABC):
+    """Made without allocating, so that the memory plan can ask it for sizes. Then ``load`` allocates, once."""
+
+    limits: Limits
+
+    def __init__(self, program: Program, source: WeightSource, sampleable: int) -> None:
+        self.program = program
+        self.source = source
+        self.sampleable = sampleable
+        """Ids from here on pad the embedding. They are never sampled or ranked."""
+
+    @property
+    @abstractmethod
+    def summary(self) -> str:
+        """Where it runs, in a few words."""
+
+    @property
+    @abstractmethod
+    def overflow_advice(self) -> str:
+        """Names the number type that can overflow, and what to use instead."""
+
+    @abstractmethod
+    def device_memory(self) -> Memory | None:
+        """None if the device's memory is the process's own."""
+
+    @abstractmethod
+    def weight_bytes(self) -> int: ...
+
+    @abstractmethod
+    def page_bytes(self) -> int: ...
+
+    @abstractmethod
+    def scratch_bytes(self, limits: Limits) -> int:
+        """All else that loading or the worst step holds at its peak."""
+
+    @abstractmethod
+    def load(self, limits: Limits) -> None: ...
+
+    @abstractmethod
+    def run_body(self, step: Step) -> None:
+        """Copies the step's pages, then runs its tokens into the cache."""
+
+    @abstractmethod
+    def run_head(self, step: Step, picks: slice) -> None:
+        """Computes the logits of at most ``head_rows`` picks."""
+
+    @abstractmethod
+    def logits(self) -> Array:
+        """Those of the last ``run_head``, in float32."""
+
+    @abstractmethod
+    def pick(self, step: Step, picks: slice, picked: Picked) -> None:
+        """Reduces the logits of the last ``run_head`` to records."""
+
+    @abstractmethod
+    def close(self) -> None: ...
+
+    def run(self, step: Step) -> Picked:
+        limits = self.limits
+        step.check(self.program.vocabulary, self.sampleable, limits.context, limits.pages, limits.tokens)
+        self.run_body(step)
+        picked = Picked.blank(step.picks)
+        for first in range(0, len(step.picks), limits.head_rows):
+            picks = slice(first, min(first + limits.head_rows, len(step.picks)))
+            self.run_head(step, picks)
+            self.pick(step, picks, picked)
+        return picked

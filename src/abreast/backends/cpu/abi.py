@@ -1,0 +1,48 @@
+"""The records and constants that Python and the kernels share. Addresses and strides are in bytes."""
+
+from typing import Any
+
+import numpy as np
+
+LANES = 16
+"""The width of every vector, on every CPU. A narrower CPU splits it, which changes no sum's order."""
+UNIT = 2 * LANES
+"""A matrix is packed in panels of LANES output columns. Threads share it out in units of two panels."""
+QUERY_BLOCK = 16
+"""The most tokens of one sequence that attend together."""
+KEY_CHUNK = 256
+"""Keys are taken in chunks that begin at multiples of this, so a token's sums depend on its position alone."""
+MOST_TILE_ROWS = 6
+LINE = 128
+"""Words that different threads write lie this far apart."""
+
+
+def _record(whole: str, real: str = "") -> np.dtype[Any]:
+    return np.dtype([(name, "i8") for name in whole.split()] + [(name, "f8") for name in real.split()])
+
+
+OP = _record(
+    "kernel first_unit units x x_row y y_row out out_row weight bias width depth variant "
+    "cache page_bytes head_bytes head_dim group window",
+    "scale",
+)
+"""One op. ``width`` counts the columns that it writes, and ``depth`` those that it sums over."""
+
+FRAME = _record(
+    "rows tokens positions slots blocks block_count tables table_row "
+    "picks edits masks mask_row words starts scratch scratch_row"
+)
+"""What changes from step to step, and each thread's row of scratch."""
+
+QUERIES = np.dtype([("row", "i4"), ("count", "i4"), ("sequence", "i4")])
+
+STAGE = _record("first_op last_op axis units grain")
+"""A stage has ``units`` of work for each count of its axis. A task takes at least ``grain`` of them."""
+ONCE, BY_ROW, BY_QUERY_BLOCK = range(3)
+
+POOL = _record("threads stages ops frame words yield_core stage last_stage")
+"""``words`` holds one atomic word a line: the four below, then each thread's claims."""
+PHASE, DONE, RUNNING, ABORT, CLAIMS = (index * LINE for index in range(5))
+
+FUNCTIONS = ("silu", "gelu_tanh", "gelu", "relu")
+"""The ``variant`` of an activation."""

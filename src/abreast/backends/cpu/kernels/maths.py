@@ -1,0 +1,68 @@
+"""Functions of vectors. They call no C library, whose results differ between systems."""
+
+import math
+from typing import Any
+
+from abreast.backends.cpu.kernels.intrinsics import (
+    first,
+    fma,
+    from_bits,
+    inline,
+    load,
+    maximum,
+    store,
+    to_bits,
+    two_to_low_bits,
+    where,
+)
+
+Vector = Pointer = Any
+_ROUNDER = 1.5 * 2**23  # adding it leaves the nearest whole number in a float's low bits
+_LN2_HIGH = 0.693359375  # short enough that its product with an exponent is exact
+_LN2_LOW = math.log(2) - _LN2_HIGH
+_LOG2_E = 1 / math.log(2)
+_LN2 = math.log(2)
+
+
+@inline
+def load_first(pointer: Pointer, index: int, count: int, fill: float) -> Vector:
+    return where(first(count), load(pointer, index), fill)
+
+
+@inline
+def store_first(pointer: Pointer, index: int, count: int, values: Vector) -> None:
+    store(pointer, index, where(first(count), values, load(pointer, index)))
+
+
+@inline
+def exp(x: Vector) -> Vector:
+    """Within 3e-7 of the true value. It is 0 below -80, which keeps slow subnormals out of later products."""
+    inside = where(x > 88.0, 88.0, maximum(-80.0, x))
+    rounded = fma(inside, _LOG2_E, _ROUNDER)
+    n = rounded - _ROUNDER
+    r = fma(n, -_LN2_LOW, fma(n, -_LN2_HIGH, inside))
+    series = fma(fma(fma(fma(fma(fma(r, 1 / 720, 1 / 120), r, 1 / 24), r, 1 / 6), r, 0.5), r, 1.0), r, 1.0)
+    return where(x < -80.0, 0.0, series * two_to_low_bits(rounded))
+
+
+@inline
+def erf(x: Vector) -> Vector:
+    """Abramowitz and Stegun's formula 7.1.26, within 1.5e-7."""
+    size = maximum(x, 0.0 - x)
+    t = 1.0 / fma(size, 0.3275911, 1.0)
+    series = fma(fma(fma(fma(t, 1.061405429, -1.453152027), t, 1.421413741), t, -0.284496736), t, 0.254829592)
+    value = 1.0 - series * t * exp(0.0 - size * size)
+    return where(x < 0.0, 0.0 - value, value)
+
+
+@inline
+def log(x: float) -> float:
+    """Of a number of at least 1: its exponent, and the series of 2 atanh for the rest."""
+    exponent = (to_bits(x) >> 23) - 127
+    rest = x / from_bits((exponent + 127) << 23)
+    z = (rest - 1.0) / (rest + 1.0)
+    series = 0.0
+    for power in range(25, 0, -2):
+        series = series * z * z + 1.0 / power
+    result: float = exponent * _LN2 + 2.0 * z * series
+    return result

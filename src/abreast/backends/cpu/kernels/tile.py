@@ -1,0 +1,155 @@
+"""The register tile behind every matrix product: out[rows, UNIT] (+)= x[rows, depth] @ two panels.
+
+Each lane owns one output and sums along the depth in order. So no tile shape, and no cut of the depth into
+resumed pieces, changes a bit.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from llvmlite import ir
+from numba import types
+from numba.core import cgutils
+
+from abreast.backends.cpu.abi import LANES, MOST_TILE_ROWS
+from abreast.backends.cpu.kernels.intrinsics import (
+    F32,
+    FLOATS,
+    I8,
+    I32,
+    I64,
+    SHORTS,
+    TARGET,
+    WORDS,
+    at,
+    broadcast,
+    call,
+    multiply_add,
+    primitive,
+    widen_half,
+    words,
+)
+from abreast.core.step import PAGE
+
+TILE_ROWS = min(MOST_TILE_ROWS, TARGET.accumulators)
+INPUT_BYTES = {"bf16": 2 * LANES, "f16": 2 * LANES, "f32": 4 * LANES}
+"""What a panel holds for one input."""
+
+
+def _offset(b: Any, base: Any, index: Any, stride: Any) -> Any:
+    index, stride = (I64(value) if isinstance(value, int) else value for value in (index, stride))
+    return b.add(base, b.mul(index, stride))
+
+
+@dataclass
+class _Tile:
+    """Emits one shape of tile, whose sums stay in registers from ``begin`` to ``end``."""
+
+    b: Any
+    dtype: str
+    rows: int
+    panels: range
+
+    def begin(self, out: Any, out_row: Any, resume: Any) -> None:
+        b = self.b
+        self._places = {
+            (row, panel): at(b, _offset(b, _offset(b, out, row, out_row), panel, 4 * LANES), FLOATS)
+            for row in range(self.rows)
+            for panel in self.panels
+        }
+        self._sums = {cell: cgutils.alloca_once_value(b, ir.Constant(FLOATS, None)) for cell in self._places}
+        with b.if_then(b.icmp_signed("!=", resume, I64(0))):
+            for cell, place in self._places.items():
+                b.store(b.load(place, align=4), self._sums[cell])
+
+    def end(self) -> None:
+        for cell, place in self._places.items():
+            self.b.store(self.b.load(self._sums[cell]), place, align=4)
+
+    def sum(self, x: Any, x_row: Any, w: Any, w_panel: Any, depth: Any, ahead: Any, a_panel: Any, a_step: Any) -> None:
+        """Two inputs a turn. Each turn also asks for the cache line at ``ahead``, which moves on by ``a_step``."""
+        b, pairs = self.b, self.b.lshr(depth, I64(1))
+        pair_bytes = 2 * INPUT_BYTES[self.dtype]
+        with cgutils.for_range(b, pairs) as loop:
+            for panel in self.panels:
+                line = _offset(b, _offset(b, ahead, panel, a_panel), loop.index, a_step)
+                for part in range(pair_bytes // 64):
+                    arguments = at(b, _offset(b, line, part, 64), I8), I32(0), I32(3), I32(1)
+                    call(b, "llvm.prefetch.p0", ir.VoidType(), *arguments)
+            for odd in (0, 1):
+                self._input(_offset(b, x, loop.index, 8), x_row, _offset(b, w, loop.index, pair_bytes), w_panel, odd)
+        with b.if_then(b.trunc(depth, ir.IntType(1))):
+            self._input(_offset(b, x, pairs, 8), x_row, _offset(b, w, pairs, pair_bytes), w_panel, 0)
+
+    def _input(self, x: Any, x_row: Any, w: Any, w_panel: Any, odd: int) -> None:
+        b = self.b
+        weights = {panel: self._weights(_offset(b, w, panel, w_panel), odd) for panel in self.panels}
+        for row in range(self.rows):
+            value = broadcast(b, b.load(at(b, _offset(b, _offset(b, x, row, x_row), odd, 4), F32)))
+            for panel, weight in weights.items():
+                b.store(multiply_add(b, value, weight, b.load(self._sums[row, panel])), self._sums[row, panel])
+
+    def _weights(self, pair: Any, odd: int) -> Any:
+        b = self.b
+        if self.dtype == "bf16":
+            if not odd:
+                # Keeps LLVM from holding this load for the odd input too, for which no register is left.
+                lanes = b.load(at(b, pair, WORDS), align=4)
+                b.fence("acquire", "singlethread")
+                return b.bitcast(b.shl(lanes, words(16)), FLOATS)
+            return b.bitcast(b.and_(b.load(at(b, pair, WORDS), align=4), words(-0x10000)), FLOATS)
+        address = _offset(b, pair, odd, INPUT_BYTES[self.dtype])
+        if self.dtype == "f16":
+            return widen_half(b, b.load(at(b, address, SHORTS), align=2))
+        return b.load(at(b, address, FLOATS), align=4)
+
+
+def _each_shape(b: Any, dtype: str, rows: Any, out: Any, out_row: Any, resume: Any, fill: Callable[..., None]) -> None:
+    """Branches on the number of rows. Few rows take both panels at once, to have enough independent sums."""
+    done = b.append_basic_block()
+    switch = b.switch(rows, done)
+    for count in range(1, TILE_ROWS + 1):
+        block = b.append_basic_block()
+        switch.add_case(I64(count), block)
+        b.position_at_end(block)
+        together = 2 * count + (dtype == "bf16") <= TARGET.accumulators  # widening bf16 takes a register too
+        for panels in [range(2)] if together else [range(1), range(1, 2)]:
+            tile = _Tile(b, dtype, count, panels)
+            tile.begin(out, out_row, resume)
+            fill(tile)
+            tile.end()
+        b.branch(done)
+    b.position_at_end(done)
+
+
+def product(dtype: str) -> Any:
+    """``(rows, out, out_row, resume, x, x_row, w, w_panel, depth, ahead, ahead_panel, ahead_step)``"""
+
+    def emit(b: Any, rows: Any, out: Any, out_row: Any, resume: Any, *operands: Any) -> None:
+        _each_shape(b, dtype, rows, out, out_row, resume, lambda tile: tile.sum(*operands))
+
+    return primitive(types.void, *[types.int64] * 12)(emit)
+
+
+@primitive(types.void, *[types.int64] * 9)
+def paged_product(
+    b: Any, rows: Any, out: Any, out_row: Any, x: Any, x_row: Any, w: Any, table: Any, page_bytes: Any, depth: Any
+) -> None:
+    """Adds a product whose f16 panels go on, PAGE inputs at a time, in the pages that ``table`` lists."""
+    pages = b.udiv(b.add(depth, I64(PAGE - 1)), I64(PAGE))
+    panel = I64(PAGE * INPUT_BYTES["f16"])
+
+    def least(one: Any, other: Any) -> Any:
+        return b.select(b.icmp_signed("<", one, other), one, other)
+
+    def panels(index: Any) -> Any:
+        return _offset(b, w, b.sext(b.load(at(b, _offset(b, table, index, 4), I32)), I64), page_bytes)
+
+    def fill(tile: _Tile) -> None:
+        with cgutils.for_range(b, pages) as loop:
+            ahead = panels(least(b.add(loop.index, I64(2)), b.sub(pages, I64(1))))
+            inputs = least(I64(PAGE), _offset(b, depth, loop.index, -PAGE))
+            tile.sum(_offset(b, x, loop.index, 4 * PAGE), x_row, panels(loop.index), panel, inputs, ahead, panel, 64)
+
+    _each_shape(b, "f16", rows, out, out_row, I64(1), fill)

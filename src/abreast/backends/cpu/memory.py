@@ -1,0 +1,35 @@
+"""Page-aligned, zeroed memory that becomes resident only as it is touched, and goes back to the system when freed."""
+
+import contextlib
+import mmap
+
+import numpy as np
+
+from abreast.core.errors import MemoryPlanError
+from abreast.core.sizes import MIB, format_size, round_up
+from abreast.core.step import Array
+
+_HUGE_PAGE = 2 * MIB
+
+
+def allocated_size(size: int) -> int:
+    return round_up(max(size, 1), _HUGE_PAGE if size > 4 * _HUGE_PAGE else mmap.PAGESIZE)
+
+
+def allocate(size: int) -> Array:
+    private = {"flags": mmap.MAP_PRIVATE} if hasattr(mmap, "MAP_PRIVATE") else {}
+    try:
+        region = mmap.mmap(-1, allocated_size(size), **private)
+    except OSError as error:
+        raise MemoryPlanError(
+            f"The system refused {format_size(size)} of memory ({error.strerror}). Raise the limit on address space "
+            "(ulimit -v), or set max_memory below it."
+        ) from None
+    if hasattr(mmap, "MADV_HUGEPAGE"):
+        with contextlib.suppress(OSError):
+            region.madvise(mmap.MADV_HUGEPAGE)
+    return np.frombuffer(region, np.uint8)[:size]
+
+
+def address(array: Array) -> int:
+    return array.ctypes.data

@@ -1,0 +1,70 @@
+"""The standing threads. They spin in native code while steps follow each other, and sleep in Python when idle."""
+
+import contextlib
+import ctypes
+import sys
+import threading
+from collections.abc import Callable, Mapping
+
+import numpy as np
+
+from abreast.backends.cpu import abi
+from abreast.backends.cpu.memory import address, allocate
+from abreast.core.errors import BackendError
+from abreast.core.step import Array
+
+KERNELS = ("walk.run", "walk.serve")
+
+
+def native_function(kernel: int, arguments: int) -> Callable[..., None]:
+    """The call releases the GIL."""
+    return ctypes.CFUNCTYPE(None, *[ctypes.c_int64] * arguments)(kernel)
+
+
+def _yield_function() -> int:
+    function = ctypes.windll.kernel32.SwitchToThread if sys.platform == "win32" else ctypes.CDLL(None).sched_yield
+    return ctypes.cast(function, ctypes.c_void_p).value or 0
+
+
+class Pool:
+    """The caller is thread 0. Work is claimed, not assigned, so a helper that is late or gone only costs speed."""
+
+    def __init__(self, threads: int, kernels: Mapping[str, int], stages: Array, ops: Array, frame: Array) -> None:
+        self._words = allocate(abi.CLAIMS + threads * abi.LINE).view(np.int64)
+        self._tables = stages, ops, frame
+        self._record = np.zeros(1, abi.POOL)
+        self._record[0] = (threads, *map(address, self._tables), address(self._words), _yield_function(), 0, 0)
+        self._address = address(self._record)
+        self._run = native_function(kernels["walk.run"], 3)
+        self._serve = native_function(kernels["walk.serve"], 2)
+        self._helpers: list[tuple[threading.Thread, threading.Lock]] = []
+        try:
+            for index in range(1, threads):
+                bell = threading.Lock()
+                helper = threading.Thread(target=self._help, args=(index, bell), name=f"abreast-{index}", daemon=True)
+                helper.start()
+                self._helpers.append((helper, bell))
+        except RuntimeError:
+            self.close()
+            raise BackendError(f"The system refused to start {threads} threads. Lower num_threads.") from None
+
+    def run(self, first_stage: int, last_stage: int) -> None:
+        self._ring()
+        self._run(self._address, first_stage, last_stage)
+
+    def close(self) -> None:
+        self._words[abi.ABORT // 8] = 1
+        self._ring()
+        for helper, _ in self._helpers:
+            if helper is not threading.current_thread():
+                helper.join()
+
+    def _ring(self) -> None:
+        for _, bell in self._helpers:
+            if bell.locked():
+                with contextlib.suppress(RuntimeError):
+                    bell.release()
+
+    def _help(self, index: int, bell: threading.Lock) -> None:
+        while bell.acquire() and not self._words[abi.ABORT // 8]:
+            self._serve(self._address, index)

@@ -1,0 +1,55 @@
+"""The CPU that the kernels are compiled for."""
+
+import os
+import platform
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Target:
+    name: str
+    features: str
+
+    @classmethod
+    def host(cls) -> "Target":
+        """This machine, unless Numba's own variables name a weaker CPU."""
+        from llvmlite import binding
+
+        name, features = os.environ.get("NUMBA_CPU_NAME"), os.environ.get("NUMBA_CPU_FEATURES")
+        if features is None:
+            try:
+                features = "" if name else binding.get_host_cpu_features().flatten()
+            except RuntimeError:  # LLVM cannot list them on some systems
+                features = ""
+        return cls(name or binding.get_host_cpu_name(), features)
+
+    @property
+    def x86(self) -> bool:
+        return platform.machine().lower() in ("x86_64", "amd64")
+
+    @property
+    def arm(self) -> bool:
+        return platform.machine().lower() in ("aarch64", "arm64")
+
+    def has(self, feature: str) -> bool:
+        return f"+{feature}" in self.features.split(",")
+
+    @property
+    def converts_half(self) -> bool:
+        return self.arm or self.has("f16c")
+
+    @property
+    def accumulators(self) -> int:
+        """How many 16-lane sums a tile keeps in registers, leaving a quarter of them for its operands.
+
+        Such a sum takes 1 of AVX-512's 32 registers, 2 of AVX's 16, 4 of NEON's 32, and 4 of SSE's 16.
+        """
+        return 24 if self.has("avx512f") else 6 if self.has("avx") or self.arm else 2
+
+    @property
+    def label(self) -> str:
+        named = (("avx512f", "AVX-512"), ("avx2", "AVX2"), ("avx", "AVX"))
+        return next((label for feature, label in named if self.has(feature)), "NEON" if self.arm else "portable code")
+
+
+PORTABLE = Target("generic", "")

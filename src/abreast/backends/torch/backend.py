@@ -1,0 +1,137 @@
+"""Runs a program with torch."""
+
+from collections.abc import Hashable, Sequence
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from abreast.backends.base import Backend, Limits
+from abreast.backends.torch import attention, sample
+from abreast.backends.torch.device import choose_dtype, open_device
+from abreast.backends.torch.ops import Frame, evaluate
+from abreast.core.host import Memory
+from abreast.core.notices import progress
+from abreast.core.sizes import MIB, round_up
+from abreast.core.step import PAGE, Array, Picked, Step
+from abreast.core.weights import Weight, WeightSource
+from abreast.program.buffers import Buffers, assign_buffers
+from abreast.program.ops import Attend, Program
+from abreast.program.stages import Stage, stages
+
+_LIBRARY_BYTES = {"cpu": 160 * MIB, "cuda": 512 * MIB}
+"""What torch takes on its first calls: kernels, workspaces and the allocator's slack."""
+_TEMPORARIES = 4
+"""Float32 copies of its widest value that an op may make."""
+
+
+class TorchBackend(Backend):
+    def __init__(
+        self, program: Program, source: WeightSource, sampleable: int, device: str, dtype: str, threads: int | None
+    ) -> None:
+        super().__init__(program, source, sampleable)
+        self._device = open_device(device)
+        self._dtype = choose_dtype(dtype, source.dtype(next(program.weights())), self._device)
+        self._body, self._head = stages(program.body), stages(program.head)
+        self._body_buffers = assign_buffers(self._body, keep=program.head[0].inputs)
+        self._head_buffers = assign_buffers(self._head, keep=[program.logits])
+        self._distinct = {source.identity(weight): weight for weight in program.weights()}
+        group = max((op.group for op in program.body if isinstance(op, Attend)), default=0)
+        self._query_heads = max(1, group * program.cache.heads)
+        if threads:
+            torch.set_num_threads(threads)
+
+    @property
+    def summary(self) -> str:
+        return f"torch ({self._device}, {str(self._dtype).removeprefix('torch.')})"
+
+    @property
+    def overflow_advice(self) -> str:
+        if self._dtype == torch.float16:
+            return "It runs in float16, which ends at 65504. Use dtype='bfloat16' or 'float32'."
+        return f"That happened even in {self._dtype}, so the weights are probably damaged. Download them again."
+
+    def device_memory(self) -> Memory | None:
+        if self._device.type != "cuda":
+            return None
+        free, total = torch.cuda.mem_get_info(self._device)
+        idle = torch.cuda.memory_reserved(self._device) - torch.cuda.memory_allocated(self._device)
+        return Memory(total, free + idle, f"the memory of {self._device}")
+
+    def weight_bytes(self) -> int:
+        return sum(len(weight.rows) * weight.columns for weight in self._distinct.values()) * self._dtype.itemsize
+
+    def page_bytes(self) -> int:
+        cache = self.program.cache
+        return 2 * cache.layers * PAGE * cache.heads * cache.head_dim * self._dtype.itemsize
+
+    def scratch_bytes(self, limits: Limits) -> int:
+        cache, widths = self.program.cache, self._body_buffers.widths
+        keys = max(round_up(limits.context, PAGE), attention.MOST_KEYS)
+        return (
+            4 * limits.tokens * (sum(widths) + _TEMPORARIES * max(widths))
+            + 4 * _TEMPORARIES * (2 * keys * cache.heads * cache.head_dim)
+            + 4 * _TEMPORARIES * max(attention.MOST_SCORES, self._query_heads * keys)
+            + limits.head_rows * self.program.logits.width * sample.BYTES_PER_LOGIT
+            + _LIBRARY_BYTES.get(self._device.type, _LIBRARY_BYTES["cuda"])
+        )
+
+    @torch.inference_mode()
+    def load(self, limits: Limits) -> None:
+        self.limits = limits
+        loaded: dict[Hashable, Tensor] = {}
+        with progress("loading weights", self.weight_bytes(), unit="B", unit_scale=True, delay=2, leave=False) as bar:
+            for identity, weight in self._distinct.items():
+                loaded[identity] = self._read(weight)
+                bar.update(loaded[identity].nbytes)
+        self._weights = {weight: loaded[self.source.identity(weight)] for weight in self.program.weights()}
+        cache = self.program.cache
+        shape = (cache.layers, 2, limits.pages, PAGE, cache.heads, cache.head_dim)
+        self._cache = torch.empty(shape, dtype=self._dtype, device=self._device)
+
+    def _read(self, weight: Weight) -> Tensor:
+        matrix = torch.empty(len(weight.rows), weight.columns, dtype=self._dtype, device=self._device)
+        for row, column, values in self.source.blocks(weight):
+            block = torch.from_numpy(values.view(np.int16) if values.dtype == np.uint16 else values)
+            block = block.view(torch.bfloat16) if block.dtype == torch.int16 else block
+            matrix[row : row + len(block), column : column + block.shape[1]] = block
+        return matrix[:, 0] if len(weight.shape) == 1 else matrix
+
+    def _indices(self, values: Array) -> Tensor:
+        return torch.tensor(values.astype(np.int64), device=self._device)
+
+    @torch.inference_mode()
+    def _walk(self, part: Sequence[Stage], buffers: Buffers) -> None:
+        values = self._frame.values
+        for stage, dying in zip(part, buffers.dying, strict=True):
+            for op in stage:
+                result = evaluate(op, self._frame, self._weights, self._cache)
+                if op.output is not None and result is not None:
+                    values[op.output] = result
+            for value in dying:
+                del values[value]
+
+    @torch.inference_mode()
+    def run_body(self, step: Step) -> None:
+        for source, copy in step.copies.tolist():
+            self._cache[:, :, copy] = self._cache[:, :, source]
+        pieces = attention.pieces(step, self._query_heads, self._device)
+        self._frame = Frame(self._indices(step.tokens), self._indices(step.positions), self._indices(step.slots), pieces)
+        self._walk(self._body, self._body_buffers)
+
+    def run_head(self, step: Step, picks: slice) -> None:
+        self._frame.selected = self._indices(step.picks["row"][picks])
+        self._walk(self._head, self._head_buffers)
+
+    def logits(self) -> Array:
+        return self._frame.values[self.program.logits].float().cpu().numpy().copy()
+
+    @torch.inference_mode()
+    def pick(self, step: Step, picks: slice, picked: Picked) -> None:
+        sample.pick(self._frame.values.pop(self.program.logits), self.sampleable, step, picks, picked)
+
+    def close(self) -> None:
+        for name in ("_weights", "_cache", "_frame"):
+            vars(self).pop(name, None)
+        if self._device.type == "cuda":
+            torch.cuda.empty_cache()

@@ -1,0 +1,39 @@
+"""Checks the device and chooses the number type."""
+
+import torch
+
+from abreast.core.errors import BackendError, ConfigError, one_line
+
+
+def open_device(name: str) -> torch.device:
+    try:
+        device = torch.device(name)
+    except RuntimeError:
+        raise ConfigError(f"device must be auto, cpu, or a torch device such as cuda:0, not {name!r}.") from None
+    if device.type == "cuda" and (device.index or 0) >= torch.cuda.device_count():
+        built = torch.version.cuda or torch.version.hip
+        fix = "Check the driver and CUDA_VISIBLE_DEVICES" if built else "This torch is a CPU build: install one for CUDA"
+        raise BackendError(
+            f"device={name!r} is not there: torch {torch.__version__} sees {torch.cuda.device_count()} GPUs. "
+            f"{fix}, or use device='cpu'."
+        )
+    try:
+        torch.ones(1, device=device).add(1).item()
+    except Exception as error:  # each kind of device fails in its own way
+        raise BackendError(
+            f"torch {torch.__version__} cannot compute on {name!r} ({one_line(error, 160)}). Install a build of torch "
+            "for that device, or use device='cpu'."
+        ) from None
+    return device
+
+
+def choose_dtype(name: str, stored: str, device: torch.device) -> torch.dtype:
+    has_bfloat16 = device.type != "cuda" or torch.version.hip or torch.cuda.get_device_capability(device)[0] >= 8
+    if name == "bfloat16" and not has_bfloat16:
+        raise BackendError(f"{torch.cuda.get_device_name(device)} has no bfloat16. Use dtype='float16' or 'float32'.")
+    if name == "auto" and device.type == "cpu":
+        name = "float32"
+    elif name == "auto":
+        name = "bfloat16" if has_bfloat16 and stored != "f16" else "float16"
+    dtype: torch.dtype = getattr(torch, name)
+    return dtype

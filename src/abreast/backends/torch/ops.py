@@ -1,0 +1,80 @@
+"""Each op as plain torch."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from functools import partial
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from abreast.backends.torch.attention import Piece, attend
+from abreast.core.weights import Weight
+from abreast.program import ops
+from abreast.program.rope import Rotation
+
+_FUNCTIONS: dict[str, Callable[[Tensor], Tensor]] = {
+    "silu": functional.silu,
+    "gelu": functional.gelu,
+    "gelu_tanh": partial(functional.gelu, approximate="tanh"),
+    "relu": functional.relu,
+}
+
+
+@dataclass
+class Frame:
+    """A step on the device, and the values that are alive."""
+
+    tokens: Tensor
+    positions: Tensor
+    slots: Tensor
+    pieces: list[Piece]
+    selected: Tensor | None = None
+    values: dict[ops.Value, Tensor] = field(default_factory=dict)
+    turns: dict[Rotation, tuple[Tensor, Tensor]] = field(default_factory=dict)
+
+
+def evaluate(op: ops.Op, frame: Frame, weights: Mapping[Weight, Tensor], cache: Tensor) -> Tensor | None:
+    values = frame.values
+    match op:
+        case ops.Embed():
+            return weights[op.table][frame.tokens if op.by == "tokens" else frame.positions]
+        case ops.Norm():
+            return _norm(op, values[op.x], weights[op.gain], weights[op.bias] if op.bias else None)
+        case ops.Add():
+            return values[op.x] + values[op.y]
+        case ops.Linear():
+            return functional.linear(values[op.x], weights[op.weight], weights[op.bias] if op.bias else None)
+        case ops.Activation():
+            result = _FUNCTIONS[op.function](values[op.x])
+            return result if op.y is None else result * values[op.y]
+        case ops.Rope():
+            return _rope(op.rotation, values[op.x], frame)
+        case ops.Store():
+            for part, value in zip(cache[op.layer].flatten(1, 2), (op.keys, op.values), strict=True):
+                part[frame.slots] = values[value].view(-1, *part.shape[1:])
+            return None
+        case ops.Attend():
+            return attend(op, values[op.x], cache[op.layer], frame.pieces)
+        case ops.Select():
+            return values[op.x][frame.selected]
+    raise NotImplementedError(type(op).__name__)
+
+
+def _norm(op: ops.Norm, x: Tensor, gain: Tensor, bias: Tensor | None) -> Tensor:
+    runs = x.float().unflatten(-1, (-1, len(gain)))
+    if op.centred:
+        runs = runs - runs.mean(-1, keepdim=True)
+    spread = runs.square().mean(-1, keepdim=True)
+    # An overflow must come out as NaN, not as a row of zeros that looks like an answer.
+    runs = runs * (torch.rsqrt(spread + op.eps) + 0 * spread) * gain
+    return (runs if bias is None else runs + bias).flatten(-2).to(x.dtype)
+
+
+def _rope(rotation: Rotation, x: Tensor, frame: Frame) -> Tensor:
+    if rotation not in frame.turns:
+        angles = frame.positions[:, None, None] * torch.tensor(rotation.frequencies, dtype=torch.float32, device=x.device)
+        frame.turns[rotation] = angles.cos() * rotation.gain, angles.sin() * rotation.gain
+    cos, sin = frame.turns[rotation]
+    real, imaginary = x.unflatten(-1, (-1, rotation.head_dim)).chunk(2, -1)
+    return torch.cat((real * cos - imaginary * sin, imaginary * cos + real * sin), -1).flatten(-2).to(x.dtype)
