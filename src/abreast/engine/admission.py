@@ -1,0 +1,145 @@
+"""Turns a prompt and its parameters into a request. Whatever can be refused is refused here, before it is queued."""
+
+import itertools
+import random
+from array import array
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import numpy as np
+
+from abreast.core.config import EngineConfig
+from abreast.core.errors import RequestError, brief
+from abreast.core.sampling_params import SamplingParams
+from abreast.engine.request import Choice, Request
+from abreast.runner.model import Model
+from abreast.scheduler.draws import Draws
+from abreast.scheduler.sequence import Sequence
+from abreast.text.reply import ReplyText
+from abreast.text.tokenizer import Tokenizer
+
+_KEYS = ("prompt", "prompt_token_ids")
+_FORMS = "a string, {'prompt': text} or {'prompt_token_ids': ids}"
+
+
+class Admission:
+    def __init__(self, config: EngineConfig, model: Model, context: int) -> None:
+        self._model = model
+        self._context = context
+        self._max_logprobs = config.max_logprobs
+        self._eos, self._sampleable, self._vocabulary = model.eos, model.sampleable, model.program.vocabulary
+        self._seeds = random.Random(config.seed)
+        self._ids = itertools.count()
+
+    @property
+    def tokenizer(self) -> Tokenizer:
+        if self._model.tokenizer is None:
+            raise RequestError("Text needs a tokenizer. Leave out skip_tokenizer_init, or work with token ids alone.")
+        return self._model.tokenizer
+
+    def check_params(self, given: Any) -> SamplingParams:
+        """A copy for this model, which the caller can no longer change."""
+        if not isinstance(given, SamplingParams):
+            raise RequestError(f"sampling_params must be a SamplingParams, or a list of them, not {brief(given)}.")
+        params = given.clone()
+        for name in ("logit_bias", "allowed_token_ids"):
+            _check_ids(name, getattr(params, name) or (), self._sampleable)
+        _check_ids("stop_token_ids", params.stop_token_ids or (), self._vocabulary)
+        for name in ("logprobs", "prompt_logprobs"):
+            if (top := getattr(params, name)) is not None:
+                top = self._sampleable if top == -1 else min(top, self._sampleable)
+                if 0 <= self._max_logprobs < top:
+                    raise RequestError(f"{name} asks for {top}, above max_logprobs={self._max_logprobs}. Raise that.")
+                setattr(params, name, top)
+        if self._model.tokenizer is None and (params.stop or params.bad_words):
+            raise RequestError("stop and bad_words need a tokenizer. Leave out skip_tokenizer_init, or use token ids.")
+        return params
+
+    def encode(self, text: str, params: SamplingParams, add_special_tokens: bool = True) -> list[int]:
+        if params.truncate_prompt_tokens is None and self.tokenizer.surely_longer(text, self._context):
+            raise self._too_long(f"{len(text)} characters, more than {self._context} tokens")
+        return self.tokenizer.encode(text, add_special_tokens)
+
+    def prompt_ids(self, prompt: Any, params: SamplingParams) -> tuple[str | None, "array[int]"]:
+        text, ids = self._read(prompt)
+        if ids is None and text is not None:
+            ids = self.encode(text, params)
+        if params.truncate_prompt_tokens is not None:
+            ids = ids[-(self._context - 1 if params.truncate_prompt_tokens == -1 else params.truncate_prompt_tokens) :]
+        # A prompt that fills the context can still be scored.
+        if len(ids) > self._context - (params.prompt_logprobs is None):
+            raise self._too_long(f"{len(ids)} tokens")
+        if len(ids) == 0:
+            raise RequestError("The prompt is empty. Give at least one token.")
+        ids = ids.tolist() if hasattr(ids, "tolist") else ids
+        if not all(isinstance(token, int | np.integer) and not isinstance(token, bool) for token in ids):
+            raise RequestError(f"prompt_token_ids must be a list of whole numbers, not {brief(ids)}.")
+        _check_ids("prompt_token_ids" if text is None else "The prompt", ids, self._vocabulary)
+        return text, array("i", ids)
+
+    def request(self, text: str | None, ids: "array[int]", params: SamplingParams) -> Request:
+        """Takes what ``prompt_ids`` and ``check_params`` returned."""
+        room = self._context - len(ids)
+        if params.min_tokens > room:
+            raise RequestError(
+                f"min_tokens is {params.min_tokens}, but the prompt leaves room for {room} of the context's "
+                f"{self._context} tokens. Lower it, or raise max_model_len."
+            )
+        tokenizer = self._model.tokenizer
+        pieces = tokenizer.pieces if tokenizer is not None and params.detokenize else None
+        eos = frozenset() if params.ignore_eos else self._eos
+        endings = eos.union(params.stop_token_ids or ())
+        # An unseeded request draws its seed now, so that a preemption or a restart can replay it.
+        seed = self._seeds.getrandbits(64) if params.seed is None else params.seed
+        most = room if params.max_tokens is None else min(room, params.max_tokens)
+        bad_words = self._spellings(params.bad_words or ())
+        choices = []
+        for index in range(params.n):
+            draws = Draws(params, seed, index, endings, bad_words, self._sampleable) if most else None
+            sequence = Sequence(ids, draws, None if index else params.prompt_logprobs)
+            reply = pieces and ReplyText(
+                pieces, params.stop or (), params.include_stop_str_in_output, params.skip_special_tokens
+            )
+            choices.append(Choice(sequence, reply))
+        return Request(str(next(self._ids)), text, params, most, eos, pieces, choices)
+
+    def _read(self, prompt: Any) -> tuple[str | None, Any]:
+        if isinstance(prompt, str):
+            return prompt, None
+        if not isinstance(prompt, Mapping):
+            prompt = {"prompt_token_ids": prompt} if is_token_list(prompt) else {"": prompt}
+        text, ids = prompt.get("prompt"), prompt.get("prompt_token_ids")
+        surplus = {key: value for key, value in prompt.items() if key not in _KEYS and value is not None}
+        if "role" in surplus:
+            raise RequestError("That is a chat message, not a prompt. Pass messages to chat().")
+        sized = ids is not None and hasattr(ids, "__len__") and not isinstance(ids, str | bytes | Mapping | set)
+        if surplus or not (sized if ids is not None else text is not None) or not isinstance(text, str | None):
+            raise RequestError(f"A prompt must be {_FORMS}, not {brief(surplus.get('', prompt))}.")
+        return text, ids
+
+    def _spellings(self, words: Iterable[str]) -> list["array[int]"]:
+        """Each word as it is tokenized at the start of a text, and after a space."""
+        found = {tuple(self.tokenizer.encode(lead + word.lstrip(), False)) for word in words for lead in ("", " ")}
+        return [array("i", ids) for ids in sorted(found) if ids]
+
+    def _too_long(self, size: str) -> RequestError:
+        grow = self._context < self._model.program.context
+        return RequestError(
+            f"The prompt has {size}, and with its reply must fit in a context of {self._context} (max_model_len). "
+            f"Shorten it{', raise max_model_len' * grow}, or set truncate_prompt_tokens."
+        )
+
+
+def is_token_list(value: Any) -> bool:
+    if isinstance(value, list | tuple):
+        return bool(value) and hasattr(value[0], "__index__") and not getattr(value[0], "ndim", 0)
+    return getattr(value, "ndim", None) == 1 and hasattr(next(iter(value), None), "__index__")
+
+
+def _check_ids(name: str, ids: Iterable[int], count: int) -> None:
+    for token in ids:
+        if not 0 <= token < count:
+            raise RequestError(
+                f"{name} holds the token id {token}, outside the vocabulary. Use ids from 0 to {count - 1}, "
+                "made by this model's own tokenizer."
+            )

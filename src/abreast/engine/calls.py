@@ -1,0 +1,105 @@
+"""Blocking calls on an engine: a batch of prompts, or one stream. Leaving either early aborts what is still open."""
+
+from collections.abc import Callable, Generator, Sequence
+from typing import Any
+
+from abreast.core.errors import GenerationError, RequestError
+from abreast.core.notices import progress
+from abreast.core.outputs import RequestOutput
+from abreast.core.sampling_params import SamplingParams
+from abreast.engine.engine import Engine
+from abreast.engine.request import Request
+from abreast.engine.results import Footprint, must_be_compact
+
+
+def prepare(
+    engine: Engine, prompts: Sequence[Any], params: Any, to_prompt: Callable[[Any, SamplingParams], Any] | None = None
+) -> tuple[list[Request], bool]:
+    """Checks every prompt before any runs. Also says whether their logprobs must stay compact."""
+    engine.check_open()
+    admission = engine.admission
+    if params is None:
+        params = SamplingParams(**engine.model.defaults.sampling)
+    each = params if isinstance(params, list | tuple) else [params] * len(prompts)
+    if len(each) != len(prompts):
+        raise RequestError(f"There are {len(prompts)} prompts but {len(each)} sampling_params. Give one, or one each.")
+    checked: dict[int, SamplingParams] = {}
+    ready = []
+    for index, (prompt, given) in enumerate(zip(prompts, each, strict=True)):
+        try:
+            if id(given) not in checked:
+                checked[id(given)] = admission.check_params(given)
+            own = checked[id(given)]
+            ready.append((*admission.prompt_ids(to_prompt(prompt, own) if to_prompt else prompt, own), own))
+        except RequestError as error:
+            raise (RequestError(f"Prompt {index}: {error}") if len(prompts) > 1 else error) from None
+    footprints = (Footprint.of(len(ids), own, engine.plan.limits.context) for _, ids, own in ready)
+    compact = must_be_compact(footprints, engine.plan.results, strict=engine.config.max_memory is not None)
+    return [admission.request(*one) for one in ready], compact
+
+
+def from_messages(engine: Engine, **options: Any) -> Callable[[Any, SamplingParams], Any]:
+    """A ``to_prompt`` for conversations. The template writes BOS if the model wants one."""
+
+    def to_prompt(messages: Any, params: SamplingParams) -> Any:
+        text = engine.admission.tokenizer.templates.render(messages, **options)
+        return {"prompt": text, "prompt_token_ids": engine.admission.encode(text, params, add_special_tokens=False)}
+
+    return to_prompt
+
+
+def run_all(
+    engine: Engine, requests: list[Request], compact: bool, show_progress: bool, order: Sequence[int] | None = None
+) -> list[RequestOutput]:
+    with progress("prompts", len(requests), show=show_progress, delay=2, unit="", miniters=0, smoothing=0) as bar:
+
+        def done(request: Request) -> bool:
+            bar.update(len(finished) - bar.n)
+            return request.finished
+
+        finished: list[Request] = []
+        try:
+            for index in order or range(len(requests)):
+                requests[index].on_finish = finished.append
+                engine.submit(requests[index])
+            for request in requests:
+                engine.wait(lambda: done(request))  # noqa: B023
+        finally:
+            for request in requests:
+                request.on_finish = None
+                engine.abort(request)
+        bar.update(len(requests) - bar.n)
+    outputs = [request.output(compact) for request in requests]
+    if failed := [index for index, request in enumerate(requests) if request.error]:
+        reason = requests[failed[0]].error
+        if len(requests) > 1:
+            reason = (
+                f"{len(failed)} of {len(requests)} prompts failed, the first being prompt {failed[0]}. {reason} "
+                "The results of all are in this error's outputs attribute."
+            )
+        error = GenerationError(reason)
+        error.outputs = outputs
+        raise error
+    return outputs
+
+
+def stream(engine: Engine, request: Request) -> Generator[str, None, None]:
+    text = request.choices[0].text
+    if text is None or len(request.choices) > 1:
+        raise RequestError("A stream is the text of one reply. Use n=1, detokenize=True and a tokenizer.")
+
+    def chunks() -> Generator[str, None, None]:
+        given = 0
+        try:
+            engine.submit(request)
+            while not request.finished or given < len(text.chunks):
+                engine.wait(lambda: given < len(text.chunks) or request.finished)  # noqa: B023
+                if given < len(text.chunks):
+                    given += 1
+                    yield text.chunks[given - 1]
+        finally:
+            engine.abort(request)
+        if request.error:
+            raise GenerationError(request.error)
+
+    return chunks()

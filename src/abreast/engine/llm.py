@@ -1,0 +1,124 @@
+"""The offline API. It is vLLM's, so that a program ports by changing its import."""
+
+import os
+from collections.abc import Generator, Iterable, Mapping, Sequence
+from typing import Any
+
+from abreast.core.config import EngineConfig
+from abreast.core.errors import RequestError, brief
+from abreast.core.foreign import LORA
+from abreast.core.kinds import INTEGER, MAPPING, choice, list_of
+from abreast.core.outputs import RequestOutput
+from abreast.core.prompts import Message, Prompt
+from abreast.core.sampling_params import SamplingParams
+from abreast.engine import calls
+from abreast.engine.admission import is_token_list
+from abreast.engine.engine import Engine
+from abreast.text.tokenizer import Tokenizer
+
+Params = SamplingParams | Sequence[SamplingParams] | None
+
+
+class LLM:
+    """A loaded model. ``model`` is a Hub id or a folder; docs/options.md lists the keywords.
+
+    Several threads may call it at once, and their requests are then batched.
+    """
+
+    def __init__(self, model: str | os.PathLike[str], **options: Any) -> None:
+        self._engine = Engine(EngineConfig.from_options({"model": model, **options}))
+
+    def generate(
+        self,
+        prompts: Prompt | Sequence[Prompt] | None = None,
+        sampling_params: Params = None,
+        *,
+        use_tqdm: bool = True,
+        lora_request: None = None,
+        priority: Sequence[int] | None = None,
+        prompt_token_ids: Sequence[int] | Sequence[Sequence[int]] | None = None,
+    ) -> list[RequestOutput]:
+        """Continues each prompt, and returns the outputs in the same order. A lower ``priority`` starts sooner."""
+        LORA.judge("lora_request", lora_request, RequestError)
+        listed = _as_list(prompts if prompt_token_ids is None else prompt_token_ids)
+        if prompt_token_ids is not None:
+            texts = [None] * len(listed) if prompts is None else _as_list(prompts)
+            _same_length("prompts", texts, listed)
+            listed = [{"prompt": text, "prompt_token_ids": ids} for text, ids in zip(texts, listed, strict=True)]
+        order = None
+        if priority is not None:
+            ranks = list_of(INTEGER, "a list of whole numbers").check("priority", priority, RequestError)
+            _same_length("priority", ranks, listed)
+            order = sorted(range(len(listed)), key=ranks.__getitem__)
+        requests, compact = calls.prepare(self._engine, listed, sampling_params)
+        return calls.run_all(self._engine, requests, compact, bool(use_tqdm), order)
+
+    def chat(
+        self,
+        messages: Sequence[Message] | Sequence[Sequence[Message]],
+        sampling_params: Params = None,
+        use_tqdm: bool = True,
+        lora_request: None = None,
+        chat_template: str | None = None,
+        chat_template_content_format: str = "auto",
+        add_generation_prompt: bool = True,
+        continue_final_message: bool = False,
+        tools: Sequence[Mapping[str, Any]] | None = None,
+        chat_template_kwargs: Mapping[str, Any] | None = None,
+    ) -> list[RequestOutput]:
+        """Replies to one conversation, or to each of a list."""
+        LORA.judge("lora_request", lora_request, RequestError)
+        choice("auto", "string").check("chat_template_content_format", chat_template_content_format, RequestError)
+        options = {
+            "chat_template": chat_template,
+            "add_generation_prompt": add_generation_prompt,
+            "continue_final_message": continue_final_message,
+            "tools": tools,
+            **MAPPING.check("chat_template_kwargs", chat_template_kwargs or {}, RequestError),
+        }
+        several = isinstance(messages, list | tuple) and messages and isinstance(messages[0], list | tuple)
+        to_prompt = calls.from_messages(self._engine, **options)
+        requests, compact = calls.prepare(self._engine, messages if several else [messages], sampling_params, to_prompt)
+        return calls.run_all(self._engine, requests, compact, bool(use_tqdm))
+
+    def stream(
+        self, prompt: Prompt | Sequence[Message], params: SamplingParams | None = None
+    ) -> Generator[str, None, None]:
+        """Yields the reply to a prompt, or to a list of messages, as it is made. Closing the iterator stops it."""
+        is_chat = isinstance(prompt, list | tuple) and any(isinstance(item, Mapping) for item in prompt[:1])
+        to_prompt = calls.from_messages(self._engine, add_generation_prompt=True) if is_chat else None
+        (request,), _ = calls.prepare(self._engine, [prompt], params, to_prompt)
+        return calls.stream(self._engine, request)
+
+    def get_tokenizer(self) -> Tokenizer:
+        return self._engine.admission.tokenizer
+
+    def get_default_sampling_params(self) -> SamplingParams:
+        """What a call without sampling parameters uses: those of the model's generation config."""
+        return SamplingParams(**self._engine.model.defaults.sampling)
+
+    def reset_prefix_cache(self) -> bool:
+        self._engine.forget_prefixes()
+        return True
+
+    def close(self) -> None:
+        """Stops the threads and frees the memory. Dropping the last reference does so too."""
+        self._engine.close()
+
+    def __enter__(self) -> "LLM":
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+
+def _as_list(prompts: Any) -> list[Any]:
+    if prompts is None:
+        raise RequestError("There is no prompt. Pass a string, or a list of them.")
+    lone = isinstance(prompts, str | bytes | Mapping) or not isinstance(prompts, Iterable) or is_token_list(prompts)
+    return [prompts] if lone else list(prompts)
+
+
+def _same_length(name: str, values: list[Any], prompts: list[Any]) -> None:
+    if len(values) != len(prompts):
+        raise RequestError(f"{name} must have an entry for each of the {len(prompts)} prompts, not {brief(values)}.")

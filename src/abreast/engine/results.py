@@ -1,0 +1,45 @@
+"""Keeps the requests and outputs of one call inside the memory plan."""
+
+from collections.abc import Iterable
+from typing import NamedTuple
+
+from abreast.core.errors import RequestError
+from abreast.core.sampling_params import SamplingParams
+from abreast.core.sizes import format_size
+from abreast.engine.logprobs import DICT_BYTES, ENTRY_BYTES
+
+_CHOICE_BYTES = 2048
+_PROMPT_TOKEN_BYTES = 48
+_REPLY_TOKEN_BYTES = 112
+
+
+class Footprint(NamedTuple):
+    """Bytes at the worst: of tokens and text, of logprob records, and of those records as dicts."""
+
+    tokens: int
+    records: int
+    dicts: int
+
+    @classmethod
+    def of(cls, prompt: int, params: SamplingParams, context: int) -> "Footprint":
+        reply = min(context - prompt, context if params.max_tokens is None else params.max_tokens)
+        tokens = prompt * _PROMPT_TOKEN_BYTES + params.n * (_CHOICE_BYTES + 4 * prompt + reply * _REPLY_TOKEN_BYTES)
+        asked = ((prompt, params.prompt_logprobs), (params.n * reply, params.logprobs))
+        tables = [(rows, top) for rows, top in asked if top is not None]
+        records = sum(2 * rows * (12 + 8 * top) for rows, top in tables)  # once more on their way from the step
+        return cls(tokens, records, sum(rows * (DICT_BYTES + (top + 1) * ENTRY_BYTES) for rows, top in tables))
+
+
+def must_be_compact(footprints: Iterable[Footprint], allowance: int, strict: bool) -> bool:
+    """Whether logprobs have to stay tables. Raises if even those cannot fit.
+
+    Replies seldom run to their limit, so only under ``max_memory`` (``strict``) do they count against a call.
+    """
+    tokens, records, dicts = (sum(column) for column in zip(Footprint(0, 0, 0), *footprints, strict=True))
+    if records + strict * tokens > allowance:
+        raise RequestError(
+            f"The results of this call could take {format_size(records + tokens)}, and the memory plan leaves "
+            f"{format_size(allowance)} for them. Send fewer prompts in a call, lower max_tokens"
+            f"{' or the number of logprobs' * (records > 0)}{', or raise max_memory' * strict}."
+        )
+    return tokens + records + dicts > allowance

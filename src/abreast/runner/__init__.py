@@ -1,0 +1,1 @@
+"""Opens a model, plans its memory and starts the backend that runs it."""

@@ -1,0 +1,101 @@
+"""Everything about a model that can be known without allocating it."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+from abreast.checkpoint.audit import audit
+from abreast.checkpoint.dummy import DummyWeights
+from abreast.checkpoint.generation import GenerationDefaults, read_generation_defaults
+from abreast.checkpoint.hub import HubRepo
+from abreast.checkpoint.locate import locate
+from abreast.checkpoint.model_config import ModelConfig
+from abreast.core.config import EngineConfig
+from abreast.core.errors import CheckpointError, ConfigError
+from abreast.core.files import read_json
+from abreast.core.notices import notice
+from abreast.core.weights import WeightSource
+from abreast.models import build_program
+from abreast.program.ops import Program
+from abreast.text.tokenizer import Tokenizer
+
+_STORED_TYPES = {"float16": "f16", "float32": "f32"}
+
+
+@dataclass(frozen=True)
+class Model:
+    program: Program
+    source: WeightSource
+    tokenizer: Tokenizer | None
+    defaults: GenerationDefaults
+
+    @property
+    def sampleable(self) -> int:
+        """The real tokens. An embedding is often padded past the tokenizer's last id."""
+        width = self.program.logits.width
+        return width if self.tokenizer is None else min(width, len(self.tokenizer))
+
+    @property
+    def eos(self) -> frozenset[int]:
+        """Every id that the config, the generation config or the tokenizer calls an end."""
+        ids = {*self.defaults.eos, None if self.tokenizer is None else self.tokenizer.eos_token_id}
+        return frozenset(token for token in ids if token is not None and 0 <= token < self.sampleable)
+
+
+def open_model(config: EngineConfig, for_chat: bool = False) -> Model:
+    """The small files are judged first, so that a model that cannot work is refused before its weights download."""
+    place = locate(config.model, config.revision, config)
+    own_tokenizer = not (config.skip_tokenizer_init or config.tokenizer or config.tokenizer_revision)
+    folder = _settings(place, "config.json", *(["tokenizer.json"] if own_tokenizer else []))
+    settings = _read_config(folder, config)
+    program = build_program(settings)
+    defaults = read_generation_defaults(folder, settings, config)
+    stored_type = _STORED_TYPES.get(str(settings.raw("dtype") or settings.raw("torch_dtype")), "bf16")
+    settings.check_overrides()
+
+    tokenizer, faults = None, []
+    try:
+        tokenizer = _open_tokenizer(config, folder if own_tokenizer else None, for_chat)
+    except CheckpointError as error:
+        if isinstance(place, HubRepo) or config.load_format == "dummy":
+            raise
+        faults.append(str(error))
+    if config.load_format == "dummy":
+        return Model(program, DummyWeights(stored_type, program.ties), tokenizer, defaults)
+    if isinstance(place, HubRepo):
+        place.fetch_weights(folder)
+    try:
+        source = audit(folder, program.weights(), program.ties)
+    except CheckpointError as error:
+        faults.append(str(error))
+    if faults:
+        raise CheckpointError(" ".join(faults))
+    return Model(program, source, tokenizer, defaults)
+
+
+def _settings(place: Path | HubRepo, *needed: str) -> Path:
+    return place if isinstance(place, Path) else place.settings(*needed)
+
+
+def _read_config(folder: Path, config: EngineConfig) -> ModelConfig:
+    path = folder / "config.json"
+    if not path.exists() and not path.is_symlink():
+        below = sorted(folder.glob("*/config.json")) or sorted(folder.glob("snapshots/*/config.json"))
+        hint = f" Did you mean {below[0].parent}?" if below else ""
+        raise CheckpointError(f"{folder} holds no config.json. Give the folder of a model in the Hugging Face format.{hint}")
+    return ModelConfig(read_json(path), path, config.hf_overrides)
+
+
+def _open_tokenizer(config: EngineConfig, folder: Path | None, for_chat: bool) -> Tokenizer | None:
+    if config.skip_tokenizer_init:
+        if for_chat:
+            raise ConfigError("Chat needs a tokenizer. Leave out skip_tokenizer_init.")
+        return None
+    if folder is None:
+        place = locate(config.tokenizer or config.model, config.tokenizer_revision, config)
+        folder = _settings(place, "tokenizer.json")
+    tokenizer = Tokenizer(folder, config.chat_template)
+    if fault := tokenizer.templates.fault:
+        if for_chat:
+            raise ConfigError(f"{fault} To continue plain text, use `abreast generate`.")
+        notice(f"plain prompts work, but chat does not. {fault}")
+    return tokenizer

@@ -1,0 +1,173 @@
+"""The memory plan. It is fixed before loading, and covers the worst request that will be accepted."""
+
+import bisect
+from dataclasses import dataclass, replace
+
+from abreast.backends.base import Backend, Limits
+from abreast.core import host
+from abreast.core.config import EngineConfig
+from abreast.core.errors import MemoryPlanError
+from abreast.core.notices import notice
+from abreast.core.sizes import GIB, MIB, ceil_div, format_size
+from abreast.core.step import PAGE
+from abreast.runner.ceilings import Ceiling, ceilings
+
+_STEPS = ((512, 48), (128, 12), (32, 6))
+"""Tokens in a step and rows of logits at a time: the fastest first, then what saves memory."""
+_GPU_STEP = (2048, 128)
+_LEAST_CONTEXT = 256
+"""A context is not shrunk below this unasked."""
+_PYTHON_BYTES = 24 * MIB
+"""Python's objects in a step, the allocator's slack, and the rounding up to huge pages."""
+_RESULT_BYTES = 8 * MIB
+_RESULT_BYTES_PER_TOKEN = 2048
+"""Of context: room for sixteen full prompts with five logprobs a token. A call that needs more takes what is spare."""
+_PAGE_BOOKKEEPING = 1536
+_AMPLE_CACHE = GIB
+_CACHE_PER_WEIGHT = 4
+
+
+@dataclass(frozen=True)
+class MemoryPlan:
+    limits: Limits
+    weights: int
+    cache: int
+    scratch: int
+    results: int
+    """What the requests of one call, and their outputs, may take."""
+
+    @property
+    def on_device(self) -> int:
+        return self.weights + self.cache + self.scratch
+
+    @property
+    def on_host(self) -> int:
+        return _PYTHON_BYTES + self.results + self.limits.pages * _PAGE_BOOKKEEPING
+
+    def needs(self, ceiling: Ceiling) -> int:
+        return ceiling.on_device * self.on_device + ceiling.on_host * self.on_host
+
+    def spare(self, ceiling: Ceiling) -> int:
+        return ceiling.limit - ceiling.taken - self.needs(ceiling)
+
+
+def plan_memory(config: EngineConfig, backend: Backend) -> MemoryPlan:
+    """Fits the plan under every ceiling, and prints it."""
+    planner = _Planner(config, backend)
+    plan = planner.grow_cache(planner.fit())
+    tightest = min(planner.ceilings, key=plan.spare)
+    notice(
+        f"memory plan for {backend.summary}: {_parts(plan, tightest)} = "
+        f"{format_size(plan.needs(tightest) + tightest.taken)} of {format_size(tightest.limit)}; "
+        f"the cache holds {(plan.limits.pages - 1) * PAGE} tokens, and the context is {plan.limits.context}."
+    )
+    spare = min((plan.spare(ceiling) for ceiling in planner.ceilings if ceiling.on_host), default=host.memory().free)
+    return replace(plan, results=plan.results + spare)
+
+
+def _parts(plan: MemoryPlan, ceiling: Ceiling) -> str:
+    parts = {"weights": plan.weights, "cache": plan.cache, "scratch": plan.scratch} if ceiling.on_device else {}
+    if ceiling.on_host:
+        parts["process"] = ceiling.taken + plan.on_host
+    return " + ".join(f"{name} {format_size(size)}" for name, size in parts.items())
+
+
+class _Planner:
+    def __init__(self, config: EngineConfig, backend: Backend) -> None:
+        self._config, self._backend = config, backend
+        device = backend.device_memory()
+        self.ceilings = ceilings(config, device)
+        self._weights, self._page = backend.weight_bytes(), backend.page_bytes()
+        steps = _STEPS if device is None else (_GPU_STEP, *_STEPS)
+        self._steps = [(config.max_num_batched_tokens or tokens, rows) for tokens, rows in steps]
+        given = config.kv_cache_memory_bytes
+        self._given_pages = None if given is None else given // self._page
+
+        self._wanted = backend.program.context
+        if config.max_model_len is not None and config.max_model_len > self._wanted:
+            notice(f"max_model_len is {self._wanted}, the model's own limit, and not {config.max_model_len}.")
+        self._wanted = min(self._wanted, config.max_model_len or self._wanted)
+
+    def _plan(self, context: int, step: tuple[int, int], pages: int | None = None) -> MemoryPlan:
+        pages = pages or max(self._given_pages or 0, ceil_div(context, PAGE))
+        tokens = min(step[0], context * self._config.max_num_seqs)
+        limits = Limits(tokens, min(step[1], tokens), context, pages + 1)
+        results = _RESULT_BYTES + context * _RESULT_BYTES_PER_TOKEN
+        return MemoryPlan(limits, self._weights, limits.pages * self._page, self._backend.scratch_bytes(limits), results)
+
+    def _fits(self, plan: MemoryPlan, margin: int = 0) -> bool:
+        in_cache = self._given_pages is None or plan.limits.context <= self._given_pages * PAGE
+        return in_cache and all(plan.spare(ceiling) >= margin for ceiling in self.ceilings)
+
+    def _longest(self, step: tuple[int, int], margin: int = 0) -> int:
+        """The longest context that fits: the wanted one, or whole pages."""
+        contexts = range(PAGE, self._wanted + PAGE, PAGE)
+        count = bisect.bisect(contexts, False, key=lambda n: not self._fits(self._plan(min(n, self._wanted), step), margin))
+        return min(count * PAGE, self._wanted)
+
+    def fit(self) -> MemoryPlan:
+        """The fastest step that keeps the wanted context; failing that, nearly the longest that any step allows."""
+        longest = [self._longest(step) for step in self._steps]
+        enough = self._wanted if longest[-1] == self._wanted else 0.9 * longest[-1]
+        context, step = next(pair for pair in zip(longest, self._steps, strict=True) if pair[0] >= enough)
+        if context < self._wanted:
+            least = min(self._wanted, _LEAST_CONTEXT, max(PAGE, (self._given_pages or self._wanted) * PAGE))
+            if self._config.max_model_len is not None or longest[-1] < least:
+                raise self._refusal(self._wanted if self._config.max_model_len else least)
+            notice(
+                f"the model's context of {self._wanted} tokens does not fit, so max_model_len is {context}. "
+                f"For all of it, {self._remedy(self._plan(self._wanted, self._steps[-1]))}."
+            )
+        return self._plan(context, step)
+
+    def grow_cache(self, plan: MemoryPlan) -> MemoryPlan:
+        """To what the seats can use, within a few times the weights. A quarter of what is spare stays so."""
+        if self._given_pages is not None:
+            return plan
+        limits, least = plan.limits, plan.limits.pages - 1
+        ample = max(_AMPLE_CACHE, _CACHE_PER_WEIGHT * plan.weights) // self._page
+        pages = min(least * max(self._config.max_num_seqs, 16), ample)
+        for ceiling in self.ceilings:
+            each = ceiling.on_device * self._page + ceiling.on_host * _PAGE_BOOKKEEPING
+            pages = min(pages, least + 3 * plan.spare(ceiling) // 4 // each)
+        return self._plan(limits.context, (limits.tokens, limits.head_rows), max(pages, least))
+
+    def _remedy(self, plan: MemoryPlan) -> str:
+        """What makes this plan fit."""
+        settings = []
+        if self._given_pages is not None and self._given_pages < plan.limits.pages - 1:
+            settings.append(f"kv_cache_memory_bytes={(plan.limits.pages - 1) * self._page}")
+        for ceiling in self.ceilings:
+            if plan.spare(ceiling) < 0:
+                setting = ceiling.fix(plan.needs(ceiling))
+                if setting is None:
+                    return f"find {format_size(max(-plan.spare(each) for each in self.ceilings))} more memory"
+                settings.append(setting)
+        return f"set {' and '.join(settings)}"
+
+    def _refusal(self, context: int) -> MemoryPlanError:
+        plan = self._plan(context, self._steps[-1])
+        tightest = min(self.ceilings, key=plan.spare)
+        if plan.spare(tightest) < 0:
+            problem = (
+                f"With a context of {context} tokens the model needs {format_size(plan.needs(tightest) + tightest.taken)} "
+                f"({_parts(plan, tightest)}), but only {format_size(tightest.limit)} is free: that is {tightest.name}."
+            )
+        else:
+            problem = (
+                f"A context of {context} tokens needs {format_size((plan.limits.pages - 1) * self._page)} of cache, but "
+                f"only {format_size(self._config.kv_cache_memory_bytes or 0)} is free: that is kv_cache_memory_bytes."
+            )
+        fixes = [self._remedy(plan)]
+        margin = 16 * MIB  # the next start measures the process anew
+        if shorter := self._longest(self._steps[-1], margin):
+            fixes.append(f"set max_model_len={shorter}")
+        else:
+            for name in ("kv_cache_memory_bytes", "max_num_batched_tokens"):
+                if getattr(self._config, name) is not None:
+                    other = _Planner(replace(self._config, max_model_len=context, **{name: None}), self._backend)
+                    if other._longest(other._steps[-1], margin) == context:
+                        fixes.append(f"leave out {name}")
+        if len(fixes) == 1 and fixes[0].startswith("find"):
+            fixes.append("use a smaller model")
+        return MemoryPlanError(f"{problem} To start it, {', or '.join(fixes)}.")

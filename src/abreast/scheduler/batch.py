@@ -1,0 +1,68 @@
+"""From the spans that the scheduler chose to a step's flat arrays."""
+
+from array import array
+from typing import NamedTuple
+
+import numpy as np
+
+from abreast.core.step import EDIT, NO_LOGPROBS, NO_MASK, NULL_PAGE, PAGE, PICK, SAMPLE, Step
+from abreast.scheduler.sequence import Sequence
+
+
+class Span(NamedTuple):
+    """The positions of one sequence that a step computes."""
+
+    sequence: Sequence
+    start: int
+    stop: int
+
+    @property
+    def scored(self) -> range:
+        """The positions whose logits score the prompt's next token."""
+        sequence = self.sequence
+        return range(max(self.start, sequence.scored - 1), min(self.stop, len(sequence.scores) - 1))
+
+    @property
+    def samples(self) -> bool:
+        return self.stop == len(self.sequence.tokens) and self.sequence.draws is not None
+
+
+def assemble(spans: list[Span], copies: list[tuple[int, int]]) -> Step:
+    """A span's picks are those that score, then the one that samples."""
+    tokens, positions, slots, tables, starts = array("i"), array("i"), array("i"), array("i"), array("i", [0])
+    width = max(len(span.sequence.pages) for span in spans)
+    picks: list[tuple[float, ...]] = []
+    edits, edit_count, masks = [], 0, []
+    for span in spans:
+        sequence, start, stop = span
+        row, pages = len(tokens) - start, sequence.pages
+        tokens += sequence.tokens[start:stop]
+        positions.extend(range(start, stop))
+        slots.extend([pages[position // PAGE] * PAGE + position % PAGE for position in range(start, stop)])
+        tables += pages + array("i", [NULL_PAGE]) * (width - len(pages))
+        starts.append(len(tokens))
+        for position in span.scored:
+            target = sequence.tokens[position + 1]
+            picks.append((row + position, target, sequence.score_top, 0, 0, NO_MASK, 0, 0, 1, 0, 0))
+        if span.samples and (draws := sequence.draws):
+            first_edit, mask = edit_count, draws.mask()
+            if (own := draws.edits(sequence.tokens, sequence.prompt_length)) is not None:
+                edits.append(own)
+                edit_count += len(own)
+            top = NO_LOGPROBS if draws.params.logprobs is None else draws.params.logprobs
+            mask_row = NO_MASK if mask is None else len(masks)
+            if mask is not None:
+                masks.append(mask)
+            settings = draws.settings(stop)
+            picks.append((row + stop - 1, SAMPLE, top, first_edit, edit_count - first_edit, mask_row, *settings))
+    return Step(
+        tokens=np.frombuffer(tokens, np.int32),
+        positions=np.frombuffer(positions, np.int32),
+        slots=np.frombuffer(slots, np.int32),
+        starts=np.frombuffer(starts, np.int32),
+        tables=np.frombuffer(tables, np.int32).reshape(len(spans), width),
+        copies=np.array(copies, np.int32).reshape(-1, 2),
+        picks=np.array(picks, PICK),
+        edits=np.concatenate(edits) if edits else np.zeros(0, EDIT),
+        masks=np.stack(masks) if masks else np.zeros((0, 0), np.int32),
+    )

@@ -1,0 +1,46 @@
+"""A sequence is two counters: the tokens known, and the tokens computed. Steps close the gap between them."""
+
+import hashlib
+from array import array
+from collections.abc import Iterable
+
+import numpy as np
+
+from abreast.core.step import PAGE, record_type
+from abreast.scheduler.draws import Draws
+
+
+class Sequence:
+    def __init__(self, prompt: Iterable[int], draws: Draws | None, score_top: int | None = None) -> None:
+        self.tokens = array("i", prompt)
+        self.prompt_length = len(self.tokens)
+        self.computed = 0
+        self.pages = array("i")
+        self.draws = draws
+        """None for a sequence that is only scored."""
+        self.score_top = score_top or 0
+        self.scores = np.zeros(0 if score_top is None else self.prompt_length, record_type(self.score_top))
+        """If the prompt is scored, a record for each of its tokens. The first stays blank."""
+        self.scored = min(1, len(self.scores))
+        self.cached: int | None = None
+        """The tokens that the prefix cache gave on first admission."""
+        self.forks: list[tuple[Sequence, int]] = []
+        """Sequences that wait to share this many tokens with this one."""
+        self._names: list[bytes] = []
+
+    @property
+    def reusable(self) -> int:
+        """The tokens that may come from another's pages: all before the first whose logits are needed."""
+        return self.scored - 1 if self.scored < len(self.scores) else len(self.tokens) - 1
+
+    def page_name(self, index: int) -> bytes:
+        """A digest of every token up to the end of a full page. It is strong enough to stand for them."""
+        while len(self._names) <= index:
+            start = len(self._names) * PAGE
+            parent = self._names[-1] if self._names else b""
+            self._names.append(hashlib.sha256(parent + self.tokens[start : start + PAGE].tobytes()).digest())
+        return self._names[index]
+
+    def cut(self, length: int) -> None:
+        del self.tokens[length:], self._names[length // PAGE :]
+        self.computed = min(self.computed, length - 1)

@@ -1,0 +1,1 @@
+"""The one path between text and tokens."""

@@ -1,0 +1,47 @@
+"""The one incremental decoder. A plain reply is the joined stream."""
+
+import codecs
+from collections.abc import Sequence
+
+from abreast.text.pieces import Pieces
+
+
+class ReplyText:
+    """Holds back partial characters, and text that may be the start of a stop string. ``chunks`` only grows."""
+
+    def __init__(self, pieces: Pieces, stops: Sequence[str], keep_stop: bool, skip_special: bool) -> None:
+        self.chunks: list[str] = []
+        self._pieces = pieces
+        self._stops = stops
+        self._keep_stop = keep_stop
+        self._skipped = pieces.special if skip_special else frozenset()
+        self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
+        self._held = ""
+
+    def add(self, token: int, may_stop: bool = True) -> str | None:
+        """Returns the stop string that this token completes, if any. The reply is then whole."""
+        if token in self._skipped:
+            return None
+        fresh = len(self._held)
+        text = self._held + self._decoder.decode(self._pieces[token])
+        if may_stop:
+            found = [(text.find(stop, max(0, fresh - len(stop) + 1)), stop) for stop in self._stops]
+            ends = [(start + len(stop), start, stop) for start, stop in found if start >= 0]
+            if ends:
+                end, start, stop = min(ends)
+                self._release(text[: end if self._keep_stop else start], "")
+                self._decoder.reset()
+                return stop
+        cut = len(text)
+        if self._stops:
+            cut = next((i for i in range(cut) if any(stop.startswith(text[i:]) for stop in self._stops)), cut)
+        self._release(text[:cut], text[cut:])
+        return None
+
+    def finish(self) -> None:
+        self._release(self._held + self._decoder.decode(b"", final=True), "")
+
+    def _release(self, chunk: str, held: str) -> None:
+        self._held = held
+        if chunk:
+            self.chunks.append(chunk)

@@ -1,0 +1,175 @@
+"""The encoder, which alone decides on BOS. It offers the part of transformers' tokenizer that programs use."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import tokenizers
+
+from abreast.core.errors import CheckpointError, RequestError, brief, one_line
+from abreast.core.files import read_json, read_text
+from abreast.core.prompts import Message
+from abreast.text.pieces import Pieces
+from abreast.text.template import ChatTemplates
+
+_ROLES = ("bos_token", "eos_token", "unk_token", "pad_token")
+_SAMPLE_CHARACTERS = 8192
+_CUT_SLACK = 32
+"""More tokens than cutting a text in two can add."""
+
+
+class Encoding(dict[str, Any]):
+    """Read as ``encoding["input_ids"]`` or ``encoding.input_ids``."""
+
+    def __getattr__(self, name: str) -> Any:
+        if name not in self:
+            raise AttributeError(name)
+        return self[name]
+
+
+class Tokenizer:
+    def __init__(self, folder: Path, chat_template: str | None = None) -> None:
+        self.name_or_path = str(folder)
+        self._core = _read_core(folder / "tokenizer.json")
+        settings = read_json(folder / "special_tokens_map.json", optional=True)
+        settings |= read_json(folder / "tokenizer_config.json", optional=True)
+        self.special_tokens_map = {role: token for role in _ROLES if (token := _content(settings.get(role)))}
+        self._add_listed_tokens(settings.get("added_tokens_decoder"))
+        if "eos_token" not in settings and self._core.token_to_id("<|endoftext|>") is not None:  # GPT-2's defaults
+            self.special_tokens_map = dict.fromkeys(_ROLES[:3], "<|endoftext|>") | self.special_tokens_map
+        self.bos_token, self.eos_token, self.unk_token, self.pad_token = map(self.special_tokens_map.get, _ROLES)
+        ids = (self._id(self.special_tokens_map.get(role)) for role in _ROLES)
+        self.bos_token_id, self.eos_token_id, self.unk_token_id, self.pad_token_id = ids
+
+        added = self._core.get_added_tokens_decoder()
+        self.vocab_size: int = self._core.get_vocab_size(with_added_tokens=False)
+        self._size: int = max(self.vocab_size, max(added, default=0) + 1)
+        self.all_special_ids: list[int] = sorted(index for index, token in added.items() if token.special)
+        self._adds_bos = settings.get("add_bos_token") is True
+        self.pieces = Pieces(self._core, added)
+        self.templates = ChatTemplates(folder, settings.get("chat_template"), chat_template, self.special_tokens_map)
+
+    def _id(self, token: str | None) -> int | None:
+        return None if token is None else self._core.token_to_id(token)  # type: ignore[no-any-return]
+
+    def _add_listed_tokens(self, listed: Any) -> None:
+        """Some checkpoints list their newest tokens in tokenizer_config.json alone."""
+        for entry in listed.values() if isinstance(listed, dict) else ():
+            if (content := _content(entry)) and self._id(content) is None and isinstance(entry, dict):
+                keys = ("lstrip", "rstrip", "single_word", "normalized", "special")
+                self._core.add_tokens([tokenizers.AddedToken(content, **{key: bool(entry.get(key)) for key in keys})])
+        added = {token.content for token in self._core.get_added_tokens_decoder().values()}
+        named = [token for token in self.special_tokens_map.values() if self._id(token) is not None]
+        self._core.add_special_tokens([token for token in named if token not in added])
+
+    def __len__(self) -> int:
+        return self._size
+
+    @property
+    def chat_template(self) -> str | None:
+        return self.templates.default
+
+    def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
+        """A text that already begins with BOS gets no second one."""
+        if not isinstance(text, str):
+            raise RequestError(f"Only a string can be encoded, not {brief(text)}.")
+        try:
+            text.encode()
+        except UnicodeEncodeError as error:
+            raise RequestError(
+                f"The text holds half a character ({text[error.start]!r} at index {error.start}). "
+                "It was probably read with the wrong encoding; decode it properly."
+            ) from None
+        ids: list[int] = self._core.encode(text, add_special_tokens=add_special_tokens).ids
+        bos = self.bos_token_id
+        if add_special_tokens and bos is not None:
+            adds = self._core.encode("").ids[:1] == [bos]
+            if adds and ids[:2] == [bos, bos]:
+                del ids[0]
+            elif self._adds_bos and ids[:1] != [bos]:
+                ids.insert(0, bos)
+        return ids
+
+    def surely_longer(self, text: str, tokens: int) -> bool:
+        """Counts a piece at a time and stops early, so that a huge text costs neither time nor memory."""
+        if len(text) <= max(tokens, _SAMPLE_CHARACTERS):
+            return False
+        for start in range(0, len(text), _SAMPLE_CHARACTERS):
+            tokens -= len(self.encode(text[start : start + _SAMPLE_CHARACTERS], False)) - _CUT_SLACK
+            if tokens < 0:
+                return True
+        return False
+
+    def __call__(self, text: str | Sequence[str], add_special_tokens: bool = True) -> Encoding:
+        if isinstance(text, str):
+            return _encoding(self.encode(text, add_special_tokens))
+        rows = [self.encode(each, add_special_tokens) for each in text]
+        return Encoding(input_ids=rows, attention_mask=[[1] * len(row) for row in rows])
+
+    def decode(self, token_ids: int | Iterable[int], skip_special_tokens: bool = False) -> str:
+        ids = [int(token) for token in token_ids] if isinstance(token_ids, Iterable) else [int(token_ids)]
+        return str(self._core.decode(ids, skip_special_tokens=skip_special_tokens))
+
+    def batch_decode(self, sequences: Iterable[Iterable[int]], skip_special_tokens: bool = False) -> list[str]:
+        return [self.decode(ids, skip_special_tokens) for ids in sequences]
+
+    def tokenize(self, text: str) -> list[str]:
+        return list(self.convert_ids_to_tokens(self.encode(text, False)))
+
+    def convert_ids_to_tokens(self, ids: int | Iterable[int]) -> Any:
+        return [*map(self.convert_ids_to_tokens, ids)] if isinstance(ids, Iterable) else self._core.id_to_token(ids)
+
+    def convert_tokens_to_ids(self, tokens: str | Iterable[str]) -> Any:
+        if not isinstance(tokens, str):
+            return [*map(self.convert_tokens_to_ids, tokens)]
+        return self.unk_token_id if self._id(tokens) is None else self._id(tokens)
+
+    def get_vocab(self) -> dict[str, int]:
+        return dict(self._core.get_vocab())
+
+    def apply_chat_template(
+        self,
+        conversation: Sequence[Message] | Sequence[Sequence[Message]],
+        *,
+        tokenize: bool = True,
+        return_dict: bool = False,
+        **options: Any,
+    ) -> Any:
+        """Text, or ids with nothing added to what the template wrote. Other keywords are the template's."""
+        if isinstance(conversation, list | tuple) and conversation and isinstance(conversation[0], list | tuple):
+            each: Any = conversation
+            return [self.apply_chat_template(one, tokenize=tokenize, return_dict=return_dict, **options) for one in each]
+        if options.get("return_tensors"):
+            raise RequestError("return_tensors is not supported: the engine takes plain lists of ids. Leave it out.")
+        text = self.templates.render(conversation, **options)
+        if not tokenize:
+            return text
+        return _encoding(self.encode(text, False)) if return_dict else self.encode(text, False)
+
+
+def _encoding(ids: list[int]) -> Encoding:
+    return Encoding(input_ids=ids, attention_mask=[1] * len(ids))
+
+
+def _content(token: Any) -> str | None:
+    content = token.get("content") if isinstance(token, Mapping) else token
+    return content if isinstance(content, str) and content else None
+
+
+def _read_core(path: Path) -> Any:
+    if not path.exists() and not path.is_symlink():
+        raise CheckpointError(
+            f"{path} is missing. Load the tokenizer in transformers and call save_pretrained to make it, name another "
+            "model's with the tokenizer option, or pass skip_tokenizer_init=True and work with token ids."
+        )
+    text = read_text(path)
+    try:
+        core = tokenizers.Tokenizer.from_str(text)
+    except Exception as error:  # the library raises nothing narrower
+        raise CheckpointError(
+            f"{path} is not a tokenizer that can be read ({one_line(error)}). Download it again, or upgrade the "
+            "tokenizers package."
+        ) from None
+    core.no_truncation()
+    core.no_padding()
+    return core
