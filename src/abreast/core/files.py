@@ -1,11 +1,13 @@
-"""Reads the small files of a checkpoint, and says what is wrong with one that cannot be read."""
+"""Reads text files, a checkpoint's or a user's, and says what is wrong with one that cannot be read."""
 
 import codecs
 import json
+import sys
 from pathlib import Path
 from typing import Any
 
-from abreast.core.errors import CheckpointError
+from abreast.core.errors import CheckpointError, ConfigError
+from abreast.core.notices import notice
 
 _POINTER = b"version https://git-lfs"
 
@@ -22,15 +24,50 @@ def unreadable(path: Path, error: OSError) -> CheckpointError:
     return CheckpointError(f"{path} cannot be read ({error.strerror}). Check the file and its permissions.")
 
 
+def unicode_encoding(start: bytes) -> str:
+    """UTF-8, unless the first bytes say otherwise, as they do in files from Windows editors."""
+    if start.startswith((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE)):
+        return "utf-32"
+    if start.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+        return "utf-16"
+    return "utf-16-be" if start[:1] == b"\0" else "utf-16-le" if start[1:2] == b"\0" else "utf-8-sig"
+
+
+def read_user_text(path: Path) -> str:
+    """A user's file, or stdin for ``-``. It may also be in GBK, as Chinese Windows saves it."""
+    try:
+        data = sys.stdin.buffer.read() if str(path) == "-" else path.read_bytes()
+    except OSError as error:
+        raise ConfigError(f"{path.absolute()} cannot be read ({error.strerror}). Check the path.") from None
+    try:
+        text = data.decode(unicode_encoding(data))
+    except UnicodeDecodeError as error:
+        line = data.count(b"\n", 0, error.start) + 1
+        if not _looks_like_gbk(data):
+            raise ConfigError(f"{path} is not UTF-8 text (see line {line}). Save it as UTF-8.") from None
+        notice(f"{path} is not UTF-8, and was read as GBK.")
+        text = data.decode("gb18030")
+    return text.replace("\r\n", "\n").replace("\r", "\n")
+
+
+def _looks_like_gbk(data: bytes) -> bool:
+    """Western code pages and damaged UTF-8 often decode as GBK too, but then mostly to characters that are rare."""
+    try:
+        wide = "".join(character for character in data.decode("gb18030") if not character.isascii())
+    except UnicodeDecodeError:
+        return False
+    return len(wide.encode("gb2312", "ignore")) >= 2 * 0.95 * len(wide)
+
+
 def read_text(path: Path) -> str:
-    """UTF-8, or whatever a byte-order mark says, as Windows editors leave one."""
+    """A checkpoint's file."""
     try:
         data = path.read_bytes()
     except OSError as error:
         raise unreadable(path, error) from None
     refuse_pointer(path, data)
     try:
-        text = data.decode("utf-16" if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8-sig")
+        text = data.decode(unicode_encoding(data))
     except UnicodeDecodeError as error:
         raise CheckpointError(f"{path} is not UTF-8 text (at byte {error.start}). Save it as UTF-8.") from None
     return text.replace("\r\n", "\n")

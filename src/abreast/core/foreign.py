@@ -1,7 +1,7 @@
 """Other tools' options. One that cannot change the result is accepted with a notice; one that would is refused."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from abreast.core.errors import AbreastError, ConfigError, brief
@@ -18,12 +18,15 @@ class Foreign:
     refused: bool = False
     switch: bool = False
     """Its flag takes no value."""
+    flags: tuple[str, ...] = ()
+    """Its spellings besides ``--its-name``."""
 
     def judge(self, name: str, value: Any, error: type[AbreastError]) -> None:
         if value is None or value in self.neutral or (self.switch and value is False):
             return
         if self.refused:
-            raise error(f"{name}={brief(value)} is not supported: {self.why}.")
+            shown = name if value is True or name.startswith("-") else f"{name}={brief(value)}"
+            raise error(f"{shown} is not supported: {self.why}.")
         notice(f"{name} has no effect: {self.why}.")
 
 
@@ -77,11 +80,11 @@ ENGINE_OPTIONS: dict[str, Foreign] = {
     ),
     **{key: Foreign("it becomes an entry of hf_overrides") for key in _CONFIG_KEYS},
     "tokenizer_mode": _refused("the tokenizer is read from tokenizer.json, so leave it out", "auto", "slow", "hf"),
-    "quantization": _refused("use the model's 16-bit checkpoint, and leave it out"),
+    "quantization": replace(_refused("use the model's 16-bit checkpoint, and leave it out"), flags=("-q",)),
     "quantization_param_path": _refused("the cache is not quantized, so leave it out"),
     "kv_cache_dtype": _refused("the cache is not quantized; use 'auto', and max_model_len to shrink it", "auto"),
-    "tensor_parallel_size": _ONE_PROCESS,
-    "pipeline_parallel_size": _ONE_PROCESS,
+    "tensor_parallel_size": replace(_ONE_PROCESS, flags=("-tp",)),
+    "pipeline_parallel_size": replace(_ONE_PROCESS, flags=("-pp",)),
     "data_parallel_size": _ONE_PROCESS,
     "enable_lora": LORA,
     "task": _refused(_GENERATES, "auto", "generate"),
@@ -105,6 +108,14 @@ SAMPLING_OPTIONS: dict[str, Foreign] = {
     "guided_decoding": _NO_GRAMMAR,
     "extra_args": _refused("no plug-in would read it, so leave it out", {}),
     "output_kind": Foreign("generate returns whole outputs, and stream yields new text", (0,)),
+}
+
+BENCH_OPTIONS: dict[str, Foreign] = {
+    **_inert("there is one engine loop", switches="async_engine disable_frontend_multiprocessing"),
+    **_inert("no profiler is built in; run the command under py-spy", "profile_result_dir", "profile"),
+    "use_beam_search": SAMPLING_OPTIONS["use_beam_search"],
+    "lora_path": replace(LORA, switch=False),
+    **dict.fromkeys(("hf_subset", "hf_split"), _refused("use random prompts or a ShareGPT file")),
 }
 
 

@@ -97,10 +97,8 @@ class Admission:
         for index in range(params.n):
             draws = Draws(params, seed, index, endings, bad_words, self._sampleable) if most else None
             sequence = Sequence(ids, draws, None if index else params.prompt_logprobs)
-            reply = pieces and ReplyText(
-                pieces, params.stop or (), params.include_stop_str_in_output, params.skip_special_tokens
-            )
-            choices.append(Choice(sequence, reply))
+            text_options = params.stop or (), params.include_stop_str_in_output, params.skip_special_tokens
+            choices.append(Choice(sequence, ReplyText(pieces, *text_options) if pieces else None))
         return Request(str(next(self._ids)), text, params, most, eos, pieces, choices)
 
     def _read(self, prompt: Any) -> tuple[str | None, Any]:

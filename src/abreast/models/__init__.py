@@ -1,4 +1,4 @@
-"""Model families. Each is a file named after the checkpoint's ``model_type``, with a function that builds its program."""
+"""Model families. Each is a file named after the checkpoint's ``model_type``, whose ``build`` returns its program."""
 
 from collections.abc import Callable
 

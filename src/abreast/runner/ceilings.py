@@ -35,7 +35,9 @@ def ceilings(config: EngineConfig, device: host.Memory | None) -> list[Ceiling]:
         share = math.ceil(1000 * (needed + process) / memory.total) / 1000
         return f"gpu_memory_utilization={share:g}" if share <= 1 else None
 
-    share_name = f"gpu_memory_utilization={config.gpu_memory_utilization:g} of {memory.name} ({format_size(memory.total)})"
+    share_name = (
+        f"gpu_memory_utilization={config.gpu_memory_utilization:g} of {memory.name} ({format_size(memory.total)})"
+    )
     found = [
         Ceiling(share_name, int(config.gpu_memory_utilization * memory.total), process, higher_share, on_host=shared),
         Ceiling(f"what is free of {memory.name}", memory.free, 0, lambda needed: None, on_host=shared),

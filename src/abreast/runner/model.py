@@ -23,6 +23,7 @@ _STORED_TYPES = {"float16": "f16", "float32": "f32"}
 
 @dataclass(frozen=True)
 class Model:
+    folder: Path
     program: Program
     source: WeightSource
     tokenizer: Tokenizer | None
@@ -60,7 +61,7 @@ def open_model(config: EngineConfig, for_chat: bool = False) -> Model:
             raise
         faults.append(str(error))
     if config.load_format == "dummy":
-        return Model(program, DummyWeights(stored_type, program.ties), tokenizer, defaults)
+        return Model(folder, program, DummyWeights(stored_type, program.ties), tokenizer, defaults)
     if isinstance(place, HubRepo):
         place.fetch_weights(folder)
     try:
@@ -69,7 +70,7 @@ def open_model(config: EngineConfig, for_chat: bool = False) -> Model:
         faults.append(str(error))
     if faults:
         raise CheckpointError(" ".join(faults))
-    return Model(program, source, tokenizer, defaults)
+    return Model(folder, program, source, tokenizer, defaults)
 
 
 def _settings(place: Path | HubRepo, *needed: str) -> Path:
@@ -81,7 +82,9 @@ def _read_config(folder: Path, config: EngineConfig) -> ModelConfig:
     if not path.exists() and not path.is_symlink():
         below = sorted(folder.glob("*/config.json")) or sorted(folder.glob("snapshots/*/config.json"))
         hint = f" Did you mean {below[0].parent}?" if below else ""
-        raise CheckpointError(f"{folder} holds no config.json. Give the folder of a model in the Hugging Face format.{hint}")
+        raise CheckpointError(
+            f"{folder} holds no config.json. Give the folder of a model in the Hugging Face format.{hint}"
+        )
     return ModelConfig(read_json(path), path, config.hf_overrides)
 
 

@@ -93,7 +93,9 @@ class _Planner:
         tokens = min(step[0], context * self._config.max_num_seqs)
         limits = Limits(tokens, min(step[1], tokens), context, pages + 1)
         results = _RESULT_BYTES + context * _RESULT_BYTES_PER_TOKEN
-        return MemoryPlan(limits, self._weights, limits.pages * self._page, self._backend.scratch_bytes(limits), results)
+        return MemoryPlan(
+            limits, self._weights, limits.pages * self._page, self._backend.scratch_bytes(limits), results
+        )
 
     def _fits(self, plan: MemoryPlan, margin: int = 0) -> bool:
         in_cache = self._given_pages is None or plan.limits.context <= self._given_pages * PAGE
@@ -102,7 +104,9 @@ class _Planner:
     def _longest(self, step: tuple[int, int], margin: int = 0) -> int:
         """The longest context that fits: the wanted one, or whole pages."""
         contexts = range(PAGE, self._wanted + PAGE, PAGE)
-        count = bisect.bisect(contexts, False, key=lambda n: not self._fits(self._plan(min(n, self._wanted), step), margin))
+        count = bisect.bisect(
+            contexts, False, key=lambda n: not self._fits(self._plan(min(n, self._wanted), step), margin)
+        )
         return min(count * PAGE, self._wanted)
 
     def fit(self) -> MemoryPlan:

@@ -31,7 +31,9 @@ def select_backend(config: EngineConfig, model: Model) -> Backend:
     except BackendError as error:
         if config.backend == "cpu" or not _torch_works():
             raise BackendError(f"The cpu backend cannot start: {error}. {_REINSTALL}") from None
-        notice(f"the cpu backend is off, and torch runs instead, slower and without the same bits: {error}. {_REINSTALL}")
+        notice(
+            f"the cpu backend is off, and torch runs instead, slower and without the same bits: {error}. {_REINSTALL}"
+        )
         return _torch_backend(config, model, device)
     if config.dtype != "auto":
         notice("dtype has no effect: the cpu backend keeps weights as they are stored, and computes in float32.")

@@ -138,7 +138,9 @@ class Tokenizer:
         """Text, or ids with nothing added to what the template wrote. Other keywords are the template's."""
         if isinstance(conversation, list | tuple) and conversation and isinstance(conversation[0], list | tuple):
             each: Any = conversation
-            return [self.apply_chat_template(one, tokenize=tokenize, return_dict=return_dict, **options) for one in each]
+            return [
+                self.apply_chat_template(one, tokenize=tokenize, return_dict=return_dict, **options) for one in each
+            ]
         if options.get("return_tensors"):
             raise RequestError("return_tensors is not supported: the engine takes plain lists of ids. Leave it out.")
         text = self.templates.render(conversation, **options)

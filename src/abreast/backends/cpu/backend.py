@@ -62,7 +62,9 @@ class CpuBackend(Backend):
         cache = self.program.cache
         shape = (cache.layers, limits.pages, cache.heads * head_bytes(cache))
         self._cache = allocate(limits.pages * self.page_bytes()).reshape(shape)
-        self._turns = [(np.float32(turn.frequencies), turn.gain, out) for turn, out in self._workspace.turns.items()]
+        self._turns = [
+            (np.array(turn.frequencies, np.float32), turn.gain, out) for turn, out in self._workspace.turns.items()
+        ]
         lowering = Lowering(
             self._layout, self.source, self._kernels, self._weights, self._workspace, self._cache, self.sampleable
         )

@@ -93,7 +93,7 @@ class Layout:
         shapes = self._shapes(limits)
         pieces = np.split(memory, np.cumsum([rows * floats for rows, floats in shapes]))
         arrays = (piece.reshape(shape) for piece, shape in zip(pieces, shapes, strict=False))
-        values = {}
+        values: dict[ops.Value, Array] = {}
         for part in self._parts:
             buffers = [next(arrays) for _ in part.widths]
             values |= {value: buffers[index] for value, index in part.of.items()}
@@ -113,7 +113,8 @@ class Lowering:
 
     def tables(self) -> tuple[Array, Array]:
         """The stages of the body, of the head, and one that picks; and their ops."""
-        stage_rows, op_rows = [], []
+        stage_rows = []
+        op_rows: list[dict[str, float]] = []
         for stage in self.layout.body + self.layout.head:
             rows = [self._op(op) for op in stage]
             stage_rows.append((len(op_rows), len(op_rows) + len(rows), *self._share(stage, rows)))

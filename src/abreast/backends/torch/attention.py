@@ -38,7 +38,9 @@ def pieces(step: Step, heads: int, device: torch.device) -> list[Piece]:
         else:
             size = max(1, MOST_SCORES // (heads * keys[index]))
             groups += [([index], [span[start : start + size]], keys[index]) for start in range(0, len(span), size)]
-    positions, tables = (torch.tensor(values, dtype=torch.long, device=device) for values in (step.positions, step.tables))
+    positions, tables = (
+        torch.tensor(values, dtype=torch.long, device=device) for values in (step.positions, step.tables)
+    )
     result = []
     for sequences, runs, count in groups:
         rows = torch.tensor([list(run) for run in runs], device=device)

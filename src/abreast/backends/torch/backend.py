@@ -116,7 +116,9 @@ class TorchBackend(Backend):
         for source, copy in step.copies.tolist():
             self._cache[:, :, copy] = self._cache[:, :, source]
         pieces = attention.pieces(step, self._query_heads, self._device)
-        self._frame = Frame(self._indices(step.tokens), self._indices(step.positions), self._indices(step.slots), pieces)
+        self._frame = Frame(
+            self._indices(step.tokens), self._indices(step.positions), self._indices(step.slots), pieces
+        )
         self._walk(self._body, self._body_buffers)
 
     def run_head(self, step: Step, picks: slice) -> None:

@@ -12,7 +12,9 @@ def open_device(name: str) -> torch.device:
         raise ConfigError(f"device must be auto, cpu, or a torch device such as cuda:0, not {name!r}.") from None
     if device.type == "cuda" and (device.index or 0) >= torch.cuda.device_count():
         built = torch.version.cuda or torch.version.hip
-        fix = "Check the driver and CUDA_VISIBLE_DEVICES" if built else "This torch is a CPU build: install one for CUDA"
+        fix = (
+            "Check the driver and CUDA_VISIBLE_DEVICES" if built else "This torch is a CPU build: install one for CUDA"
+        )
         raise BackendError(
             f"device={name!r} is not there: torch {torch.__version__} sees {torch.cuda.device_count()} GPUs. "
             f"{fix}, or use device='cpu'."

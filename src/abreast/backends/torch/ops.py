@@ -62,7 +62,7 @@ def evaluate(op: ops.Op, frame: Frame, weights: Mapping[Weight, Tensor], cache: 
 
 
 def _norm(op: ops.Norm, x: Tensor, gain: Tensor, bias: Tensor | None) -> Tensor:
-    runs = x.float().unflatten(-1, (-1, len(gain)))
+    runs = x.float().view(len(x), -1, len(gain))
     if op.centred:
         runs = runs - runs.mean(-1, keepdim=True)
     spread = runs.square().mean(-1, keepdim=True)
@@ -73,8 +73,10 @@ def _norm(op: ops.Norm, x: Tensor, gain: Tensor, bias: Tensor | None) -> Tensor:
 
 def _rope(rotation: Rotation, x: Tensor, frame: Frame) -> Tensor:
     if rotation not in frame.turns:
-        angles = frame.positions[:, None, None] * torch.tensor(rotation.frequencies, dtype=torch.float32, device=x.device)
+        angles = frame.positions[:, None, None] * torch.tensor(
+            rotation.frequencies, dtype=torch.float32, device=x.device
+        )
         frame.turns[rotation] = angles.cos() * rotation.gain, angles.sin() * rotation.gain
     cos, sin = frame.turns[rotation]
-    real, imaginary = x.unflatten(-1, (-1, rotation.head_dim)).chunk(2, -1)
+    real, imaginary = x.view(len(x), -1, rotation.head_dim).chunk(2, -1)
     return torch.cat((real * cos - imaginary * sin, imaginary * cos + real * sin), -1).flatten(-2).to(x.dtype)

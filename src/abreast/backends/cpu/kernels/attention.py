@@ -43,7 +43,9 @@ def write(op_at: int, frame_at: int, lo: int, hi: int, thread: int) -> None:
             keys = page + head * op.head_bytes
             values = keys + 2 * PAGE * dim
             for j in range(0, dim, LANES):
-                store_halves_strided(keys + 2 * (j * PAGE + slot), 2 * PAGE, load(k, head * dim + j), min(LANES, dim - j))
+                store_halves_strided(
+                    keys + 2 * (j * PAGE + slot), 2 * PAGE, load(k, head * dim + j), min(LANES, dim - j)
+                )
                 store_halves(values + 2 * (j * PAGE + slot * LANES), load_first(v, head * dim + j, dim - j, 0.0))
 
 
@@ -98,7 +100,9 @@ def attend(op_at: int, frame_at: int, lo: int, hi: int, thread: int) -> None:
             floats(states)[2 * row], floats(states)[2 * row + 1] = _LOWEST, 0.0
 
         tiles = (rows + TILE_ROWS - 1) // TILE_ROWS
-        for chunk in range(max(0, position + 1 - op.window) // KEY_CHUNK * KEY_CHUNK, position + block.count, KEY_CHUNK):
+        for chunk in range(
+            max(0, position + 1 - op.window) // KEY_CHUNK * KEY_CHUNK, position + block.count, KEY_CHUNK
+        ):
             pages = table + 4 * (chunk // PAGE)
             row = 0
             for left in range(tiles, 0, -1):

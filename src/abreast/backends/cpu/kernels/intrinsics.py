@@ -27,7 +27,9 @@ _Function = TypeVar("_Function", bound=Callable[..., Any])
 
 def inline(function: _Function) -> _Function:
     """Marks a function that kernels call."""
-    compiled: _Function = numba.njit(error_model="numpy", forceinline=True, _nrt=False, no_cpython_wrapper=True)(function)
+    compiled: _Function = numba.njit(error_model="numpy", forceinline=True, _nrt=False, no_cpython_wrapper=True)(
+        function
+    )
     return compiled
 
 

@@ -16,7 +16,8 @@ from abreast.backends.cpu.kernels.intrinsics import (
     where,
 )
 
-Vector = Pointer = Any
+Vector = Any
+Pointer = Any
 _ROUNDER = 1.5 * 2**23  # adding it leaves the nearest whole number in a float's low bits
 _LN2_HIGH = 0.693359375  # short enough that its product with an exponent is exact
 _LN2_LOW = math.log(2) - _LN2_HIGH

@@ -102,7 +102,9 @@ def _sample(logits: Pointer, n: int, pick: Any, frame: Any, work: Pointer) -> in
     for index in range(pick.first_edit, pick.first_edit + pick.edits):
         edit = as_edit(frame.edits + index * EDIT_BYTES)
         value = work[edit.token] + edit.bias
-        work[edit.token] = min((value / edit.repetition if value > 0 else value * edit.repetition) - edit.penalty, _HIGHEST)
+        work[edit.token] = min(
+            (value / edit.repetition if value > 0 else value * edit.repetition) - edit.penalty, _HIGHEST
+        )
     highest = splat(_BANNED)
     for j in range(0, n, LANES):
         highest = maximum(load(work, j), highest)

@@ -5,8 +5,8 @@ tasks. Each thread claims tasks from the front of its own share, which keeps its
 back of the others'. Whoever finishes the last task publishes the next phase. So a thread that the system has put aside
 holds up only the task that it is in.
 
-A share's claims are one word too, tagged with the serial. A late thread's compare-and-swap therefore fails, and a thread
-that holds a claim knows that the phase still stands.
+A share's claims are one word too, tagged with the serial. A late thread's compare-and-swap therefore fails, and a
+thread that holds a claim knows that the phase still stands.
 """
 
 from typing import Any

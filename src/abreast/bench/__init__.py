@@ -1,0 +1,1 @@
+"""Throughput and latency benchmarks, with vLLM's flags and reports."""

@@ -1,0 +1,96 @@
+"""The prompts that a benchmark runs."""
+
+import json
+import random
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from abreast.core.errors import ConfigError
+from abreast.core.files import read_user_text
+from abreast.core.notices import notice
+from abreast.text.tokenizer import Tokenizer
+
+# vLLM's filter on ShareGPT, so that the figures compare.
+_SHORTEST, _LONGEST_PROMPT, _LONGEST_PAIR = 4, 1024, 2048
+
+
+class Job(NamedTuple):
+    prompt: list[int]
+    output_length: int
+
+
+def random_jobs(
+    rng: random.Random,
+    tokens: Sequence[int],
+    count: int,
+    lengths: tuple[int, int],
+    spread: float = 0.0,
+    prefix: int = 0,
+    prefixes: int = 1,
+) -> list[Job]:
+    """All different from their first own token on, as far as the vocabulary allows, so no prefix cache flatters."""
+    shared = [rng.choices(tokens, k=prefix) for _ in range(prefixes)]
+    firsts = rng.sample(tokens, min(count, len(tokens)))
+    jobs = []
+    for index in range(count):
+        size, reply = (max(1, round(length * rng.uniform(1 - spread, 1 + spread))) for length in lengths)
+        own = [firsts[index % len(firsts)], *rng.choices(tokens, k=size - 1)]
+        jobs.append(Job(shared[index % prefixes] + own, reply))
+    return jobs
+
+
+def read_sharegpt(path: Path) -> list[tuple[str, str]]:
+    """The first two turns of each conversation, from a JSON list or from JSON lines."""
+    text = read_user_text(path)
+    try:
+        if text.lstrip().startswith("["):
+            entries = json.loads(text)
+        else:
+            entries = [json.loads(line) for line in text.split("\n") if line.strip()]
+    except (ValueError, RecursionError) as error:
+        raise ConfigError(f"{path} is not JSON ({error}). Give a ShareGPT file.") from None
+    pairs = [pair for entry in entries if (pair := _first_turns(entry))]
+    if not pairs:
+        raise ConfigError(
+            f"{path} holds no conversation of two turns. Give a ShareGPT file, whose entries look like "
+            '{"conversations": [{"value": "question"}, {"value": "answer"}]}.'
+        )
+    return pairs
+
+
+def _first_turns(entry: Any) -> tuple[str, str] | None:
+    match entry:
+        case {"conversations": [{"value": str(question)}, {"value": str(answer)}, *_]}:
+            return question, answer
+    return None
+
+
+def sharegpt_jobs(
+    rng: random.Random,
+    pairs: list[tuple[str, str]],
+    tokenizer: Tokenizer,
+    count: int,
+    output_length: int | None,
+    context: int,
+    as_chat: bool,
+) -> list[Job]:
+    jobs = []
+    for pair in rng.sample(pairs, len(pairs)):
+        question, answer = (text.encode(errors="replace").decode() for text in pair)
+        prompt = tokenizer.encode(question)
+        if as_chat:
+            prompt = tokenizer.apply_chat_template([{"role": "user", "content": question}], add_generation_prompt=True)
+        reply = output_length or len(tokenizer.encode(answer))
+        fits = len(prompt) <= _LONGEST_PROMPT and len(prompt) + reply <= min(_LONGEST_PAIR, context)
+        if fits and len(prompt) >= _SHORTEST and (output_length or reply >= _SHORTEST):
+            jobs.append(Job(prompt, reply))
+        if len(jobs) == count:
+            return jobs
+    if not jobs:
+        raise ConfigError(
+            f"No conversation in the file has a prompt of {_SHORTEST} to {_LONGEST_PROMPT} tokens and a reply that "
+            f"fits with it in {min(_LONGEST_PAIR, context)}. Use another file, or random prompts."
+        )
+    notice(f"only {len(jobs)} conversations in the file are usable, so that many are run.")
+    return jobs

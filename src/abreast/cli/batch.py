@@ -1,0 +1,105 @@
+"""Runs the items of ``abreast generate``. Results are written in order as they finish, and a bad item fails alone."""
+
+import dataclasses
+import json
+from collections import deque
+from collections.abc import Mapping, Sequence
+from typing import Any, TextIO
+
+from abreast.chat.screen import show
+from abreast.cli.prompt_file import PROMPT_KEYS, Item
+from abreast.core.errors import GenerationError, RequestError
+from abreast.core.notices import progress
+from abreast.core.sampling_params import SamplingParams
+from abreast.engine import calls
+from abreast.engine.engine import Engine
+from abreast.engine.request import Request
+from abreast.engine.results import Footprint
+
+_ROUNDS_AHEAD = 4
+"""Times the seats: how many items are open at once, so that one long reply does not leave the others' seats empty."""
+
+
+class Batch:
+    def __init__(self, engine: Engine, defaults: Mapping[str, Any], raw: bool, system: str | None) -> None:
+        self._engine, self._defaults = engine, defaults
+        tokenizer = engine.model.tokenizer
+        self._as_chat = not raw and tokenizer is not None and tokenizer.chat_template is not None
+        self._opening = [{"role": "system", "content": system}] if system else []
+
+    def stream(self, item: Item) -> None:
+        request = self._request(item)
+        for chunk in calls.stream(self._engine, request):
+            show(chunk)
+        show("\n")
+
+    def run(self, items: Sequence[Item], results: TextIO) -> None:
+        engine, failures = self._engine, []
+        window: deque[tuple[Item, Request | str, int]] = deque()
+
+        def write_oldest() -> None:
+            item, request, _ = window.popleft()
+            if isinstance(request, Request):
+                engine.wait(lambda: request.finished)
+            result = _result(request)
+            if "error" in result:
+                failures.append(f"line {item.line}: {result['error']}")
+            line = json.dumps(item.fields | result, ensure_ascii=False)
+            print(line.encode(errors="backslashreplace").decode(), file=results, flush=True)
+            bar.update()
+
+        with progress("prompts", len(items), show=not results.isatty(), delay=2, unit="") as bar:
+            for item in items:
+                try:
+                    request = self._request(item)
+                except RequestError as error:
+                    window.append((item, str(error), 0))
+                    continue
+                size = sum(Footprint.of(request.prompt_length, request.params, engine.plan.limits.context)[:2])
+                while window and not self._has_room([size, *(held for _, _, held in window)]):
+                    write_oldest()
+                engine.submit(request)
+                window.append((item, request, size))
+            while window:
+                write_oldest()
+        if failures:
+            raise GenerationError(
+                f"{len(failures)} of {len(items)} prompts failed, and have an error field in the results. "
+                f"The first was on {failures[0]}"
+            )
+
+    def _has_room(self, sizes: list[int]) -> bool:
+        seats = self._engine.config.max_num_seqs
+        return len(sizes) <= _ROUNDS_AHEAD * seats and sum(sizes) <= self._engine.plan.results
+
+    def _request(self, item: Item) -> Request:
+        params = SamplingParams(**{**self._defaults, **item.sampling})
+        prompt: Any = {key: item.fields[key] for key in PROMPT_KEYS if item.fields.get(key) is not None}
+        messages = prompt.get("messages")
+        if "prompt" in prompt and self._as_chat:
+            messages = [{"role": "user", "content": prompt["prompt"]}]
+        if messages is None:
+            return calls.prepare(self._engine, [prompt], params)[0][0]
+        if not (isinstance(messages[0], dict) and messages[0].get("role") == "system"):
+            messages = self._opening + messages
+        to_prompt = calls.from_messages(self._engine, add_generation_prompt=True)
+        return calls.prepare(self._engine, [messages], params, to_prompt)[0][0]
+
+
+def _result(request: Request | str) -> dict[str, Any]:
+    if isinstance(request, str) or request.error:
+        return {"error": request if isinstance(request, str) else request.error}
+    output = request.output(compact=True)
+    result: dict[str, Any] = {"outputs": [], "num_prompt_tokens": request.prompt_length}
+    for choice in output.outputs:
+        entry = {key: getattr(choice, key) for key in ("text", "token_ids", "finish_reason", "stop_reason")}
+        if choice.logprobs is not None:
+            entry |= {"cumulative_logprob": choice.cumulative_logprob, "logprobs": _plain(choice.logprobs)}
+        result["outputs"].append(entry)
+    if output.prompt_logprobs is not None:
+        result["prompt_logprobs"] = _plain(output.prompt_logprobs)
+    return result
+
+
+def _plain(table: Sequence[Any]) -> list[Any]:
+    return [row and {token: dataclasses.asdict(entry) for token, entry in row.items()} for row in table]

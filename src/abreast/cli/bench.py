@@ -1,0 +1,125 @@
+"""``abreast bench``. It takes the flags of vLLM's old benchmark scripts and of ``vllm bench``."""
+
+import argparse
+import json
+import random
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from abreast.cli import flags
+from abreast.cli.destination import check_destination
+from abreast.cli.parser import typed
+from abreast.core.errors import ConfigError
+from abreast.core.foreign import BENCH_OPTIONS
+from abreast.core.kinds import choice, real, whole
+from abreast.core.sampling_params import MAX_CHOICES
+
+if TYPE_CHECKING:
+    from abreast.bench.subjects import Subject
+
+_COUNT, _COUNT_OR_NONE = ({"type": typed(whole(least)), "metavar": "N"} for least in (1, 0))
+_BACKENDS = choice("abreast", "cpu", "torch", "hf", "vllm-chat", vllm="abreast", auto="abreast")
+_DATASETS = choice("random", "sharegpt", "prefix_repetition")
+
+
+def register(commands: Any) -> None:
+    summary = "Measure throughput or latency."
+    kinds = commands.add_parser("bench", help=summary, description=summary).add_subparsers(
+        metavar="KIND", required=True
+    )
+
+    parser = _command(kinds, "throughput", "Time one call with many prompts.", _throughput)
+    parser.add_argument("--num-prompts", default=1000, help="default: 1000", **_COUNT)
+    parser.add_argument("--input-len", "--random-input-len", help="tokens in a random prompt", **_COUNT)
+    parser.add_argument("--output-len", "--random-output-len", help="tokens in a reply", **_COUNT)
+    parser.add_argument("--dataset-name", type=typed(_DATASETS), metavar="NAME", help=_DATASETS.expects)
+    parser.add_argument("--dataset-path", "--dataset", type=Path, metavar="FILE", help="a ShareGPT file")
+    parser.add_argument("--prefix-len", "--random-prefix-len", default=0, help="shared tokens", **_COUNT_OR_NONE)
+    parser.add_argument(
+        "--random-range-ratio", type=typed(real(0, 1)), default=0.0, metavar="X", help="lengths vary by this share"
+    )
+    for name, default in (("prefix-len", 256), ("suffix-len", 256), ("num-prefixes", 10), ("output-len", 128)):
+        parser.add_argument(f"--prefix-repetition-{name}", default=default, help=f"default: {default}", **_COUNT)
+
+    parser = _command(kinds, "latency", "Time one batch from start to end, many times.", _latency)
+    for name, default in (("input-len", 32), ("output-len", 128), ("batch-size", 8), ("num-iters", 30)):
+        parser.add_argument(f"--{name}", default=default, help=f"default: {default}", **_COUNT)
+    parser.add_argument("--num-iters-warmup", default=10, help="default: 10", **_COUNT_OR_NONE)
+
+
+def _command(kinds: Any, name: str, summary: str, measure: Any) -> Any:
+    parser = kinds.add_parser(name, help=summary, description=summary)
+    parser.add_argument(
+        "--backend",
+        type=typed(_BACKENDS),
+        default="abreast",
+        metavar="NAME",
+        help="abreast (or vllm), one of its backends cpu and torch, or hf for transformers",
+    )
+    parser.add_argument("--n", type=typed(whole(1, MAX_CHOICES)), default=1, help="replies to each prompt")
+    parser.add_argument("--hf-max-batch-size", default=16, help="for --backend hf (default: 16)", **_COUNT)
+    parser.add_argument("--disable-detokenize", action="store_true", help="make no text")
+    parser.add_argument("--output-json", type=Path, metavar="FILE", help="write the figures here too")
+    flags.add_foreign_flags(parser, BENCH_OPTIONS, "bench.")
+    flags.add_engine_flags(parser, without=["backend"])
+    parser.set_defaults(run=_run, measure=measure)
+    return parser
+
+
+def _run(args: argparse.Namespace) -> int:
+    for name, value in flags.given(args, "bench.").items():
+        BENCH_OPTIONS[name].judge(flags.flag_of(name), value, ConfigError)
+    check_destination(args.output_json, getattr(args, "dataset_path", None))
+    figures = args.measure(args, random.Random(flags.given(args, "engine.").get("seed", 0)))
+    if args.output_json:
+        args.output_json.write_text(json.dumps(figures, indent=4) + "\n")
+    return 0
+
+
+def _subject(args: argparse.Namespace, **defaults: Any) -> "Subject":
+    config = flags.engine_config(
+        args, seed=0, backend=args.backend if args.backend in ("cpu", "torch") else "auto", **defaults
+    )
+    from abreast.bench import subjects
+
+    if args.backend == "hf":
+        return subjects.Transformers(config, args.n, args.hf_max_batch_size)
+    return subjects.OwnEngine(config, args.n, not args.disable_detokenize)
+
+
+def _throughput(args: argparse.Namespace, rng: random.Random) -> dict[str, Any]:
+    from abreast.bench import measure, workloads
+
+    dataset = args.dataset_name or ("sharegpt" if args.dataset_path else None)
+    if dataset is None and not (args.input_len and args.output_len):
+        raise ConfigError("Give --input-len and --output-len for random prompts, or a ShareGPT file as --dataset-path.")
+    if (dataset == "sharegpt") != (args.dataset_path is not None):
+        raise ConfigError("--dataset-path and --dataset-name sharegpt go together. Random prompts need no file.")
+    if dataset == "sharegpt":
+        if args.input_len:
+            raise ConfigError("The prompts of a ShareGPT file have their own lengths. Leave out --input-len.")
+        pairs, subject = workloads.read_sharegpt(args.dataset_path), _subject(args)
+        if subject.model.tokenizer is None:
+            raise ConfigError("A ShareGPT file needs a tokenizer. Leave out --skip-tokenizer-init.")
+        sizes = args.num_prompts, args.output_len, subject.context
+        jobs = workloads.sharegpt_jobs(rng, pairs, subject.model.tokenizer, *sizes, args.backend == "vllm-chat")
+        return measure.throughput(subject, jobs)
+
+    lengths, prefix, prefixes = (args.input_len or 1024, args.output_len or 128), args.prefix_len, 1
+    if dataset == "prefix_repetition":
+        lengths = args.prefix_repetition_suffix_len, args.prefix_repetition_output_len
+        prefix, prefixes = args.prefix_repetition_prefix_len, args.prefix_repetition_num_prefixes
+    subject, spread = _subject(args), args.random_range_ratio
+    measure.check_fit(subject, prefix + sum(round(length * (1 + spread)) for length in lengths))
+    tokens = measure.ordinary_tokens(subject)
+    jobs = workloads.random_jobs(rng, tokens, args.num_prompts, lengths, spread, prefix, prefixes)
+    return measure.throughput(subject, jobs)
+
+
+def _latency(args: argparse.Namespace, rng: random.Random) -> dict[str, Any]:
+    from abreast.bench import measure, workloads
+
+    subject, lengths = _subject(args, enable_prefix_caching=False), (args.input_len, args.output_len)
+    measure.check_fit(subject, sum(lengths))
+    jobs = workloads.random_jobs(rng, measure.ordinary_tokens(subject), args.batch_size, lengths)
+    return measure.latency(subject, jobs, args.num_iters_warmup, args.num_iters)

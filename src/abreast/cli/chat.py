@@ -1,0 +1,26 @@
+"""``abreast chat``"""
+
+import argparse
+from typing import Any
+
+from abreast.cli import flags
+from abreast.core.sampling_params import SamplingParams
+
+
+def register(commands: Any) -> None:
+    summary = "Talk to a model in the terminal. Piped input is taken a line at a time."
+    parser = commands.add_parser("chat", help=summary, description=summary)
+    parser.add_argument("--system", "--system-prompt", metavar="TEXT", help="the system prompt")
+    flags.add_sampling_flags(parser, flags.REPLY_FLAGS)
+    flags.add_engine_flags(parser)
+    parser.set_defaults(run=run)
+
+
+def run(args: argparse.Namespace) -> int:
+    config = flags.engine_config(args)
+    flags.sampling_options(args)
+    from abreast.chat.session import chat
+    from abreast.engine.engine import Engine
+
+    engine = Engine(config, for_chat=True)
+    return chat(engine, SamplingParams(**flags.sampling_options(args, engine.model.defaults.sampling)), args.system)

@@ -1,0 +1,90 @@
+"""Flags made from the definitions of the options."""
+
+import argparse
+import dataclasses
+import json
+from collections.abc import Collection, Mapping
+from typing import Any
+
+from abreast.cli.parser import typed
+from abreast.core.config import EngineConfig
+from abreast.core.errors import ConfigError
+from abreast.core.foreign import ENGINE_OPTIONS, Foreign
+from abreast.core.kinds import SWITCH
+from abreast.core.names import DEFAULT_MODEL, SHORT_NAMES
+from abreast.core.sampling_params import SamplingParams
+
+REPLY_FLAGS = (
+    *("temperature", "top_p", "top_k", "min_p", "presence_penalty", "frequency_penalty", "repetition_penalty"),
+    *("max_tokens", "min_tokens", "stop", "stop_token_ids", "ignore_eos", "logit_bias"),
+)
+_REPEATED = ("stop", "stop_token_ids")
+
+
+def flag_of(name: str) -> str:
+    return "--" + name.replace("_", "-")
+
+
+def _add_options(group: Any, owner: type, names: Collection[str], prefix: str) -> None:
+    """A flag that is not given leaves no trace, so the option's own default applies."""
+    for field in dataclasses.fields(owner):
+        if field.name not in names:
+            continue
+        kind = field.metadata["kind"]
+        how: dict[str, Any] = {"action": argparse.BooleanOptionalAction}
+        if kind is not SWITCH:
+            metavar = "{" + ",".join(kind.choices) + "}" if kind.choices else "X"
+            how = {"type": typed(kind, checked=False), "metavar": metavar}
+            how |= {"action": "append"} if field.name in _REPEATED else {}
+        spellings = flag_of(field.name), *field.metadata["flags"]
+        group.add_argument(
+            *spellings, dest=prefix + field.name, default=argparse.SUPPRESS, help=field.metadata["doc"], **how
+        )
+
+
+def add_foreign_flags(parser: argparse.ArgumentParser, table: Mapping[str, Foreign], prefix: str) -> None:
+    for name, foreign in table.items():
+        how: dict[str, Any] = {"type": _literal}
+        if foreign.switch:
+            how = {"action": argparse.BooleanOptionalAction}
+        spellings = flag_of(name), *foreign.flags
+        parser.add_argument(*spellings, dest=prefix + name, default=argparse.SUPPRESS, help=argparse.SUPPRESS, **how)
+
+
+def _literal(text: str) -> Any:
+    try:
+        return json.loads(text)
+    except ValueError:
+        return None if text == "None" else text
+
+
+def add_engine_flags(parser: argparse.ArgumentParser, without: Collection[str] = ()) -> None:
+    models = f"a Hub id, a folder, or one of {', '.join(SHORT_NAMES)} (default: {DEFAULT_MODEL})"
+    parser.add_argument("model", nargs="?", metavar="MODEL", help=models)
+    names = [field.name for field in dataclasses.fields(EngineConfig) if field.name not in without]
+    _add_options(parser.add_argument_group("engine options"), EngineConfig, names, "engine.")
+    add_foreign_flags(parser, ENGINE_OPTIONS, "engine.")
+
+
+def add_sampling_flags(parser: argparse.ArgumentParser, names: Collection[str]) -> None:
+    defaults = "They default to the model's generation config, and to the context that is left."
+    _add_options(parser.add_argument_group("sampling", defaults), SamplingParams, names, "sampling.")
+
+
+def given(args: argparse.Namespace, prefix: str) -> dict[str, Any]:
+    return {name.removeprefix(prefix): value for name, value in vars(args).items() if name.startswith(prefix)}
+
+
+def engine_config(args: argparse.Namespace, **defaults: Any) -> EngineConfig:
+    options = {**defaults, **given(args, "engine.")}
+    if args.model is not None and options.setdefault("model", args.model) != args.model:
+        raise ConfigError(f"The model is given twice, as {args.model} and as {options['model']}. Leave out one.")
+    return EngineConfig.from_options({"model": DEFAULT_MODEL, **options})
+
+
+def sampling_options(args: argparse.Namespace, model_defaults: Mapping[str, Any] | None = None) -> dict[str, Any]:
+    """Keywords for SamplingParams. Without the model's defaults, it still serves to check the flags before loading."""
+    options = {"max_tokens": None, **(model_defaults or {}), **given(args, "sampling.")}
+    options["seed"] = given(args, "engine.").get("seed")
+    SamplingParams(**options)
+    return options

@@ -1,0 +1,69 @@
+"""Reads a JSONL file of prompts. All of it is checked before the model loads."""
+
+import dataclasses
+import json
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from abreast.core.errors import AbreastError, ConfigError, RequestError, brief, did_you_mean
+from abreast.core.files import read_user_text
+from abreast.core.foreign import SAMPLING_OPTIONS
+from abreast.core.notices import notice
+from abreast.core.sampling_params import SamplingParams
+
+PROMPT_KEYS = {"prompt": str, "messages": list, "prompt_token_ids": list}
+_SAMPLING_KEYS = {field.name for field in dataclasses.fields(SamplingParams)} | SAMPLING_OPTIONS.keys()
+_SHOWN = 5
+
+
+class Item(NamedTuple):
+    line: int
+    fields: dict[str, Any]
+
+    @property
+    def sampling(self) -> dict[str, Any]:
+        return {key: value for key, value in self.fields.items() if key in _SAMPLING_KEYS and value is not None}
+
+
+def read_prompt_file(path: Path, defaults: Mapping[str, Any]) -> list[Item]:
+    text = read_user_text(path)
+    items, faults = [], []
+    for number, line in enumerate(text.split("\n"), 1):
+        if line := line.strip().lstrip("\ufeff"):  # files that were joined keep each one's mark
+            try:
+                items.append(Item(number, _fields(line)))
+                SamplingParams(**{**defaults, **items[-1].sampling})
+            except AbreastError as error:
+                faults.append(f"Line {number}: {error}")
+    if faults and text.lstrip().startswith(("[", "{\n")):
+        raise ConfigError(f"{path} is not JSON lines. Write one object a line, as `jq -c '.[]'` does from a list.")
+    if faults:
+        rest = f" {len(faults) - _SHOWN} more lines are wrong." * (len(faults) > _SHOWN)
+        raise ConfigError(f"{path} cannot be run. {' '.join(faults[:_SHOWN])}{rest}")
+    if not items:
+        raise ConfigError(f'{path} holds no prompts. Write one a line, such as {{"prompt": "Hello"}}.')
+    for key in sorted({key for item in items for key in item.fields} - _SAMPLING_KEYS - PROMPT_KEYS.keys() - {"id"}):
+        notice(f"the field {key!r} is only copied to the results.{did_you_mean(key, _SAMPLING_KEYS)}")
+    return items
+
+
+def _not_a_number(name: str) -> None:
+    """Spreadsheets and pandas write an empty cell as NaN, which strict JSON could not hold in the results."""
+    return None
+
+
+def _fields(line: str) -> dict[str, Any]:
+    try:
+        value = json.loads(line, strict=False, parse_constant=_not_a_number)
+    except (ValueError, RecursionError) as error:
+        where = f" ({error.msg}: column {error.colno})" if isinstance(error, json.JSONDecodeError) else ""
+        raise RequestError(f'it is not JSON{where}. Write it like {{"prompt": "Hello"}}.') from None
+    fields = {"prompt": value} if isinstance(value, str) else value
+    present = [key for key in PROMPT_KEYS if fields.get(key) is not None] if isinstance(fields, dict) else []
+    if len(present) != 1:
+        raise RequestError(f"it needs exactly one of {', '.join(PROMPT_KEYS)}, and is {brief(value)}.")
+    prompt, kind = fields[present[0]], PROMPT_KEYS[present[0]]
+    if not isinstance(prompt, kind) or not prompt:
+        raise RequestError(f"{present[0]} must be a {'string' if kind is str else 'list'} that is not empty.")
+    return dict(fields)

@@ -1,0 +1,13 @@
+"""Short names for models on the Hub."""
+
+DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+SHORT_NAMES = {
+    "gpt2": "openai-community/gpt2",
+    "llama2": "meta-llama/Llama-2-7b-chat-hf",
+    "llama3": "meta-llama/Llama-3.1-8B-Instruct",
+    "qwen2": "Qwen/Qwen2-7B-Instruct",
+    "qwen2.5": "Qwen/Qwen2.5-7B-Instruct",
+    "qwen3": "Qwen/Qwen3-8B",
+    "smollm2": DEFAULT_MODEL,
+    "tinyllama": "TinyLlama/TinyLlama-1.1B-Chat-v1.0",
+}
