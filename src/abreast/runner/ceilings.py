@@ -40,7 +40,7 @@ def ceilings(config: EngineConfig, device: host.Memory | None) -> list[Ceiling]:
     )
     found = [
         Ceiling(share_name, int(config.gpu_memory_utilization * memory.total), process, higher_share, on_host=shared),
-        Ceiling(f"what is free of {memory.name}", memory.free, 0, lambda needed: None, on_host=shared),
+        Ceiling(f"the present load on {memory.name}", memory.free, 0, lambda needed: None, on_host=shared),
     ]
     if config.max_memory is not None:
         resident = round_up(host.resident_bytes(), _GRAIN)

@@ -2,6 +2,7 @@
 
 import bisect
 from dataclasses import dataclass, replace
+from typing import Any
 
 from abreast.backends.base import Backend, Limits
 from abreast.core import host
@@ -153,15 +154,12 @@ class _Planner:
         plan = self._plan(context, self._steps[-1])
         tightest = min(self.ceilings, key=plan.spare)
         if plan.spare(tightest) < 0:
-            problem = (
-                f"With a context of {context} tokens the model needs {format_size(plan.needs(tightest) + tightest.taken)} "
-                f"({_parts(plan, tightest)}), but only {format_size(tightest.limit)} is free: that is {tightest.name}."
-            )
+            needed = f"{format_size(plan.needs(tightest) + tightest.taken)} ({_parts(plan, tightest)})"
+            free, limit = tightest.limit, tightest.name
         else:
-            problem = (
-                f"A context of {context} tokens needs {format_size((plan.limits.pages - 1) * self._page)} of cache, but "
-                f"only {format_size(self._config.kv_cache_memory_bytes or 0)} is free: that is kv_cache_memory_bytes."
-            )
+            needed = f"{format_size((plan.limits.pages - 1) * self._page)} of cache"
+            free, limit = self._config.kv_cache_memory_bytes or 0, "kv_cache_memory_bytes"
+        problem = f"With a context of {context} tokens the model needs {needed}, but {format_size(free)} is free"
         fixes = [self._remedy(plan)]
         margin = 16 * MIB  # the next start measures the process anew
         if shorter := self._longest(self._steps[-1], margin):
@@ -169,9 +167,10 @@ class _Planner:
         else:
             for name in ("kv_cache_memory_bytes", "max_num_batched_tokens"):
                 if getattr(self._config, name) is not None:
-                    other = _Planner(replace(self._config, max_model_len=context, **{name: None}), self._backend)
+                    changes: dict[str, Any] = {"max_model_len": context, name: None}
+                    other = _Planner(replace(self._config, **changes), self._backend)
                     if other._longest(other._steps[-1], margin) == context:
                         fixes.append(f"leave out {name}")
         if len(fixes) == 1 and fixes[0].startswith("find"):
             fixes.append("use a smaller model")
-        return MemoryPlanError(f"{problem} To start it, {', or '.join(fixes)}.")
+        return MemoryPlanError(f"{problem} under {limit}. To start it, {', or '.join(fixes)}.")

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from abreast.core.step import EDIT, NO_LOGPROBS, NO_MASK, NULL_PAGE, PAGE, PICK, SAMPLE, Step
+from abreast.core.step import EDIT, NO_LOGPROBS, NO_MASK, NULL_PAGE, PAGE, PICK, SAMPLE, Array, Step
 from abreast.scheduler.sequence import Sequence
 
 
@@ -32,7 +32,9 @@ def assemble(spans: list[Span], copies: list[tuple[int, int]]) -> Step:
     tokens, positions, slots, tables, starts = array("i"), array("i"), array("i"), array("i"), array("i", [0])
     width = max(len(span.sequence.pages) for span in spans)
     picks: list[tuple[float, ...]] = []
-    edits, edit_count, masks = [], 0, []
+    edits: list[Array] = []
+    masks: list[Array] = []
+    edit_count = 0
     for span in spans:
         sequence, start, stop = span
         row, pages = len(tokens) - start, sequence.pages

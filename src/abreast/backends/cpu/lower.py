@@ -151,6 +151,7 @@ class Lowering:
         match op:
             case ops.Embed():
                 row |= {"weight": place(op.table), "variant": op.by == "positions"}
+                row["depth"] = ceil_div(len(op.table.rows), abi.UNIT)
             case ops.Linear():
                 row |= {"weight": place(op.weight), "bias": place(op.bias), "depth": op.x.width}
             case ops.Norm():

@@ -39,8 +39,8 @@ def _object_code(names: list[str], target: Target) -> dict[str, bytes]:
         missing = [name for name in names if name not in found]
         room = max(1, host.memory().free // _COMPILER_BYTES)
         count = min(len(missing), host.default_threads(), room, _MOST_COMPILERS)
-        style = {"bar_format": "{desc}: {n}/{total} |{bar:20}| {elapsed}", "show": count > 0, "delay": 0}
-        with progress("compiling kernels for this CPU (once)", len(missing), **style) as bar:
+        label, style = "compiling kernels for this CPU (once)", "{desc}: {n}/{total} |{bar:20}| {elapsed}"
+        with progress(label, len(missing), show=count > 0, delay=0, bar_format=style) as bar:
             guard = threading.Lock()
 
             def keep(name: str, code: bytes) -> None:

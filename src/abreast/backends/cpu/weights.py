@@ -1,7 +1,8 @@
 """Weights as the kernels read them.
 
 A matrix keeps its stored precision, in panels of LANES output columns. A panel holds its columns side by side for
-each input in turn. In bf16, a 32-bit lane holds two consecutive inputs, so a shift and a mask widen both.
+each input in turn. In bf16, a 32-bit lane holds two consecutive inputs, so a shift and a mask widen both. The first
+panels of all units come first, and then the second ones: a thread reads two long streams, which memory serves fastest.
 A vector is small, and is widened to f32.
 """
 
@@ -21,14 +22,12 @@ _MOST_READERS = 8
 
 
 class PackedWeights:
-    """Laid out in the order of use, so that a kernel's read-ahead runs on into the next matrix."""
-
     def __init__(self, weights: Iterable[Weight], source: WeightSource, threads: int) -> None:
         self._source = source
         self._readers = min(threads, _MOST_READERS)
         self._places: dict[Hashable, tuple[Weight, int]] = {}
         self._end = 0
-        for weight in sorted(weights, key=lambda weight: len(weight.shape)):
+        for weight in weights:
             if source.identity(weight) not in self._places:
                 self._places[source.identity(weight)] = weight, self._end
                 self._end += self._size(weight)
@@ -75,12 +74,11 @@ class PackedWeights:
 
 
 def _pack(memory: Array, depth: int, row: int, column: int, values: Array, paired: bool) -> None:
-    spare_rows, spare_columns = -values.shape[0] % LANES, -values.shape[1] % 2
+    spare_rows, spare_columns = -values.shape[0] % UNIT, -values.shape[1] % 2
     if spare_rows or spare_columns:
         values = np.pad(values, ((0, spare_rows), (0, spare_columns)))
     if paired:
         values, depth, column = np.ascontiguousarray(values).view(np.uint32), depth // 2, column // 2
-    panels = values.reshape(-1, LANES, values.shape[1]).transpose(0, 2, 1)
-    first = row // LANES
-    packed = memory.view(values.dtype).reshape(-1, depth, LANES)
-    packed[first : first + len(panels), column : column + values.shape[1]] = panels
+    panels = values.reshape(-1, 2, LANES, values.shape[1]).transpose(1, 0, 3, 2)
+    packed = memory.view(values.dtype).reshape(2, -1, depth, LANES)
+    packed[:, row // UNIT : (row + len(values)) // UNIT, column : column + values.shape[1]] = panels

@@ -58,7 +58,7 @@ def attend(op: Attend, x: Tensor, cache: Tensor, parts: list[Piece]) -> Tensor:
         hidden = (distance < 0) | (distance >= op.window) if op.window else distance < 0
         # Slots past a sequence's end may hold NaN, which a weight of 0 would not hide.
         values.masked_fill_(distance[:, -1, :, None, None] < 0, 0)
-        queries = x[piece.rows].float().unflatten(-1, (heads, op.group, dim)) * op.scale
+        queries = x[piece.rows].float().view(*piece.rows.shape, heads, op.group, dim) * op.scale
         scores = torch.einsum("sqhgd,skhd->shgqk", queries, keys).masked_fill_(hidden[:, None, None], -torch.inf)
         out[piece.rows] = torch.einsum("shgqk,skhd->sqhgd", scores.softmax(-1), values).flatten(2).to(x.dtype)
     return out

@@ -10,7 +10,8 @@ from abreast.backends.cpu.kernels.tile import INPUT_BYTES, TILE_ROWS, product
 Kernel = Callable[[int, int, int, int, int], None]
 _BLOCK_BYTES = 32768
 """Of each panel at a time, so that a block and the next stay in the core's own cache while all rows pass over."""
-_AHEAD_BYTES = 1024
+_AHEAD_BYTES = 512
+"""For each row of a lone tile, up to four. With few rows, reading further ahead was measured to be slower."""
 
 
 def linear(dtype: str) -> Kernel:
@@ -21,6 +22,7 @@ def linear(dtype: str) -> Kernel:
         """Units are UNIT output columns, for all rows."""
         op, rows = as_op(op_at), as_frame(frame_at).rows
         panel = (op.depth + 1) // 2 * 2 * input_bytes
+        half = op.units * panel
         tiles = (rows + TILE_ROWS - 1) // TILE_ROWS
         span = op.depth if tiles == 1 else block
         # One tile waits on memory, and reads just ahead of itself. Several share out the next block's reads.
@@ -30,14 +32,13 @@ def linear(dtype: str) -> Kernel:
             k = 0
             while k < op.depth:
                 depth = min(span, op.depth - k)
-                w = op.weight + 2 * panel * unit + k * input_bytes
-                following = w + depth * input_bytes if k + depth < op.depth else op.weight + 2 * panel * (unit + 1)
-                ahead = w + _AHEAD_BYTES if tiles == 1 else following
+                w = op.weight + panel * unit + k * input_bytes
+                ahead = w + (_AHEAD_BYTES * min(rows, 4) if tiles == 1 else depth * input_bytes)
                 row = 0
                 for left in range(tiles, 0, -1):
                     count = (rows - row + left - 1) // left
                     x = op.x + row * op.x_row + 4 * k
-                    tile(count, out + row * op.out_row, op.out_row, k, x, op.x_row, w, panel, depth, ahead, panel, pace)
+                    tile(count, out + row * op.out_row, op.out_row, k, x, op.x_row, w, half, depth, ahead, half, pace)
                     row += count
                     ahead += pace * depth // 2
                 k += depth
@@ -55,11 +56,12 @@ def embed(dtype: str) -> Kernel:
     input_bytes, bf16, f16 = INPUT_BYTES[dtype], dtype == "bf16", dtype == "f16"
 
     def kernel(op_at: int, frame_at: int, lo: int, hi: int, thread: int) -> None:
-        """Reads one lane of a panel, so that a tied head and embedding are held once."""
+        """Reads one lane of a panel, so that a tied head and embedding are held once. ``depth`` counts its units."""
         op, frame = as_op(op_at), as_frame(frame_at)
         ids = ints(frame.positions if op.variant else frame.tokens)
         for row in range(lo, hi):
-            panel = op.weight + ids[row] // LANES * ((op.width + 1) // 2 * 2 * input_bytes)
+            place = ids[row] // LANES % 2 * op.depth + ids[row] // UNIT
+            panel = op.weight + place * ((op.width + 1) // 2 * 2 * input_bytes)
             lane, out = ids[row] % LANES, floats(op.out + row * op.out_row)
             for j in range(op.width):
                 if bf16:
