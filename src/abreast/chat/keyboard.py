@@ -30,7 +30,11 @@ def _piped() -> Iterator[str]:
         return
     source: Any = sys.stdin.buffer
     encoding = unicode_encoding(source.peek(4))
-    yield from io.TextIOWrapper(source, encoding, "surrogateescape" if encoding == "utf-8-sig" else "replace")
+    text = io.TextIOWrapper(source, encoding, "surrogateescape" if encoding == "utf-8-sig" else "replace")
+    try:
+        yield from iter(text.readline, "")
+    finally:
+        text.detach()  # or stdin would close with it
 
 
 def _typed() -> Iterator[str]:

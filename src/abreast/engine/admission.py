@@ -69,6 +69,11 @@ class Admission:
         # A prompt that fills the context can still be scored.
         if len(ids) > self._context - (params.prompt_logprobs is None):
             raise self._too_long(f"{len(ids)} tokens")
+        if params.min_tokens > self._context - len(ids):
+            raise RequestError(
+                f"min_tokens is {params.min_tokens}, but the prompt leaves room for {self._context - len(ids)} of the "
+                f"context's {self._context} tokens. Lower it, or raise max_model_len."
+            )
         if len(ids) == 0:
             raise RequestError("The prompt is empty. Give at least one token.")
         ids = ids.tolist() if hasattr(ids, "tolist") else ids
@@ -80,11 +85,6 @@ class Admission:
     def request(self, text: str | None, ids: "array[int]", params: SamplingParams) -> Request:
         """Takes what ``prompt_ids`` and ``check_params`` returned."""
         room = self._context - len(ids)
-        if params.min_tokens > room:
-            raise RequestError(
-                f"min_tokens is {params.min_tokens}, but the prompt leaves room for {room} of the context's "
-                f"{self._context} tokens. Lower it, or raise max_model_len."
-            )
         tokenizer = self._model.tokenizer
         pieces = tokenizer.pieces if tokenizer is not None and params.detokenize else None
         eos = frozenset() if params.ignore_eos else self._eos

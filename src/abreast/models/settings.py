@@ -11,6 +11,7 @@ from abreast.program import rope
 from abreast.program.ops import Function
 
 MOST_LAYERS = 4096
+_WIDEST_HEAD = 4096
 _FUNCTIONS = choice(
     "silu",
     "gelu",
@@ -79,7 +80,10 @@ def qwen_windows(config: ModelConfig) -> list[int | None]:
 
 def rotation_and_context(config: ModelConfig, head_dim: int, default_context: int) -> tuple[rope.Rotation, int]:
     """A scaling stretches the context, as it does in vLLM."""
-    quotient(config, "head_dim", head_dim, "a rotary pair", 2)
+    if head_dim % 2 or head_dim > _WIDEST_HEAD:
+        raise CheckpointError(
+            f"{config.origin} implies a head_dim of {head_dim}, which must be even and at most {_WIDEST_HEAD}. Mend it."
+        )
     context = config.count("max_position_embeddings", default_context)
     scaling = ModelConfig(_rope_settings(config), f"the RoPE settings of {config.origin}")
     theta = scaling.number("rope_theta", 10000.0)

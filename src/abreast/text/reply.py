@@ -19,8 +19,11 @@ class ReplyText:
         self._held = ""
 
     def add(self, token: int, may_stop: bool = True) -> str | None:
-        """Returns the stop string that this token completes, if any. The reply is then whole."""
-        if token in self._skipped:
+        """Returns the stop string that this token completes, if any. The reply is then whole.
+
+        A special token that is itself a stop string stops the reply, even though such tokens are skipped.
+        """
+        if token in self._skipped and not (may_stop and self._pieces.text(token) in self._stops):
             return None
         fresh = len(self._held)
         text = self._held + self._decoder.decode(self._pieces[token])

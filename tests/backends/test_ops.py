@@ -1,0 +1,185 @@
+"""One suite for every backend: each op against NumPy in float64, at sizes that fill no vector evenly."""
+
+import math
+
+import numpy as np
+import pytest
+from numpy.testing import assert_allclose, assert_array_equal
+
+from abreast.core.step import PAGE
+from abreast.program import rope
+from abreast.program.builder import Builder
+
+from support.programs import make_picks, make_step, outputs, prompt_step
+
+DTYPES = ["bf16", "f16", "f32"]
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+def test_embed_and_add(start, dtype):
+    b = Builder()
+    b.select(b.add(b.embed("words", 70, 37), b.embed("places", 40, 37, by="positions")))
+    backend, w = start(b, dtype)
+    tokens = [69, 0, 15, 16, 31, 32, 33]
+    expected = w["words.weight"][tokens] + w["places.weight"][30:37]
+    assert_allclose(outputs(backend, make_step([(tokens, 30, [1, 2, 3])])), expected, atol=1e-6)
+
+
+def test_every_finite_half_is_widened_exactly(start):
+    halves = np.arange(1 << 16, dtype=np.uint16).view(np.float16)
+    halves = halves[np.isfinite(halves)].reshape(62, -1)
+    b = Builder()
+    b.select(b.embed("x", *halves.shape))
+    backend, _ = start(b, "f16", {"x.weight": halves})
+    assert_array_equal(outputs(backend, prompt_step(62)), halves.astype(np.float32))
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize(("depth", "width", "bias", "transposed"), [(37, 5, 1, 0), (64, 96, 0, 0), (1101, 70, 1, 1)])
+def test_linear(start, dtype, depth, width, bias, transposed):
+    b = Builder()
+    b.select(b.linear(b.embed("x", 40, depth), "w", width, bias=bias, transposed=transposed))
+    backend, w = start(b, dtype)
+    expected = w["x.weight"] @ (w["w.weight"] if transposed else w["w.weight"].T) + (w["w.bias"] if bias else 0)
+    for rows in (1, 2, 3, 4, 5, 6, 7, 13, 40):
+        assert_allclose(outputs(backend, prompt_step(rows)), expected[:rows], atol=1e-5 * depth**0.75)
+
+
+def test_linears_stored_side_by_side(start):
+    b = Builder()
+    _, second, third = b.linears(b.embed("x", 9, 24), "w", [7, 41, 41], bias=True, transposed=True)
+    b.select(b.add(second, third))
+    backend, w = start(b, "bf16")
+    whole = w["x.weight"] @ w["w.weight"] + w["w.bias"]
+    assert_allclose(outputs(backend, prompt_step(9)), whole[:, 7:48] + whole[:, 48:], atol=1e-4)
+
+
+@pytest.mark.parametrize("run", [120, 24, 5])
+def test_rms_norm(start, run):
+    b = Builder()
+    b.select(b.rms_norm(b.embed("x", 9, 120), "n", 0.01, run))
+    backend, w = start(b)
+    x = w["x.weight"].reshape(9, -1, run)
+    expected = x / np.sqrt((x**2).mean(-1, keepdims=True) + 0.01) * w["n.weight"]
+    assert_allclose(outputs(backend, prompt_step(9)), expected.reshape(9, -1), atol=1e-5)
+
+
+def test_layer_norm_with_a_large_mean(start):
+    b = Builder()
+    b.select(b.layer_norm(b.embed("x", 9, 50), "n", 1e-5))
+    backend, w = start(b, given={"x.weight": np.random.default_rng(0).normal(100, 1, (9, 50))})
+    x = w["x.weight"]
+    expected = (x - x.mean(1, keepdims=True)) / np.sqrt(x.var(1, keepdims=True) + 1e-5) * w["n.weight"] + w["n.bias"]
+    assert_allclose(outputs(backend, prompt_step(9)), expected, atol=2e-4)
+
+
+@pytest.mark.parametrize("gated", [False, True])
+@pytest.mark.parametrize(
+    ("name", "function"),
+    [
+        ("silu", lambda x: x / (1 + np.exp(-x))),
+        ("gelu", lambda x: x / 2 * (1 + np.vectorize(math.erf)(x / math.sqrt(2)))),
+        ("gelu_tanh", lambda x: x / 2 * (1 + np.tanh(math.sqrt(2 / math.pi) * (x + 0.044715 * x**3)))),
+        ("relu", lambda x: np.maximum(x, 0)),
+    ],
+)
+def test_activation(start, name, function, gated):
+    b = Builder()
+    b.select(b.activation(name, b.embed("x", 3, 333), b.embed("y", 3, 333) if gated else None))
+    backend, w = start(b, given={"x.weight": np.linspace(-1, 1, 333) * [[1], [8], [300]]})
+    expected = function(w["x.weight"]) * (w["y.weight"] if gated else 1)
+    assert_allclose(outputs(backend, prompt_step(3)), expected, rtol=2e-6, atol=3e-6)
+
+
+@pytest.mark.parametrize("dim", [6, 40, 64])
+def test_rope(start, dim):
+    rotation = rope.Rotation(rope.linear(dim, 1000).frequencies, gain=1.25)
+    b = Builder()
+    b.select(b.rope(b.embed("x", 20, 3 * dim), rotation))
+    backend, w = start(b)
+    x = w["x.weight"].reshape(20, 3, 2, -1)
+    turned = (x[:, :, 0] + 1j * x[:, :, 1]) * 1.25 * np.exp(1j * np.arange(20)[:, None, None] * rotation.frequencies)
+    expected = np.stack([turned.real, turned.imag], 2).reshape(20, -1)
+    assert_allclose(outputs(backend, prompt_step(20)), expected, atol=2e-5)
+
+
+def attention(start, heads, kv_heads, dim, window=None, length=600):
+    """Weights are f16, so the cache holds them exactly. Token t at position t makes the expected rows."""
+    b = Builder()
+    q, k, v = (
+        b.embed(name, length, count * dim) for name, count in zip("qkv", (heads, kv_heads, kv_heads), strict=True)
+    )
+    b.select(b.attention(q, k, v, dim, window=window))
+    backend, w = start(b, "f16")
+    q, k, v = (w[f"{name}.weight"].reshape(length, -1, dim) for name in "qkv")
+    k, v = (np.repeat(each, heads // kv_heads, 1) for each in (k, v))
+    distance = np.arange(length)[:, None] - np.arange(length)
+    weights = np.exp(np.einsum("qhd,khd->hqk", q, k) / dim**0.5) * ((distance >= 0) & (distance < (window or length)))
+    return backend, np.einsum("hqk,khd->qhd", weights / weights.sum(-1, keepdims=True), v).reshape(length, -1)
+
+
+@pytest.mark.parametrize("window", [None, 1, 21, 300])
+@pytest.mark.parametrize(("heads", "kv_heads", "dim"), [(2, 2, 64), (6, 2, 24), (7, 1, 80), (4, 2, 5)])
+def test_attention_in_chunks_over_scattered_pages(start, heads, kv_heads, dim, window):
+    backend, expected = attention(start, heads, kv_heads, dim, window)
+    pages = np.random.default_rng(0).permutation(np.arange(1, 100))[:38]
+    for first, last in [(0, 1), (1, 250), (250, 251), (251, 270), (270, 599), (599, 600)]:
+        result = outputs(backend, make_step([(range(first, last), first, pages)]))
+        assert_allclose(result, expected[first:last], atol=1e-5)
+
+
+def test_attention_of_several_sequences_after_a_page_copy(start):
+    backend, expected = attention(start, 4, 2, 16, length=60)
+    outputs(backend, make_step([(range(20), 0, [1, 2]), (range(50), 0, [3, 4, 5, 6])]))
+    spans = [([20], 20, [1, 9]), (range(3), 0, [7]), ([50], 50, [3, 4, 5, 6])]
+    result = outputs(backend, make_step(spans, copies=[(2, 8), (8, 9)]))
+    assert_allclose(result, expected[[20, 0, 1, 2, 50]], atol=1e-5)
+
+
+def test_attention_ignores_what_an_earlier_owner_left_in_a_page(start):
+    b = Builder()
+    x = b.embed("x", 2 * PAGE, 16)
+    b.select(b.attention(x, x, x, 16))
+    backend, w = start(b, given={"x.weight": np.repeat([[0.5], [np.nan]], PAGE, 0) * np.ones(16)})
+    outputs(backend, make_step([(range(PAGE, 2 * PAGE), 0, [1])]))
+    assert_allclose(outputs(backend, make_step([(range(3), 0, [1])])), w["x.weight"][:3], atol=1e-6)
+
+
+def test_the_cache_rounds_to_the_nearest_half(start, kind):
+    values = (np.random.default_rng(0).normal(size=512) * np.logspace(-9, 4, 512)).astype(np.float32)
+    values[:4] = 2049, 2051, 65519, 2.0**-25  # ties, the largest that stays finite, and half the smallest
+    b = Builder()
+    zeros = b.embed("zeros", 1, 512)
+    b.select(b.attention(zeros, zeros, b.embed("v", 1, 512), 32))
+    backend, _ = start(b, given={"zeros.weight": np.zeros((1, 512)), "v.weight": values[None]})
+    assert_array_equal(outputs(backend, prompt_step(1))[0], values if kind == "torch" else values.astype(np.float16))
+
+
+def test_select_takes_any_rows_in_any_order(start):
+    b = Builder()
+    b.select(b.embed("x", 9, 20))
+    backend, w = start(b)
+    assert_array_equal(outputs(backend, prompt_step(9, picks=make_picks([8, 0, 8, 3]))), w["x.weight"][[8, 0, 8, 3]])
+
+
+@pytest.mark.parametrize(
+    "step",
+    [
+        make_step([([9], 0, [1])]),
+        make_step([([-1], 0, [1])]),
+        make_step([([0], 700, [1] * 50)]),
+        make_step([([0], 0, [100])]),
+        make_step([([0], 0, [1])], picks=make_picks([1])),
+        make_step([([0], 0, [1])], picks=make_picks([0], target=9)),
+        make_step([([0], 0, [1])], picks=make_picks([0], top=10)),
+        make_step([([0], 0, [1])], picks=make_picks([0], mask=0)),
+        make_step([([0], 0, [1])], picks=make_picks([0], edits=1), edits=[(9, 0, 1, 0)]),
+        make_step([([0], 0, [1])], copies=[(1, 100)]),
+    ],
+)
+def test_a_step_out_of_bounds_reaches_no_kernel(start, step):
+    b = Builder()
+    b.select(b.embed("x", 9, 9))
+    backend, _ = start(b)
+    with pytest.raises(AssertionError, match="out of bounds"):
+        backend.run(step)

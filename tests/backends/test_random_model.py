@@ -1,0 +1,29 @@
+"""A whole random model on the torch backend, on the device that the tests were given."""
+
+import numpy as np
+import pytest
+
+from abreast import LLM, SamplingParams
+
+from support.checkpoints import TOKENS, oracle_logprobs, own_logprobs, random_ids
+
+
+@pytest.mark.parametrize(("dtype", "tolerance"), [("float32", 1e-4), ("float16", 0.05), ("bfloat16", 0.4)])
+def test_logprobs_match_transformers(tiny, pytestconfig, dtype, tolerance):
+    ids = random_ids(150)
+    with LLM(tiny, backend="torch", device=pytestconfig.getoption("--device"), dtype=dtype) as llm:
+        assert np.abs(own_logprobs(llm, ids) - oracle_logprobs(tiny, ids)[:-1, :TOKENS]).max() < tolerance
+
+
+def test_batched_decoding_with_forks_and_preemption_follows_transformers(tiny, pytestconfig):
+    options = {"device": pytestconfig.getoption("--device"), "dtype": "float32", "max_num_batched_tokens": 50}
+    prompts = [random_ids(length, length) for length in (3, 40, 70, 21)]
+    params = SamplingParams(n=2, seed=1, max_tokens=40, logprobs=0, ignore_eos=True, top_p=0.9, presence_penalty=1)
+    with LLM(tiny, backend="torch", kv_cache_memory_bytes=100_000, **options) as llm:
+        results = llm.generate(prompts, params)
+        assert llm._engine.scheduler.preemptions > 0
+    for prompt, result in zip(prompts, results, strict=True):
+        for choice in result.outputs:
+            rows = oracle_logprobs(tiny, prompt + choice.token_ids)[len(prompt) - 1 : -1]
+            own = [entry[token].logprob for entry, token in zip(choice.logprobs, choice.token_ids, strict=True)]
+            assert np.abs(own - rows[range(40), choice.token_ids]).max() < 1e-4

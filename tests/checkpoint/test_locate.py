@@ -1,0 +1,108 @@
+"""Finding a model, against a stand-in for the Hub on loopback."""
+
+import hashlib
+import json
+import socket
+import threading
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+
+import pytest
+
+from abreast import LLM, AbreastError
+
+from support.checkpoints import shards
+from support.processes import abreast, refusal
+
+COMMIT = "a" * 40
+
+
+class Hub(BaseHTTPRequestHandler):
+    def log_message(self, *_):
+        pass
+
+    def do_GET(self):
+        path, folder = self.path.partition("?")[0], self.server.folder
+        self.server.seen.append(path)
+        status, headers, body = 404, {"X-Error-Code": "RepoNotFound"}, b"{}"
+        if "/api/models/meta-llama/" in path or "/api/models/me/tiny" in path:
+            files = [{"rfilename": file.name, "size": file.stat().st_size} for file in folder.iterdir()]
+            status, headers, body = 200, {}, json.dumps({"id": "x", "sha": COMMIT, "siblings": files}).encode()
+        elif path.startswith("/meta-llama/") and self.headers["Authorization"] != "Bearer right":
+            status, headers = 401, {"X-Error-Code": "GatedRepo"}
+        elif "/resolve/" in path and path.split("/")[-1] not in self.server.broken:
+            body = (folder / path.split("/")[-1]).read_bytes()
+            status, headers = 200, {"X-Repo-Commit": COMMIT, "ETag": f'"{hashlib.sha1(body).hexdigest()}"'}
+        self.send_response(status)
+        for name, value in {**headers, "Content-Length": len(body)}.items():
+            self.send_header(name, value)
+        self.end_headers()
+        if self.command == "GET":
+            self.wfile.write(body)
+
+    do_HEAD = do_GET
+
+
+@pytest.fixture
+def hub(folder, tmp_path):
+    (folder / "pytorch_model.bin").write_text("not wanted")
+    (folder / "modeling.py").write_text("not wanted")
+    with ThreadingHTTPServer(("127.0.0.1", 0), Hub) as server:
+        server.folder, server.seen, server.broken = folder, [], []
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+
+        def generate(model, **env):
+            endpoint = f"http://127.0.0.1:{server.server_port}"
+            env = {"HF_HOME": tmp_path / "home", "HF_HUB_CACHE": tmp_path / "hub", "HF_ENDPOINT": endpoint, **env}
+            return abreast(
+                "generate", model, "--prompt", "a", "--max-tokens", 1, env={"HF_TOKEN": "", **env}, cwd=tmp_path
+            )
+
+        server.generate = generate
+        yield server
+        server.shutdown()
+
+
+def test_only_what_is_needed_downloads_and_then_the_network_is_left_alone(hub):
+    first = hub.generate("me/tiny")
+    assert first.returncode == 0 and "downloading me/tiny" in first.stderr
+    assert not [path for path in hub.seen if path.endswith((".bin", ".py"))]
+    hub.seen.clear()
+    assert hub.generate("me/tiny").returncode == 0 and hub.seen == []
+
+
+def test_an_interrupted_download_is_taken_up_again(hub):
+    for name in ("tokenizer_config.json", shards(hub.folder)[1].name):
+        hub.broken = [name]
+        refusal(hub.generate("me/tiny"))
+    hub.broken = []
+    assert hub.generate("me/tiny").returncode == 0
+
+
+def test_a_gated_model_asks_for_a_token_and_takes_one(hub):
+    message = refusal(hub.generate("llama2"))
+    assert "meta-llama/Llama-2-7b-chat-hf is gated" in message and "HF_TOKEN" in message
+    assert hub.generate("llama2", HF_TOKEN="right").returncode == 0
+
+
+def test_an_unknown_name_mentions_the_folder_that_may_have_been_meant(hub):
+    message = refusal(hub.generate("modle"))
+    assert "no local folder" in message and "Did you mean 'model'" in message
+
+
+def test_an_unreachable_hub_suggests_a_mirror(hub):
+    with socket.socket() as closed:
+        closed.bind(("127.0.0.1", 0))
+        message = refusal(hub.generate("me/tiny", HF_ENDPOINT=f"http://127.0.0.1:{closed.getsockname()[1]}"))
+    assert "cannot be reached" in message and "HF_ENDPOINT" in message and "local folder" in message
+    assert "HF_HUB_OFFLINE" in refusal(hub.generate("me/tiny", HF_HUB_OFFLINE=1))
+
+
+def test_a_mistyped_path_is_not_sent_to_the_hub(folder):
+    for path, named in [
+        (folder.parent / "modle", "no folder .*Did you mean 'model'"),
+        ("./no/such/folder", "no folder"),
+        (folder / "config.json", "is a file"),
+        (folder.parent, f"holds no config.json.*Did you mean {folder}"),
+    ]:
+        with pytest.raises(AbreastError, match=named):
+            LLM(path)

@@ -1,0 +1,138 @@
+"""The memory plan: it starts within its limit and stays there, or refuses with a setting that then works."""
+
+import ast
+import json
+import re
+
+import pytest
+
+from abreast import LLM, AbreastError, SamplingParams
+from abreast.core import host
+from abreast.core.sizes import GIB, MIB
+from abreast.core.step import PAGE
+
+from support.checkpoints import random_ids, write_config_only
+from support.engines import assert_idle
+from support.processes import python
+
+
+def settings_in(message):
+    """Each alternative that a message offers, as options."""
+    offers = re.findall(r'set ((?:\w+=[\w."]*[\w"](?: and )?)+)', message)
+    return [
+        {name: ast.literal_eval(value) for name, value in re.findall(r'(\w+)=([\w."]+)', offer)} for offer in offers
+    ]
+
+
+@pytest.fixture
+def long(tmp_path):
+    return write_config_only(tmp_path, max_position_embeddings=1_000_000)
+
+
+def start(folder, **options):
+    with LLM(folder, load_format="dummy", device="cpu", **options) as llm:
+        assert llm.generate("a", SamplingParams(max_tokens=1))[0].finished
+        return llm._engine.plan
+
+
+def test_the_plan_is_one_line_and_a_small_model_takes_little(tiny, capsys):
+    plan = start(tiny)
+    (line,) = [line for line in capsys.readouterr().err.splitlines() if "memory plan" in line]
+    assert all(part in line for part in ("weights", "cache", "scratch", "context is 1024"))
+    assert plan.on_device < 1.1 * GIB
+
+
+@pytest.mark.parametrize("length", [None, 200_000])
+@pytest.mark.parametrize("option", ["max_memory", "gpu_memory_utilization", "kv_cache_memory_bytes"])
+def test_every_budget_starts_or_names_a_setting_that_does(long, capsys, option, length):
+    outcomes = set()
+    for size in (1000, MIB, 60 * MIB, 200 * MIB, 400 * MIB, 4 * GIB):
+        value = {"max_memory": host.resident_bytes() + size, "gpu_memory_utilization": size / host.memory().total}
+        options = {option: value.get(option, size), "max_model_len": length}
+        try:
+            context = start(long, **options).limits.context
+        except AbreastError as error:
+            outcomes.add("refused")
+            assert re.search(r"needs \d.* but \d.* is free", str(error)) and settings_in(str(error))
+            for offer in settings_in(str(error)):
+                start(long, **options | offer)
+            continue
+        said = capsys.readouterr().err
+        outcomes.add("whole" if context == (length or 1_000_000) else "shrunk")
+        if context != (length or 1_000_000):
+            (offer,) = settings_in(said.rpartition(f"max_model_len is {context}.")[2])
+            assert start(long, **options | offer).limits.context == 1_000_000
+    assert outcomes == {"refused", "whole"} | (set() if length else {"shrunk"})
+
+
+def test_a_context_above_the_models_own_is_clamped(tiny, capsys):
+    assert start(tiny, max_model_len=5000).limits.context == 1024
+    assert "the model's own limit" in capsys.readouterr().err
+
+
+def test_the_plan_does_not_follow_the_free_memory_while_there_is_enough(long, monkeypatch):
+    def plan(free):
+        monkeypatch.setattr(host, "memory", lambda: host.Memory(2 * GIB, free, "RAM"))
+        return start(long, gpu_memory_utilization=0.3, max_model_len=50_000).limits
+
+    assert plan(2 * GIB) == plan(GIB)
+
+
+def test_a_containers_limit_shrinks_the_cache_or_gives_the_shortfall(long, monkeypatch):
+    monkeypatch.setattr(host, "memory", lambda: host.Memory(300 * MIB, 100 * MIB, "the container's memory"))
+    plan = start(long)
+    assert plan.on_device + plan.cache // 10 < 100 * MIB
+    monkeypatch.setattr(host, "memory", lambda: host.Memory(300 * MIB, 10 * MIB, "the container's memory"))
+    with pytest.raises(AbreastError, match=r"10 MiB is free.*container.*MiB more memory"):
+        start(long)
+
+
+def test_requests_that_outgrow_a_full_cache_all_complete(llm, tiny):
+    with LLM(tiny, device="cpu", kv_cache_memory_bytes=1024 // PAGE * llm._engine.backend.page_bytes()) as small:
+        outputs = small.generate(
+            [random_ids(9, seed) for seed in range(4)], SamplingParams(max_tokens=800, ignore_eos=True)
+        )
+        assert [len(output.outputs[0].token_ids) for output in outputs] == [800] * 4
+        assert small._engine.scheduler.preemptions > 0
+        assert_idle(small)
+
+
+def test_results_that_could_not_fit_are_refused_up_front(tiny):
+    with LLM(tiny, device="cpu", max_memory=host.resident_bytes() + 100 * MIB) as llm:
+        with pytest.raises(AbreastError, match=r"results of this call.*fewer prompts"):
+            llm.generate([random_ids(1000)] * 200, SamplingParams(prompt_logprobs=-1))
+        assert_idle(llm)
+
+
+BOUNDED = """
+    import json, random, re, sys
+    from abreast import LLM, AbreastError, SamplingParams
+
+    folder, backend, prompts = sys.argv[1], sys.argv[2], int(sys.argv[3])
+    options = dict(load_format="dummy", device="cpu", backend=backend, max_model_len=1024)
+    if backend == "torch":
+        import torch
+    try:
+        LLM(folder, max_memory="50MiB", **options)
+    except AbreastError as error:
+        limit = int(re.search(r'max_memory="(\\d+)MiB"', str(error))[1]) << 20
+    llm = LLM(folder, max_memory=limit, **options)
+    ids = [[random.randrange(152_000) for _ in range(1023)] for _ in range(prompts)]
+    outputs = llm.generate(ids, SamplingParams(prompt_logprobs=5, max_tokens=1, top_p=0.9))
+    rows = sum(len(entry) >= 5 for output in outputs for entry in output.prompt_logprobs[1:])
+    peak = int(re.search(r"VmHWM:\\s+(\\d+)", open("/proc/self/status").read())[1]) << 10
+    print(json.dumps([limit, peak, rows]))
+"""
+
+
+@pytest.mark.parametrize(("backend", "prompts"), [("cpu", 16), ("torch", 2)])
+def test_prompt_logprobs_over_a_large_vocabulary_stay_under_the_tightest_limit(tmp_path, backend, prompts):
+    folder = write_config_only(tmp_path / "model", vocab_size=152_000, hidden_size=48)
+    words = json.loads((folder / "tokenizer.json").read_text())["model"]
+    words["vocab"] |= {"<s>": 256, "</s>": 257, "<eot>": 258, "<pad>": 259} | {f"w{i}": i for i in range(260, 152_000)}
+    (folder / "tokenizer.json").write_text(
+        json.dumps(json.loads((folder / "tokenizer.json").read_text()) | {"model": words})
+    )
+    cold = {"ABREAST_CACHE_DIR": tmp_path / "kernels"}
+    limit, peak, rows = json.loads(python(BOUNDED, folder, backend, prompts, env=cold).stdout)
+    assert rows == prompts * 1022 and peak <= limit < 1023 * 152_000 * 4 + (backend == "torch") * 200 * MIB

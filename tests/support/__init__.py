@@ -1,0 +1,1 @@
+"""What the tests are made of: tiny checkpoints, hand-made steps, and processes."""
