@@ -6,6 +6,7 @@ import re
 import pytest
 
 from abreast import SamplingParams
+from abreast.cli.flags import reply_params
 from abreast.cli.main import main
 
 from support.processes import abreast, refusal
@@ -30,6 +31,20 @@ def test_one_prompt_goes_through_the_template_unless_raw(generate, llm):
     result = json.loads(generate("--prompt", "a", "--raw", "--temperature", 1, "--seed", 3, "--n", 2)[1])
     expected = llm.generate("a", SamplingParams(seed=3, n=2, max_tokens=6))[0].outputs
     assert [each["token_ids"] for each in result["outputs"]] == [each.token_ids for each in expected]
+
+
+@pytest.mark.parametrize(
+    ("model", "chosen", "temperature"),
+    [
+        ({}, {"seed": None}, 0),
+        ({"temperature": 0.6}, {}, 0.6),
+        ({}, {"top_p": 0.9}, 1),
+        ({"temperature": 0}, {"n": 2}, 0),
+    ],
+)
+def test_flags_default_to_the_generation_config_and_the_context(model, chosen, temperature):
+    params = reply_params(model, chosen)
+    assert (params.temperature, params.max_tokens) == (temperature, None)
 
 
 def test_a_file_of_prompts_keeps_its_order_and_a_bad_one_fails_alone(generate, llm, tmp_path):

@@ -7,10 +7,10 @@ from collections.abc import Mapping, Sequence
 from typing import Any, TextIO
 
 from abreast.chat.screen import show
+from abreast.cli.flags import reply_params
 from abreast.cli.prompt_file import PROMPT_KEYS, Item
 from abreast.core.errors import GenerationError, RequestError
 from abreast.core.notices import progress
-from abreast.core.sampling_params import SamplingParams
 from abreast.engine import calls
 from abreast.engine.engine import Engine
 from abreast.engine.request import Request
@@ -73,7 +73,7 @@ class Batch:
         return len(sizes) <= _ROUNDS_AHEAD * seats and sum(sizes) <= self._engine.plan.results
 
     def _request(self, item: Item) -> Request:
-        params = SamplingParams(**{**self._defaults, **item.sampling})
+        params = reply_params(self._engine.model.defaults.sampling, {**self._defaults, **item.sampling})
         prompt: Any = {key: item.fields[key] for key in PROMPT_KEYS if item.fields.get(key) is not None}
         messages = prompt.get("messages")
         if "prompt" in prompt and self._as_chat:

@@ -4,7 +4,6 @@ import argparse
 from typing import Any
 
 from abreast.cli import flags
-from abreast.core.sampling_params import SamplingParams
 
 
 def register(commands: Any) -> None:
@@ -17,10 +16,9 @@ def register(commands: Any) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    config = flags.engine_config(args)
-    flags.sampling_options(args)
+    config, options = flags.engine_config(args), flags.sampling_options(args)
     from abreast.chat.session import chat
     from abreast.engine.engine import Engine
 
     engine = Engine(config, for_chat=True)
-    return chat(engine, SamplingParams(**flags.sampling_options(args, engine.model.defaults.sampling)), args.system)
+    return chat(engine, flags.reply_params(engine.model.defaults.sampling, options), args.system)

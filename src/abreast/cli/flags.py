@@ -82,9 +82,17 @@ def engine_config(args: argparse.Namespace, **defaults: Any) -> EngineConfig:
     return EngineConfig.from_options({"model": DEFAULT_MODEL, **options})
 
 
-def sampling_options(args: argparse.Namespace, model_defaults: Mapping[str, Any] | None = None) -> dict[str, Any]:
-    """Keywords for SamplingParams. Without the model's defaults, it still serves to check the flags before loading."""
-    options = {"max_tokens": None, **(model_defaults or {}), **given(args, "sampling.")}
-    options["seed"] = given(args, "engine.").get("seed")
-    SamplingParams(**options)
+def sampling_options(args: argparse.Namespace) -> dict[str, Any]:
+    """The keywords for SamplingParams that the flags give, checked before the model loads."""
+    options = {**given(args, "sampling."), "seed": given(args, "engine.").get("seed")}
+    reply_params({}, options)
     return options
+
+
+def reply_params(model_defaults: Mapping[str, Any], chosen: Mapping[str, Any]) -> SamplingParams:
+    """Greedy where nothing asks for sampling, which is what a silent generation config means in transformers."""
+    options = {"max_tokens": None, **model_defaults, **chosen}
+    asks = options.get("n", 1) != 1 or any(
+        options.get(name) is not None for name in ("top_p", "top_k", "min_p", "seed")
+    )
+    return SamplingParams(**{"temperature": float(asks), **options})

@@ -47,7 +47,7 @@ def run(args: argparse.Namespace) -> int:
     from abreast.engine.engine import Engine
 
     engine = Engine(config, for_chat=bool(args.system))
-    batch = Batch(engine, flags.sampling_options(args, engine.model.defaults.sampling), args.raw, args.system)
+    batch = Batch(engine, options, args.raw, args.system)
     detailed = options.get("n", 1) > 1 or "logprobs" in options or "prompt_logprobs" in options
     if args.prompts is None and not (args.json or args.output or detailed):
         batch.stream(items[0])

@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from abreast.cli.flags import reply_params
 from abreast.core.errors import AbreastError, ConfigError, RequestError, brief, did_you_mean
 from abreast.core.files import read_user_text
 from abreast.core.foreign import SAMPLING_OPTIONS
@@ -33,7 +34,7 @@ def read_prompt_file(path: Path, defaults: Mapping[str, Any]) -> list[Item]:
         if line := line.strip().lstrip("\ufeff"):  # files that were joined keep each one's mark
             try:
                 items.append(Item(number, _fields(line)))
-                SamplingParams(**{**defaults, **items[-1].sampling})
+                reply_params({}, {**defaults, **items[-1].sampling})
             except AbreastError as error:
                 faults.append(f"Line {number}: {error}")
     if faults and text.lstrip().startswith(("[", "{\n")):
