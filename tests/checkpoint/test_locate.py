@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import shutil
 import socket
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
@@ -106,3 +107,17 @@ def test_a_mistyped_path_is_not_sent_to_the_hub(folder):
     ]:
         with pytest.raises(AbreastError, match=named):
             LLM(path)
+
+
+def test_a_cache_that_another_program_half_filled_is_completed(hub, tmp_path):
+    root = tmp_path / "hub/models--me--tiny"
+    snapshot = root / "snapshots" / COMMIT
+    snapshot.mkdir(parents=True)
+    (root / "refs").mkdir()
+    (root / "refs/main").write_text(COMMIT)
+    for name in ("config.json", "tokenizer.json"):
+        (snapshot / name).write_bytes((hub.folder / name).read_bytes())
+    assert hub.generate("me/tiny").returncode == 0
+    assert (snapshot / "generation_config.json").exists() and (snapshot / "tokenizer_config.json").exists()
+    shutil.rmtree(root / ".no_exist")
+    assert hub.generate("me/tiny", HF_HUB_OFFLINE=1).returncode == 0

@@ -4,7 +4,7 @@ import contextlib
 import errno
 import os
 import shutil
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -13,7 +13,7 @@ from abreast.core.errors import AbreastError, CheckpointError, one_line
 from abreast.core.notices import notice
 from abreast.core.sizes import format_size
 
-# In the order of download. The last two mark the set as whole, so an interrupted download is taken up again.
+# In the order of download. The last two are those that a start cannot do without.
 _SMALL_FILES = (
     "generation_config.json",
     "tokenizer_config.json",
@@ -25,6 +25,8 @@ _SMALL_FILES = (
     "config.json",
 )
 _TIMEOUT = 20.0
+_GLANCE = 3.0
+"""The time-out when the model may well start from the cache alone."""
 
 
 @dataclass(frozen=True)
@@ -40,6 +42,7 @@ class HubRepo:
         """The folder of the small files, which tell whether the weights are worth downloading."""
         folder = self._cached()
         if folder and all((folder / name).exists() for name in needed):
+            self._complete(folder)
             return folder
         with self._explained():
             sizes = self._sizes(self.revision)
@@ -49,7 +52,25 @@ class HubRepo:
                 f"{self.name} holds no config.json or tokenizer.json. Use a repository in the Hugging Face format, "
                 "with safetensors weights (for Meta's models, the one whose name ends in -hf)."
             )
+        _note_absent(paths[0].parent, sizes)
         return paths[0].parent
+
+    def _complete(self, folder: Path) -> None:
+        """Another program may have fetched only the files that it needed, such as the tokenizer's."""
+        unknown = [name for name in _SMALL_FILES if not ((folder / name).exists() or _absent(folder, name).exists())]
+        if not unknown:
+            return
+        try:
+            with self._explained():
+                sizes = self._sizes(folder.name, _GLANCE)
+        except CheckpointError:
+            if "generation_config.json" in unknown:
+                notice(f"the Hub cannot be asked for {self.name}'s generation_config.json, so it runs without one.")
+            return
+        with self._explained():
+            for name in sizes.keys() & unknown:
+                self._download(name, folder.name)
+        _note_absent(folder, sizes)
 
     def fetch_weights(self, folder: Path) -> None:
         wanted = choose_files(folder, os.listdir(folder))
@@ -81,10 +102,10 @@ class HubRepo:
     def _root(self, default: str) -> Path:
         return Path(self.cache_dir or default).expanduser().absolute() / f"models--{self.name.replace('/', '--')}"
 
-    def _sizes(self, revision: str | None) -> dict[str, int]:
+    def _sizes(self, revision: str | None, timeout: float = _TIMEOUT) -> dict[str, int]:
         from huggingface_hub import HfApi
 
-        info = HfApi(token=self.token).model_info(self.name, revision=revision, files_metadata=True, timeout=_TIMEOUT)
+        info = HfApi(token=self.token).model_info(self.name, revision=revision, files_metadata=True, timeout=timeout)
         return {file.rfilename: file.size or 0 for file in info.siblings or ()}
 
     def _download(self, name: str, revision: str | None) -> Path:
@@ -132,3 +153,15 @@ class HubRepo:
             f"({one_line(error, 120)}).{self.not_local} Check the network, set HF_ENDPOINT to a mirror "
             "(in mainland China, https://hf-mirror.com), or give a local folder."
         )
+
+
+def _absent(snapshot: Path, name: str) -> Path:
+    """The Hub cache's own mark for a file that a commit does not have."""
+    return snapshot.parent.parent / ".no_exist" / snapshot.name / name
+
+
+def _note_absent(snapshot: Path, present: Collection[str]) -> None:
+    with contextlib.suppress(OSError):
+        for mark in (_absent(snapshot, name) for name in _SMALL_FILES if name not in present):
+            mark.parent.mkdir(parents=True, exist_ok=True)
+            mark.touch()
