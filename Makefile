@@ -4,7 +4,7 @@ BIN := $(VENV)/bin
 # The oracle of the tests. Set TORCH=torch to take another build.
 TORCH ?= torch==2.13.0
 
-.PHONY: chat test lint gpu-check docs
+.PHONY: chat test lint check-install gpu-check docs
 
 chat: $(VENV)/.base
 	@$(BIN)/abreast chat $(MODEL) $(ARGS)
@@ -17,6 +17,12 @@ lint: $(VENV)/.dev
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+# The test tools pin some of our dependencies, so only an install without them shows what a user gets.
+check-install:
+	set -e; env=$$(mktemp -d); trap 'rm -rf "$$env"' EXIT; \
+	$(PYTHON) -m venv $$env; $$env/bin/python -m pip install -q .; cd $$env; \
+	echo "What is the capital of France?" | PATH= bin/abreast chat --max-tokens 16 | grep Paris
 
 # Installs nothing and needs no network: it runs on the Python whose torch sees the card.
 gpu-check:
