@@ -9,7 +9,8 @@ from abreast import SamplingParams
 from abreast.cli.flags import reply_params
 from abreast.cli.main import main
 
-from support.processes import abreast, refusal
+from support.checkpoints import edit_json
+from support.processes import COMMAND, abreast, refusal, run
 
 FLAGS = ["--device", "cpu", "--temperature", "0", "--max_tokens=6"]
 GREEDY = SamplingParams(temperature=0, max_tokens=6)
@@ -39,7 +40,9 @@ def test_one_prompt_goes_through_the_template_unless_raw(generate, llm):
         ({}, {"seed": None}, 0),
         ({"temperature": 0.6}, {}, 0.6),
         ({}, {"top_p": 0.9}, 1),
-        ({"temperature": 0}, {"n": 2}, 0),
+        ({"temperature": 0}, {"n": 2}, 1),
+        ({"temperature": 0, "top_p": 0.9}, {"seed": None}, 0),
+        ({"temperature": 0.6}, {"temperature": 0, "seed": 1}, 0),
     ],
 )
 def test_flags_default_to_the_generation_config_and_the_context(model, chosen, temperature):
@@ -79,6 +82,7 @@ def test_a_file_as_people_save_it(generate, tmp_path, encoding):
     [
         (b'{"prompt": "a"}\n{"prompt": \n{"text": "b"}', "Line 2: it is not JSON.* Line 3: it needs exactly one of"),
         (b'{"prompt": "a", "top_p": 7}', "Line 1: top_p"),
+        (b'{"prompt": "a", "score": 1e999}', "Line 1: the number '1e999'"),
         (b'{"prompt": 5}', "must be a string"),
         (b'[\n {"prompt": "a"}\n]', "one object a line"),
         ('{"prompt": "a"}\n{"prompt": "déjà été"}'.encode("cp1252"), r"not UTF-8 text \(see line 2"),
@@ -118,3 +122,48 @@ def test_the_input_is_never_overwritten(generate, tmp_path):
 )
 def test_an_error_is_a_paragraph_without_a_traceback(tiny, arguments, named):
     assert named in refusal(abreast(*(tiny if word == "M" else word for word in arguments.split())))
+
+
+def test_failed_results_run_again_without_their_old_error(generate, tmp_path):
+    (tmp_path / "in").write_text(json.dumps({"prompt": "x" * 100, "tags": [{"a": [1]}, 2]}))
+    assert generate("-i", tmp_path / "in", "-o", tmp_path / "failed", "--max-model-len", 32)[0] == 1
+    again = generate("-i", tmp_path / "failed")
+    assert again[:2] == generate("-i", tmp_path / "in")[:2] and json.loads(again[1])["tags"] == [{"a": [1]}, 2]
+
+
+def test_a_system_prompt_is_not_dropped_in_silence(generate, tmp_path):
+    (tmp_path / "in").write_text('{"prompt_token_ids": [5]}')
+    assert "--system cannot be added" in generate("-i", tmp_path / "in", "--system", "Be brief.")[2]
+
+
+def test_with_a_broken_template_a_prompt_is_continued(generate, folder):
+    edit_json(folder / "tokenizer_config.json", chat_template="{% for %}")
+    done = abreast("generate", folder, *FLAGS, "--prompt", "a")
+    assert done.stdout == generate("--prompt", "a", "--raw")[1] and "chat does not" in done.stderr
+
+
+def test_a_dict_flag_takes_the_spelling_of_the_messages(generate):
+    assert generate("--prompt", "a", "--hf-overrides", "{'rope_scaling': None}")[0] == 0
+
+
+def test_a_closed_stdout_does_not_stop_results_going_to_a_file(tiny, tmp_path):
+    done = run(["sh", "-c", '"$@" >&-', "sh", *COMMAND, "generate", tiny, *FLAGS, "-p", "a", "-o", tmp_path / "out"])
+    assert done.returncode == 0 and json.loads((tmp_path / "out").read_text())["outputs"]
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "named"),
+    [
+        ("generation_config.json", "[" * 100_000, "nests too deeply"),
+        ("generation_config.json", '{"a": ' + "9" * 5000 + "}", "huge number"),
+    ],
+    ids=["deep", "long"],
+)
+def test_json_that_python_cannot_hold_is_named(folder, name, text, named):
+    (folder / name).write_text(text)
+    assert named in refusal(abreast("generate", folder, "--prompt", "a"))
+
+
+@pytest.mark.parametrize("scaling", [{"type": "linear", "factor": 1e308}, {"type": "yarn", "beta_fast": 1e308}])
+def test_a_huge_rope_setting_is_named(generate, scaling):
+    assert "must be a number" in generate("--prompt", "a", "--hf-overrides", json.dumps({"rope_scaling": scaling}))[2]

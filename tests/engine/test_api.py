@@ -190,3 +190,15 @@ def test_token_ids_alone_and_dummy_weights(folder):
             with pytest.raises(AbreastError, match="skip_tokenizer_init"):
                 llm.generate("text")
     assert replies[0] == replies[1] and replies[0].text == "" and len(replies[0].token_ids) == 12
+
+
+def test_closing_from_a_signal_handler_ends_the_call(tiny, monkeypatch):
+    llm = LLM(tiny, device="cpu")
+    run, before = llm._engine.backend.run, signal.signal(signal.SIGUSR1, lambda *_: llm.close())
+    monkeypatch.setattr(llm._engine.backend, "run", lambda step: (signal.raise_signal(signal.SIGUSR1), run(step))[1])
+    try:
+        with pytest.raises(AbreastError, match="closed"):
+            llm.generate("a", SamplingParams(ignore_eos=True))
+    finally:
+        signal.signal(signal.SIGUSR1, before)
+    assert not hasattr(llm._engine.backend, "_pool")

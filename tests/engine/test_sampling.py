@@ -134,3 +134,8 @@ def test_the_text_is_the_same_streamed_and_not(llm, monkeypatch, said, settings,
     assert (choice.text, choice.finish_reason, choice.stop_reason) == (text, finish, stop)
     script(monkeypatch, llm, tokens)
     assert "".join(llm.stream(PROMPT, SamplingParams(max_tokens=len(tokens), **settings))) == text
+
+
+def test_a_bad_word_of_white_space_bans_itself(llm):
+    params = SamplingParams(logit_bias={10: 100, 32: 50}, bad_words=["\n"], max_tokens=3, temperature=0)
+    assert llm.generate("a", params)[0].outputs[0].text == "   "

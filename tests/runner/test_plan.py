@@ -136,3 +136,27 @@ def test_prompt_logprobs_over_a_large_vocabulary_stay_under_the_tightest_limit(t
     cold = {"ABREAST_CACHE_DIR": tmp_path / "kernels"}
     limit, peak, rows = json.loads(python(BOUNDED, folder, backend, prompts, env=cold).stdout)
     assert rows == prompts * 1022 and peak <= limit < 1023 * 152_000 * 4 + (backend == "torch") * 200 * MIB
+
+
+PEAK = """
+    import re, sys
+    from abreast.cli.main import main
+    assert main(sys.argv[1:]) == 0
+    print(re.search(r"VmHWM:\\s+(\\d+)", open("/proc/self/status").read())[1])
+"""
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        {"prompt_token_ids": [7] * 1000, "prompt_logprobs": 300},
+        {"prompt_token_ids": [7], "n": 256, "logit_bias": dict.fromkeys(range(40_000), 1)},
+    ],
+    ids=["logprobs", "biases"],
+)
+def test_the_command_stays_under_max_memory(tmp_path, line):
+    folder = write_config_only(tmp_path / "model", vocab_size=40_000, hidden_size=48)
+    (tmp_path / "in").write_text(json.dumps(line))
+    flags = "--load-format dummy --skip-tokenizer-init --device cpu --max-memory 220MiB --max-tokens 2"
+    done = python(PEAK, "generate", folder, "-i", tmp_path / "in", "-o", tmp_path / "out", *flags.split())
+    assert int(done.stdout) << 10 < 220 * MIB and json.loads((tmp_path / "out").read_text())["outputs"]

@@ -1,10 +1,11 @@
 """The decoder on any bytes, and chat templates wherever they are kept."""
 
 import pytest
+import transformers
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from abreast import LLM, AbreastError
+from abreast import LLM, AbreastError, SamplingParams
 from abreast.text.reply import ReplyText
 from abreast.text.tokenizer import Tokenizer
 
@@ -77,3 +78,40 @@ def test_without_a_sound_template_only_chat_is_refused(folder, capsys, template,
     for chosen in ("{% for %}", "missing.jinja"):
         with pytest.raises(AbreastError, match="chat_template"):
             LLM(folder, chat_template=chosen)
+
+
+@pytest.mark.parametrize(
+    "shape",
+    [
+        {"truncation": True, "max_length": 4},
+        {"padding": True},
+        {"padding": "max_length", "max_length": 40, "return_tensors": "np"},
+        {"padding": True, "truncation": True, "max_length": 29, "return_tensors": "pt"},
+    ],
+)
+def test_cutting_and_padding_equal_transformers(folder, shape):
+    edit_json(folder / "tokenizer_config.json", pad_token="<pad>", padding_side="left")
+    ours, theirs = Tokenizer(folder), transformers.PreTrainedTokenizerFast.from_pretrained(folder)
+    chats = [HELLO, [{"role": "user", "content": "a longer one"}]]
+    for call in (
+        lambda tokenizer: tokenizer(["a", "abcdef"], **shape),
+        lambda tokenizer: tokenizer.apply_chat_template(chats, return_dict=True, **shape),
+    ):
+        for key in ("input_ids", "attention_mask"):
+            assert repr(call(ours)[key]) == repr(call(theirs)[key])
+
+
+def test_a_template_can_be_assigned_and_spaces_cleaned_up(tiny):
+    tokenizer = Tokenizer(tiny)
+    tokenizer.chat_template = "{{ messages[0].content }} , do n't !"
+    ids = tokenizer.apply_chat_template(HELLO)
+    assert tokenizer.batch_decode([ids], clean_up_tokenization_spaces=True) == ["hello, don't!"]
+
+
+def test_a_huge_text_is_truncated_without_encoding_all_of_it(llm, monkeypatch):
+    tokenizer, sizes = llm.get_tokenizer(), []
+    encode = tokenizer.encode
+    monkeypatch.setattr(tokenizer, "encode", lambda text, *rest: (sizes.append(len(text)), encode(text, *rest))[1])
+    text = "abcdefg" * 5_000_000
+    (output,) = llm.generate(text, SamplingParams(truncate_prompt_tokens=900, max_tokens=1))
+    assert bytes(output.prompt_token_ids).decode() == text[-900:] and sum(sizes) < 50_000

@@ -23,9 +23,10 @@ def ordinary_tokens(subject: Subject) -> list[int]:
 def check_fit(subject: Subject, tokens: int) -> None:
     """A reply that the context cut short would make the figures wrong."""
     if tokens > subject.context:
+        grow = tokens <= subject.model.program.context
         raise ConfigError(
             f"A prompt and its reply take up to {tokens} tokens, and the context is {subject.context}. "
-            "Lower --input-len or --output-len, or raise --max-model-len."
+            f"Lower --input-len or --output-len{', or raise --max-model-len' * grow}."
         )
 
 

@@ -36,7 +36,7 @@ class ModelConfig:
         return int(self.get(key, whole(1, most), default))
 
     def number(self, key: str, default: float = REQUIRED) -> float:
-        return float(self.get(key, real(0, above=True), default))
+        return float(self.get(key, real(1e-30, 1e30), default))
 
     def flag(self, key: str, default: bool) -> bool:
         return bool(self.get(key, SWITCH, default))

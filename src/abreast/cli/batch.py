@@ -3,16 +3,18 @@
 import dataclasses
 import json
 from collections import deque
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, TextIO
 
 from abreast.chat.screen import show
 from abreast.cli.flags import reply_params
-from abreast.cli.prompt_file import PROMPT_KEYS, Item
+from abreast.cli.prompt_file import PROMPT_KEYS, RESULT_KEYS, Item
 from abreast.core.errors import GenerationError, RequestError
+from abreast.core.interrupts import interrupts_deferred
 from abreast.core.notices import progress
 from abreast.engine import calls
 from abreast.engine.engine import Engine
+from abreast.engine.logprobs import LogprobTable
 from abreast.engine.request import Request
 from abreast.engine.results import Footprint
 
@@ -24,7 +26,7 @@ class Batch:
     def __init__(self, engine: Engine, defaults: Mapping[str, Any], raw: bool, system: str | None) -> None:
         self._engine, self._defaults = engine, defaults
         tokenizer = engine.model.tokenizer
-        self._as_chat = not raw and tokenizer is not None and tokenizer.chat_template is not None
+        self._as_chat = not raw and tokenizer is not None and not tokenizer.templates.fault
         self._opening = [{"role": "system", "content": system}] if system else []
 
     def stream(self, item: Item) -> None:
@@ -44,8 +46,10 @@ class Batch:
             result = _result(request)
             if "error" in result:
                 failures.append(f"line {item.line}: {result['error']}")
-            line = json.dumps(item.fields | result, ensure_ascii=False)
-            print(line.encode(errors="backslashreplace").decode(), file=results, flush=True)
+            fields = {key: value for key, value in item.fields.items() if key not in RESULT_KEYS}
+            with interrupts_deferred():
+                results.writelines(part.encode(errors="backslashreplace").decode() for part in _json(fields | result))
+                print(file=results, flush=True)
             bar.update()
 
         with progress("prompts", len(items), show=not results.isatty(), delay=2, unit="") as bar:
@@ -79,6 +83,8 @@ class Batch:
         if "prompt" in prompt and self._as_chat:
             messages = [{"role": "user", "content": prompt["prompt"]}]
         if messages is None:
+            if self._opening:
+                raise RequestError("--system cannot be added to prompt_token_ids. Give messages, or leave it out.")
             return calls.prepare(self._engine, [prompt], params)[0][0]
         if not (isinstance(messages[0], dict) and messages[0].get("role") == "system"):
             messages = self._opening + messages
@@ -94,12 +100,26 @@ def _result(request: Request | str) -> dict[str, Any]:
     for choice in output.outputs:
         entry = {key: getattr(choice, key) for key in ("text", "token_ids", "finish_reason", "stop_reason")}
         if choice.logprobs is not None:
-            entry |= {"cumulative_logprob": choice.cumulative_logprob, "logprobs": _plain(choice.logprobs)}
+            entry |= {"cumulative_logprob": choice.cumulative_logprob, "logprobs": choice.logprobs}
         result["outputs"].append(entry)
     if output.prompt_logprobs is not None:
-        result["prompt_logprobs"] = _plain(output.prompt_logprobs)
+        result["prompt_logprobs"] = output.prompt_logprobs
     return result
 
 
-def _plain(table: Sequence[Any]) -> list[Any]:
-    return [row and {token: dataclasses.asdict(entry) for token, entry in row.items()} for row in table]
+def _json(value: Any, depth: int = 3) -> Iterator[str]:
+    """In pieces, down to the rows of a logprob table. As one string, a table would not fit in the memory plan."""
+    if isinstance(value, LogprobTable) or (depth and isinstance(value, list) and value and isinstance(value[0], dict)):
+        yield "["
+        for index, each in enumerate(value):
+            yield ", " if index else ""
+            yield from _json(each, 0 if isinstance(value, LogprobTable) else depth - 1)
+        yield "]"
+    elif depth and isinstance(value, dict):
+        yield "{"
+        for index, (key, each) in enumerate(value.items()):
+            yield f"{', ' if index else ''}{json.dumps(key, ensure_ascii=False)}: "
+            yield from _json(each, depth - 1)
+        yield "}"
+    else:
+        yield json.dumps(value, ensure_ascii=False, default=dataclasses.asdict)

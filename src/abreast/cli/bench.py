@@ -12,6 +12,7 @@ from abreast.cli.parser import typed
 from abreast.core.errors import ConfigError
 from abreast.core.foreign import BENCH_OPTIONS
 from abreast.core.kinds import choice, real, whole
+from abreast.core.notices import notice
 from abreast.core.sampling_params import MAX_CHOICES
 
 if TYPE_CHECKING:
@@ -105,8 +106,14 @@ def _throughput(args: argparse.Namespace, rng: random.Random) -> dict[str, Any]:
         jobs = workloads.sharegpt_jobs(rng, pairs, subject.model.tokenizer, *sizes, args.backend == "vllm-chat")
         return measure.throughput(subject, jobs)
 
+    if args.backend == "vllm-chat":
+        notice("--backend vllm-chat has no effect: random prompts are token ids, and get no chat template.")
     lengths, prefix, prefixes = (args.input_len or 1024, args.output_len or 128), args.prefix_len, 1
     if dataset == "prefix_repetition":
+        if args.input_len or args.output_len or args.prefix_len:
+            notice(
+                "--input-len, --output-len and --prefix-len have no effect: the --prefix-repetition flags set those."
+            )
         lengths = args.prefix_repetition_suffix_len, args.prefix_repetition_output_len
         prefix, prefixes = args.prefix_repetition_prefix_len, args.prefix_repetition_num_prefixes
     subject, spread = _subject(args), args.random_range_ratio

@@ -92,7 +92,11 @@ def sampling_options(args: argparse.Namespace) -> dict[str, Any]:
 def reply_params(model_defaults: Mapping[str, Any], chosen: Mapping[str, Any]) -> SamplingParams:
     """Greedy where nothing asks for sampling, which is what a silent generation config means in transformers."""
     options = {"max_tokens": None, **model_defaults, **chosen}
-    asks = options.get("n", 1) != 1 or any(
-        options.get(name) is not None for name in ("top_p", "top_k", "min_p", "seed")
-    )
-    return SamplingParams(**{"temperature": float(asks), **options})
+    if model_defaults.get("temperature") == 0 and "temperature" not in chosen:  # only the user can ask for sampling
+        options["temperature"] = float(_asks_for_sampling(chosen))
+    return SamplingParams(**{"temperature": float(_asks_for_sampling(options)), **options})
+
+
+def _asks_for_sampling(options: Mapping[str, Any]) -> bool:
+    filters = ("top_p", "top_k", "min_p", "seed")
+    return options.get("n", 1) != 1 or any(options.get(name) is not None for name in filters)

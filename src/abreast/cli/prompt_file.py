@@ -2,6 +2,7 @@
 
 import dataclasses
 import json
+import math
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -14,6 +15,8 @@ from abreast.core.notices import notice
 from abreast.core.sampling_params import SamplingParams
 
 PROMPT_KEYS = {"prompt": str, "messages": list, "prompt_token_ids": list}
+RESULT_KEYS = {"outputs", "num_prompt_tokens", "error"}
+"""Dropped from a line, so that failed results can be run again."""
 _SAMPLING_KEYS = {field.name for field in dataclasses.fields(SamplingParams)} | SAMPLING_OPTIONS.keys()
 _SHOWN = 5
 
@@ -44,7 +47,8 @@ def read_prompt_file(path: Path, defaults: Mapping[str, Any]) -> list[Item]:
         raise ConfigError(f"{path} cannot be run. {' '.join(faults[:_SHOWN])}{rest}")
     if not items:
         raise ConfigError(f'{path} holds no prompts. Write one a line, such as {{"prompt": "Hello"}}.')
-    for key in sorted({key for item in items for key in item.fields} - _SAMPLING_KEYS - PROMPT_KEYS.keys() - {"id"}):
+    known = {*_SAMPLING_KEYS, *PROMPT_KEYS, *RESULT_KEYS, "id"}
+    for key in sorted({key for item in items for key in item.fields} - known):
         notice(f"the field {key!r} is only copied to the results.{did_you_mean(key, _SAMPLING_KEYS)}")
     return items
 
@@ -54,9 +58,17 @@ def _not_a_number(name: str) -> None:
     return None
 
 
+def _finite(text: str) -> float:
+    if math.isinf(float(text)):
+        raise RequestError(f"the number {brief(text)} is too large for a float. Write it as a string.")
+    return float(text)
+
+
 def _fields(line: str) -> dict[str, Any]:
     try:
-        value = json.loads(line, strict=False, parse_constant=_not_a_number)
+        value = json.loads(line, strict=False, parse_constant=_not_a_number, parse_float=_finite)
+    except RequestError:
+        raise
     except (ValueError, RecursionError) as error:
         where = f" ({error.msg}: column {error.colno})" if isinstance(error, json.JSONDecodeError) else ""
         raise RequestError(f'it is not JSON{where}. Write it like {{"prompt": "Hello"}}.') from None

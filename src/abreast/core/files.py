@@ -83,6 +83,10 @@ def read_json(path: Path, *, optional: bool = False) -> dict[str, Any]:
             f"{path} is not valid JSON ({error.msg}: line {error.lineno}, column {error.colno}). "
             "Mend it, or download it again."
         ) from None
+    except CheckpointError:
+        raise
+    except (ValueError, RecursionError):
+        raise CheckpointError(f"{path} nests too deeply, or holds a huge number. Download it again.") from None
     if not isinstance(value, dict):
         raise CheckpointError(f"{path} must hold a JSON object. Download it again.")
     return value

@@ -20,11 +20,13 @@ class Foreign:
     """Its flag takes no value."""
     flags: tuple[str, ...] = ()
     """Its spellings besides ``--its-name``."""
+    harmless: tuple[Any, ...] = ()
+    """Values of a refused option that get a notice instead."""
 
     def judge(self, name: str, value: Any, error: type[AbreastError]) -> None:
         if value is None or value in self.neutral or (self.switch and value is False):
             return
-        if self.refused:
+        if self.refused and value not in self.harmless:
             shown = name if value is True or name.startswith("-") else f"{name}={brief(value)}"
             raise error(f"{shown} is not supported: {self.why}.")
         notice(f"{name} has no effect: {self.why}.")
@@ -82,7 +84,12 @@ ENGINE_OPTIONS: dict[str, Foreign] = {
     "tokenizer_mode": _refused("the tokenizer is read from tokenizer.json, so leave it out", "auto", "slow", "hf"),
     "quantization": replace(_refused("use the model's 16-bit checkpoint, and leave it out"), flags=("-q",)),
     "quantization_param_path": _refused("the cache is not quantized, so leave it out"),
-    "kv_cache_dtype": _refused("the cache is not quantized; use 'auto', and max_model_len to shrink it", "auto"),
+    "kv_cache_dtype": replace(
+        _refused("the cache is not quantized; use 'auto', and max_model_len to shrink it", "auto"),
+        harmless=("float16", "bfloat16"),
+    ),
+    "config_format": _refused("the config is read from config.json, so leave it out", "auto", "hf"),
+    "model_impl": _refused("each family has one implementation, so leave it out", "auto", "vllm"),
     "tensor_parallel_size": replace(_ONE_PROCESS, flags=("-tp",)),
     "pipeline_parallel_size": replace(_ONE_PROCESS, flags=("-pp",)),
     "data_parallel_size": _ONE_PROCESS,

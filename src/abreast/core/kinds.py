@@ -1,5 +1,6 @@
 """The kinds of value that an option takes. One declaration checks a keyword and parses a flag."""
 
+import ast
 import dataclasses
 import json
 import math
@@ -83,12 +84,25 @@ def _size(value: Any) -> Any:
     return _require(size > 0, size)
 
 
+def _dict_from_text(text: str) -> Any:
+    """JSON, or a Python literal, which is how messages spell a dict."""
+    try:
+        return json.loads(text)
+    except (ValueError, RecursionError):
+        try:
+            return ast.literal_eval(text)
+        except (SyntaxError, RecursionError, MemoryError):
+            raise ValueError from None
+
+
 INTEGER = Kind("a whole number", _integer, int)
 SWITCH = Kind("True or False", lambda value: bool(_require(value in (True, False), value)))
 TEXT = Kind("a string that is not empty", lambda value: _require(isinstance(value, str) and value != "", value))
 PATH = Kind("a name or a path", lambda value: TEXT.convert(os.fspath(value)))
 SIZE = Kind('a number of bytes, or a size such as "2GiB"', _size)
-MAPPING = Kind("a dict (JSON in a flag)", lambda value: dict(_require(isinstance(value, Mapping), value)), json.loads)
+MAPPING = Kind(
+    "a dict (JSON in a flag)", lambda value: dict(_require(isinstance(value, Mapping), value)), _dict_from_text
+)
 
 
 def option(default: Any, kind: Kind, doc: str, *flags: str) -> Any:

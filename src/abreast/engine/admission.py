@@ -30,6 +30,7 @@ class Admission:
         self._eos, self._sampleable, self._vocabulary = model.eos, model.sampleable, model.program.vocabulary
         self._seeds = random.Random(config.seed)
         self._ids = itertools.count()
+        self._spelled: tuple[list[str], list[array[int]]] = [], []
 
     @property
     def tokenizer(self) -> Tokenizer:
@@ -56,9 +57,10 @@ class Admission:
         return params
 
     def encode(self, text: str, params: SamplingParams, add_special_tokens: bool = True) -> list[int]:
-        if params.truncate_prompt_tokens is None and self.tokenizer.surely_longer(text, self._context):
+        tail = self.tokenizer.tail(text, self._context)
+        if len(tail) < len(text) and params.truncate_prompt_tokens is None:
             raise self._too_long(f"{len(text)} characters, more than {self._context} tokens")
-        return self.tokenizer.encode(text, add_special_tokens)
+        return self.tokenizer.encode(tail, add_special_tokens)
 
     def prompt_ids(self, prompt: Any, params: SamplingParams) -> tuple[str | None, "array[int]"]:
         text, ids = self._read(prompt)
@@ -92,7 +94,7 @@ class Admission:
         # An unseeded request draws its seed now, so that a preemption or a restart can replay it.
         seed = self._seeds.getrandbits(64) if params.seed is None else params.seed
         most = room if params.max_tokens is None else min(room, params.max_tokens)
-        bad_words = self._spellings(params.bad_words or ())
+        bad_words = self._spellings(params.bad_words or [])
         choices = []
         for index in range(params.n):
             draws = Draws(params, seed, index, endings, bad_words, self._sampleable) if most else None
@@ -115,10 +117,13 @@ class Admission:
             raise RequestError(f"A prompt must be {_FORMS}, not {brief(surplus.get('', prompt))}.")
         return text, ids
 
-    def _spellings(self, words: Iterable[str]) -> list["array[int]"]:
+    def _spellings(self, words: list[str]) -> list["array[int]"]:
         """Each word as it is tokenized at the start of a text, and after a space."""
-        found = {tuple(self.tokenizer.encode(lead + word.lstrip(), False)) for word in words for lead in ("", " ")}
-        return [array("i", ids) for ids in sorted(found) if ids]
+        if words != self._spelled[0]:  # the requests of a call usually share their words
+            texts = [lead + (word.lstrip(" ") or word) for word in words for lead in ("", " ")]
+            found = {tuple(self.tokenizer.encode(text, False)) for text in texts}
+            self._spelled = words, [array("i", ids) for ids in sorted(found) if ids]
+        return self._spelled[1]
 
     def _too_long(self, size: str) -> RequestError:
         grow = self._context < self._model.program.context

@@ -28,6 +28,7 @@ class Engine:
         self._open: dict[Sequence, tuple[Request, Choice]] = {}
         self._turn = threading.Condition()
         self._driver: object = None
+        self._driving_thread = 0
         self._closed = False
         try:
             self.plan = plan_memory(config, self.backend)
@@ -72,13 +73,15 @@ class Engine:
                     if done():
                         return
                     self.check_open()
-                    self._driver = me
+                    self._driver, self._driving_thread = me, threading.get_ident()
                 self.step()
         finally:
             with self._turn:
                 if self._driver is me:
                     self._driver = None
                     self._turn.notify_all()
+                    if self._closed:
+                        self.close()
 
     def check_open(self) -> None:
         if self._closed:
@@ -88,6 +91,8 @@ class Engine:
         """Waits for the step in progress, if another thread is in one."""
         with self._turn:
             self._closed = True
+            if self._driver is not None and self._driving_thread == threading.get_ident():
+                return  # from a signal handler, in the middle of a step: ``wait`` closes when that is over
             self._turn.wait_for(lambda: self._driver is None)
             self.backend.close()
             self._inbox.clear()

@@ -6,7 +6,7 @@ from typing import Any
 
 from abreast.core.config import EngineConfig
 from abreast.core.errors import RequestError, brief
-from abreast.core.foreign import LORA
+from abreast.core.foreign import ENGINE_OPTIONS, LORA
 from abreast.core.kinds import INTEGER, MAPPING, choice, list_of
 from abreast.core.outputs import RequestOutput
 from abreast.core.prompts import Message, Prompt
@@ -65,9 +65,11 @@ class LLM:
         continue_final_message: bool = False,
         tools: Sequence[Mapping[str, Any]] | None = None,
         chat_template_kwargs: Mapping[str, Any] | None = None,
+        mm_processor_kwargs: None = None,
     ) -> list[RequestOutput]:
         """Replies to one conversation, or to each of a list."""
         LORA.judge("lora_request", lora_request, RequestError)
+        ENGINE_OPTIONS["mm_processor_kwargs"].judge("mm_processor_kwargs", mm_processor_kwargs, RequestError)
         choice("auto", "string").check("chat_template_content_format", chat_template_content_format, RequestError)
         options = {
             "chat_template": chat_template,

@@ -11,6 +11,7 @@ from abreast.engine.logprobs import DICT_BYTES, ENTRY_BYTES
 _CHOICE_BYTES = 2048
 _PROMPT_TOKEN_BYTES = 48
 _REPLY_TOKEN_BYTES = 112
+_FEW = 100
 
 
 class Footprint(NamedTuple):
@@ -27,6 +28,7 @@ class Footprint(NamedTuple):
         asked = ((prompt, params.prompt_logprobs), (params.n * reply, params.logprobs))
         tables = [(rows, top) for rows, top in asked if top is not None]
         records = sum(2 * rows * (12 + 8 * top) for rows, top in tables)  # once more on their way from the step
+        records += max((2 * top * ENTRY_BYTES for _, top in tables if top > _FEW), default=0)  # one row, being read
         return cls(tokens, records, sum(rows * (DICT_BYTES + (top + 1) * ENTRY_BYTES) for rows, top in tables))
 
 

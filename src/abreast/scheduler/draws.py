@@ -1,5 +1,6 @@
 """What the sampler needs for a sequence's next token. It follows from the tokens alone, so it can be replayed."""
 
+import functools
 import hashlib
 import math
 from array import array
@@ -35,6 +36,12 @@ class Draws:
         noise = (int.from_bytes(digest, "little") >> 11) / 2**53
         top_k = params.top_k if 0 < params.top_k < self.sampleable else 0
         return top_k, params.temperature, max(params.top_p, 1e-30), params.min_p, noise
+
+    @functools.cached_property
+    def step_bytes(self) -> int:
+        """What its mask and its fixed edits add to each step."""
+        edits = len(self.params.logit_bias or ()) + len(self.endings) + len(self.bad_words)
+        return edits * EDIT.itemsize + (self.params.allowed_token_ids is not None) * self.sampleable // 8
 
     def mask(self) -> Array | None:
         if self.params.allowed_token_ids is None:

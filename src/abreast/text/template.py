@@ -94,6 +94,9 @@ class ChatTemplates:
     def default(self) -> str | None:
         return self._named.get("default")
 
+    def replace(self, template: Any) -> None:
+        self._named, self.fault = {"default": _source(template, RequestError)}, None
+
     def render(
         self,
         conversation: Any,

@@ -1,5 +1,6 @@
 """The encoder, which alone decides on BOS. It offers the part of transformers' tokenizer that programs use."""
 
+import re
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -9,6 +10,7 @@ import tokenizers
 from abreast.core.errors import CheckpointError, RequestError, brief, one_line
 from abreast.core.files import read_json, read_text
 from abreast.core.prompts import Message
+from abreast.text.encoding import SHAPE_OPTIONS, Encoding, arrange
 from abreast.text.pieces import Pieces
 from abreast.text.template import ChatTemplates
 
@@ -16,15 +18,7 @@ _ROLES = ("bos_token", "eos_token", "unk_token", "pad_token")
 _SAMPLE_CHARACTERS = 8192
 _CUT_SLACK = 32
 """More tokens than cutting a text in two can add."""
-
-
-class Encoding(dict[str, Any]):
-    """Read as ``encoding["input_ids"]`` or ``encoding.input_ids``."""
-
-    def __getattr__(self, name: str) -> Any:
-        if name not in self:
-            raise AttributeError(name)
-        return self[name]
+_LOOSE_SPACE = re.compile(r" (?=[.?!,]|n't|'m|'s|'ve|'re)")
 
 
 class Tokenizer:
@@ -45,12 +39,17 @@ class Tokenizer:
         self.vocab_size: int = self._core.get_vocab_size(with_added_tokens=False)
         self._size: int = max(self.vocab_size, max(added, default=0) + 1)
         self.all_special_ids: list[int] = sorted(index for index, token in added.items() if token.special)
+        self.all_special_tokens: list[str] = [added[index].content for index in self.all_special_ids]
+        limit = settings.get("model_max_length")
+        self.model_max_length: int = limit if isinstance(limit, int) else int(1e30)
+        self.padding_side = "left" if settings.get("padding_side") == "left" else "right"
+        self.truncation_side = "left" if settings.get("truncation_side") == "left" else "right"
         self._adds_bos = settings.get("add_bos_token") is True
         self.pieces = Pieces(self._core, added)
         self.templates = ChatTemplates(folder, settings.get("chat_template"), chat_template, self.special_tokens_map)
 
     def _id(self, token: str | None) -> int | None:
-        return None if token is None else self._core.token_to_id(token)  # type: ignore[no-any-return]
+        return None if token is None else self._core.token_to_id(token)
 
     def _add_listed_tokens(self, listed: Any) -> None:
         """Some checkpoints list their newest tokens in tokenizer_config.json alone."""
@@ -69,7 +68,11 @@ class Tokenizer:
     def chat_template(self) -> str | None:
         return self.templates.default
 
-    def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
+    @chat_template.setter
+    def chat_template(self, template: str) -> None:
+        self.templates.replace(template)
+
+    def encode(self, text: str, add_special_tokens: bool = True, **shape: Any) -> list[int]:
         """A text that already begins with BOS gets no second one."""
         if not isinstance(text, str):
             raise RequestError(f"Only a string can be encoded, not {brief(text)}.")
@@ -88,30 +91,33 @@ class Tokenizer:
                 del ids[0]
             elif self._adds_bos and ids[:1] != [bos]:
                 ids.insert(0, bos)
-        return ids
+        return arrange([ids], True, self, **shape).input_ids if shape else ids
 
-    def surely_longer(self, text: str, tokens: int) -> bool:
-        """Counts a piece at a time and stops early, so that a huge text costs neither time nor memory."""
-        if len(text) <= max(tokens, _SAMPLE_CHARACTERS):
-            return False
-        for start in range(0, len(text), _SAMPLE_CHARACTERS):
-            tokens -= len(self.encode(text[start : start + _SAMPLE_CHARACTERS], False)) - _CUT_SLACK
-            if tokens < 0:
-                return True
-        return False
+    def tail(self, text: str, tokens: int) -> str:
+        """The text, or an end of it that surely has more than ``tokens``. A huge one costs neither time nor memory."""
+        if len(text) > max(tokens, _SAMPLE_CHARACTERS):
+            for start in range(len(text) - _SAMPLE_CHARACTERS, 0, -_SAMPLE_CHARACTERS):
+                tokens -= len(self.encode(text[start : start + _SAMPLE_CHARACTERS], False)) - _CUT_SLACK
+                if tokens < 0:
+                    return text[start:]
+        return text
 
-    def __call__(self, text: str | Sequence[str], add_special_tokens: bool = True) -> Encoding:
-        if isinstance(text, str):
-            return _encoding(self.encode(text, add_special_tokens))
-        rows = [self.encode(each, add_special_tokens) for each in text]
-        return Encoding(input_ids=rows, attention_mask=[[1] * len(row) for row in rows])
+    def __call__(self, text: str | Sequence[str], add_special_tokens: bool = True, **shape: Any) -> Encoding:
+        rows = [self.encode(each, add_special_tokens) for each in ([text] if isinstance(text, str) else text)]
+        return arrange(rows, isinstance(text, str), self, **shape)
 
-    def decode(self, token_ids: int | Iterable[int], skip_special_tokens: bool = False) -> str:
+    def decode(
+        self,
+        token_ids: int | Iterable[int],
+        skip_special_tokens: bool = False,
+        clean_up_tokenization_spaces: bool | None = None,
+    ) -> str:
         ids = [int(token) for token in token_ids] if isinstance(token_ids, Iterable) else [int(token_ids)]
-        return str(self._core.decode(ids, skip_special_tokens=skip_special_tokens))
+        text = str(self._core.decode(ids, skip_special_tokens=skip_special_tokens))
+        return _LOOSE_SPACE.sub("", text.replace(" ' ", "'")) if clean_up_tokenization_spaces else text
 
-    def batch_decode(self, sequences: Iterable[Iterable[int]], skip_special_tokens: bool = False) -> list[str]:
-        return [self.decode(ids, skip_special_tokens) for ids in sequences]
+    def batch_decode(self, sequences: Iterable[Iterable[int]], *arguments: Any, **options: Any) -> list[str]:
+        return [self.decode(ids, *arguments, **options) for ids in sequences]
 
     def tokenize(self, text: str) -> list[str]:
         return list(self.convert_ids_to_tokens(self.encode(text, False)))
@@ -136,21 +142,13 @@ class Tokenizer:
         **options: Any,
     ) -> Any:
         """Text, or ids with nothing added to what the template wrote. Other keywords are the template's."""
-        if isinstance(conversation, list | tuple) and conversation and isinstance(conversation[0], list | tuple):
-            each: Any = conversation
-            return [
-                self.apply_chat_template(one, tokenize=tokenize, return_dict=return_dict, **options) for one in each
-            ]
-        if options.get("return_tensors"):
-            raise RequestError("return_tensors is not supported: the engine takes plain lists of ids. Leave it out.")
-        text = self.templates.render(conversation, **options)
+        shape = {name: options.pop(name) for name in SHAPE_OPTIONS if name in options}
+        several = isinstance(conversation, list | tuple) and conversation and isinstance(conversation[0], list | tuple)
+        texts = [self.templates.render(one, **options) for one in (conversation if several else [conversation])]
         if not tokenize:
-            return text
-        return _encoding(self.encode(text, False)) if return_dict else self.encode(text, False)
-
-
-def _encoding(ids: list[int]) -> Encoding:
-    return Encoding(input_ids=ids, attention_mask=[1] * len(ids))
+            return texts if several else texts[0]
+        encoding = self(texts if several else texts[0], False, **shape)
+        return encoding if return_dict else encoding.input_ids
 
 
 def _content(token: Any) -> str | None:

@@ -23,7 +23,7 @@ def allocate(size: int) -> Array:
     except OSError as error:
         raise MemoryPlanError(
             f"The system refused {format_size(size)} of memory ({error.strerror}). Raise the limit on address space "
-            "(ulimit -v), or set max_memory below it."
+            "(ulimit -v), or ask for less with kv_cache_memory_bytes."
         ) from None
     if hasattr(mmap, "MADV_HUGEPAGE"):
         with contextlib.suppress(OSError):
