@@ -38,6 +38,8 @@ _HOMES = {
 
 
 def __getattr__(name: str) -> Any:
+    if name == "distributed":
+        return importlib.import_module("abreast.distributed")
     if name not in _HOMES:
         raise AttributeError(f"module 'abreast' has no attribute {name!r}")
     return getattr(importlib.import_module(f"abreast.{_HOMES[name]}"), name)

@@ -106,6 +106,7 @@ def test_auto_takes_torch_when_it_sees_a_gpu(tiny, monkeypatch):
         raise AbreastError(f"torch on {device}")
 
     monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 1)
     monkeypatch.setattr(select, "_torch_backend", chosen)
     with pytest.raises(AbreastError, match="torch on cuda"):
         LLM(tiny)

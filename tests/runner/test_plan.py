@@ -39,7 +39,7 @@ def test_the_plan_is_one_line_and_a_small_model_takes_little(tiny, capsys):
     plan = start(tiny)
     (line,) = [line for line in capsys.readouterr().err.splitlines() if "memory plan" in line]
     assert all(part in line for part in ("weights", "cache", "scratch", "context is 1024"))
-    assert plan.on_device < 1.1 * GIB
+    assert sum(plan.on_device([0]).values()) < 1.1 * GIB
 
 
 @pytest.mark.parametrize("length", [None, 200_000])
@@ -81,7 +81,7 @@ def test_the_plan_does_not_follow_the_free_memory_while_there_is_enough(long, mo
 def test_a_containers_limit_shrinks_the_cache_or_gives_the_shortfall(long, monkeypatch):
     monkeypatch.setattr(host, "memory", lambda: host.Memory(300 * MIB, 100 * MIB, "the container's memory"))
     plan = start(long)
-    assert plan.on_device + plan.cache // 10 < 100 * MIB
+    assert sum(plan.on_device([0]).values()) + plan.cache[0] // 10 < 100 * MIB
     monkeypatch.setattr(host, "memory", lambda: host.Memory(300 * MIB, 10 * MIB, "the container's memory"))
     with pytest.raises(AbreastError, match=r"10 MiB is free.*container.*MiB more memory"):
         start(long)

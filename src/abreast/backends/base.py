@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from abreast.core.host import Memory
 from abreast.core.step import Array, Picked, Step
 from abreast.core.weights import WeightSource
+from abreast.distributed.transport import Transport
 from abreast.program.ops import Program
 
 
@@ -24,8 +25,12 @@ class Backend(ABC):
     """Made without allocating, so that the memory plan can ask it for sizes. Then ``load`` allocates, once."""
 
     limits: Limits
+    cache_lost = False
+    """Set when the cache no longer holds what was written to it. Only ranks that were restarted lose theirs."""
 
-    def __init__(self, program: Program, source: WeightSource, sampleable: int) -> None:
+    def __init__(self, program: Program, source: WeightSource, sampleable: int, transport: Transport | None) -> None:
+        self.transport = transport
+        """To the other ranks, if the program is a shard."""
         self.program = program
         self.source = source
         self.sampleable = sampleable
@@ -40,6 +45,16 @@ class Backend(ABC):
     @abstractmethod
     def overflow_advice(self) -> str:
         """Names the number type that can overflow, and what to use instead."""
+
+    @property
+    @abstractmethod
+    def arithmetic(self) -> str:
+        """What decides its rounding, and so must be alike on all ranks."""
+
+    @property
+    def turns(self) -> int:
+        """As ``Transport.turns``. Another thread may read it during a step."""
+        return self.transport.turns if self.transport else 0
 
     @abstractmethod
     def device_memory(self) -> Memory | None:
@@ -81,9 +96,11 @@ class Backend(ABC):
         limits = self.limits
         step.check(self.program.vocabulary, self.sampleable, limits.context, limits.pages, limits.tokens)
         self.run_body(step)
-        picked = Picked.blank(step.picks)
+        has_logits = self.program.logits.width > 0
+        picked = Picked.blank(step.picks if has_logits else step.picks[:0])
         for first in range(0, len(step.picks), limits.head_rows):
             picks = slice(first, min(first + limits.head_rows, len(step.picks)))
             self.run_head(step, picks)
-            self.pick(step, picks, picked)
+            if has_logits:
+                self.pick(step, picks, picked)
         return picked

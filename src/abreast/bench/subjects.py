@@ -49,6 +49,8 @@ class Transformers:
             ) from None
         if config.load_format == "dummy" or config.hf_overrides:
             raise ConfigError("--backend hf runs the checkpoint as it is. Leave out --load-format and --hf-overrides.")
+        if config.tensor_parallel_size > 1 or config.distributed_executor_backend == "ray":
+            raise ConfigError("--backend hf runs in one process. Leave out --tensor-parallel-size and Ray.")
         self.model = open_model(config)
         self.context = min(self.model.program.context, config.max_model_len or self.model.program.context)
         self._choices, self._batch_size = choices, batch_size

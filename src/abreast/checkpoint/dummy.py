@@ -24,6 +24,9 @@ class DummyWeights:
     def identity(self, weight: Weight) -> Hashable:
         return self._ties.get(weight.name, weight.name), weight.rows
 
+    def fingerprint(self) -> str:
+        return f"random {self._dtype}"
+
     def blocks(self, weight: Weight) -> Iterator[Block]:
         if len(weight.shape) == 1 and weight.name.endswith(".weight"):  # a norm's gain
             yield Block(0, 0, from_float32(np.ones((len(weight.rows), 1), np.float32), self._dtype))

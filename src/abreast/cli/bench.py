@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from abreast.cli import flags
 from abreast.cli.destination import check_destination
-from abreast.cli.parser import typed
+from abreast.core.command import typed
 from abreast.core.errors import ConfigError
 from abreast.core.foreign import BENCH_OPTIONS
 from abreast.core.kinds import choice, real, whole

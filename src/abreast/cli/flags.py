@@ -6,7 +6,7 @@ import json
 from collections.abc import Collection, Mapping
 from typing import Any
 
-from abreast.cli.parser import typed
+from abreast.core.command import typed
 from abreast.core.config import EngineConfig
 from abreast.core.errors import ConfigError
 from abreast.core.foreign import ENGINE_OPTIONS, Foreign

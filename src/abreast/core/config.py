@@ -8,6 +8,7 @@ from typing import Any
 from abreast.core.errors import ConfigError, UnknownOptionError
 from abreast.core.foreign import ENGINE_OPTIONS, translate
 from abreast.core.kinds import (
+    ADDRESS,
     INTEGER,
     MAPPING,
     PATH,
@@ -21,6 +22,7 @@ from abreast.core.kinds import (
     real,
     whole,
 )
+from abreast.core.notices import notice
 
 _DTYPE = choice("auto", "float16", "bfloat16", "float32", half="float16", float="float32")
 _DEVICE = Kind("a device such as cpu, cuda or cuda:1", lambda value: str(value).lower())
@@ -53,7 +55,9 @@ class EngineConfig:
     device: str = option("auto", _DEVICE, "cpu, or a torch device such as cuda:1. auto takes a GPU if torch sees one.")
     dtype: str = option("auto", _DTYPE, "The number type of the torch backend. auto is 16-bit on a GPU, else float32.")
     num_threads: int | None = option(
-        None, whole(1, 1024), "CPU threads. The default is the physical cores that affinity and the cgroup allow."
+        None,
+        whole(1, 1024),
+        "CPU threads of each rank. The default shares out the cores that affinity and the cgroup allow.",
     )
     seed: int | None = option(None, INTEGER, "Seeds the requests that bring no seed of their own.")
 
@@ -71,10 +75,39 @@ class EngineConfig:
         0.9, real(0, 1, above=True), "A ceiling, as a share of the device's memory, which is RAM on a CPU."
     )
     max_memory: int | None = option(None, SIZE, "A ceiling on the peak resident memory of one rank's process.")
-    kv_cache_memory_bytes: int | None = option(None, SIZE, "The size of the cache, in place of the planned one.")
+    kv_cache_memory_bytes: int | None = option(None, SIZE, "The size of a rank's cache, in place of the planned one.")
+
+    tensor_parallel_size: int = option(
+        1, whole(1), "Split the model over this many ranks, at most its query heads.", "-tp"
+    )
+    distributed_executor_backend: str = option(
+        "mp", choice("mp", "ray", uni="mp"), "mp starts the ranks itself; ray places them on a Ray cluster."
+    )
+    nnodes: int = option(1, whole(1), "Without Ray, how many hosts share the ranks. Each runs the same command.")
+    node_rank: int = option(0, whole(0), "Which of those hosts this is. Node 0 takes the prompts.")
+    dist_init_addr: str | None = option(None, ADDRESS, "The host:port of node 0, at which the other nodes join.")
+    tp_compress: str = option(
+        "none", choice("none", "int8"), "int8 sends under a third of the bytes between ranks, and changes the bits."
+    )
+    distributed_timeout_seconds: float = option(
+        60.0, real(1, 86400), "How long ranks may take to join, or make no progress. A silent one gets a quarter of it."
+    )
 
     def __post_init__(self) -> None:
         check_options(self, ConfigError)
+        if self.node_rank >= self.nnodes:
+            raise ConfigError(
+                f"node_rank is {self.node_rank}, and nnodes is {self.nnodes}. Hosts count from 0 to nnodes - 1."
+            )
+        if self.nnodes > 1 and self.distributed_executor_backend == "ray":
+            raise ConfigError("Ray finds the hosts itself. Leave out nnodes, or distributed_executor_backend.")
+        if self.nnodes > 1 and self.dist_init_addr is None:
+            raise ConfigError("Several hosts need dist_init_addr: the address of node 0 and a free port on it.")
+        if self.nnodes > self.tensor_parallel_size:
+            raise ConfigError(
+                f"{self.nnodes} hosts need at least as many ranks, and tensor_parallel_size is "
+                f"{self.tensor_parallel_size}. It counts the ranks of all hosts together; raise it."
+            )
 
     def __repr__(self) -> str:
         shown = {name: value for name, value in vars(self).items() if name != "hf_token"}
@@ -87,4 +120,9 @@ class EngineConfig:
         for name in options:
             if name not in own and name not in ENGINE_OPTIONS:
                 raise UnknownOptionError.among(name, [*own, *ENGINE_OPTIONS], "an engine option")
-        return cls(**translate(options))
+        config = cls(**translate(options))
+        if config.tp_compress != "none" and config.tensor_parallel_size == 1:
+            notice("tp_compress has no effect: there is only one rank.")
+        if config.dist_init_addr and config.nnodes == 1:
+            notice("dist_init_addr has no effect: nnodes is 1.")
+        return config

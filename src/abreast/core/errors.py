@@ -33,6 +33,14 @@ class BackendError(AbreastError, RuntimeError):
     """A backend cannot start or run on this machine."""
 
 
+class RankError(BackendError):
+    """A rank died, froze, never came, or differs from the others."""
+
+
+class CollectiveError(AbreastError, RuntimeError):
+    """The ranks of a script disagree on a call, or one of them is missing."""
+
+
 class RequestError(AbreastError, ValueError):
     """A prompt or its sampling parameters were refused. Nothing was queued."""
 

@@ -44,7 +44,8 @@ def _refused(why: str, *neutral: Any, switch: bool = False) -> Foreign:
 
 LORA = _refused("merge the adapter into the model (PEFT's merge_and_unload) and load the merged folder", switch=True)
 _GENERATES = "Abreast only generates and scores text, so leave it out"
-_ONE_PROCESS = _refused("the model runs in one process, so leave it out", 1)
+_BY_TENSOR = _refused("use tensor_parallel_size, which takes any number of ranks and hosts", 1)
+_MASTER_PORT = 29501
 _CONFIG_KEYS = ("rope_scaling", "rope_theta")
 
 ENGINE_OPTIONS: dict[str, Foreign] = {
@@ -68,10 +69,12 @@ ENGINE_OPTIONS: dict[str, Foreign] = {
     **_inert("each backend has one attention kernel", "attention_config attention_backend", "disable_cascade_attn"),
     **_inert("tokens are decoded without drafts", "speculative_config speculative_model num_speculative_tokens"),
     **_inert(
-        "the model runs in one process",
-        "distributed_executor_backend max_parallel_loading_workers",
-        "worker_use_ray disable_custom_all_reduce",
+        "ranks load only their own shares, and only all-gather",
+        "max_parallel_loading_workers",
+        "disable_custom_all_reduce",
     ),
+    "worker_use_ray": Foreign("it becomes distributed_executor_backend='ray'", switch=True),
+    **dict.fromkeys(("master_addr", "master_port"), Foreign("the two become dist_init_addr")),
     **_inert("prompts are text only", "mm_processor_kwargs limit_mm_per_prompt allowed_local_media_path"),
     **_inert("no request is constrained by a grammar", "structured_outputs_config guided_decoding_backend"),
     **_inert("no adapter is loaded", "max_loras max_lora_rank max_cpu_loras"),
@@ -90,9 +93,8 @@ ENGINE_OPTIONS: dict[str, Foreign] = {
     ),
     "config_format": _refused("the config is read from config.json, so leave it out", "auto", "hf"),
     "model_impl": _refused("each family has one implementation, so leave it out", "auto", "vllm"),
-    "tensor_parallel_size": replace(_ONE_PROCESS, flags=("-tp",)),
-    "pipeline_parallel_size": replace(_ONE_PROCESS, flags=("-pp",)),
-    "data_parallel_size": _ONE_PROCESS,
+    "pipeline_parallel_size": replace(_BY_TENSOR, flags=("-pp",)),
+    "data_parallel_size": _refused("start one engine for each copy of the model", 1),
     "enable_lora": LORA,
     "task": _refused(_GENERATES, "auto", "generate"),
     "runner": _refused(_GENERATES, "auto", "generate"),
@@ -133,6 +135,11 @@ def translate(options: Mapping[str, Any]) -> dict[str, Any]:
         if name in _CONFIG_KEYS and value is not None:
             overrides = MAPPING.check("hf_overrides", own.get("hf_overrides") or {}, ConfigError)
             own["hf_overrides"] = {**overrides, name: value}
+        elif name == "worker_use_ray" and value:
+            own["distributed_executor_backend"] = "ray"
+        elif name in ("master_addr", "master_port") and value is not None:
+            address = f"{options.get('master_addr') or '127.0.0.1'}:{options.get('master_port') or _MASTER_PORT}"
+            own["dist_init_addr"] = options.get("dist_init_addr") or address
         elif name in ENGINE_OPTIONS:
             ENGINE_OPTIONS[name].judge(name, value, ConfigError)
     return own

@@ -2,6 +2,7 @@
 
 import math
 import os
+import socket
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -11,6 +12,7 @@ import psutil
 _CGROUPS = Path("/sys/fs/cgroup")
 _MEMBERSHIP = Path("/proc/self/cgroup")
 _CPUS = Path("/sys/devices/system/cpu")
+_BOOT = Path("/proc/sys/kernel/random/boot_id")
 
 
 @dataclass(frozen=True)
@@ -48,6 +50,20 @@ def cores() -> list[list[int]]:
         siblings = _words(_CPUS / f"cpu{cpu}/topology/thread_siblings_list") or [str(cpu)]
         groups.setdefault(siblings[0], []).append(cpu)
     return list(groups.values())
+
+
+def numa_node(cpu: int) -> int:
+    return next((int(link.name[4:]) for link in (_CPUS / f"cpu{cpu}").glob("node[0-9]*")), 0)
+
+
+def machine() -> str:
+    """Alike for processes that share their memory. Host names alone are often not unique."""
+    return " ".join([socket.gethostname(), *_words(_BOOT)])
+
+
+def core_set() -> str:
+    """Alike for processes that share their cores."""
+    return f"{machine()} {cores()}"
 
 
 def default_threads() -> int:

@@ -84,6 +84,11 @@ def _size(value: Any) -> Any:
     return _require(size > 0, size)
 
 
+def parse_address(text: str) -> tuple[str, int]:
+    name, _, port = text.removeprefix("tcp://").rpartition(":")
+    return _require(name != "", name.strip("[]")), whole(1, 65535).convert(int(port))
+
+
 def _dict_from_text(text: str) -> Any:
     """JSON, or a Python literal, which is how messages spell a dict."""
     try:
@@ -99,6 +104,7 @@ INTEGER = Kind("a whole number", _integer, int)
 SWITCH = Kind("True or False", lambda value: bool(_require(value in (True, False), value)))
 TEXT = Kind("a string that is not empty", lambda value: _require(isinstance(value, str) and value != "", value))
 PATH = Kind("a name or a path", lambda value: TEXT.convert(os.fspath(value)))
+ADDRESS = Kind("host:port, such as 10.0.0.1:29500", lambda value: parse_address(TEXT.convert(value)) and value)
 SIZE = Kind('a number of bytes, or a size such as "2GiB"', _size)
 MAPPING = Kind(
     "a dict (JSON in a flag)", lambda value: dict(_require(isinstance(value, Mapping), value)), _dict_from_text

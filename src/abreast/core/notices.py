@@ -8,6 +8,7 @@ if TYPE_CHECKING:
     from tqdm import tqdm
 
 logger = logging.getLogger("abreast")
+_bars = True
 
 
 class _ConsoleHandler(logging.Handler):
@@ -28,6 +29,12 @@ def notice(message: str) -> None:
     logger.info("%s", " ".join(message.splitlines()))
 
 
+def hide_bars() -> None:
+    """For a process that has no terminal of its own."""
+    global _bars
+    _bars = False
+
+
 def progress(label: str, total: int, *, show: bool = True, delay: float = 1.0, **style: Any) -> "tqdm[NoReturn]":
     """A bar that appears once the work has taken ``delay`` seconds."""
     from tqdm import tqdm
@@ -36,7 +43,7 @@ def progress(label: str, total: int, *, show: bool = True, delay: float = 1.0, *
         desc=label,
         total=total,
         delay=delay,
-        disable=not (show and logger.isEnabledFor(logging.INFO)),
+        disable=not (show and _bars and logger.isEnabledFor(logging.INFO)),
         dynamic_ncols=True,
         **style,
     )

@@ -31,3 +31,8 @@ def ceil_div(value: int, divisor: int) -> int:
 
 def round_up(value: int, multiple: int) -> int:
     return ceil_div(value, multiple) * multiple
+
+
+def split(count: int, parts: int) -> list[range]:
+    """Consecutive ranges that differ in length by at most one."""
+    return [range(count * part // parts, count * (part + 1) // parts) for part in range(parts)]

@@ -107,10 +107,15 @@ class Picked:
     words: Array
     starts: Array
 
-    @classmethod
-    def blank(cls, picks: Array) -> "Picked":
+    @staticmethod
+    def layout(picks: Array) -> Array:
         starts = np.zeros(len(picks) + 1, np.int64)
         np.add.accumulate(3 + 2 * np.maximum(picks["top"], 0), out=starts[1:], dtype=np.int64)
+        return starts
+
+    @classmethod
+    def blank(cls, picks: Array) -> "Picked":
+        starts = cls.layout(picks)
         return cls(np.zeros(starts[-1], np.int32), starts)
 
     def records(self, first: int, count: int, top: int) -> Array:

@@ -10,9 +10,8 @@ from abreast.core.interrupts import interrupts_deferred
 from abreast.core.step import NOT_FINITE
 from abreast.engine.admission import Admission
 from abreast.engine.request import Choice, Request
-from abreast.runner.model import open_model
-from abreast.runner.plan import plan_memory
-from abreast.runner.select import select_backend
+from abreast.runner.ranks.group import GaveUp, StepLost
+from abreast.runner.start import start
 from abreast.scheduler.scheduler import Progress, Scheduler
 from abreast.scheduler.sequence import Sequence
 
@@ -22,20 +21,13 @@ class Engine:
 
     def __init__(self, config: EngineConfig, for_chat: bool = False) -> None:
         self.config = config
-        self.model = open_model(config, for_chat)
-        self.backend = select_backend(config, self.model)
+        self.model, self.backend, self.plan = start(config, for_chat)
         self._inbox: deque[Callable[[], None]] = deque()
         self._open: dict[Sequence, tuple[Request, Choice]] = {}
         self._turn = threading.Condition()
         self._driver: object = None
         self._driving_thread = 0
         self._closed = False
-        try:
-            self.plan = plan_memory(config, self.backend)
-            self.backend.load(self.plan.limits)
-        except BaseException:
-            self.backend.close()
-            raise
         limits = self.plan.limits
         self.scheduler = Scheduler(limits.pages, limits.tokens, config.max_num_seqs, config.enable_prefix_caching)
         self.admission = Admission(config, self.model, limits.context)
@@ -44,12 +36,25 @@ class Engine:
         with interrupts_deferred():
             while self._inbox:
                 self._inbox.popleft()()
+            if self.backend.cache_lost:
+                self.scheduler.restart()
+                self.backend.cache_lost = False
             step = self.scheduler.plan()
-        if step is not None:
+        if step is None:
+            return
+        try:
             picked = self.backend.run(step)
+        except StepLost:
+            return
+        except GaveUp as error:
             with interrupts_deferred():
-                for progress in self.scheduler.commit(picked):
-                    self._advance(progress)
+                for request in dict.fromkeys(request for request, _ in self._open.values()):
+                    request.error = str(error)
+                    self._end(request, "error")
+            return
+        with interrupts_deferred():
+            for progress in self.scheduler.commit(picked):
+                self._advance(progress)
 
     def submit(self, request: Request) -> None:
         self._inbox.append(lambda: self._queue(request))

@@ -4,10 +4,13 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Literal
 
+from abreast.core.sizes import ceil_div
 from abreast.core.weights import Weight
 from abreast.program.rope import Rotation
 
 Function = Literal["silu", "gelu", "gelu_tanh", "relu"]
+INT8_BLOCK = 32
+"""The columns of one token that share a float32 scale in a compressed gather."""
 
 
 @dataclass(frozen=True)
@@ -33,6 +36,8 @@ class Op:
 
 @dataclass(frozen=True)
 class Embed(Op):
+    """The row of an id that lies outside the table's own rows is left undefined."""
+
     out: Value
     table: Weight
     by: Literal["tokens", "positions"]
@@ -95,7 +100,7 @@ class Store(Op):
 
 @dataclass(frozen=True)
 class Attend(Op):
-    """Causal attention over one layer's cache. Query head h reads KV head h // group."""
+    """Causal attention over one layer's cache. Query head h reads KV head (h + skip) // group."""
 
     out: Value
     x: Value
@@ -104,6 +109,8 @@ class Attend(Op):
     scale: float
     window: int | None
     """A token sees this many positions, its own included."""
+    skip: int = 0
+    """The query heads of the first KV head that other ranks hold."""
 
 
 @dataclass(frozen=True)
@@ -112,6 +119,30 @@ class Select(Op):
 
     out: Value
     x: Value
+
+
+@dataclass(frozen=True)
+class Gather(Op):
+    """Joins the ranks' parts of a value. Only the sharding pass emits it."""
+
+    out: Value
+    x: Value
+    parts: tuple[range, ...]
+    """The columns of each rank; or with ``by``, the ids whose whole rows it has."""
+    by: Literal["tokens", "positions"] | None = None
+    root: int | None = None
+    """The one rank that gets the value. On the others, ``out`` has no columns."""
+    compress: bool = False
+
+    @property
+    def width(self) -> int:
+        return self.x.width if self.by else self.parts[-1].stop
+
+    def row_bytes(self, part: range, itemsize: int) -> int:
+        """What a rank sends for each row."""
+        if self.compress:
+            return ceil_div(len(part), INT8_BLOCK) * (INT8_BLOCK + 4)
+        return itemsize * (self.width if self.by else len(part))
 
 
 @dataclass(frozen=True)

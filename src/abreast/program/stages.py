@@ -2,13 +2,13 @@
 
 from collections.abc import Sequence
 
-from abreast.program.ops import Attend, Linear, Op
+from abreast.program.ops import Attend, Gather, Linear, Op
 
 Stage = tuple[Op, ...]
 
 
 def stages(ops: Sequence[Op]) -> list[Stage]:
-    """A stage is one attention, the linear layers that read one value, or a chain of ops that each work by row."""
+    """A stage is one attention, one gather, the linear layers that read one value, or a chain of row-wise ops."""
     grouped: list[Stage] = []
     for op in ops:
         if grouped and _joins(grouped[-1][-1], op):
@@ -21,4 +21,4 @@ def stages(ops: Sequence[Op]) -> list[Stage]:
 def _joins(last: Op, op: Op) -> bool:
     if isinstance(last, Linear) and isinstance(op, Linear):
         return last.x == op.x
-    return not isinstance(last, Linear | Attend) and not isinstance(op, Linear | Attend)
+    return not any(isinstance(each, Linear | Attend | Gather) for each in (last, op))

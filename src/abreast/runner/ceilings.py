@@ -1,17 +1,41 @@
 """The limits on memory, each with the setting that lifts it."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
+from abreast.backends.base import Backend
 from abreast.core import host
 from abreast.core.config import EngineConfig
 from abreast.core.sizes import MIB, format_size, round_up
+from abreast.distributed.transport import name_ranks
 
+PYTHON_BYTES = 24 * MIB
+"""Python's objects in a step, the allocator's slack, and the rounding up to huge pages."""
 _USUAL_PROCESS = 128 * MIB
 """Python and its libraries. A share of the device counts this fixed figure, so that the plan is the same each time."""
 _GRAIN = 8 * MIB
-"""The process's own size is counted in these, since it differs a little from run to run."""
+"""A process's own size is counted in these, since it differs a little from run to run."""
+
+
+@dataclass(frozen=True)
+class Site:
+    """Where a rank runs, and the sizes of its share."""
+
+    machine: str
+    memory: host.Memory
+    device: host.Memory | None
+    """None where the weights and cache are in the process's own memory."""
+    resident: int
+    weights: int
+    page: int
+    host: str | None = None
+    """For messages. None if the rank is the caller's own process."""
+
+    @classmethod
+    def of(cls, backend: Backend) -> "Site":
+        sizes = host.resident_bytes(), backend.weight_bytes(), backend.page_bytes()
+        return cls(host.machine(), host.memory(), backend.device_memory(), *sizes)
 
 
 @dataclass(frozen=True)
@@ -19,34 +43,57 @@ class Ceiling:
     name: str
     limit: int
     taken: int
-    """By the process itself, before the engine allocates."""
+    """By the processes themselves, before the engine allocates."""
     fix: Callable[[int], str | None]
     """From the bytes that the engine needs to the setting that grants them, if there is one."""
-    on_device: bool = True
-    on_host: bool = True
+    ranks: Sequence[int]
+    """Whose weights, cache and scratch count against it."""
+    on_host: bool
+    """Whether requests, results and the scheduler's books do."""
+    whose: str = ""
 
 
-def ceilings(config: EngineConfig, device: host.Memory | None) -> list[Ceiling]:
-    """``device`` is None where the weights and cache are in the process's own memory."""
-    memory, shared = device or host.memory(), device is None
-    process = _USUAL_PROCESS if shared else 0
+def ceilings(config: EngineConfig, sites: Sequence[Site]) -> list[Ceiling]:
+    """Ranks on one device share its allowance. ``max_memory`` holds for each process apart."""
+    devices: dict[tuple[str, int | None], list[int]] = {}
+    for rank, site in enumerate(sites):
+        devices.setdefault((site.machine, rank if site.device else None), []).append(rank)
+    found = [ceiling for ranks in devices.values() for ceiling in _of_device(config, sites[ranks[0]], ranks)]
+    if config.max_memory is None:
+        return found
+    for rank, site in enumerate(sites):
+        own, whose = [] if site.device else [rank], f" on rank {rank}" if site.host else ""
+        # Rank 0 makes the results, and so holds them for a moment too.
+        found.append(_of_process(config.max_memory, site.resident + PYTHON_BYTES * (rank > 0), own, rank == 0, whose))
+    if sites[0].host:
+        found.append(_of_process(config.max_memory, host.resident_bytes(), [], True, " in the caller's process"))
+    return found
+
+
+def _of_device(config: EngineConfig, site: Site, ranks: list[int]) -> list[Ceiling]:
+    memory = site.device or site.memory
+    with_caller = site.device is None and site.machine == host.machine()
+    workers = len(ranks) if site.device is None and site.host else 0
+    processes = (workers + with_caller) * _USUAL_PROCESS + workers * PYTHON_BYTES
+    whose = f" for {name_ranks(ranks)} on {site.host}" if site.host else ""
 
     def higher_share(needed: int) -> str | None:
-        share = math.ceil(1000 * (needed + process) / memory.total) / 1000
+        share = math.ceil(1000 * (needed + processes) / memory.total) / 1000
         return f"gpu_memory_utilization={share:g}" if share <= 1 else None
 
-    share_name = (
-        f"gpu_memory_utilization={config.gpu_memory_utilization:g} of {memory.name} ({format_size(memory.total)})"
-    )
-    found = [
-        Ceiling(share_name, int(config.gpu_memory_utilization * memory.total), process, higher_share, on_host=shared),
-        Ceiling(f"the present load on {memory.name}", memory.free, 0, lambda needed: None, on_host=shared),
+    share = config.gpu_memory_utilization
+    name = f"gpu_memory_utilization={share:g} of {memory.name} ({format_size(memory.total)})"
+    load = f"the present load on {memory.name}"
+    return [
+        Ceiling(name, int(share * memory.total), processes, higher_share, ranks, with_caller, whose),
+        Ceiling(load, memory.free, workers * PYTHON_BYTES, lambda needed: None, ranks, with_caller, whose),
     ]
-    if config.max_memory is not None:
-        resident = round_up(host.resident_bytes(), _GRAIN)
 
-        def higher_limit(needed: int) -> str:
-            return f'max_memory="{round_up(needed + resident + 2 * _GRAIN, _GRAIN) // MIB}MiB"'
 
-        found.append(Ceiling("max_memory", config.max_memory, resident, higher_limit, on_device=shared))
-    return found
+def _of_process(limit: int, resident: int, ranks: list[int], on_host: bool, whose: str) -> Ceiling:
+    resident = round_up(resident, _GRAIN)
+
+    def higher_limit(needed: int) -> str:
+        return f'max_memory="{round_up(needed + resident + 2 * _GRAIN, _GRAIN) // MIB}MiB"'
+
+    return Ceiling("max_memory", limit, resident, higher_limit, ranks, on_host, whose)

@@ -9,13 +9,14 @@ from abreast.checkpoint.generation import GenerationDefaults, read_generation_de
 from abreast.checkpoint.hub import HubRepo
 from abreast.checkpoint.locate import locate
 from abreast.checkpoint.model_config import ModelConfig
+from abreast.checkpoint.stored import StoredWeights
 from abreast.core.config import EngineConfig
 from abreast.core.errors import CheckpointError, ConfigError
 from abreast.core.files import read_json
 from abreast.core.notices import notice
-from abreast.core.weights import WeightSource
 from abreast.models import build_program
 from abreast.program.ops import Program
+from abreast.program.shard import most_ranks
 from abreast.text.tokenizer import Tokenizer
 
 _STORED_TYPES = {"float16": "f16", "float32": "f32"}
@@ -25,7 +26,7 @@ _STORED_TYPES = {"float16": "f16", "float32": "f32"}
 class Model:
     folder: Path
     program: Program
-    source: WeightSource
+    source: StoredWeights | DummyWeights
     tokenizer: Tokenizer | None
     defaults: GenerationDefaults
 
@@ -49,6 +50,11 @@ def open_model(config: EngineConfig, for_chat: bool = False) -> Model:
     folder = _settings(place, "config.json", *(["tokenizer.json"] if own_tokenizer else []))
     settings = _read_config(folder, config)
     program = build_program(settings)
+    if config.tensor_parallel_size > (most := most_ranks(program)):
+        raise ConfigError(
+            f"tensor_parallel_size is {config.tensor_parallel_size}, but each rank needs a query head of its own and "
+            f"a part of every layer. Any size from 1 to {most} works for this model."
+        )
     defaults = read_generation_defaults(folder, settings, config)
     stored_type = _STORED_TYPES.get(str(settings.raw("dtype") or settings.raw("torch_dtype")), "bf16")
     settings.check_overrides()

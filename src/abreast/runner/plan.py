@@ -1,25 +1,26 @@
 """The memory plan. It is fixed before loading, and covers the worst request that will be accepted."""
 
 import bisect
+import functools
+import re
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-from abreast.backends.base import Backend, Limits
+from abreast.backends.base import Limits
 from abreast.core import host
 from abreast.core.config import EngineConfig
 from abreast.core.errors import MemoryPlanError
 from abreast.core.notices import notice
 from abreast.core.sizes import GIB, MIB, ceil_div, format_size
 from abreast.core.step import PAGE
-from abreast.runner.ceilings import Ceiling, ceilings
+from abreast.runner.ceilings import PYTHON_BYTES, Ceiling, Site, ceilings
 
 _STEPS = ((512, 48), (128, 12), (32, 6))
 """Tokens in a step and rows of logits at a time: the fastest first, then what saves memory."""
 _GPU_STEP = (2048, 128)
 _LEAST_CONTEXT = 256
 """A context is not shrunk below this unasked."""
-_PYTHON_BYTES = 24 * MIB
-"""Python's objects in a step, the allocator's slack, and the rounding up to huge pages."""
 _RESULT_BYTES = 8 * MIB
 _RESULT_BYTES_PER_TOKEN = 2048
 """Of context: room for sixteen full prompts with five logprobs a token. A call that needs more takes what is spare."""
@@ -29,37 +30,48 @@ _CACHE_PER_WEIGHT = 4
 
 
 @dataclass(frozen=True)
+class Needs:
+    """What the plan is made for."""
+
+    summary: str
+    context: int
+    sites: Sequence[Site]
+    scratch: Callable[[Limits], Sequence[int]]
+
+
+@dataclass(frozen=True)
 class MemoryPlan:
     limits: Limits
-    weights: int
-    cache: int
-    scratch: int
+    weights: Sequence[int]
+    """This and the next two are by rank."""
+    cache: Sequence[int]
+    scratch: Sequence[int]
     results: int
     """What the requests of one call, and their outputs, may take."""
 
-    @property
-    def on_device(self) -> int:
-        return self.weights + self.cache + self.scratch
+    def on_device(self, ranks: Sequence[int]) -> dict[str, int]:
+        parts = {"weights": self.weights, "cache": self.cache, "scratch": self.scratch} if ranks else {}
+        return {name: sum(sizes[rank] for rank in ranks) for name, sizes in parts.items()}
 
     @property
     def on_host(self) -> int:
-        return _PYTHON_BYTES + self.results + self.limits.pages * _PAGE_BOOKKEEPING
+        return PYTHON_BYTES + self.results + self.limits.pages * _PAGE_BOOKKEEPING
 
     def needs(self, ceiling: Ceiling) -> int:
-        return ceiling.on_device * self.on_device + ceiling.on_host * self.on_host
+        return sum(self.on_device(ceiling.ranks).values()) + ceiling.on_host * self.on_host
 
     def spare(self, ceiling: Ceiling) -> int:
         return ceiling.limit - ceiling.taken - self.needs(ceiling)
 
 
-def plan_memory(config: EngineConfig, backend: Backend) -> MemoryPlan:
+def plan_memory(config: EngineConfig, needs: Needs) -> MemoryPlan:
     """Fits the plan under every ceiling, and prints it."""
-    planner = _Planner(config, backend)
+    planner = _Planner(config, replace(needs, scratch=functools.cache(needs.scratch)))
     plan = planner.grow_cache(planner.fit())
-    tightest = min(planner.ceilings, key=plan.spare)
+    tightest = min((ceiling for ceiling in planner.ceilings if ceiling.ranks), key=plan.spare)
     notice(
-        f"memory plan for {backend.summary}: {_parts(plan, tightest)} = "
-        f"{format_size(plan.needs(tightest) + tightest.taken)} of {format_size(tightest.limit)}; "
+        f"memory plan for {needs.summary}: {_parts(plan, tightest)} = "
+        f"{format_size(plan.needs(tightest) + tightest.taken)} of {format_size(tightest.limit)}{tightest.whose}; "
         f"the cache holds {(plan.limits.pages - 1) * PAGE} tokens, and the context is {plan.limits.context}."
     )
     spare = min((plan.spare(ceiling) for ceiling in planner.ceilings if ceiling.on_host), default=host.memory().free)
@@ -67,24 +79,24 @@ def plan_memory(config: EngineConfig, backend: Backend) -> MemoryPlan:
 
 
 def _parts(plan: MemoryPlan, ceiling: Ceiling) -> str:
-    parts = {"weights": plan.weights, "cache": plan.cache, "scratch": plan.scratch} if ceiling.on_device else {}
-    if ceiling.on_host:
-        parts["process"] = ceiling.taken + plan.on_host
+    parts = plan.on_device(ceiling.ranks)
+    if process := ceiling.taken + ceiling.on_host * plan.on_host:
+        parts["process"] = process
     return " + ".join(f"{name} {format_size(size)}" for name, size in parts.items())
 
 
 class _Planner:
-    def __init__(self, config: EngineConfig, backend: Backend) -> None:
-        self._config, self._backend = config, backend
-        device = backend.device_memory()
-        self.ceilings = ceilings(config, device)
-        self._weights, self._page = backend.weight_bytes(), backend.page_bytes()
-        steps = _STEPS if device is None else (_GPU_STEP, *_STEPS)
+    def __init__(self, config: EngineConfig, needs: Needs) -> None:
+        self._config, self._needs = config, needs
+        self.ceilings = ceilings(config, needs.sites)
+        self._pages = [site.page for site in needs.sites]
+        self._page = max(self._pages)
+        steps = _STEPS if needs.sites[0].device is None else (_GPU_STEP, *_STEPS)
         self._steps = [(config.max_num_batched_tokens or tokens, rows) for tokens, rows in steps]
         given = config.kv_cache_memory_bytes
         self._given_pages = None if given is None else given // self._page
 
-        self._wanted = backend.program.context
+        self._wanted = needs.context
         if config.max_model_len is not None and config.max_model_len > self._wanted:
             notice(f"max_model_len is {self._wanted}, the model's own limit, and not {config.max_model_len}.")
         self._wanted = min(self._wanted, config.max_model_len or self._wanted)
@@ -94,9 +106,8 @@ class _Planner:
         tokens = min(step[0], context * self._config.max_num_seqs)
         limits = Limits(tokens, min(step[1], tokens), context, pages + 1)
         results = _RESULT_BYTES + context * _RESULT_BYTES_PER_TOKEN
-        return MemoryPlan(
-            limits, self._weights, limits.pages * self._page, self._backend.scratch_bytes(limits), results
-        )
+        weights, cache = [site.weights for site in self._needs.sites], [limits.pages * page for page in self._pages]
+        return MemoryPlan(limits, weights, cache, self._needs.scratch(limits), results)
 
     def _fits(self, plan: MemoryPlan, margin: int = 0) -> bool:
         in_cache = self._given_pages is None or plan.limits.context <= self._given_pages * PAGE
@@ -130,11 +141,11 @@ class _Planner:
         if self._given_pages is not None:
             return plan
         limits, least = plan.limits, plan.limits.pages - 1
-        ample = max(_AMPLE_CACHE, _CACHE_PER_WEIGHT * plan.weights) // self._page
+        ample = max(_AMPLE_CACHE, _CACHE_PER_WEIGHT * sum(plan.weights)) // sum(self._pages)
         pages = min(least * max(self._config.max_num_seqs, 16), ample)
         for ceiling in self.ceilings:
-            each = ceiling.on_device * self._page + ceiling.on_host * _PAGE_BOOKKEEPING
-            pages = min(pages, least + 3 * plan.spare(ceiling) // 4 // each)
+            if each := sum(self._pages[rank] for rank in ceiling.ranks) + ceiling.on_host * _PAGE_BOOKKEEPING:
+                pages = min(pages, least + 3 * plan.spare(ceiling) // 4 // each)
         return self._plan(limits.context, (limits.tokens, limits.head_rows), max(pages, least))
 
     def _remedy(self, plan: MemoryPlan) -> str:
@@ -148,14 +159,16 @@ class _Planner:
                 if setting is None:
                     return f"find {format_size(max(-plan.spare(each) for each in self.ceilings))} more memory"
                 settings.append(setting)
-        return f"set {' and '.join(settings)}"
+        # Of several ranks' wishes for one option, the highest.
+        settings.sort(key=lambda setting: float(re.findall(r"[\d.]+", setting)[-1]))
+        return f"set {' and '.join({setting.partition('=')[0]: setting for setting in settings}.values())}"
 
     def _refusal(self, context: int) -> MemoryPlanError:
         plan = self._plan(context, self._steps[-1])
         tightest = min(self.ceilings, key=plan.spare)
         if plan.spare(tightest) < 0:
             needed = f"{format_size(plan.needs(tightest) + tightest.taken)} ({_parts(plan, tightest)})"
-            free, limit = tightest.limit, tightest.name
+            free, limit = tightest.limit, tightest.name + tightest.whose
         else:
             needed = f"{format_size((plan.limits.pages - 1) * self._page)} of cache"
             free, limit = self._config.kv_cache_memory_bytes or 0, "kv_cache_memory_bytes"
@@ -168,7 +181,7 @@ class _Planner:
             for name in ("kv_cache_memory_bytes", "max_num_batched_tokens"):
                 if getattr(self._config, name) is not None:
                     changes: dict[str, Any] = {"max_model_len": context, name: None}
-                    other = _Planner(replace(self._config, **changes), self._backend)
+                    other = _Planner(replace(self._config, **changes), self._needs)
                     if other._longest(other._steps[-1], margin) == context:
                         fixes.append(f"leave out {name}")
         if len(fixes) == 1 and fixes[0].startswith("find"):

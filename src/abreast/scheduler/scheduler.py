@@ -61,6 +61,12 @@ class Scheduler:
         self.running.pop(sequence, None)
         self.waiting.pop(sequence, None)
 
+    def restart(self) -> None:
+        """For a cache whose contents are lost. Every sequence keeps its tokens, and is computed again."""
+        for sequence in reversed(list(self.running)):
+            self._preempt(sequence)
+        self.pool.forget_all()
+
     def plan(self) -> Step | None:
         """The next step, or None if there is nothing to do."""
         for span in reversed(self._planned):  # of a step that was cut short, whose pages may hold anything

@@ -23,10 +23,12 @@ def _record(whole: str, real: str = "") -> np.dtype[Any]:
 
 OP = _record(
     "kernel first_unit units x x_row y y_row out out_row weight bias width depth variant "
-    "cache page_bytes head_bytes head_dim group window",
+    "cache page_bytes head_bytes head_dim group window first count board",
     "scale",
 )
-"""One op. ``width`` counts the columns that it writes, and ``depth`` those that it sums over."""
+"""One op. ``width`` counts the columns that it writes, and ``depth`` those that it sums over.
+
+``first`` and ``count`` place a rank's share in the whole: its ids, its columns or its heads."""
 
 FRAME = _record(
     "rows tokens positions slots blocks block_count tables table_row "
@@ -43,6 +45,10 @@ ONCE, BY_ROW, BY_QUERY_BLOCK = range(3)
 POOL = _record("threads stages ops frame words yield_core stage last_stage")
 """``words`` holds one atomic word a line: the four below, then each thread's claims."""
 PHASE, DONE, RUNNING, ABORT, CLAIMS = (index * LINE for index in range(5))
+
+BOARD = _record("words turns ranks sides side_bytes spins futex system_call yield_core")
+"""One rank's view of the memory that ranks share. ``words`` holds the two below, then each rank's turns."""
+ARRIVED, SLEEPERS, TURNS = (index * LINE for index in range(3))
 
 FUNCTIONS = ("silu", "gelu_tanh", "gelu", "relu")
 """The ``variant`` of an activation."""

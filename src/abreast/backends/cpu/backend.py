@@ -6,29 +6,45 @@ import weakref
 import numpy as np
 
 from abreast.backends.base import Backend, Limits
-from abreast.backends.cpu import abi, pool
-from abreast.backends.cpu.lower import PICK_KERNEL, Layout, Lowering, head_bytes, kernel_name
+from abreast.backends.cpu import abi, board, pool
+from abreast.backends.cpu.gather import gather
+from abreast.backends.cpu.lower import PICK_KERNEL, Layout, Leg, Lowering, head_bytes, kernel_name
 from abreast.backends.cpu.memory import address, allocate
 from abreast.backends.cpu.native import load_kernels
 from abreast.backends.cpu.target import Target
 from abreast.backends.cpu.weights import PackedWeights
+from abreast.core.sizes import split
 from abreast.core.step import Array, Picked, Step
 from abreast.core.weights import WeightSource
-from abreast.program.ops import Linear, Program
+from abreast.distributed.shared import SharedMemory
+from abreast.distributed.transport import Transport
+from abreast.program.ops import Gather, Linear, Program
 
 MULTIPLIES_PER_CALL = 2e10
 """For each thread: about half a second. Python sees Ctrl-C only between calls, so a longer step is cut into several."""
 
 
 class CpuBackend(Backend):
-    def __init__(self, program: Program, source: WeightSource, sampleable: int, threads: int, target: Target) -> None:
-        super().__init__(program, source, sampleable)
+    def __init__(
+        self,
+        program: Program,
+        source: WeightSource,
+        sampleable: int,
+        threads: int,
+        target: Target,
+        transport: Transport | None = None,
+    ) -> None:
+        super().__init__(program, source, sampleable, transport)
+        compressed = any(op.compress for op in program.ops if isinstance(op, Gather))
+        self._shared = transport if isinstance(transport, SharedMemory) and not compressed else None
+        self._board: board.Board | None = None
         self._threads = threads
         self._target = target
         self._layout = Layout(program, threads)
         self._weights = PackedWeights(program.weights(), source, threads)
         self._multiplies = sum(op.x.width * op.out.width for op in program.body if isinstance(op, Linear))
-        names = {kernel_name(op, source) for op in program.ops}
+        names = {kernel_name(op, source) for op in program.ops if not isinstance(op, Gather)}
+        names.update(board.KERNELS if self._shared else ())
         self._kernels = load_kernels({*names, PICK_KERNEL, *pool.KERNELS}, target)
 
     @property
@@ -42,6 +58,14 @@ class CpuBackend(Backend):
             "Use backend='torch' with dtype='float32' or 'bfloat16'."
         )
 
+    @property
+    def arithmetic(self) -> str:
+        return f"{self._target.name} ({self._target.label})"
+
+    @property
+    def turns(self) -> int:
+        return self._board.turns if self._board else super().turns
+
     def device_memory(self) -> None:
         return None
 
@@ -53,7 +77,9 @@ class CpuBackend(Backend):
         return cache.layers * cache.heads * head_bytes(cache)
 
     def scratch_bytes(self, limits: Limits) -> int:
-        return self._layout.workspace_bytes(limits) + self._weights.loading_bytes
+        # The board's two sides; or the pieces of a gather, with the copies that compressing makes of them.
+        exchange = (2 if self._shared else 3) * board.side_bytes(self.program, limits) if self.transport else 0
+        return self._layout.workspace_bytes(limits) + self._weights.loading_bytes + exchange
 
     def load(self, limits: Limits) -> None:
         self.limits = limits
@@ -65,14 +91,18 @@ class CpuBackend(Backend):
         self._turns = [
             (np.array(turn.frequencies, np.float32), turn.gain, out) for turn, out in self._workspace.turns.items()
         ]
-        lowering = Lowering(
-            self._layout, self.source, self._kernels, self._weights, self._workspace, self._cache, self.sampleable
-        )
+        if self._shared:
+            self._board = board.Board(self._shared, board.side_bytes(self.program, limits))
+        memory = self._weights, self._workspace, self._cache
+        rank = self.transport.rank if self.transport else 0
+        self._tables = Lowering(
+            self._layout, self.source, self._kernels, *memory, self.sampleable, rank, self._board
+        ).tables()
         frame = np.zeros(1, abi.FRAME)
         self._frame = frame[0]
         scratch = self._workspace.scratch
         self._frame["scratch"], self._frame["scratch_row"] = address(scratch), 4 * scratch.shape[1]
-        self._pool = pool.Pool(self._threads, self._kernels, *lowering.tables(), frame)
+        self._pool = pool.Pool(self._threads, self._kernels, self._tables.stages, self._tables.ops, frame)
         self._stop_pool = weakref.finalize(self, self._pool.close)
 
     def run_body(self, step: Step) -> None:
@@ -87,15 +117,22 @@ class CpuBackend(Backend):
         frame["rows"], frame["blocks"], frame["block_count"] = rows, address(blocks), len(blocks)
         frame["tokens"], frame["positions"], frame["slots"] = map(address, (step.tokens, step.positions, step.slots))
         frame["tables"], frame["table_row"] = address(step.tables), 4 * step.tables.shape[1]
-        stages = len(self._layout.body)
-        calls = min(stages, 1 + int(rows * self._multiplies / (MULTIPLIES_PER_CALL * self._threads)))
-        for call in range(calls):
-            self._pool.run(stages * call // calls, stages * (call + 1) // calls)
+        legs = self._tables.body
+        if len(legs) == 1:
+            calls = min(legs[0].last, 1 + int(rows * self._multiplies / (MULTIPLIES_PER_CALL * self._threads)))
+            legs = [Leg(part.start, part.stop) for part in split(legs[0].last, calls)]
+        self._walk(legs, step, rows)
 
     def run_head(self, step: Step, picks: slice) -> None:
         self._frame["rows"], self._frame["picks"] = picks.stop - picks.start, address(step.picks[picks])
-        first = len(self._layout.body)
-        self._pool.run(first, first + len(self._layout.head))
+        self._walk(self._tables.head, step, picks.stop - picks.start)
+
+    def _walk(self, legs: list[Leg], step: Step, rows: int) -> None:
+        for first, last, op in legs:
+            self._pool.run(first, last)
+            if op and self.transport:
+                x, out = (self._workspace.values[value][:rows, : value.width] for value in (op.x, op.out))
+                gather(op, x, out, step.positions if op.by == "positions" else step.tokens, self.transport)
 
     def logits(self) -> Array:
         value = self.program.logits
@@ -106,7 +143,7 @@ class CpuBackend(Backend):
         frame["edits"], frame["masks"] = address(step.edits), address(step.masks)
         frame["mask_row"] = 4 * step.masks.shape[1]
         frame["words"], frame["starts"] = address(picked.words), address(picked.starts[picks])
-        stage = len(self._layout.body) + len(self._layout.head)
+        stage = self._tables.head[-1].last
         self._pool.run(stage, stage + 1)
 
     def close(self) -> None:

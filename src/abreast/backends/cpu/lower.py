@@ -2,12 +2,15 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 
 from abreast.backends.base import Limits
 from abreast.backends.cpu import abi
-from abreast.backends.cpu.memory import address, allocate, allocated_size
+from abreast.backends.cpu.board import KERNELS as BOARD_KERNELS
+from abreast.backends.cpu.board import Board
+from abreast.backends.cpu.memory import address, allocate, allocated_size, row_floats
 from abreast.backends.cpu.weights import PackedWeights
 from abreast.core.sizes import ceil_div, round_up
 from abreast.core.step import PAGE, Array
@@ -17,6 +20,8 @@ from abreast.program.buffers import assign_buffers
 from abreast.program.rope import Rotation
 from abreast.program.stages import Stage, stages
 
+Row = dict[str, float]
+"""Fields of an op's record."""
 PICK_KERNEL = "sample.pick"
 _ROW_KERNELS = {
     ops.Norm: "rows.norm",
@@ -37,11 +42,6 @@ def kernel_name(op: ops.Op, source: WeightSource) -> str:
     if isinstance(op, ops.Embed):
         return f"linear.embed.{source.dtype(op.table)}"
     return _ROW_KERNELS[type(op)]
-
-
-def row_floats(width: int) -> int:
-    """Kernels may run a vector past a row's end. The odd cache line also spreads rows over the cache's sets."""
-    return round_up(width, abi.UNIT) + abi.LANES
 
 
 def head_bytes(cache: ops.CacheShape) -> int:
@@ -100,6 +100,22 @@ class Layout:
         return Workspace(values, {rotation: next(arrays) for rotation in self._rotations}, next(arrays))
 
 
+class Leg(NamedTuple):
+    """Stages for one native call, and the gather that Python makes after them."""
+
+    first: int
+    last: int
+    gather: ops.Gather | None = None
+
+
+class Tables(NamedTuple):
+    stages: Array
+    ops: Array
+    body: list[Leg]
+    head: list[Leg]
+    """The stage after its last one picks."""
+
+
 @dataclass(frozen=True)
 class Lowering:
     layout: Layout
@@ -110,24 +126,52 @@ class Lowering:
     cache: Array
     """Layers by pages by bytes."""
     sampleable: int
+    rank: int
+    board: Board | None
+    """Without one, gathers are left to Python."""
 
-    def tables(self) -> tuple[Array, Array]:
-        """The stages of the body, of the head, and one that picks; and their ops."""
-        stage_rows = []
-        op_rows: list[dict[str, float]] = []
-        for stage in self.layout.body + self.layout.head:
-            rows = [self._op(op) for op in stage]
-            stage_rows.append((len(op_rows), len(op_rows) + len(rows), *self._share(stage, rows)))
-            op_rows += rows
+    def tables(self) -> Tables:
+        stage_rows: list[tuple[int, ...]] = []
+        op_rows: list[Row] = []
+
+        def append(rows: list[Row], share: tuple[int, int, int]) -> None:
+            stage_rows.append((len(op_rows), len(op_rows) + len(rows), *share))
+            op_rows.extend(rows)
+
+        def lower(part: list[Stage]) -> list[Leg]:
+            legs, first = [], len(stage_rows)
+            for stage in part:
+                if not isinstance(stage[0], ops.Gather):
+                    rows = [self._op(op) for op in stage]
+                    append(rows, self._share(stage, rows))
+                elif self.board:
+                    put, meet, take = self._gather(stage[0], self.board)
+                    append([put], _by_row([put]))
+                    append([meet], (abi.ONCE, 1, 1))
+                    if take["width"]:
+                        append([take], _by_row([take]))
+                else:
+                    legs.append(Leg(first, len(stage_rows), stage[0]))
+                    first = len(stage_rows)
+            return [*legs, Leg(first, len(stage_rows))]
+
+        body, head = lower(self.layout.body), lower(self.layout.head)
         logits = self.layout.program.logits
-        stage_rows.append((len(op_rows), len(op_rows) + 1, abi.BY_ROW, 1, 1))
         sizes = {"width": logits.width, "depth": self.sampleable}
-        op_rows.append({"kernel": self.kernels[PICK_KERNEL], **self._value("x", logits), **sizes})
+        append([{"kernel": self.kernels[PICK_KERNEL], **self._value("x", logits), **sizes}], (abi.BY_ROW, 1, 1))
         names = abi.OP.names or ()
         table = np.array([tuple(row.get(name, 0) for name in names) for row in op_rows], abi.OP)
-        return np.array(stage_rows, abi.STAGE), table
+        return Tables(np.array(stage_rows, abi.STAGE), table, body, head)
 
-    def _share(self, stage: Stage, rows: list[dict[str, float]]) -> tuple[int, int, int]:
+    def _gather(self, op: ops.Gather, shared: Board) -> list[Row]:
+        own = op.parts[self.rank]
+        row: Row = {"board": shared.address, "y_row": 4 * row_floats(op.width), "first": own.start, "count": len(own)}
+        row |= self._value("x", op.x) | self._value("out", op.out)
+        row["variant"] = (None, "tokens", "positions").index(op.by)
+        widths = op.x.width, 0, op.out.width
+        return [row | {"kernel": self.kernels[name], "width": n} for name, n in zip(BOARD_KERNELS, widths, strict=True)]
+
+    def _share(self, stage: Stage, rows: list[Row]) -> tuple[int, int, int]:
         """How threads divide a stage: its axis, units and grain."""
         if isinstance(stage[0], ops.Attend):
             return abi.BY_QUERY_BLOCK, self.layout.program.cache.heads, 1
@@ -137,13 +181,13 @@ class Lowering:
                 row["first_unit"], row["units"] = units, ceil_div(int(row["width"]), abi.UNIT)
                 units += int(row["units"])
             return abi.ONCE, units, 1
-        return abi.BY_ROW, 1, ceil_div(_TASK_COLUMNS, int(sum(row["width"] for row in rows)))
+        return _by_row(rows)
 
     def _value(self, role: str, value: ops.Value | None) -> dict[str, int]:
         return {} if value is None else _matrix(role, self.workspace.values[value])
 
-    def _op(self, op: ops.Op) -> dict[str, float]:
-        row: dict[str, float] = {"kernel": self.kernels[kernel_name(op, self.source)]}
+    def _op(self, op: ops.Op) -> Row:
+        row: Row = {"kernel": self.kernels[kernel_name(op, self.source)]}
         for role, value in (*zip("xy", op.inputs, strict=False), ("out", op.output)):
             row |= self._value(role, value)
         row["width"] = (op.output or op.inputs[0]).width
@@ -152,6 +196,7 @@ class Lowering:
             case ops.Embed():
                 row |= {"weight": place(op.table), "variant": op.by == "positions"}
                 row["depth"] = ceil_div(len(op.table.rows), abi.UNIT)
+                row |= {"first": op.table.rows.start, "count": len(op.table.rows)}
             case ops.Linear():
                 row |= {"weight": place(op.weight), "bias": place(op.bias), "depth": op.x.width}
             case ops.Norm():
@@ -165,12 +210,17 @@ class Lowering:
                 row |= self._cache(op.layer)
             case ops.Attend():
                 row |= self._cache(op.layer) | {"group": op.group, "scale": op.scale, "window": op.window or 2**31}
+                row["first"] = op.skip
         return row
 
     def _cache(self, layer: int) -> dict[str, int]:
         shape, pages = self.layout.program.cache, self.cache[layer]
         sizes = {"page_bytes": pages.shape[1], "head_bytes": head_bytes(shape), "head_dim": shape.head_dim}
         return {"cache": address(pages), **sizes}
+
+
+def _by_row(rows: list[Row]) -> tuple[int, int, int]:
+    return abi.BY_ROW, 1, ceil_div(_TASK_COLUMNS, int(sum(row["width"] for row in rows)))
 
 
 def _matrix(role: str, array: Array) -> dict[str, int]:

@@ -5,6 +5,7 @@ import mmap
 
 import numpy as np
 
+from abreast.backends.cpu import abi
 from abreast.core.errors import MemoryPlanError
 from abreast.core.sizes import MIB, format_size, round_up
 from abreast.core.step import Array
@@ -29,6 +30,11 @@ def allocate(size: int) -> Array:
         with contextlib.suppress(OSError):
             region.madvise(mmap.MADV_HUGEPAGE)
     return np.frombuffer(region, np.uint8)[:size]
+
+
+def row_floats(width: int) -> int:
+    """Kernels may run a vector past a row's end. The odd cache line also spreads rows over the cache's sets."""
+    return round_up(width, abi.UNIT) + abi.LANES
 
 
 def address(array: Array) -> int:

@@ -21,7 +21,7 @@ def native_function(kernel: int, arguments: int) -> Callable[..., None]:
     return ctypes.CFUNCTYPE(None, *[ctypes.c_int64] * arguments)(kernel)
 
 
-def _yield_function() -> int:
+def yield_function() -> int:
     function = ctypes.CDLL("kernel32").SwitchToThread if sys.platform == "win32" else ctypes.CDLL(None).sched_yield
     return ctypes.cast(function, ctypes.c_void_p).value or 0
 
@@ -33,7 +33,7 @@ class Pool:
         self._words = allocate(abi.CLAIMS + threads * abi.LINE).view(np.int64)
         self._tables = stages, ops, frame
         self._record = np.zeros(1, abi.POOL)
-        self._record[0] = (threads, *map(address, self._tables), address(self._words), _yield_function(), 0, 0)
+        self._record[0] = (threads, *map(address, self._tables), address(self._words), yield_function(), 0, 0)
         self._address = address(self._record)
         self._run = native_function(kernels["walk.run"], 3)
         self._serve = native_function(kernels["walk.serve"], 2)

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 import torch
 from torch import Tensor
+from torch.nn import functional
 
 from abreast.core.sizes import ceil_div
 from abreast.core.step import PAGE, Step
@@ -51,6 +52,9 @@ def pieces(step: Step, heads: int, device: torch.device) -> list[Piece]:
 def attend(op: Attend, x: Tensor, cache: Tensor, parts: list[Piece]) -> Tensor:
     """``cache`` is one layer's: keys and values, by pages, slots, heads and head_dim."""
     heads, dim = cache.shape[-2:]
+    own = slice(op.skip * dim, op.skip * dim + x.shape[1])
+    if x.shape[1] < heads * op.group * dim:  # zeros stand for the query heads of other ranks
+        x = functional.pad(x, (own.start, heads * op.group * dim - own.stop))
     out = torch.empty_like(x)
     for piece in parts:
         keys, values = cache[:, piece.tables].flatten(2, 3).float()
@@ -61,4 +65,4 @@ def attend(op: Attend, x: Tensor, cache: Tensor, parts: list[Piece]) -> Tensor:
         queries = x[piece.rows].float().view(*piece.rows.shape, heads, op.group, dim) * op.scale
         scores = torch.einsum("sqhgd,skhd->shgqk", queries, keys).masked_fill_(hidden[:, None, None], -torch.inf)
         out[piece.rows] = torch.einsum("shgqk,skhd->sqhgd", scores.softmax(-1), values).flatten(2).to(x.dtype)
-    return out
+    return out[:, own]

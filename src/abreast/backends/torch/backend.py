@@ -15,8 +15,9 @@ from abreast.core.notices import progress
 from abreast.core.sizes import MIB, round_up
 from abreast.core.step import PAGE, Array, Picked, Step
 from abreast.core.weights import Weight, WeightSource
+from abreast.distributed.transport import Transport
 from abreast.program.buffers import Buffers, assign_buffers
-from abreast.program.ops import Attend, Program
+from abreast.program.ops import Attend, Gather, Program
 from abreast.program.stages import Stage, stages
 
 _LIBRARY_BYTES = {"cpu": 160 * MIB, "cuda": 512 * MIB}
@@ -27,9 +28,16 @@ _TEMPORARIES = 4
 
 class TorchBackend(Backend):
     def __init__(
-        self, program: Program, source: WeightSource, sampleable: int, device: str, dtype: str, threads: int | None
+        self,
+        program: Program,
+        source: WeightSource,
+        sampleable: int,
+        device: str,
+        dtype: str,
+        threads: int | None,
+        transport: Transport | None = None,
     ) -> None:
-        super().__init__(program, source, sampleable)
+        super().__init__(program, source, sampleable, transport)
         self._device = open_device(device)
         self._dtype = choose_dtype(dtype, source.dtype(next(program.weights())), self._device)
         self._body, self._head = stages(program.body), stages(program.head)
@@ -50,6 +58,10 @@ class TorchBackend(Backend):
         if self._dtype == torch.float16:
             return "It runs in float16, which ends at 65504. Use dtype='bfloat16' or 'float32'."
         return f"That happened even in {self._dtype}, so the weights are probably damaged. Download them again."
+
+    @property
+    def arithmetic(self) -> str:
+        return f"{self._device.type} ({str(self._dtype).removeprefix('torch.')})"
 
     def device_memory(self) -> Memory | None:
         if self._device.type != "cuda":
@@ -73,8 +85,15 @@ class TorchBackend(Backend):
             + 4 * _TEMPORARIES * (2 * keys * cache.heads * cache.head_dim)
             + 4 * _TEMPORARIES * max(attention.MOST_SCORES, self._query_heads * keys)
             + limits.head_rows * self.program.logits.width * sample.BYTES_PER_LOGIT
+            + self._exchange_bytes(limits)
             + _LIBRARY_BYTES.get(self._device.type, _LIBRARY_BYTES["cuda"])
         )
+
+    def _exchange_bytes(self, limits: Limits) -> int:
+        """The pieces of the largest gather, their padding, and the value joined from them."""
+        parts = (self.program.body, limits.tokens), (self.program.head, limits.head_rows)
+        gathers = [(op, rows) for part, rows in parts for op in part if isinstance(op, Gather)]
+        return 3 * max((rows * sum(op.row_bytes(own, 4) for own in op.parts) for op, rows in gathers), default=0)
 
     @torch.inference_mode()
     def load(self, limits: Limits) -> None:
@@ -117,7 +136,7 @@ class TorchBackend(Backend):
             self._cache[:, :, copy] = self._cache[:, :, source]
         pieces = attention.pieces(step, self._query_heads, self._device)
         self._frame = Frame(
-            self._indices(step.tokens), self._indices(step.positions), self._indices(step.slots), pieces
+            self._indices(step.tokens), self._indices(step.positions), self._indices(step.slots), pieces, self.transport
         )
         self._walk(self._body, self._body_buffers)
 

@@ -9,7 +9,9 @@ from torch import Tensor
 from torch.nn import functional
 
 from abreast.backends.torch.attention import Piece, attend
+from abreast.backends.torch.gather import gather
 from abreast.core.weights import Weight
+from abreast.distributed.transport import Transport
 from abreast.program import ops
 from abreast.program.rope import Rotation
 
@@ -29,16 +31,23 @@ class Frame:
     positions: Tensor
     slots: Tensor
     pieces: list[Piece]
+    transport: Transport | None
     selected: Tensor | None = None
     values: dict[ops.Value, Tensor] = field(default_factory=dict)
     turns: dict[Rotation, tuple[Tensor, Tensor]] = field(default_factory=dict)
+
+    def ids(self, by: str | None) -> Tensor:
+        return self.positions if by == "positions" else self.tokens
 
 
 def evaluate(op: ops.Op, frame: Frame, weights: Mapping[Weight, Tensor], cache: Tensor) -> Tensor | None:
     values = frame.values
     match op:
         case ops.Embed():
-            return weights[op.table][frame.tokens if op.by == "tokens" else frame.positions]
+            ids, own = frame.ids(op.by), op.table.rows
+            return weights[op.table][ids if len(own) == op.table.shape[0] else (ids - own.start).clamp(0, len(own) - 1)]
+        case ops.Gather() if frame.transport:
+            return gather(op, values[op.x], frame.ids(op.by), frame.transport)
         case ops.Norm():
             return _norm(op, values[op.x], weights[op.gain], weights[op.bias] if op.bias else None)
         case ops.Add():

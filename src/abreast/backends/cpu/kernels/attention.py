@@ -79,10 +79,12 @@ def _weigh(scores: Pointer, start: int, stop: int, span: int, state: Pointer, su
 def attend(op_at: int, frame_at: int, lo: int, hi: int, thread: int) -> None:
     """A unit is one KV head for one block of a sequence's tokens. Its rows are those tokens times the head's group."""
     op, frame = as_op(op_at), as_frame(frame_at)
-    dim, group = op.head_dim, op.group
+    dim = op.head_dim
     stride = 4 * ((dim + UNIT - 1) // UNIT * UNIT + LANES)
     for unit in range(lo, hi):
         head = unit // frame.block_count
+        query = max(0, head * op.group - op.first)
+        group = min(op.width // dim, (head + 1) * op.group - op.first) - query  # the part of it that is on this rank
         block = as_queries(frame.blocks + unit % frame.block_count * QUERIES_BYTES)
         rows, position = block.count * group, ints(frame.positions)[block.row]
         table = frame.tables + block.sequence * frame.table_row
@@ -93,7 +95,7 @@ def attend(op_at: int, frame_at: int, lo: int, hi: int, thread: int) -> None:
         states = sums + rows * stride
 
         for row in range(rows):
-            q = floats(op.x + (block.row + row // group) * op.x_row + 4 * dim * (head * group + row % group))
+            q = floats(op.x + (block.row + row // group) * op.x_row + 4 * dim * (query + row % group))
             for j in range(0, stride // 4 - LANES, LANES):
                 store(floats(queries + row * stride), j, load(q, min(j, dim)) * op.scale)
                 store(floats(sums + row * stride), j, 0.0)
@@ -129,7 +131,7 @@ def attend(op_at: int, frame_at: int, lo: int, hi: int, thread: int) -> None:
                 row += count
 
         for row in range(rows):
-            out = floats(op.out + (block.row + row // group) * op.out_row + 4 * dim * (head * group + row % group))
+            out = floats(op.out + (block.row + row // group) * op.out_row + 4 * dim * (query + row % group))
             result, weight = floats(sums + row * stride), floats(states)[2 * row + 1]
             for j in range(dim):  # not by vectors, whose tail would lie in another thread's head
                 out[j] = result[j] / weight

@@ -60,9 +60,12 @@ def embed(dtype: str) -> Kernel:
         op, frame = as_op(op_at), as_frame(frame_at)
         ids = ints(frame.positions if op.variant else frame.tokens)
         for row in range(lo, hi):
-            place = ids[row] // LANES % 2 * op.depth + ids[row] // UNIT
+            index = ids[row] - op.first
+            if not 0 <= index < op.count:
+                continue
+            place = index // LANES % 2 * op.depth + index // UNIT
             panel = op.weight + place * ((op.width + 1) // 2 * 2 * input_bytes)
-            lane, out = ids[row] % LANES, floats(op.out + row * op.out_row)
+            lane, out = index % LANES, floats(op.out + row * op.out_row)
             for j in range(op.width):
                 if bf16:
                     out[j] = from_bits(shorts(panel)[2 * (j // 2 * LANES + lane) + j % 2] << 16)

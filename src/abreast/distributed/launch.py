@@ -1,0 +1,116 @@
+"""``python -m abreast.distributed.launch``, also ``abreast launch``: runs a script once for each rank."""
+
+import argparse
+import os
+import socket
+import sys
+from pathlib import Path
+from typing import Any
+
+from abreast.core.cards import count_cards
+from abreast.core.command import Parser, run_command, typed
+from abreast.core.errors import ConfigError
+from abreast.core.kinds import ADDRESS, parse_address, whole
+from abreast.core.notices import notice
+
+SUMMARY = "Run a script once for each rank, with abreast.distributed.init() ready in it."
+_PORT = 29500
+
+
+def add_arguments(parser: Any) -> None:
+    count = {"type": typed(whole(1, 4096)), "metavar": "N"}
+    parser.add_argument(
+        "--nproc-per-node", help="processes on this host (default: one a visible card, else 1)", **count
+    )
+    parser.add_argument("--devices", "--gpus", "--selected-gpus", metavar="0,1", help="the cards to use, one a process")
+    parser.add_argument(
+        "--log-dir", type=Path, default=Path("log"), metavar="DIR", help="for workerlog.N (default: log)"
+    )
+    parser.add_argument("--nnodes", help="how many hosts run this command", **count)
+    parser.add_argument(
+        "--node-rank", "--rank", type=typed(whole(0)), metavar="N", help="which of them this is, from 0"
+    )
+    parser.add_argument(
+        "--master", "--dist-init-addr", type=typed(ADDRESS), metavar="HOST:PORT", help="node 0, and a free port on it"
+    )
+    parser.add_argument("--master-addr", metavar="HOST", help="the host of --master, as torchrun spells it")
+    parser.add_argument("--master-port", type=typed(whole(1, 65535)), metavar="PORT", help="and its port")
+    parser.add_argument("--ips", metavar="A,B", help="the addresses of all hosts, in place of the flags above")
+    for inert in ("--job-id", "--log-level"):
+        parser.add_argument(inert, help=argparse.SUPPRESS)
+    parser.add_argument("--module", "-m", action="store_true", help="run SCRIPT as `python -m` does")
+    parser.add_argument("script", metavar="SCRIPT")
+    parser.add_argument("arguments", nargs=argparse.REMAINDER, metavar="...", help="for the script")
+    parser.set_defaults(run=run)
+
+
+def run(args: argparse.Namespace) -> int:
+    from abreast.distributed.supervise import supervise
+
+    if sys.platform == "win32":
+        raise ConfigError("Several ranks need Linux or macOS. Use WSL.")
+    if not args.module and not os.path.exists(args.script):
+        raise ConfigError(f"There is no script {Path(args.script).absolute()}. Check the path, or use -m for a module.")
+    if args.job_id or args.log_level:
+        notice("--job-id and --log-level have no effect: ranks meet at --master, and all their output is logged.")
+    count, on_cards = _processes(args)
+    nodes, node, master = _hosts(args)
+    shared = {"WORLD_SIZE": nodes * count, "LOCAL_WORLD_SIZE": count, "PADDLE_TRAINERS_NUM": nodes * count}
+    common = shared | {"MASTER_ADDR": master[0], "MASTER_PORT": master[1], "PYTHONUNBUFFERED": 1}
+    variables = {
+        rank: common | {"RANK": rank, "PADDLE_TRAINER_ID": rank, "LOCAL_RANK": local_rank}
+        for local_rank, rank in enumerate(range(node * count, (node + 1) * count))
+    }
+    python = [] if args.script.endswith(".sh") else [sys.executable, *["-m"] * args.module]
+    command = [*(python or ["bash"]), args.script, *args.arguments]
+    return supervise(command, variables, args.log_dir, share_memory=nodes == 1 and not on_cards)
+
+
+def _processes(args: argparse.Namespace) -> tuple[int, bool]:
+    """How many run on this host, and whether each has a card."""
+    named = [card.strip() for card in args.devices.split(",") if card.strip()] if args.devices else []
+    if named:
+        visible = os.environ.get("CUDA_VISIBLE_DEVICES")
+        if visible is not None and not set(named) <= set(visible.split(",")):
+            raise ConfigError(f"--devices {args.devices} is not within CUDA_VISIBLE_DEVICES={visible}. Change either.")
+        os.environ["CUDA_VISIBLE_DEVICES"] = ",".join(named)
+    cards = count_cards()
+    count = args.nproc_per_node or len(named) or cards or 1
+    if 0 < cards < count:
+        raise ConfigError(
+            f"{count} processes need {count} cards, and torch sees {cards}. Lower --nproc-per-node, or set "
+            "CUDA_VISIBLE_DEVICES= to run on the CPU."
+        )
+    if named and not cards:
+        notice(f"torch sees no card among --devices {args.devices}, so the processes run on the CPU.")
+    return count, cards > 0
+
+
+def _hosts(args: argparse.Namespace) -> tuple[int, int, tuple[str, int]]:
+    """How many there are, which this is, and where they meet."""
+    from abreast.distributed import network
+
+    ips = [ip.strip() for ip in args.ips.split(",")] if args.ips else []
+    nodes, node = args.nnodes or len(ips) or 1, args.node_rank
+    host, port = parse_address(args.master) if args.master else (args.master_addr or [*ips, None][0], args.master_port)
+    if nodes == 1:
+        with socket.create_server((network.LOOPBACK, 0)) as free:
+            host, port, node = network.LOOPBACK, port or free.getsockname()[1], node or 0
+    if node is None and len(own := [index for index, ip in enumerate(ips) if network.interface_of(ip)]) == 1:
+        node = own[0]
+    if host is None or node is None or node >= nodes:
+        raise ConfigError(
+            f"With --nnodes {nodes}, give every host the same --master HOST:PORT, which is node 0 and a free port on "
+            f"it, and its own --node-rank from 0 to {nodes - 1}."
+        )
+    return nodes, node, (host, port or _PORT)
+
+
+def main() -> int:
+    parser = Parser(prog="python -m abreast.distributed.launch", description=SUMMARY)
+    add_arguments(parser)
+    return run_command(parser, sys.argv[1:])
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,62 @@
+"""The transport between cards: torch.distributed's NCCL."""
+
+import contextlib
+import os
+import shutil
+from collections.abc import Sequence
+from datetime import timedelta
+from typing import Any
+
+from abreast.core.errors import BackendError
+from abreast.core.notices import notice
+from abreast.core.sizes import MIB, format_size
+from abreast.distributed.network import chosen_interface, interface_of
+from abreast.distributed.store import torch_distributed
+from abreast.distributed.transport import Transport
+
+INTERFACE = "NCCL_SOCKET_IFNAME"
+_SHM_BYTES = 64 * MIB
+"""For each rank of a host."""
+
+
+def prepare_environment(host: str, neighbours: int) -> None:
+    """Keeps NCCL on the interface that is known to work, and off a /dev/shm that is too small for it."""
+    if not chosen_interface(INTERFACE) and (interface := interface_of(host)):
+        os.environ[INTERFACE] = f"={interface}"
+    with contextlib.suppress(OSError):
+        free, needed = shutil.disk_usage("/dev/shm").free, neighbours * _SHM_BYTES
+        if neighbours > 1 and free < needed and "NCCL_SHM_DISABLE" not in os.environ:
+            os.environ["NCCL_SHM_DISABLE"] = "1"
+            notice(
+                f"/dev/shm has {format_size(free)} free and NCCL may need {format_size(needed)}, so it does without, "
+                "which can be slower. Give Docker --shm-size=1g, or a Kubernetes pod an emptyDir with medium: Memory."
+            )
+
+
+def nccl_group(store: Any, name: str, rank: int, size: int, timeout: float) -> Any:
+    dist = torch_distributed()
+    if not dist.is_nccl_available():
+        raise BackendError("This build of torch has no NCCL, which joins the cards. Install one for CUDA or ROCm.")
+    options = dist.ProcessGroupNCCL.Options()
+    options._timeout = timedelta(seconds=timeout)
+    return dist.ProcessGroupNCCL(dist.PrefixStore(f"nccl/{name}", store), rank, size, options)
+
+
+class Cards(Transport):
+    """Carries tensors that stay on their device. Its all-gather takes one size, so pieces are padded and trimmed."""
+
+    name = "NCCL"
+
+    def __init__(self, group: Any) -> None:
+        super().__init__(group.rank(), group.size())
+        self._group = group
+
+    def _gather(self, piece: Any, sizes: Sequence[int], root: int | None) -> list[Any]:
+        longest = -(-max(1, *sizes) // 16) * 16  # so that each piece can be viewed as any type
+        padded = piece
+        if len(piece) < longest:
+            padded = piece.new_empty(longest)
+            padded[: len(piece)] = piece
+        pieces = piece.new_empty(self.size * longest)
+        self._group._allgather_base(pieces, padded).wait()
+        return [pieces[rank * longest :][:size] for rank, size in enumerate(sizes)]

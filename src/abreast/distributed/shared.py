@@ -1,0 +1,105 @@
+"""The transport between the processes of one host. Each rank has an outbox in their segment, which others copy from."""
+
+import mmap
+import os
+import sys
+import threading
+import time
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+
+from abreast.core.sizes import MIB, round_up
+from abreast.core.step import Array
+from abreast.distributed.segment import ENDED, PRESENT
+from abreast.distributed.transport import HostTransport
+
+if sys.platform != "win32":
+    import fcntl
+
+_OUTBOX = MIB
+_EAGER_SECONDS = 0.002
+"""A wait yields its core for this long, and then naps."""
+_LONGEST_NAP = 0.01
+_fence = threading.Lock()
+
+
+def _order_memory() -> None:
+    """A release and then an acquire keep the CPU from moving a copy past the counter that announces it."""
+    for _ in range(2):
+        with _fence:
+            pass
+
+
+class SharedMemory(HostTransport):
+    name = "shared memory"
+
+    def __init__(self, segment: int, rank: int, size: int, timeout: float, crowded: bool = False) -> None:
+        super().__init__(rank, size, timeout)
+        self.crowded = crowded
+        """There are more ranks than cores, so a waiting one should give up its core at once."""
+        self._segment, self._own = segment, rank
+        counters = round_up(8 * size * (1 + 2 * size), mmap.ALLOCATIONGRANULARITY)
+        self._end = counters + size * _OUTBOX
+        memory = self._map(0, self._end)
+        words = memory[:counters].view(np.int64)[: size * (1 + 2 * size)].reshape(-1, size)
+        self._states, self._sent, self._taken = words[0], words[1 : 1 + size], words[1 + size :]
+        """Row i of the last two is written by rank i alone: the chunks that it sent to, and took from, each rank."""
+        self._outboxes = memory[counters:].reshape(size, _OUTBOX)
+        fcntl.lockf(segment, fcntl.LOCK_EX, 1, rank)  # the system lifts it when this process ends, however it ends
+        self._states[rank] = PRESENT
+
+    def board(self, size: int) -> Array:
+        """More of the segment, zeroed, for kernels to exchange through. Every rank must ask for the same size."""
+        return self._map(self._end, size)
+
+    def _map(self, offset: int, size: int) -> Array:
+        if os.fstat(self._segment).st_size < offset + size:
+            os.ftruncate(self._segment, offset + size)
+        return np.frombuffer(mmap.mmap(self._segment, size, offset=offset), np.uint8)
+
+    def _swap(self, piece: Array, readers: Sequence[int], arrivals: Mapping[int, Array]) -> None:
+        own, left, unfilled = self._own, piece[: len(piece) * bool(readers)], dict(arrivals)
+        moved = time.monotonic()
+        gone: list[int] = []
+        while len(left) or unfilled:
+            before = len(left), sum(map(len, unfilled.values()))
+            unread = np.flatnonzero(self._sent[own] != self._taken[:, own]).tolist() if len(left) else []
+            if len(left) and not unread:
+                _order_memory()
+                self._outboxes[own, : min(len(left), _OUTBOX)], left = left[:_OUTBOX], left[_OUTBOX:]
+                _order_memory()
+                self._sent[own, readers] += 1
+            for rank in [rank for rank in unfilled if self._sent[rank, own] > self._taken[own, rank]]:
+                room = unfilled.pop(rank)
+                _order_memory()
+                room[:_OUTBOX] = self._outboxes[rank, : len(room)]
+                _order_memory()
+                self._taken[own, rank] += 1
+                if len(room) > _OUTBOX:
+                    unfilled[rank] = room[_OUTBOX:]
+            if before != (len(left), sum(map(len, unfilled.values()))):
+                moved, gone = time.monotonic(), []
+            elif gone:  # only after one more look, since a rank may send its last piece and end at once
+                raise self._gone(gone[0])
+            else:
+                gone = self._idle(time.monotonic() - moved, sorted({*unread, *unfilled}))
+
+    def _idle(self, waited: float, awaited: list[int]) -> list[int]:
+        """Returns the awaited ranks that have ended."""
+        if waited < _EAGER_SECONDS:
+            os.sched_yield()
+            return []
+        if waited > self.timeout:
+            raise self._late(awaited)
+        time.sleep(min(waited / 8, _LONGEST_NAP))
+        return [rank for rank in awaited if self._has_ended(rank)]
+
+    def _has_ended(self, rank: int) -> bool:
+        if self._states[rank] != PRESENT:
+            return bool(self._states[rank] == ENDED)
+        try:
+            fcntl.lockf(self._segment, fcntl.LOCK_SH | fcntl.LOCK_NB, 1, rank)
+        except OSError:
+            return False
+        return True

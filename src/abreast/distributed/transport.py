@@ -1,0 +1,77 @@
+"""How bytes pass between ranks. One operation serves the engine and every collective."""
+
+import copy
+from abc import ABC, abstractmethod
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from abreast.core.errors import CollectiveError
+from abreast.core.step import Array
+
+
+class PeerLost(CollectiveError):
+    """Another rank has gone, or is late. The fault lies with it, and the transport cannot be used again."""
+
+
+class Transport(ABC):
+    name: str
+
+    def __init__(self, rank: int, size: int) -> None:
+        self.rank, self.size = rank, size
+        self.turns = 0
+        """Counts up on entering and on leaving a gather, so it is odd while this rank waits for others."""
+
+    def gather(self, piece: Any, sizes: Sequence[int], root: int | None = None) -> list[Any]:
+        """Every rank's piece, flat bytes of the given sizes. With a ``root``, the other ranks get an empty list."""
+        self.turns += 1
+        pieces = self._gather(piece, sizes, root)
+        self.turns += 1
+        return pieces if root in (None, self.rank) else []
+
+    @abstractmethod
+    def _gather(self, piece: Any, sizes: Sequence[int], root: int | None) -> list[Any]: ...
+
+
+class HostTransport(Transport):
+    """Carries NumPy arrays from each rank straight to each other. So sizes may differ, and subgroups cost nothing."""
+
+    def __init__(self, rank: int, size: int, timeout: float) -> None:
+        super().__init__(rank, size)
+        self.timeout = timeout
+        self.members: Sequence[int] = range(size)
+        """Each rank's number in the world."""
+
+    def among(self, ranks: Sequence[int]) -> "HostTransport":
+        part = copy.copy(self)
+        part.rank, part.size, part.members = ranks.index(self.rank), len(ranks), [self.members[rank] for rank in ranks]
+        return part
+
+    def _gather(self, piece: Array, sizes: Sequence[int], root: int | None) -> list[Any]:
+        others = [rank for rank in range(self.size) if rank != self.rank]
+        wanted = root in (None, self.rank)
+        pieces = [piece if rank == self.rank else np.empty(wanted * size, np.uint8) for rank, size in enumerate(sizes)]
+        readers = [self.members[rank] for rank in others if len(piece) and root in (None, rank)]
+        self._swap(piece, readers, {self.members[rank]: pieces[rank] for rank in others if len(pieces[rank])})
+        return pieces
+
+    @abstractmethod
+    def _swap(self, piece: Array, readers: Sequence[int], arrivals: Mapping[int, Array]) -> None:
+        """Sends the piece to the readers, and fills the arrivals. Ranks are those of the world."""
+
+    def _gone(self, rank: int) -> PeerLost:
+        return PeerLost(f"rank {rank} has ended, or its connection broke. Its own output says why.")
+
+    def _late(self, ranks: Sequence[int]) -> PeerLost:
+        return PeerLost(
+            f"{name_ranks(ranks)} did not come within {self.timeout:g} s. Every rank of a group must make the same "
+            "calls. If the wait is expected, raise the timeout."
+        )
+
+
+def name_ranks(ranks: Sequence[int], noun: str = "rank") -> str:
+    if len(ranks) > 3 and list(ranks) == list(range(ranks[0], ranks[-1] + 1)):
+        return f"{noun}s {ranks[0]} to {ranks[-1]}"
+    *some, last = map(str, ranks)
+    return f"{noun}s {', '.join(some)} and {last}" if some else f"{noun} {last}"

@@ -1,0 +1,47 @@
+"""Shares a host's cores out among its ranks."""
+
+import contextlib
+import os
+from typing import NamedTuple
+
+import psutil
+
+from abreast.core import host
+from abreast.core.sizes import split
+
+
+class Allotment(NamedTuple):
+    cpus: list[int]
+    """To pin the rank to. Empty where the system had better place it."""
+    threads: int
+    crowded: bool = False
+    """There are more ranks than cores."""
+
+
+def allot(index: int, ranks: int) -> Allotment:
+    """Whole cores, and no rank across two NUMA nodes unless it has both to itself."""
+    cores, budget = host.cores(), host.default_threads()
+    if ranks > budget:
+        return Allotment([], 1, crowded=True)
+    by_node: dict[int, list[list[int]]] = {}
+    for core in cores:
+        by_node.setdefault(host.numa_node(core[0]), []).append(core)
+    nodes = [by_node[node] for node in sorted(by_node)]
+    if ranks <= len(nodes):
+        own = [core for node in split(len(nodes), ranks)[index] for core in nodes[node]]
+    else:
+        seats = [1] * len(nodes)
+        for _ in range(ranks - len(nodes)):
+            seats[max(range(len(nodes)), key=lambda node: len(nodes[node]) / (seats[node] + 1))] += 1
+        shares = [(node, part) for node, count in zip(nodes, seats, strict=True) for part in split(len(node), count)]
+        node, part = shares[index]
+        own = node[part.start : part.stop]
+    cpus = [cpu for core in own for cpu in core] if hasattr(os, "sched_setaffinity") else []
+    return Allotment(cpus, len(own) if budget == len(cores) else min(len(own), budget // ranks))
+
+
+def pin(cpus: list[int]) -> None:
+    """Every thread of this process, and so those that they start."""
+    for thread in psutil.Process().threads():
+        with contextlib.suppress(OSError):
+            os.sched_setaffinity(thread.id, cpus)

@@ -1,0 +1,113 @@
+"""Joins the Ray that the user has, or starts a private one."""
+
+import contextlib
+import logging
+import os
+import threading
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from abreast.core.errors import BackendError, ConfigError, one_line
+from abreast.core.kinds import parse_address
+from abreast.core.notices import notice
+from abreast.core.sizes import MIB
+from abreast.distributed import network
+
+_OBJECT_STORE = 80 * MIB
+"""About the least that Ray takes. No tensor passes through it."""
+_PRIVATE = {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0", "RAY_USAGE_STATS_ENABLED": "0"}
+"""Despite its name, the first keeps a local Ray on loopback on Linux too."""
+_GLANCE = 1.0
+_lock = threading.RLock()
+_users = 0
+"""The engines that use a session that we opened."""
+
+
+@contextlib.contextmanager
+def ray_session(timeout: float) -> Iterator[Any]:
+    """Gives the module. A session that the user's program opened is left open."""
+    global _users
+    try:
+        import ray
+    except (ImportError, OSError) as error:
+        raise BackendError(
+            f"distributed_executor_backend='ray' needs Ray, which cannot be imported ({one_line(error)}). Run "
+            "`pip install 'abreast[cluster]'`. On one host, leave the option out: ranks need no Ray there."
+        ) from None
+    with _lock:
+        ours = _users > 0 or not ray.is_initialized()
+        if not ray.is_initialized():
+            _open(ray, timeout)
+        _users += ours
+    try:
+        yield ray
+    finally:
+        with _lock:
+            _users -= ours
+            if ours and _users == 0:
+                ray.shutdown()
+
+
+def _open(ray: Any, timeout: float) -> None:
+    address = _running_cluster(timeout)
+    quiet = {"logging_level": logging.ERROR, "log_to_driver": False}
+    try:
+        if address:
+            ray.init(address=address, **quiet)
+        else:
+            notice("starting a local Ray. To use a cluster, run `ray start` or set RAY_ADDRESS.")
+            with _on_loopback(ray):
+                ray.init(address="local", include_dashboard=False, object_store_memory=_OBJECT_STORE, **quiet)
+    except Exception as error:  # Ray raises many kinds
+        ray.shutdown()
+        fix = "Run this on a node of the cluster, with the same Ray and Python as it has, and check `ray status`."
+        raise BackendError(
+            f"Ray could not {f'be joined at {address}' if address else 'be started'} ({one_line(error, 500)}). "
+            + (fix if address else "On one host, leave out distributed_executor_backend: ranks need no Ray there.")
+        ) from None
+
+
+@contextlib.contextmanager
+def _on_loopback(ray: Any) -> Iterator[None]:
+    """Ray's own processes read the variable; this one has read it already."""
+    constants, before = ray._private.ray_constants, {name: os.environ.get(name) for name in _PRIVATE}
+    clustered = getattr(constants, "ENABLE_RAY_CLUSTER", True)
+    os.environ.update(_PRIVATE)
+    constants.ENABLE_RAY_CLUSTER = False
+    try:
+        yield
+    finally:
+        constants.ENABLE_RAY_CLUSTER = clustered
+        for name, value in before.items():
+            del os.environ[name]
+            os.environ.update({} if value is None else {name: value})
+
+
+def _running_cluster(timeout: float) -> str | None:
+    """It is knocked at first, since Ray tries a dead address for many minutes."""
+    given = os.environ.get("RAY_ADDRESS") or None
+    if given == "local":
+        return None
+    if given and "://" in given:
+        raise ConfigError(
+            f"RAY_ADDRESS={given} is for Ray's client or job API, but ranks must reach this process directly. Run it "
+            "on a node of the cluster (`ray job submit` does), with RAY_ADDRESS=auto or the head's host:port."
+        )
+    address = given
+    if given in (None, "auto"):
+        marker = Path(os.environ.get("RAY_TMPDIR") or os.environ.get("TMPDIR") or "/tmp") / "ray/ray_current_cluster"
+        try:
+            address = marker.read_text().strip()
+        except OSError:
+            return given
+    try:
+        network.connect(parse_address(address or ""), min(timeout, 10) if given else _GLANCE).close()
+    except (OSError, ValueError) as error:
+        if not given:  # `ray start` was run here once, and that cluster has ended
+            return None
+        raise BackendError(
+            f"No Ray cluster answers at {address} ({one_line(error)}). Set RAY_ADDRESS to the host:port that "
+            "`ray start --head` printed, or unset it to use a local Ray."
+        ) from None
+    return address
