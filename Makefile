@@ -4,7 +4,7 @@ BIN := $(VENV)/bin
 # The oracle of the tests. Set TORCH=torch to take another build.
 TORCH ?= torch==2.13.0
 
-.PHONY: chat test lint check-install gpu-check docs
+.PHONY: chat test lint check-install two-hosts gpu-check docs
 
 chat: $(VENV)/.base
 	@$(BIN)/abreast chat $(MODEL) $(ARGS)
@@ -23,6 +23,10 @@ check-install:
 	set -e; env=$$(mktemp -d); trap 'rm -rf "$$env"' EXIT; \
 	$(PYTHON) -m venv $$env; $$env/bin/python -m pip install -q .; cd $$env; \
 	echo "What is the capital of France?" | PATH= bin/abreast chat --max-tokens 16 | grep Paris
+
+# Needs root and iproute2, and skips without them.
+two-hosts: $(VENV)/.dev
+	$(BIN)/pytest -q -rsP tests/ranks/test_two_hosts.py
 
 # Installs nothing and needs no network: it runs on the Python whose torch sees the card.
 gpu-check:

@@ -2,8 +2,11 @@
 
 import numpy as np
 import pytest
+import torch
 
 from abreast import LLM, SamplingParams
+from abreast.distributed import nccl
+from abreast.runner.ranks.preflight import prove
 
 from support.checkpoints import TOKENS, oracle_logprobs, own_logprobs, random_ids
 
@@ -27,3 +30,18 @@ def test_batched_decoding_with_forks_and_preemption_follows_transformers(tiny, p
             rows = oracle_logprobs(tiny, prompt + choice.token_ids)[len(prompt) - 1 : -1]
             own = [entry[token].logprob for entry, token in zip(choice.logprobs, choice.token_ids, strict=True)]
             assert np.abs(own - rows[range(40), choice.token_ids]).max() < 1e-4
+
+
+def test_two_ranks_match_transformers(tiny, pytestconfig):
+    device, ids = pytestconfig.getoption("--device").partition(":")[0], random_ids(150)
+    if device == "cuda" and torch.cuda.device_count() < 2:
+        pytest.skip("it takes two cards")
+    with LLM(tiny, backend="torch", device=device, dtype="float32", tensor_parallel_size=2) as llm:
+        assert np.abs(own_logprobs(llm, ids) - oracle_logprobs(tiny, ids)[:-1, :TOKENS]).max() < 1e-4
+
+
+def test_nccl_gathers_on_one_card(pytestconfig, monkeypatch):
+    if not (device := pytestconfig.getoption("--device")).startswith("cuda"):
+        pytest.skip("it takes a card")
+    monkeypatch.setenv("NCCL_SOCKET_IFNAME", "=lo")
+    assert prove(nccl.Cards(nccl.nccl_group(torch.distributed.HashStore(), "test", 0, 1, 60)), device)["wrong"] == []

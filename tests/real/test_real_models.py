@@ -7,7 +7,8 @@ import transformers
 from abreast import LLM, SamplingParams
 
 from support.checkpoints import oracle_logprobs, own_logprobs
-from support.processes import abreast
+from support.hosts import ray_environment
+from support.processes import abreast, python
 
 pytestmark = pytest.mark.hub
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -63,3 +64,30 @@ def test_the_vllm_benchmark_command_works_as_typed():
     flags = "--num-prompts 1 --input-len 32 --output-len 128 --trust-remote-code --enforce-eager --dtype float16"
     done = abreast("bench", "throughput", "--model", SMOLLM2, *flags.split())
     assert done.returncode == 0 and "Total num output tokens:  128" in done.stdout
+
+
+ON_RANKS = """
+    import sys
+    from abreast import LLM, SamplingParams
+
+    if sys.argv[3] == "ray":
+        from abreast.runner.ranks.ray_session import ray_session
+
+        session = ray_session(60)  # one Ray for all the sizes
+        session.__enter__()
+    styles = {"temperature": 0, "prompt_logprobs": 2}, {"seed": 1, "n": 2}
+    params = [SamplingParams(max_tokens=8, logprobs=3, **style) for style in styles]
+
+    def results(**options):
+        with LLM(sys.argv[1], device="cpu", **options) as llm:
+            return [(each.prompt_logprobs, each.outputs) for each in llm.generate([sys.argv[2], "Hello"], params)]
+
+    alone = results()
+    print([results(tensor_parallel_size=n, distributed_executor_backend=sys.argv[3]) == alone for n in (1, 2, 3, 4)])
+"""
+
+
+@pytest.mark.parametrize("through", ["mp", "ray"])
+def test_smollm2_has_the_same_bits_on_one_to_four_ranks(through):
+    with ray_environment() as env:
+        assert python(ON_RANKS, SMOLLM2, TEXT, through, env=env).stdout == f"{[True] * 4}\n"

@@ -1,0 +1,158 @@
+"""A rank that dies or freezes costs a pause. The parent's death leaves nothing behind."""
+
+import os
+import signal
+import subprocess
+import sys
+import threading
+from pathlib import Path
+
+import psutil
+import pytest
+
+from abreast import LLM, AbreastError, SamplingParams
+from abreast.runner.ranks import group
+
+from support.checkpoints import edit_tensors
+from support.engines import assert_idle, bits
+from support.hosts import background
+from support.ranks import PARAMS, PROMPTS, alive, eventually, sabotage, workers
+
+LONG = SamplingParams(max_tokens=60, ignore_eos=True, seed=4, allowed_token_ids=list(range(97, 123)))
+
+
+def start(folder, **options):
+    return LLM(folder, **{"device": "cpu", "tensor_parallel_size": 2, "distributed_timeout_seconds": 4} | options)
+
+
+@pytest.fixture(scope="module")
+def expected(llm):
+    return [bits(output) for output in llm.generate(PROMPTS, PARAMS)]
+
+
+@pytest.mark.parametrize("rank", [0, 1])
+@pytest.mark.parametrize(
+    ("number", "said"), [(signal.SIGKILL, "killed by SIGKILL"), (signal.SIGSTOP, "no sign of life")]
+)
+def test_streams_go_on_with_the_same_text(tiny, capsys, rank, number, said):
+    def streams(llm):
+        unseeded = SamplingParams(**vars(LONG) | {"seed": None})
+        return llm.stream("a" * 50, LONG), llm.stream("a" * 40, unseeded)
+
+    with LLM(tiny, device="cpu", seed=9) as single:
+        whole = list(map("".join, streams(single)))
+    with start(tiny, seed=9) as llm:
+        pair, old = streams(llm), workers()
+        heads = ["".join(next(stream) for _ in range(10)) for stream in pair]
+        old[rank].send_signal(number)
+        assert [head + "".join(stream) for head, stream in zip(heads, pair, strict=True)] == whole
+        assert not any(map(alive, old.values())) and len(workers()) == 2
+        assert_idle(llm)
+    (line,) = [line for line in capsys.readouterr().err.splitlines() if "Restarting" in line]
+    assert f"Rank {rank} on" in line and said in line
+
+
+def test_a_death_is_not_blamed_on_the_rank_that_gloo_tells_first(tiny, capsys):
+    with start(tiny, backend="torch", distributed_timeout_seconds=None) as llm:
+        stream = llm.stream("a", LONG)
+        head = next(stream)
+        threading.Timer(0.02, workers()[1].kill).start()
+        assert len(head + "".join(stream)) == 60 and llm.generate("a", LONG)[0].finished
+    assert "Rank 1 on" in capsys.readouterr().err.partition("Restarting")[0].splitlines()[-1]
+
+
+@pytest.mark.parametrize(("fault", "said"), [("crashes_in_a_step", "status 7"), ("hangs_in_a_step", "no progress")])
+def test_a_batch_keeps_its_bits(tiny, expected, monkeypatch, tmp_path, capsys, fault, said):
+    sabotage(monkeypatch, 1, fault, once=tmp_path / "done")
+    with start(tiny, max_num_batched_tokens=64, distributed_timeout_seconds=2) as llm:
+        assert [bits(output) for output in llm.generate(PROMPTS, PARAMS)] == expected
+    (line,) = [line for line in capsys.readouterr().err.splitlines() if "Restarting" in line]
+    assert line.startswith("abreast: Rank 1 on") and said in line
+
+
+def test_a_death_while_idle_leaves_no_stale_prefix(tiny, expected):
+    with start(tiny) as llm:
+        llm.generate(PROMPTS, PARAMS)
+        workers()[0].kill()
+        assert [bits(output) for output in llm.generate(PROMPTS, PARAMS)] == expected
+
+
+def test_a_long_step_is_no_false_alarm(tiny, monkeypatch, capsys):
+    sabotage(monkeypatch, 1, "computes_for_long")
+    with start(tiny, distributed_timeout_seconds=2) as llm:
+        assert llm.generate("a")[0].finished
+    assert "Restarting" not in capsys.readouterr().err
+
+
+def test_an_exception_in_a_step_arrives_as_itself_and_the_next_call_works(tiny, expected, monkeypatch, tmp_path):
+    sabotage(monkeypatch, 1, "raises_in_a_step", once=tmp_path / "done")
+    with start(tiny) as llm:
+        with pytest.raises(KeyError) as caught:
+            llm.generate(PROMPTS, PARAMS)
+        assert caught.value.args == ("layer", 7) and "Rank 1 on" in str(caught.value.__cause__)
+        assert [bits(output) for output in llm.generate(PROMPTS, PARAMS)] == expected
+
+
+def test_repeated_failures_end_with_an_error_that_keeps_what_was_done(tiny, monkeypatch, capsys):
+    sabotage(monkeypatch, 1, "crashes_in_a_step")
+    with start(tiny) as llm:
+        with pytest.raises(AbreastError, match=r"failed 4 times.*Rank 1 on .*status 7") as caught:
+            llm.generate(["a", "b"], [SamplingParams(max_tokens=1), LONG])
+        assert [output.outputs[0].finish_reason for output in caught.value.outputs] == ["length", "error"]
+        assert not workers() and capsys.readouterr().err.count("Restarting") == 3
+        with pytest.raises(AbreastError, match="failed 4 times"):
+            list(llm.stream("a"))
+
+
+def test_failures_far_apart_do_not_add_up(tiny, monkeypatch):
+    monkeypatch.setattr(group, "_FORGIVEN", 0)
+    with start(tiny) as llm:
+        for _ in range(group.MOST_RESTARTS + 1):
+            workers()[1].kill()
+            assert llm.generate("a")[0].finished
+
+
+def test_a_restart_does_not_go_on_with_other_weights(folder):
+    with start(folder) as llm:
+        edit_tensors(folder, lambda tensors: [tensor.mul_(2) for tensor in tensors.values()])
+        workers()[0].kill()
+        with pytest.raises(AbreastError, match=r"SIGKILL.*could not be restarted.*checkpoint is"):
+            llm.generate("a")
+
+
+def test_ctrl_c_reaches_the_workers_too_and_harms_nothing(tiny, expected):
+    with start(tiny) as llm:
+        crew = workers()
+        for delay in (0.011, 0.023, 0.037, 0.05):
+            threading.Timer(delay, lambda: [it.send_signal(2) for it in (*crew.values(), psutil.Process())]).start()
+            with pytest.raises(KeyboardInterrupt):
+                llm.generate(["a"] * 500, SamplingParams(max_tokens=1000, ignore_eos=True), use_tqdm=False)
+        assert [bits(output) for output in llm.generate(PROMPTS, PARAMS)] == expected and workers() == crew
+
+
+PARENT = """
+import sys
+from abreast import LLM, SamplingParams
+from abreast.runner.ranks import process
+if sys.argv[2] == "loading":
+    process.WORKER = "support.faulty_worker"
+llm = LLM(sys.argv[1], device="cpu", tensor_parallel_size=2)
+llm.generate("a")
+open(sys.argv[3], "w").close()
+while True:
+    llm.generate(["a"] * 50, SamplingParams(max_tokens=900, ignore_eos=True))
+"""
+
+
+@pytest.mark.parametrize("moment", ["loading", "generating", "with a frozen worker"])
+def test_a_killed_parent_leaves_no_worker_and_no_segment(tiny, tmp_path, moment):
+    mark, segments = tmp_path / "mark", set(os.listdir("/dev/shm"))
+    env = {"FAULT": '[0, "hangs_loading", null]', "LOADING": mark, "PYTHONPATH": Path(__file__).parent.parent}
+    with background([sys.executable, "-c", PARENT, tiny, moment, mark], env, stderr=subprocess.DEVNULL) as parent:
+        eventually(mark.exists)
+        crew = workers(psutil.Process(parent.pid))
+        if "frozen" in moment:
+            crew[1].suspend()
+        parent.kill()
+        eventually(lambda: not any(map(alive, crew.values())), 5)
+    assert len(crew) == 2 and set(os.listdir("/dev/shm")) == segments
