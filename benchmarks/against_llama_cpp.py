@@ -7,7 +7,6 @@ docs/benchmarks.md says how to make the two files. Run nothing else meanwhile.
 
 import argparse
 import json
-import random
 import statistics
 import subprocess
 import sys
@@ -15,29 +14,12 @@ import tempfile
 import time
 from os import environ
 
-from abreast import LLM, SamplingParams
+from speeds import CELLS, PROMPT, REPLY, STREAMS, seconds, slowdown_beside_a_busy_process, speeds
+
+from abreast import LLM
 from abreast.backends.cpu.pool import Pool
 from abreast.core import host
 from abreast.core.names import DEFAULT_MODEL
-
-PROMPT, REPLY, STREAMS = 128, 64, 16
-CELLS = ("prefill, 128 tokens", "decode, 1 stream", "decode, 16 streams")
-
-
-def seconds(llm, streams, reply):
-    prompts = [{"prompt_token_ids": random.choices(range(100, 30_000), k=PROMPT)} for _ in range(streams)]
-    began = time.perf_counter()
-    llm.generate(prompts, SamplingParams(temperature=0, max_tokens=reply, ignore_eos=True), use_tqdm=False)
-    return time.perf_counter() - began
-
-
-def decode_speed(llm, streams):
-    """What the reply adds to a call. Tokenized prompts go in, and sampling and text are part of the time."""
-    return streams * REPLY / (seconds(llm, streams, REPLY + 1) - seconds(llm, streams, 1))
-
-
-def ours(llm):
-    return PROMPT / seconds(llm, 1, 1), decode_speed(llm, 1), decode_speed(llm, STREAMS)
 
 
 def theirs(args, flash_attention):
@@ -64,15 +46,6 @@ def python_share(llm, streams):
     finally:
         Pool.run = run
     return 1 - (sum(native) - 2 * short_native) / (long - short)
-
-
-def slowdown_beside_a_busy_process(llm):
-    alone = seconds(llm, 1, REPLY)
-    with subprocess.Popen([sys.executable, "-c", "while True: pass"]) as busy:
-        try:
-            return seconds(llm, 1, REPLY) / alone
-        finally:
-            busy.kill()
 
 
 def idle_cores(llm):
@@ -110,8 +83,8 @@ def main():
         return statistics.median(measure() for _ in range(args.rounds))
 
     llm = LLM(args.model, device="cpu", num_threads=args.threads)
-    ours(llm)
-    rounds = [(ours(llm), theirs(args, "on"), theirs(args, "off")) for _ in range(args.rounds)]
+    speeds(llm)
+    rounds = [(speeds(llm), theirs(args, "on"), theirs(args, "off")) for _ in range(args.rounds)]
     print("| tokens/s | Abreast | llama.cpp | ratio |\n|---|---|---|---|")
     for index, cell in enumerate(CELLS):
         own, *peers = (statistics.median(each[side][index] for each in rounds) for side in range(3))

@@ -1,0 +1,36 @@
+"""The three speeds that the benchmarks compare, through the public API."""
+
+import random
+import subprocess
+import sys
+import time
+
+from abreast import SamplingParams
+
+PROMPT, REPLY, STREAMS = 128, 64, 16
+CELLS = ("prefill, 128 tokens", "decode, 1 stream", "decode, 16 streams")
+
+
+def seconds(llm, streams, reply):
+    prompts = [{"prompt_token_ids": random.choices(range(100, 30_000), k=PROMPT)} for _ in range(streams)]
+    began = time.perf_counter()
+    llm.generate(prompts, SamplingParams(temperature=0, max_tokens=reply, ignore_eos=True), use_tqdm=False)
+    return time.perf_counter() - began
+
+
+def decode_speed(llm, streams):
+    """What the reply adds to a call. Tokenized prompts go in, and sampling and text are part of the time."""
+    return streams * REPLY / (seconds(llm, streams, REPLY + 1) - seconds(llm, streams, 1))
+
+
+def speeds(llm):
+    return PROMPT / seconds(llm, 1, 1), decode_speed(llm, 1), decode_speed(llm, STREAMS)
+
+
+def slowdown_beside_a_busy_process(llm):
+    alone = seconds(llm, 1, REPLY)
+    with subprocess.Popen([sys.executable, "-c", "while True: pass"]) as busy:
+        try:
+            return seconds(llm, 1, REPLY) / alone
+        finally:
+            busy.kill()
