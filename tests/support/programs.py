@@ -6,10 +6,10 @@ import numpy as np
 
 from abreast.backends.base import Limits
 from abreast.core.step import EDIT, NO_LOGPROBS, NO_MASK, PAGE, PICK, SAMPLE, Step
-from abreast.core.weights import Block, from_float32, rows_per_block, to_float32
+from abreast.core.weights import Block, WeightSource, from_float32, rows_per_block, to_float32
 
 
-class MemoryWeights:
+class MemoryWeights(WeightSource):
     """Random unless given. ``weights[name]`` is what a backend gets, as float64."""
 
     def __init__(self, program, dtype, given=None):

@@ -19,6 +19,8 @@ class Limits:
     context: int
     pages: int
     """The null page included."""
+    resident: float = 1.0
+    """How much of the weights beyond ``least_weight_bytes`` stays in the device's memory."""
 
 
 class Backend(ABC):
@@ -62,6 +64,15 @@ class Backend(ABC):
 
     @abstractmethod
     def weight_bytes(self) -> int: ...
+
+    @abstractmethod
+    def least_weight_bytes(self) -> int:
+        """With as much as possible left on disk or on the host, and room for it to pass through."""
+
+    @property
+    @abstractmethod
+    def loaded_bytes(self) -> int:
+        """Grows while it loads. Another thread may read it."""
 
     @abstractmethod
     def page_bytes(self) -> int: ...

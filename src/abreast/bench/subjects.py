@@ -47,8 +47,10 @@ class Transformers:
             raise BackendError(
                 f"--backend hf needs torch and transformers ({one_line(error)}). Run `pip install torch transformers`."
             ) from None
-        if config.load_format == "dummy" or config.hf_overrides:
-            raise ConfigError("--backend hf runs the checkpoint as it is. Leave out --load-format and --hf-overrides.")
+        if config.load_format == "dummy" or config.hf_overrides or config.quantization in ("int8", "int4"):
+            raise ConfigError(
+                "--backend hf runs the checkpoint as it is. Leave out --load-format, --hf-overrides and --quantization."
+            )
         if config.tensor_parallel_size > 1 or config.distributed_executor_backend == "ray":
             raise ConfigError("--backend hf runs in one process. Leave out --tensor-parallel-size and Ray.")
         self.model = open_model(config)

@@ -1,26 +1,35 @@
 """Matches a program's weights to a checkpoint's tensors, before anything is allocated."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 
+from abreast.checkpoint.quantized.matrix import Matrix, Misfit
+from abreast.checkpoint.quantized.schemes import Scheme
 from abreast.checkpoint.stored import StoredWeights, same_contents
-from abreast.checkpoint.tensors import Tensor, read_headers
+from abreast.checkpoint.tensors import Tensor, read_headers, read_part
 from abreast.core.errors import CheckpointError
-from abreast.core.weights import STORAGE, Weight
+from abreast.core.weights import STORAGE, Weight, to_float32
 
 _DERIVED = ("rotary_emb.inv_freq", "rotary_emb.cos_cached", "rotary_emb.sin_cached", ".attn.bias", ".attn.masked_bias")
+_PACKED = (".qweight", ".weight_packed")
+_SAME_MODEL = "Check that config.json belongs to these weights."
 _SHOWN = 3
 
 
-def audit(folder: Path, weights: Iterable[Weight], ties: Sequence[tuple[str, str]]) -> StoredWeights:
+def audit(
+    folder: Path, weights: Iterable[Weight], ties: Sequence[tuple[str, str]], scheme: Scheme | None
+) -> StoredWeights:
     """Fills every weight once and accounts for every tensor, or reports all faults together."""
     tensors, faults = read_headers(folder)
-    shapes = {weight.name: weight.shape for weight in weights}
+    named = {weight.name: weight for weight in weights}
+    matrices, misfits = _quantized(named, tensors, scheme) if scheme else ({}, {})
+    shapes = {name: weight.shape for name, weight in named.items() if name not in matrices and name not in misfits}
     # A model saved without its head drops the first part of each name.
     found = {name: tensors.get(name) or tensors.get(name.partition(".")[2]) for name in shapes}
     bound = {name: tensor for name, tensor in found.items() if tensor}
     used = {tensor.name for tensor in bound.values()}
+    used.update(tensor.name for matrix in matrices.values() for tensor in matrix.tensors)
     for pair in ties:
         held = [bound[name] for name in pair if name in bound]
         # Two copies that differ were trained apart, whatever the config says. transformers keeps both too.
@@ -28,6 +37,12 @@ def audit(folder: Path, weights: Iterable[Weight], ties: Sequence[tuple[str, str
             bound |= dict.fromkeys(pair, held[0])
 
     missing = [name for name in shapes if name not in bound]
+    missing += [misfit.problem for misfit in misfits.values() if misfit.tensor is None]
+    if scheme is None and missing and (packed := next((it for it in tensors if it.endswith(_PACKED)), None)):
+        raise CheckpointError(
+            f"The weights in {folder} are quantized (they hold {packed}), but config.json has no quantization_config. "
+            "Download the config that belongs to them."
+        )
     if missing and not faults:  # a damaged file explains its own missing tensors
         faults.append(
             f"The weights in {folder} lack {_some(missing)}. Download them again, "
@@ -37,22 +52,47 @@ def audit(folder: Path, weights: Iterable[Weight], ties: Sequence[tuple[str, str
     for name, tensor in bound.items():
         if problem := _mismatch(tensor, shapes[name]):
             by_file[tensor.path, problem[1]].append(problem[0])
+    for misfit in misfits.values():
+        if misfit.tensor:
+            by_file[misfit.tensor.path, _SAME_MODEL].append(misfit.problem)
     for name, tensor in tensors.items():
-        if name not in used and not name.endswith(_DERIVED):
+        owner = f"{name.rpartition('.')[0]}.weight"
+        spare = scheme and (name.rpartition(".")[2] in scheme.unused or (owner in matrices and _is_blank_bias(tensor)))
+        if name not in used and not name.endswith(_DERIVED) and owner not in misfits and not spare:
             fix = "The model that config.json describes has no place for that; check that they belong together."
             by_file[tensor.path, fix].append(f"the extra tensor {name}")
     faults += [f"{path} holds {_some(list(dict.fromkeys(items)))}. {fix}" for (path, fix), items in by_file.items()]
     if faults:
         raise CheckpointError(" ".join(faults))
-    return StoredWeights(bound)
+    return StoredWeights(bound, matrices)
+
+
+def _quantized(
+    weights: Mapping[str, Weight], tensors: Mapping[str, Tensor], scheme: Scheme
+) -> tuple[dict[str, Matrix], dict[str, Misfit]]:
+    matrices, misfits = {}, {}
+    for name, weight in weights.items():
+        module = name.removesuffix(".weight")
+        if len(weight.shape) == 2 and scheme.quantizes(module, tensors):
+            try:
+                matrices[name] = scheme.reader(module, tensors, weight.outputs, weight.columns)
+            except Misfit as misfit:
+                misfits[name] = misfit
+    return matrices, misfits
+
+
+def _is_blank_bias(tensor: Tensor) -> bool:
+    """Some quantizers give a bias of zeros to a layer that has none."""
+    is_bias = tensor.name.endswith(".bias") and tensor.dtype in STORAGE and tensor.size > 0
+    return is_bias and not to_float32(read_part(tensor)).any()
 
 
 def _mismatch(tensor: Tensor, shape: tuple[int, ...]) -> tuple[str, str] | None:
     if tensor.dtype not in STORAGE:
-        return f"{tensor.name} as {tensor.dtype}", "Use a checkpoint in bf16, f16 or f32."
+        return f"{tensor.name} as {tensor.dtype}", "Use a checkpoint in bf16, f16 or f32, or a quantization_config."
     if tensor.shape != shape:
         problem = f"{tensor.name} with shape {list(tensor.shape)} where config.json implies {list(shape)}"
-        return problem, "Check that config.json belongs to these weights."
+        return problem, _SAME_MODEL
     return None
 
 

@@ -8,7 +8,9 @@ from collections.abc import Collection, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from abreast.checkpoint.tensors import INDEX, choose_files
+from abreast.checkpoint import old_files
+from abreast.checkpoint.quantized.schemes import SIDE_FILES
+from abreast.checkpoint.tensors import INDEX, SINGLE, choose_files
 from abreast.core.errors import AbreastError, CheckpointError, one_line
 from abreast.core.notices import notice
 from abreast.core.sizes import format_size
@@ -20,6 +22,7 @@ _SMALL_FILES = (
     "special_tokens_map.json",
     "chat_template.jinja",
     "chat_template.json",
+    *SIDE_FILES,
     INDEX,
     "tokenizer.json",
     "config.json",
@@ -41,12 +44,15 @@ class HubRepo:
     def settings(self, *needed: str) -> Path:
         """The folder of the small files, which tell whether the weights are worth downloading."""
         folder = self._cached()
-        if folder and all((folder / name).exists() for name in needed):
+        if folder and all((folder / name).exists() or _has_old_form(folder, name) for name in needed):
             self._complete(folder)
             return folder
         with self._explained():
             sizes = self._sizes(self.revision)
-            paths = [self._download(name, self.revision) for name in _SMALL_FILES if name in sizes]
+            if "config.json" not in sizes and "config.json" in needed:
+                old_files.refuse_other_layouts(self.name, sizes)
+            old = () if "tokenizer.json" in sizes else (*old_files.tokenizer_files(sizes), "added_tokens.json")
+            paths = [self._download(name, self.revision) for name in (*old, *_SMALL_FILES) if name in sizes]
         if not paths:
             raise CheckpointError(
                 f"{self.name} holds no config.json or tokenizer.json. Use a repository in the Hugging Face format, "
@@ -74,11 +80,21 @@ class HubRepo:
 
     def fetch_weights(self, folder: Path) -> None:
         wanted = choose_files(folder, os.listdir(folder))
+        if not wanted and _absent(folder, SINGLE).exists():
+            wanted = old_files.bin_files(folder, os.listdir(folder))
         if wanted and all((folder / name).exists() for name in wanted):
             return
         with self._explained():
             sizes = self._sizes(folder.name)
-            missing = [name for name in choose_files(folder, sizes) if name in sizes and not (folder / name).exists()]
+            if not (wanted := choose_files(folder, sizes)):
+                if old_files.BIN_INDEX in sizes:
+                    self._download(old_files.BIN_INDEX, folder.name)
+                if not (wanted := old_files.bin_files(folder, sizes)):
+                    old_files.refuse_other_layouts(self.name, sizes)
+                else:
+                    old_files.require(self.name, wanted[0], "torch")
+                    _note_absent(folder, sizes, [SINGLE])
+            missing = [name for name in wanted if name in sizes and not (folder / name).exists()]
             size, free = sum(sizes[name] for name in missing), shutil.disk_usage(folder).free
             if size > free:
                 raise CheckpointError(
@@ -160,8 +176,16 @@ def _absent(snapshot: Path, name: str) -> Path:
     return snapshot.parent.parent / ".no_exist" / snapshot.name / name
 
 
-def _note_absent(snapshot: Path, present: Collection[str]) -> None:
+def _has_old_form(snapshot: Path, name: str) -> bool:
+    return (
+        name == "tokenizer.json"
+        and _absent(snapshot, name).exists()
+        and bool(old_files.tokenizer_files(os.listdir(snapshot)))
+    )
+
+
+def _note_absent(snapshot: Path, present: Collection[str], names: Collection[str] = _SMALL_FILES) -> None:
     with contextlib.suppress(OSError):
-        for mark in (_absent(snapshot, name) for name in _SMALL_FILES if name not in present):
+        for mark in (_absent(snapshot, name) for name in names if name not in present):
             mark.parent.mkdir(parents=True, exist_ok=True)
             mark.touch()

@@ -5,6 +5,7 @@ import re
 from pathlib import Path
 
 from abreast.checkpoint.hub import HubRepo
+from abreast.checkpoint.old_files import refuse_other_layouts
 from abreast.core.config import EngineConfig
 from abreast.core.errors import CheckpointError, did_you_mean
 from abreast.core.names import SHORT_NAMES
@@ -18,6 +19,7 @@ def locate(name: str, revision: str | None, config: EngineConfig) -> Path | HubR
     if os.path.isdir(path):
         return path.absolute()
     if os.path.exists(path) and name.lower() not in SHORT_NAMES:
+        refuse_other_layouts(name, [path.name])
         raise CheckpointError(f"{name} is a file. Give the folder that holds config.json and the safetensors files.")
     if not _HUB_ID.fullmatch(name):
         raise CheckpointError(

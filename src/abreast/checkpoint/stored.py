@@ -6,44 +6,51 @@ from collections.abc import Hashable, Iterator, Mapping
 
 import numpy as np
 
-from abreast.checkpoint.tensors import Tensor
-from abreast.core.errors import CheckpointError
-from abreast.core.files import unreadable
+from abreast.checkpoint.quantized.matrix import Matrix, damaged
+from abreast.checkpoint.tensors import Tensor, read_part
+from abreast.core.files import file_stamp, unreadable
 from abreast.core.step import Array
-from abreast.core.weights import STORAGE, Block, Weight, rows_per_block
+from abreast.core.weights import STORAGE, Block, Grouping, Weight, WeightSource, rows_per_block
 
 _INFINITY = {"bf16": 0x7F80, "f16": 0x7C00, "f32": 0x7F800000}
 _STRETCH = 4096
 
 
-class StoredWeights:
-    def __init__(self, tensors: Mapping[str, Tensor]) -> None:
-        self._tensors = tensors
+class StoredWeights(WeightSource):
+    def __init__(self, tensors: Mapping[str, Tensor], matrices: Mapping[str, Matrix]) -> None:
+        """Both are by the name of the weight."""
+        self._tensors, self._matrices = tensors, matrices
+        self._all = [*tensors.items(), *((name, it) for name, matrix in matrices.items() for it in matrix.tensors)]
+        self.origin = str(self._all[0][1].path.parent)
+        self._stamp = " ".join(file_stamp(path) for path in sorted({tensor.path for _, tensor in self._all}))
 
     def dtype(self, weight: Weight) -> str:
-        return self._tensors[weight.name].dtype
+        return (self._matrices.get(weight.name) or self._tensors[weight.name]).dtype
 
     def identity(self, weight: Weight) -> Hashable:
-        return self._tensors[weight.name].name, weight.rows
+        return (self._tensors.get(weight.name) or weight).name, weight.rows
+
+    def grouping(self, weight: Weight) -> Grouping:
+        return self._matrices[weight.name].grouping
+
+    def order(self, weight: Weight) -> Array | None:
+        return self._matrices[weight.name].order()
 
     def blocks(self, weight: Weight) -> Iterator[Block]:
+        if weight.name in self._matrices:
+            yield from self._matrices[weight.name].blocks(weight.rows)
+            return
         tensor, rows = self._tensors[weight.name], weight.rows
         wanted = (range(tensor.shape[0]), rows) if weight.transposed else (rows, None)
         for start, values in _stored_rows(tensor, *wanted):
             if not _finite(values, tensor.dtype):
-                raise CheckpointError(
-                    f"{tensor.name} in {tensor.path} holds NaN or infinity, so the model could only write nonsense. "
-                    "Download the file again; if you saved it yourself, save it again in bfloat16."
-                )
-            if weight.transposed:
-                yield Block(0, start, values.T)
-            else:
-                yield Block(start - rows.start, 0, values)
+                raise damaged(tensor)
+            yield Block(0, start, values.T) if weight.transposed else Block(start - rows.start, 0, values)
 
     def fingerprint(self) -> str:
         """Of three short stretches of each tensor. That tells checkpoints apart without reading them."""
         digest = hashlib.sha256()
-        for name, tensor in sorted(self._tensors.items()):
+        for name, tensor in sorted(self._all, key=lambda pair: (pair[0], pair[1].name)):
             digest.update(f"{name} {tensor.dtype}".encode())
             length = min(tensor.size, _STRETCH)
             try:
@@ -53,7 +60,12 @@ class StoredWeights:
                         digest.update(file.read(length))
             except OSError as error:
                 raise unreadable(tensor.path, error) from None
+        settings = {matrix.settings for matrix in self._matrices.values()}
+        digest.update(repr(sorted(settings)).encode())
         return digest.hexdigest()[:12]
+
+    def stamp(self) -> str:
+        return self._stamp
 
 
 def same_contents(one: Tensor, other: Tensor) -> bool:
@@ -65,20 +77,9 @@ def same_contents(one: Tensor, other: Tensor) -> bool:
 
 
 def _stored_rows(tensor: Tensor, rows: range, columns: range | None = None) -> Iterator[tuple[int, Array]]:
-    width, dtype = tensor.shape[1] if len(tensor.shape) > 1 else 1, STORAGE[tensor.dtype]
-    columns = columns or range(width)
-    buffer = np.empty((min(len(rows), rows_per_block(width)), len(columns)), dtype)
-    try:
-        with io.BufferedReader(io.FileIO(tensor.path), 1) as file:
-            for start in range(rows.start, rows.stop, len(buffer) or 1):
-                values = buffer[: rows.stop - start]
-                for row, run in enumerate([values] if len(columns) == width else values, start):
-                    file.seek(tensor.offset + (row * width + columns.start) * dtype.itemsize)
-                    if file.readinto(run.view(np.uint8).data) != run.nbytes:
-                        raise CheckpointError(f"{tensor.path} shrank while it was being read. Let its writer finish.")
-                yield start, values
-    except OSError as error:
-        raise unreadable(tensor.path, error) from None
+    step = rows_per_block(tensor.shape[1] if len(tensor.shape) > 1 else 1)
+    for start in range(rows.start, rows.stop, step):
+        yield start, read_part(tensor, range(start, min(start + step, rows.stop)), columns)
 
 
 def _finite(values: Array, dtype: str) -> bool:

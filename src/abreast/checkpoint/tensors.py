@@ -1,5 +1,6 @@
-"""Chooses one set of safetensors files and reads their headers."""
+"""Chooses one set of safetensors files, and reads their headers and tensors."""
 
+import io
 import json
 import math
 import os
@@ -7,13 +8,19 @@ from collections.abc import Collection
 from dataclasses import dataclass
 from pathlib import Path
 
+import numpy as np
+
 from abreast.core.errors import CheckpointError
 from abreast.core.files import read_json, refuse_pointer, unreadable
+from abreast.core.step import Array
 from abreast.core.weights import STORAGE
 
 SINGLE = "model.safetensors"
 INDEX = "model.safetensors.index.json"
 _LARGEST_HEADER = 100_000_000
+_TYPES = STORAGE | {
+    name: np.dtype(kind) for name, kind in {"i8": "i1", "i32": "<i4", "i64": "<i8", "f8_e4m3": "u1"}.items()
+}
 
 
 @dataclass(frozen=True)
@@ -32,12 +39,33 @@ def choose_files(folder: Path, present: Collection[str]) -> list[str]:
         return [SINGLE]
     if INDEX not in present:
         return sorted(name for name in present if name.endswith(".safetensors") and "/" not in name and name[0] != ".")
-    files = read_json(folder / INDEX).get("weight_map")
+    return listed_files(folder / INDEX)
+
+
+def listed_files(index: Path) -> list[str]:
+    files = read_json(index).get("weight_map")
     if not isinstance(files, dict) or not files or not all(_is_file_name(name) for name in files.values()):
-        raise CheckpointError(
-            f"{folder / INDEX} needs a weight_map from tensors to the files beside it. Download it again."
-        )
+        raise CheckpointError(f"{index} needs a weight_map from tensors to the files beside it. Download it again.")
     return sorted(set(files.values()))
+
+
+def read_part(tensor: Tensor, rows: range | None = None, columns: range | None = None) -> Array:
+    """As a matrix, of which a vector is one column. Nothing else of the tensor is read."""
+    height, width = tensor.shape[0] if tensor.shape else 1, math.prod(tensor.shape[1:])
+    rows, columns = rows or range(height), columns or range(width)
+    values = np.empty((len(rows), len(columns)), _TYPES[tensor.dtype])
+    data, run = values.reshape(-1).view(np.uint8).data, values.nbytes if len(columns) == width else values[0].nbytes
+    place = tensor.offset + (rows.start * width + columns.start) * values.itemsize
+    try:
+        with io.BufferedReader(io.FileIO(tensor.path), 1) as file:
+            for start in range(0, len(data), run):
+                file.seek(place)
+                if file.readinto(data[start : start + run]) != run:
+                    raise CheckpointError(f"{tensor.path} shrank while it was being read. Let its writer finish.")
+                place += width * values.itemsize
+    except OSError as error:
+        raise unreadable(tensor.path, error) from None
+    return values
 
 
 def _is_file_name(name: object) -> bool:
@@ -51,7 +79,7 @@ def read_headers(folder: Path) -> tuple[dict[str, Tensor], list[str]]:
     if not names:
         other = any(name.endswith((".bin", ".pth", ".pt")) for name in present)
         fix = "Load it in transformers and call save_pretrained to convert it." if other else "Download the weights."
-        raise CheckpointError(f"{folder} holds no .safetensors file, the only kind of weights that is read. {fix}")
+        raise CheckpointError(f"{folder} holds no .safetensors file and no pytorch_model.bin. {fix}")
     tensors: dict[str, Tensor] = {}
     faults = []
     for name in names:
@@ -106,6 +134,6 @@ def _tensor(name: str, path: Path, base: int, dtype: str, shape: list[int], data
     if not all(type(number) is int and number >= 0 for number in (start, stop - start, *shape)):
         raise ValueError
     dtype = dtype.lower()
-    if dtype in STORAGE and math.prod(shape) * STORAGE[dtype].itemsize != stop - start:
+    if dtype in _TYPES and math.prod(shape) * _TYPES[dtype].itemsize != stop - start:
         raise ValueError
     return Tensor(name, path, dtype, tuple(shape), base + start, stop - start)

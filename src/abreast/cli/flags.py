@@ -34,7 +34,8 @@ def _add_options(group: Any, owner: type, names: Collection[str], prefix: str) -
         how: dict[str, Any] = {"action": argparse.BooleanOptionalAction}
         if kind is not SWITCH:
             metavar = "{" + ",".join(kind.choices) + "}" if kind.choices else "X"
-            how = {"type": typed(kind, checked=False), "metavar": metavar}
+            parse = _none_or_text if field.name == "quantization" else typed(kind, checked=False)
+            how = {"type": parse, "metavar": metavar}
             how |= {"action": "append"} if field.name in _REPEATED else {}
         spellings = flag_of(field.name), *field.metadata["flags"]
         group.add_argument(
@@ -49,6 +50,10 @@ def add_foreign_flags(parser: argparse.ArgumentParser, table: Mapping[str, Forei
             how = {"action": argparse.BooleanOptionalAction}
         spellings = flag_of(name), *foreign.flags
         parser.add_argument(*spellings, dest=prefix + name, default=argparse.SUPPRESS, help=argparse.SUPPRESS, **how)
+
+
+def _none_or_text(text: str) -> str | None:
+    return None if text == "None" else text
 
 
 def _literal(text: str) -> Any:

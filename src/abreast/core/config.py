@@ -25,6 +25,11 @@ from abreast.core.kinds import (
 from abreast.core.notices import notice
 
 _DTYPE = choice("auto", "float16", "bfloat16", "float32", half="float16", float="float32")
+_QUANTIZATION = choice(
+    *("int8", "int4", "awq", "gptq", "compressed-tensors", "fp8"),
+    **{"absmax": "int8", "autoint8": "int8", "autoint4": "int4"},  # ZhiLight's names
+    **{"awq_marlin": "awq", "gptq_marlin": "gptq", "compressed_tensors": "compressed-tensors"},  # vLLM's
+)
 _DEVICE = Kind("a device such as cpu, cuda or cuda:1", lambda value: str(value).lower())
 _TOKEN = Kind("a token, True or False", lambda value: value if isinstance(value, bool) else TEXT.convert(value))
 _LENGTH = Kind(whole(2).expects, lambda value: None if value in (-1, "auto") else whole(2).convert(value), int)
@@ -43,6 +48,12 @@ class EngineConfig:
     skip_tokenizer_init: bool = option(False, SWITCH, "Load no tokenizer: token ids in, token ids out.")
     load_format: str = option(
         "auto", choice("auto", "safetensors", "dummy"), "dummy makes random weights, and reads none."
+    )
+    quantization: str | None = option(
+        None,
+        _QUANTIZATION,
+        "int8 or int4 quantizes a 16-bit checkpoint as it loads. A quantized one is detected.",
+        "-q",
     )
     generation_config: str = option(
         "auto", choice("auto", "vllm"), "auto takes sampling defaults from the model; vllm leaves them neutral."
@@ -75,6 +86,11 @@ class EngineConfig:
         0.9, real(0, 1, above=True), "A ceiling, as a share of the device's memory, which is RAM on a CPU."
     )
     max_memory: int | None = option(None, SIZE, "A ceiling on the peak resident memory of one rank's process.")
+    cpu_offload_gb: float = option(
+        0.0,
+        real(0, 1e6),
+        "On a card, keep at least this many GiB of each rank's weights in host memory. More go if need be.",
+    )
     kv_cache_memory_bytes: int | None = option(None, SIZE, "The size of a rank's cache, in place of the planned one.")
 
     tensor_parallel_size: int = option(

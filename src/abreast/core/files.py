@@ -90,3 +90,11 @@ def read_json(path: Path, *, optional: bool = False) -> dict[str, Any]:
     if not isinstance(value, dict):
         raise CheckpointError(f"{path} must hold a JSON object. Download it again.")
     return value
+
+
+def file_stamp(path: Path) -> str:
+    try:
+        status = path.stat()
+    except OSError as error:
+        raise unreadable(path, error) from None
+    return f"{path.name}:{status.st_size}:{status.st_mtime_ns}:{status.st_ctime_ns}"

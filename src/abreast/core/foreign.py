@@ -57,8 +57,8 @@ ENGINE_OPTIONS: dict[str, Foreign] = {
     ),
     **_inert("a preempted request is recomputed, never swapped", "swap_space preemption_mode"),
     **_inert(
-        "the weights stay on the device",
-        "cpu_offload_gb offload_backend offload_group_size offload_num_in_group offload_prefetch_step offload_params",
+        "the memory plan chooses the weights that leave the device",
+        "offload_backend offload_group_size offload_num_in_group offload_prefetch_step offload_params",
     ),
     **_inert(
         "the scheduler has one mode, with chunked prefill and pages of 16 tokens",
@@ -85,7 +85,6 @@ ENGINE_OPTIONS: dict[str, Foreign] = {
     ),
     **{key: Foreign("it becomes an entry of hf_overrides") for key in _CONFIG_KEYS},
     "tokenizer_mode": _refused("the tokenizer is read from tokenizer.json, so leave it out", "auto", "slow", "hf"),
-    "quantization": replace(_refused("use the model's 16-bit checkpoint, and leave it out"), flags=("-q",)),
     "quantization_param_path": _refused("the cache is not quantized, so leave it out"),
     "kv_cache_dtype": replace(
         _refused("the cache is not quantized; use 'auto', and max_model_len to shrink it", "auto"),

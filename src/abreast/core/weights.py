@@ -1,8 +1,9 @@
 """How a program names a weight, and how a backend reads it."""
 
+from abc import ABC, abstractmethod
 from collections.abc import Hashable, Iterator
 from dataclasses import dataclass, replace
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -10,6 +11,11 @@ from abreast.core.step import Array
 
 STORAGE: dict[str, np.dtype[Any]] = {"bf16": np.dtype("<u2"), "f16": np.dtype("<f2"), "f32": np.dtype("<f4")}
 """NumPy has no bfloat16, so those are carried as their bits."""
+QUANTIZED = {"i4": 4, "i8": 8, "f8": 8}
+"""The bits in a code. Those of f8 are float8 e4m3."""
+CODES_PER_BLOCK = 1 << 22
+GROUP_GRAIN, LARGEST_GROUP = 16, 512
+"""A longer group's sum of int8 weights times int16 activations could overflow 32 bits."""
 
 
 @dataclass(frozen=True)
@@ -31,16 +37,38 @@ class Weight:
     def columns(self) -> int:
         return 1 if len(self.shape) == 1 else self.shape[0 if self.transposed else 1]
 
+    @property
+    def outputs(self) -> int:
+        """Of the whole tensor."""
+        return self.shape[self.transposed]
+
     def part(self, start: int, stop: int) -> "Weight":
         return replace(self, rows=self.rows[start:stop])
 
 
+class Grouping(NamedTuple):
+    """A quantized weight is (code - zero * zero_step) * scale, with a zero and a scale for each output and group."""
+
+    size: int
+    """The inputs in a group."""
+    wide: bool = False
+    """A scale takes all 32 bits. Otherwise its low 8 are 0, and are where a backend keeps the zero."""
+    zero_step: float = 1.0
+    order: str | None = None
+    """Equal for weights whose inputs come in the same order. None for the natural one."""
+
+    def count(self, columns: int) -> int:
+        return -(-columns // self.size)
+
+
 class Block(NamedTuple):
-    """A piece of a weight. Its corner lies on multiples of 32."""
+    """A piece of a weight. Its corner lies on multiples of 32. If it is quantized, it has whole rows of uint8 codes."""
 
     row: int
     column: int
     values: Array
+    scales: Array | None = None
+    zeros: Array | None = None
 
 
 def rows_per_block(columns: int) -> int:
@@ -48,15 +76,60 @@ def rows_per_block(columns: int) -> int:
     return 32 * max(1, 4096 // columns)
 
 
-class WeightSource(Protocol):
-    def dtype(self, weight: Weight) -> str:
-        """A key of STORAGE."""
+class WeightSource(ABC):
+    origin = "random weights"
 
+    @abstractmethod
+    def dtype(self, weight: Weight) -> str:
+        """A key of STORAGE or of QUANTIZED."""
+
+    @abstractmethod
     def identity(self, weight: Weight) -> Hashable:
         """Equal for tied weights, which are then held once."""
 
+    @abstractmethod
     def blocks(self, weight: Weight) -> Iterator[Block]:
-        """The weight in pieces of bounded size. Each is valid until the next is asked for."""
+        """The weight in pieces of bounded size."""
+
+    def grouping(self, weight: Weight) -> Grouping:
+        raise ValueError(f"{weight.name} is not quantized")
+
+    def order(self, weight: Weight) -> Array | None:
+        """For a quantized weight: the input that each of its columns multiplies, unless that is the natural one."""
+        return None
+
+    def fingerprint(self) -> str:
+        """The same for copies of one model, on any host."""
+        return ""
+
+    def stamp(self) -> str | None:
+        """Changes whenever the files do. None if there are no files."""
+        return None
+
+
+def reading_bytes(weight: Weight, source: WeightSource) -> int:
+    """The most that a source and a backend hold of one block, with their copies of it."""
+    count = len(weight.rows) * weight.columns
+    block = min(count, rows_per_block(weight.shape[-1]) * weight.shape[-1])
+    return 8 * min(count, CODES_PER_BLOCK) + 64 * block if source.dtype(weight) in QUANTIZED else 12 * block
+
+
+def group_words(block: Block, grouping: Grouping) -> Array:
+    """By outputs and groups: the scale with the zero in its low bits, or if it is wide, one word for each."""
+    assert block.scales is not None and block.zeros is not None
+    scales, zeros = np.ascontiguousarray(block.scales).view(np.uint32), block.zeros.astype(np.uint32)
+    return np.stack((scales, zeros), -1) if grouping.wide else (scales | zeros)[..., None]
+
+
+def code_bytes(block: Block, grouping: Grouping, dtype: str) -> Array:
+    """The codes, padded to whole groups. Two of 4 bits share a byte, the first in its low half."""
+    spare = -block.values.shape[1] % grouping.size
+    codes = np.pad(block.values, ((0, 0), (0, spare))) if spare else np.ascontiguousarray(block.values)
+    if dtype != "i4":
+        return codes
+    pairs = codes.view("<u2")
+    joined: Array = (pairs | pairs >> 4).astype(np.uint8)
+    return joined
 
 
 def to_float32(values: Array) -> Array:

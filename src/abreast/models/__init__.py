@@ -4,15 +4,18 @@ from collections.abc import Callable
 
 from abreast.checkpoint.model_config import ModelConfig
 from abreast.core.errors import CheckpointError, brief
-from abreast.models import gpt2, llama, qwen2, qwen3
+from abreast.models import gpt2, llama, mistral, mixtral, qwen2, qwen3, qwen3_moe
 from abreast.models.settings import refuse_unknown_maths
 from abreast.program.ops import Program
 
 FAMILIES: dict[str, Callable[[ModelConfig], Program]] = {
     "gpt2": gpt2.build,
     "llama": llama.build,
+    "mistral": mistral.build,
+    "mixtral": mixtral.build,
     "qwen2": qwen2.build,
     "qwen3": qwen3.build,
+    "qwen3_moe": qwen3_moe.build,
 }
 
 
@@ -22,10 +25,6 @@ def build_program(config: ModelConfig) -> Program:
         raise CheckpointError(
             f"{config.origin} has model_type {brief(family)}, which is not supported. Use a model of one of these "
             f"families: {', '.join(FAMILIES)}. Code from a checkpoint is never run, whatever trust_remote_code says."
-        )
-    if config.raw("quantization_config"):
-        raise CheckpointError(
-            f"{config.origin} describes a quantized model, which is not supported. Use its 16-bit checkpoint."
         )
     program = FAMILIES[family](config)
     refuse_unknown_maths(config)

@@ -1,11 +1,11 @@
-"""Llama 2, Llama 3 and SmolLM2, and the decoder that the Qwen families vary."""
+"""Llama 2, Llama 3 and SmolLM2, and the decoder that its kin vary."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from abreast.checkpoint.model_config import ModelConfig
 from abreast.models.settings import MOST_LAYERS, activation, quotient, rotation_and_context
 from abreast.program.builder import Builder
-from abreast.program.ops import Program
+from abreast.program.ops import Program, Value
 
 
 def build(config: ModelConfig) -> Program:
@@ -22,17 +22,21 @@ def decoder(
     mlp_bias: bool = False,
     qk_norm: bool = False,
     windows: Sequence[int | None] = (),
+    mixture: Callable[[Builder, Value, int], Value | None] | None = None,
     default_head_dim: int | None = None,
     default_context: int = 2048,
+    default_eps: float = 1e-6,
+    default_theta: float = 10000.0,
 ) -> Program:
+    """``mixture`` gives what takes the place of a layer's MLP, or None."""
     hidden, mlp, vocabulary = (config.count(key) for key in ("hidden_size", "intermediate_size", "vocab_size"))
     heads = config.count("num_attention_heads")
     kv_heads = config.count("num_key_value_heads", heads)
     quotient(config, "num_attention_heads", heads, "num_key_value_heads", kv_heads)
     head_dim = config.count("head_dim", default_head_dim or max(1, hidden // heads))
-    eps = config.number("rms_norm_eps", 1e-6)
+    eps = config.number("rms_norm_eps", default_eps)
     function = activation(config, "hidden_act", "silu")
-    rotation, context = rotation_and_context(config, head_dim, default_context)
+    rotation, context = rotation_and_context(config, head_dim, default_context, default_theta)
 
     b = Builder()
     h = b.embed("model.embed_tokens", vocabulary, hidden)
@@ -50,6 +54,9 @@ def decoder(
         h = b.add(h, b.linear(x, f"{layer}.self_attn.o_proj", hidden, bias=out_bias))
 
         x = b.rms_norm(h, f"{layer}.post_attention_layernorm", eps)
+        if mixture and (mixed := mixture(b, x, index)):
+            h = b.add(h, mixed)
+            continue
         gate = b.linear(x, f"{layer}.mlp.gate_proj", mlp, bias=mlp_bias)
         up = b.linear(x, f"{layer}.mlp.up_proj", mlp, bias=mlp_bias)
         h = b.add(h, b.linear(b.activation(function, gate, up), f"{layer}.mlp.down_proj", hidden, bias=mlp_bias))

@@ -12,6 +12,7 @@ from abreast.program.ops import Function
 
 MOST_LAYERS = 4096
 _WIDEST_HEAD = 4096
+_MOST_EXPERTS = 1024
 _FUNCTIONS = choice(
     "silu",
     "gelu",
@@ -78,7 +79,25 @@ def qwen_windows(config: ModelConfig) -> list[int | None]:
     return [size if slides else None for slides in sliding]
 
 
-def rotation_and_context(config: ModelConfig, head_dim: int, default_context: int) -> tuple[rope.Rotation, int]:
+def one_window(config: ModelConfig, default: int | None) -> list[int | None]:
+    """The same for every layer. A null is no window, where a missing key is the default."""
+    given = "sliding_window" in {**config.stored, **config.overrides}
+    size = config.get("sliding_window", whole(0), None if given else default) or None
+    layers = config.count("num_hidden_layers", most=MOST_LAYERS)
+    if size and "full_attention" in config.get("layer_types", _LAYER_TYPES, []):
+        config.refuse("layer_types")
+    return [size] * layers
+
+
+def expert_counts(config: ModelConfig, default: int, default_top: int) -> tuple[int, int]:
+    """How many a layer has, and how many each token takes."""
+    count = config.count("num_local_experts", config.count("num_experts", default, _MOST_EXPERTS), _MOST_EXPERTS)
+    return count, config.count("num_experts_per_tok", min(default_top, count), count)
+
+
+def rotation_and_context(
+    config: ModelConfig, head_dim: int, default_context: int, default_theta: float
+) -> tuple[rope.Rotation, int]:
     """A scaling stretches the context, as it does in vLLM."""
     if head_dim % 2 or head_dim > _WIDEST_HEAD:
         raise CheckpointError(
@@ -86,7 +105,7 @@ def rotation_and_context(config: ModelConfig, head_dim: int, default_context: in
         )
     context = config.count("max_position_embeddings", default_context)
     scaling = ModelConfig(_rope_settings(config), f"the RoPE settings of {config.origin}")
-    theta = scaling.number("rope_theta", 10000.0)
+    theta = scaling.number("rope_theta", default_theta)
     older_type = scaling.raw("type")
     kind = scaling.raw("rope_type") or older_type or "default"
     trained = scaling.count(

@@ -10,7 +10,8 @@ from abreast.program.stages import Stage
 
 @dataclass(frozen=True)
 class Buffers:
-    widths: list[int]
+    shapes: list[tuple[int, int]]
+    """Rows for each token, and columns."""
     of: dict[Value, int]
     dying: list[list[Value]]
     """For each stage, the values that no later stage reads."""
@@ -29,13 +30,14 @@ def assign_buffers(stages: Sequence[Stage], keep: Collection[Value]) -> Buffers:
         if value not in keep:
             buffers.dying[index].append(value)
 
-    free: defaultdict[int, list[int]] = defaultdict(list)
+    free: defaultdict[tuple[int, int], list[int]] = defaultdict(list)
     for stage, dying in zip(stages, buffers.dying, strict=True):
         for value in (op.output for op in stage if op.output is not None):
-            if not free[value.width]:
-                free[value.width].append(len(buffers.widths))
-                buffers.widths.append(value.width)
-            buffers.of[value] = free[value.width].pop()
+            shape = value.depth, value.width
+            if not free[shape]:
+                free[shape].append(len(buffers.shapes))
+                buffers.shapes.append(shape)
+            buffers.of[value] = free[shape].pop()
         for value in dying:
-            free[value.width].append(buffers.of[value])
+            free[value.depth, value.width].append(buffers.of[value])
     return buffers

@@ -10,12 +10,15 @@ from abreast.program.ops import (
     Attend,
     CacheShape,
     Embed,
+    Experts,
     Function,
     Linear,
+    Mix,
     Norm,
     Op,
     Program,
     Rope,
+    Route,
     Select,
     Store,
     Value,
@@ -32,8 +35,8 @@ class Builder:
         self._cache = CacheShape(0, 0, 0)
         self._ties: list[tuple[str, str]] = []
 
-    def _value(self, width: int) -> Value:
-        return Value(next(self._ids), width)
+    def _value(self, width: int, depth: int = 1) -> Value:
+        return Value(next(self._ids), width, depth)
 
     def _emit(self, op: Op) -> Value:
         self._ops.append(op)
@@ -69,7 +72,7 @@ class Builder:
         ]
 
     def activation(self, function: Function, x: Value, times: Value | None = None) -> Value:
-        return self._emit(Activation(self._value(x.width), x, times, function))
+        return self._emit(Activation(self._value(x.width, x.depth), x, times, function))
 
     def rope(self, x: Value, rotation: Rotation) -> Value:
         return self._emit(Rope(self._value(x.width), x, rotation))
@@ -83,6 +86,30 @@ class Builder:
         self._ops.append(Store(k, v, layer))
         scale = head_dim**-0.5 if scale is None else scale
         return self._emit(Attend(self._value(q.width), q, layer, q.width // k.width, scale, window))
+
+    def experts(
+        self,
+        x: Value,
+        name: str,
+        parts: tuple[str, str, str],
+        count: int,
+        top: int,
+        width: int,
+        function: Function,
+        normalise: bool,
+    ) -> Value:
+        """A mixture of gated MLPs. ``parts`` names an expert's gate, up and down layers."""
+
+        def layer(rows: Value, part: str, outputs: int) -> Value:
+            names = (f"{name}.experts.{index}.{part}.weight" for index in range(count))
+            matrices = tuple(Weight.whole(each, outputs, rows.width) for each in names)
+            return self._emit(Experts(self._value(outputs, top), rows, matrices))
+
+        scores = self.linear(x, f"{name}.gate", count)
+        routed = self._emit(Route(self._value(x.width, top), x, scores, normalise))
+        inner = self.activation(function, layer(routed, parts[0], width), layer(routed, parts[1], width))
+        results = layer(inner, parts[2], x.width)
+        return self._emit(Mix(self._value(x.width), results))
 
     def select(self, x: Value) -> Value:
         """Ends the body and begins the head."""

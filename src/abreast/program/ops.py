@@ -17,6 +17,8 @@ INT8_BLOCK = 32
 class Value:
     id: int
     width: int
+    depth: int = 1
+    """Rows for each token. Between ``Route`` and ``Mix``, there is one for each of its experts."""
 
 
 @dataclass(frozen=True)
@@ -111,6 +113,41 @@ class Attend(Op):
     """A token sees this many positions, its own included."""
     skip: int = 0
     """The query heads of the first KV head that other ranks hold."""
+
+
+@dataclass(frozen=True)
+class Route(Op):
+    """Sends each token to the ``out.depth`` experts that score highest. Ties go to the lowest id.
+
+    ``out`` holds a copy of the token's row for each, sorted by expert. The routing stands until the next ``Route``.
+    """
+
+    out: Value
+    x: Value
+    scores: Value
+    normalise: bool
+    """The softmax is over the chosen experts, and not over all."""
+
+
+@dataclass(frozen=True)
+class Experts(Op):
+    """A linear layer that has a matrix for each expert."""
+
+    out: Value
+    x: Value
+    matrices: tuple[Weight, ...]
+
+    @property
+    def weights(self) -> list[Weight]:
+        return list(self.matrices)
+
+
+@dataclass(frozen=True)
+class Mix(Op):
+    """Adds each token's rows, each times its share of the softmax, in the order of the experts' ids."""
+
+    out: Value
+    x: Value
 
 
 @dataclass(frozen=True)

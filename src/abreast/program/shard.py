@@ -14,12 +14,15 @@ from abreast.program.ops import (
     Add,
     Attend,
     Embed,
+    Experts,
     Gather,
     Linear,
+    Mix,
     Norm,
     Op,
     Program,
     Rope,
+    Route,
     Store,
     Value,
 )
@@ -33,8 +36,8 @@ _GRAIN = 32
 def most_ranks(program: Program) -> int:
     """A rank needs a query head, and at least one output of each layer."""
     heads = [op.x.width // program.cache.head_dim for op in program.body if isinstance(op, Attend)]
-    queries = {value for op in program.body if isinstance(op, Store) for value in op.inputs}
-    widths = [op.out.width for op in program.ops if isinstance(op, Linear) and op.out not in queries]
+    shared = {value for op in program.body if isinstance(op, Store | Route) for value in op.inputs}
+    widths = [op.out.width for op in program.ops if isinstance(op, Linear | Experts) and op.out not in shared]
     rows = [len(op.table.rows) for op in program.body if isinstance(op, Embed)]
     return min(*heads, *widths, *rows)
 
@@ -82,6 +85,7 @@ class _Sharder:
         self._ids = itertools.count(1 + max(op.output.id for op in program.ops if op.output))
         self._ops: list[Op] = []
         self._kv_heads = 0
+        self._scores = {op.scores for op in program.body if isinstance(op, Route)}
 
     def result(self) -> Program:
         program = self._program
@@ -98,11 +102,11 @@ class _Sharder:
         return replace(program, body=body, head=tuple(self._ops), cache=replace(program.cache, heads=self._kv_heads))
 
     def _part(self, value: Value) -> Value:
-        return Value(value.id, len(self._cuts[value][self._rank]))
+        return replace(value, width=len(self._cuts[value][self._rank]))
 
     def _whole(self, value: Value) -> Value:
         if value in self._cuts and value not in self._gathered:
-            out = self._gathered[value] = Value(next(self._ids), value.width)
+            out = self._gathered[value] = replace(value, id=next(self._ids))
             self._ops.append(Gather(out, self._part(value), self._cuts[value], compress=self._compress))
         return self._gathered.get(value, value)
 
@@ -111,14 +115,18 @@ class _Sharder:
             cut = _even(len(op.table.rows), self._size)
             own, some = cut[self._rank], Value(next(self._ids), op.out.width)
             self._ops += [Embed(some, op.table.part(own.start, own.stop), op.by), Gather(op.out, some, cut, by=op.by)]
-        elif isinstance(op, Linear):
+        elif isinstance(op, Experts):
+            own = self._cuts.setdefault(op.out, _even(op.out.width, self._size))[self._rank]
+            x = self._whole(op.x)
+            self._ops.append(Experts(self._part(op.out), x, tuple(it.part(own.start, own.stop) for it in op.matrices)))
+        elif isinstance(op, Linear) and op.out not in self._scores:  # a router is small, and every rank runs all of it
             own = self._cuts.setdefault(op.out, _even(op.out.width, self._size))[self._rank]
             bias = op.bias and op.bias.part(own.start, own.stop)
             x = self._whole(op.x)
             self._ops.append(Linear(self._part(op.out), x, op.weight.part(own.start, own.stop), bias))
         else:
             cuts = {self._cuts.get(value) for value in op.inputs}
-            if isinstance(op, Activation | Add) and len(cuts) == 1 and (same := cuts.pop()):
+            if isinstance(op, Activation | Add | Mix) and len(cuts) == 1 and (same := cuts.pop()):
                 self._cuts[op.out] = same
             convert = self._part if isinstance(op, Store) or op.output in self._cuts else self._whole
             values: dict[str, Any] = {name: convert(it) for name, it in vars(op).items() if isinstance(it, Value)}

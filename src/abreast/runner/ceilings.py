@@ -28,13 +28,15 @@ class Site:
     """None where the weights and cache are in the process's own memory."""
     resident: int
     weights: int
+    least: int
+    """Of the weights, when as much as possible is streamed."""
     page: int
     host: str | None = None
     """For messages. None if the rank is the caller's own process."""
 
     @classmethod
     def of(cls, backend: Backend) -> "Site":
-        sizes = host.resident_bytes(), backend.weight_bytes(), backend.page_bytes()
+        sizes = host.resident_bytes(), backend.weight_bytes(), backend.least_weight_bytes(), backend.page_bytes()
         return cls(host.machine(), host.memory(), backend.device_memory(), *sizes)
 
 

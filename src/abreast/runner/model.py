@@ -1,22 +1,27 @@
 """Everything about a model that can be known without allocating it."""
 
+import os
 from dataclasses import dataclass
 from pathlib import Path
 
+from abreast.checkpoint import old_files
 from abreast.checkpoint.audit import audit
 from abreast.checkpoint.dummy import DummyWeights
 from abreast.checkpoint.generation import GenerationDefaults, read_generation_defaults
 from abreast.checkpoint.hub import HubRepo
 from abreast.checkpoint.locate import locate
 from abreast.checkpoint.model_config import ModelConfig
-from abreast.checkpoint.stored import StoredWeights
+from abreast.checkpoint.quantized.schemes import read_scheme
+from abreast.checkpoint.tensors import choose_files
 from abreast.core.config import EngineConfig
 from abreast.core.errors import CheckpointError, ConfigError
 from abreast.core.files import read_json
 from abreast.core.notices import notice
+from abreast.core.weights import WeightSource
 from abreast.models import build_program
 from abreast.program.ops import Program
 from abreast.program.shard import most_ranks
+from abreast.runner.quantize import bits_at_load, quantized
 from abreast.text.tokenizer import Tokenizer
 
 _STORED_TYPES = {"float16": "f16", "float32": "f32"}
@@ -26,7 +31,7 @@ _STORED_TYPES = {"float16": "f16", "float32": "f32"}
 class Model:
     folder: Path
     program: Program
-    source: StoredWeights | DummyWeights
+    source: WeightSource
     tokenizer: Tokenizer | None
     defaults: GenerationDefaults
 
@@ -57,6 +62,8 @@ def open_model(config: EngineConfig, for_chat: bool = False) -> Model:
         )
     defaults = read_generation_defaults(folder, settings, config)
     stored_type = _STORED_TYPES.get(str(settings.raw("dtype") or settings.raw("torch_dtype")), "bf16")
+    scheme = read_scheme(folder, settings)
+    bits = bits_at_load(config, scheme)
     settings.check_overrides()
 
     tokenizer, faults = None, []
@@ -67,16 +74,30 @@ def open_model(config: EngineConfig, for_chat: bool = False) -> Model:
             raise
         faults.append(str(error))
     if config.load_format == "dummy":
-        return Model(folder, program, DummyWeights(stored_type, program.ties), tokenizer, defaults)
+        return Model(
+            folder, program, quantized(program, DummyWeights(stored_type, program.ties), bits), tokenizer, defaults
+        )
     if isinstance(place, HubRepo):
         place.fetch_weights(folder)
     try:
-        source = audit(folder, program.weights(), program.ties)
+        stored = audit(_weights_folder(folder), program.weights(), program.ties, scheme)
+        stored.origin = str(folder)
+        source = quantized(program, stored, bits)
     except CheckpointError as error:
         faults.append(str(error))
     if faults:
         raise CheckpointError(" ".join(faults))
     return Model(folder, program, source, tokenizer, defaults)
+
+
+def _weights_folder(folder: Path) -> Path:
+    present = os.listdir(folder)
+    if choose_files(folder, present):
+        return folder
+    if names := old_files.bin_files(folder, present):
+        return old_files.converted_weights(folder, names)
+    old_files.refuse_other_layouts(folder, present)
+    return folder
 
 
 def _settings(place: Path | HubRepo, *needed: str) -> Path:
@@ -86,6 +107,7 @@ def _settings(place: Path | HubRepo, *needed: str) -> Path:
 def _read_config(folder: Path, config: EngineConfig) -> ModelConfig:
     path = folder / "config.json"
     if not path.exists() and not path.is_symlink():
+        old_files.refuse_other_layouts(folder, os.listdir(folder))
         below = sorted(folder.glob("*/config.json")) or sorted(folder.glob("snapshots/*/config.json"))
         hint = f" Did you mean {below[0].parent}?" if below else ""
         raise CheckpointError(
@@ -102,7 +124,9 @@ def _open_tokenizer(config: EngineConfig, folder: Path | None, for_chat: bool) -
     if folder is None:
         place = locate(config.tokenizer or config.model, config.tokenizer_revision, config)
         folder = _settings(place, "tokenizer.json")
-    tokenizer = Tokenizer(folder, config.chat_template)
+    present = os.listdir(folder)
+    old = () if "tokenizer.json" in present else old_files.tokenizer_files(present)
+    tokenizer = Tokenizer(folder, config.chat_template, old_files.converted_tokenizer(folder, old) if old else None)
     if fault := tokenizer.templates.fault:
         if for_chat:
             raise ConfigError(f"{fault} To continue plain text, use `abreast generate`.")

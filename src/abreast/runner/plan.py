@@ -2,6 +2,7 @@
 
 import bisect
 import functools
+import math
 import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
@@ -21,6 +22,7 @@ _STEPS = ((512, 48), (128, 12), (32, 6))
 _GPU_STEP = (2048, 128)
 _LEAST_CONTEXT = 256
 """A context is not shrunk below this unasked."""
+_STREAMED_CONTEXT = 4096
 _RESULT_BYTES = 8 * MIB
 _RESULT_BYTES_PER_TOKEN = 2048
 """Of context: room for sixteen full prompts with five logprobs a token. A call that needs more takes what is spare."""
@@ -66,8 +68,17 @@ class MemoryPlan:
 
 def plan_memory(config: EngineConfig, needs: Needs) -> MemoryPlan:
     """Fits the plan under every ceiling, and prints it."""
-    planner = _Planner(config, replace(needs, scratch=functools.cache(needs.scratch)))
-    plan = planner.grow_cache(planner.fit())
+    if config.max_model_len is not None and config.max_model_len > needs.context:
+        notice(f"max_model_len is {needs.context}, the model's own limit, and not {config.max_model_len}.")
+    needs = replace(needs, scratch=functools.cache(needs.scratch))
+    planner = _Planner(config, needs, _most_resident(config, needs.sites))
+    try:
+        plan = planner.grow_cache(planner.fit(), 3 / 4)
+    except MemoryPlanError:
+        if all(site.least == site.weights for site in needs.sites):
+            raise
+        plan = _Planner(config, needs, 0.0).stream(planner)
+    _check_offloaded(config, needs.sites, plan)
     tightest = min((ceiling for ceiling in planner.ceilings if ceiling.ranks), key=plan.spare)
     notice(
         f"memory plan for {needs.summary}: {_parts(plan, tightest)} = "
@@ -78,6 +89,34 @@ def plan_memory(config: EngineConfig, needs: Needs) -> MemoryPlan:
     return replace(plan, results=plan.results + spare)
 
 
+def _most_resident(config: EngineConfig, sites: Sequence[Site]) -> float:
+    movable = min(site.weights - site.least for site in sites)
+    if config.cpu_offload_gb and sites[0].device is None:
+        notice(
+            "cpu_offload_gb has no effect: the weights are in host memory already. max_memory can keep some on disk."
+        )
+    return max(0.0, 1 - config.cpu_offload_gb * GIB / movable) if movable and sites[0].device else 1.0
+
+
+def _check_offloaded(config: EngineConfig, sites: Sequence[Site], plan: MemoryPlan) -> None:
+    """What a card cannot hold must fit on its host."""
+    moved = [
+        site.weights - kept + site.least if site.device and kept < site.weights else 0
+        for site, kept in zip(sites, plan.weights, strict=True)
+    ]
+    for site, own in zip(sites, moved, strict=True):
+        together = sum(size for other, size in zip(sites, moved, strict=True) if other.machine == site.machine)
+        room = (config.max_memory or math.inf) - site.resident - plan.on_host
+        if own and (together > site.memory.free or own > room):
+            needed, free, limit = (
+                (own, room, "max_memory") if own > room else (together, site.memory.free, site.memory.name)
+            )
+            raise MemoryPlanError(
+                f"The weights that stay off the card need {format_size(needed)} on {site.host or 'the host'}, but "
+                f"{format_size(max(0, free))} is free under {limit}. Use quantization, more cards, or more memory."
+            )
+
+
 def _parts(plan: MemoryPlan, ceiling: Ceiling) -> str:
     parts = plan.on_device(ceiling.ranks)
     if process := ceiling.taken + ceiling.on_host * plan.on_host:
@@ -86,8 +125,8 @@ def _parts(plan: MemoryPlan, ceiling: Ceiling) -> str:
 
 
 class _Planner:
-    def __init__(self, config: EngineConfig, needs: Needs) -> None:
-        self._config, self._needs = config, needs
+    def __init__(self, config: EngineConfig, needs: Needs, resident: float) -> None:
+        self._config, self._needs, self._resident = config, needs, resident
         self.ceilings = ceilings(config, needs.sites)
         self._pages = [site.page for site in needs.sites]
         self._page = max(self._pages)
@@ -96,18 +135,16 @@ class _Planner:
         given = config.kv_cache_memory_bytes
         self._given_pages = None if given is None else given // self._page
 
-        self._wanted = needs.context
-        if config.max_model_len is not None and config.max_model_len > self._wanted:
-            notice(f"max_model_len is {self._wanted}, the model's own limit, and not {config.max_model_len}.")
-        self._wanted = min(self._wanted, config.max_model_len or self._wanted)
+        self._wanted = min(needs.context, config.max_model_len or needs.context)
 
     def _plan(self, context: int, step: tuple[int, int], pages: int | None = None) -> MemoryPlan:
         pages = pages or max(self._given_pages or 0, ceil_div(context, PAGE))
         tokens = min(step[0], context * self._config.max_num_seqs)
         limits = Limits(tokens, min(step[1], tokens), context, pages + 1)
         results = _RESULT_BYTES + context * _RESULT_BYTES_PER_TOKEN
-        weights, cache = [site.weights for site in self._needs.sites], [limits.pages * page for page in self._pages]
-        return MemoryPlan(limits, weights, cache, self._needs.scratch(limits), results)
+        weights = [site.least + int(self._resident * (site.weights - site.least)) for site in self._needs.sites]
+        cache, scratch = [limits.pages * page for page in self._pages], self._needs.scratch(limits)
+        return MemoryPlan(replace(limits, resident=self._resident), weights, cache, scratch, results)
 
     def _fits(self, plan: MemoryPlan, margin: int = 0) -> bool:
         in_cache = self._given_pages is None or plan.limits.context <= self._given_pages * PAGE
@@ -136,8 +173,28 @@ class _Planner:
             )
         return self._plan(context, step)
 
-    def grow_cache(self, plan: MemoryPlan) -> MemoryPlan:
-        """To what the seats can use, within a few times the weights. A quarter of what is spare stays so."""
+    def stream(self, whole: "_Planner") -> MemoryPlan:
+        """For a planner that keeps no matrix: a modest context and cache, and then as many weights as fit."""
+        least, wanted = min(self._wanted, _LEAST_CONTEXT), self._wanted
+        if self._config.max_model_len is None:
+            room = min(self._plan(least, self._steps[-1]).spare(ceiling) for ceiling in self.ceilings if ceiling.ranks)
+            self._wanted = min(wanted, _STREAMED_CONTEXT, max(least, self._longest(self._steps[-1], room // 2)))
+        plan = self.grow_cache(self.fit(), 1 / 8)
+        limits, sites, shares = plan.limits, self._needs.sites, [whole._resident]
+        for ceiling in self.ceilings:
+            if extra := sum(sites[rank].weights - sites[rank].least for rank in ceiling.ranks):
+                shares.append(15 / 16 * plan.spare(ceiling) / extra)
+        self._resident = min(shares)
+        shorter = f" max_model_len is {limits.context}, to leave room for them." * (limits.context < wanted)
+        remedy = whole._remedy(whole._plan(limits.context, self._steps[-1]))
+        notice(
+            f"not all the weights ({format_size(sum(site.weights for site in sites))}) fit, so some are fetched for "
+            f"each step, which is slow.{shorter} To hold them all, {remedy}, or quantize to fewer bits."
+        )
+        return self._plan(limits.context, (limits.tokens, limits.head_rows), limits.pages - 1)
+
+    def grow_cache(self, plan: MemoryPlan, share: float) -> MemoryPlan:
+        """To what the seats can use, within a few times the weights, and within a share of what is spare."""
         if self._given_pages is not None:
             return plan
         limits, least = plan.limits, plan.limits.pages - 1
@@ -145,7 +202,7 @@ class _Planner:
         pages = min(least * max(self._config.max_num_seqs, 16), ample)
         for ceiling in self.ceilings:
             if each := sum(self._pages[rank] for rank in ceiling.ranks) + ceiling.on_host * _PAGE_BOOKKEEPING:
-                pages = min(pages, least + 3 * plan.spare(ceiling) // 4 // each)
+                pages = min(pages, least + int(share * plan.spare(ceiling)) // each)
         return self._plan(limits.context, (limits.tokens, limits.head_rows), max(pages, least))
 
     def _remedy(self, plan: MemoryPlan) -> str:
@@ -181,7 +238,7 @@ class _Planner:
             for name in ("kv_cache_memory_bytes", "max_num_batched_tokens"):
                 if getattr(self._config, name) is not None:
                     changes: dict[str, Any] = {"max_model_len": context, name: None}
-                    other = _Planner(replace(self._config, **changes), self._needs)
+                    other = _Planner(replace(self._config, **changes), self._needs, self._resident)
                     if other._longest(other._steps[-1], margin) == context:
                         fixes.append(f"leave out {name}")
         if len(fixes) == 1 and fixes[0].startswith("find"):

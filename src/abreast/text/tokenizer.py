@@ -22,9 +22,10 @@ _LOOSE_SPACE = re.compile(r" (?=[.?!,]|n't|'m|'s|'ve|'re)")
 
 
 class Tokenizer:
-    def __init__(self, folder: Path, chat_template: str | None = None) -> None:
+    def __init__(self, folder: Path, chat_template: str | None = None, file: Path | None = None) -> None:
+        """``file`` stands in for the folder's tokenizer.json."""
         self.name_or_path = str(folder)
-        self._core = _read_core(folder / "tokenizer.json")
+        self._core = _read_core(file or folder / "tokenizer.json")
         settings = read_json(folder / "special_tokens_map.json", optional=True)
         settings |= read_json(folder / "tokenizer_config.json", optional=True)
         self.special_tokens_map = {role: token for role in _ROLES if (token := _content(settings.get(role)))}
@@ -159,7 +160,7 @@ def _content(token: Any) -> str | None:
 def _read_core(path: Path) -> Any:
     if not path.exists() and not path.is_symlink():
         raise CheckpointError(
-            f"{path} is missing. Load the tokenizer in transformers and call save_pretrained to make it, name another "
+            f"{path} is missing. Download it, name another "
             "model's with the tokenizer option, or pass skip_tokenizer_init=True and work with token ids."
         )
     text = read_text(path)

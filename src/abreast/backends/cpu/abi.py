@@ -23,18 +23,22 @@ def _record(whole: str, real: str = "") -> np.dtype[Any]:
 
 OP = _record(
     "kernel first_unit units x x_row y y_row out out_row weight bias width depth variant "
-    "cache page_bytes head_bytes head_dim group window first count board",
+    "cache page_bytes head_bytes head_dim group window first count board "
+    "panel half groups codes word_bytes inner stride",
     "scale",
 )
 """One op. ``width`` counts the columns that it writes, and ``depth`` those that it sums over.
 
-``first`` and ``count`` place a rank's share in the whole: its ids, its columns or its heads."""
+``first`` and ``count`` place a rank's share in the whole: its ids, its columns or its heads.
+``panel`` and ``half`` are the bytes from one unit of a matrix to the next, and to the second panel of the same."""
 
 FRAME = _record(
     "rows tokens positions slots blocks block_count tables table_row "
-    "picks edits masks mask_row words starts scratch scratch_row"
+    "picks edits masks mask_row words starts scratch scratch_row expert_starts places shares owners"
 )
-"""What changes from step to step, and each thread's row of scratch."""
+"""What changes from step to step, and each thread's row of scratch.
+
+The last four are the routing: each expert's first row, each token's rows, their shares, and each row's expert."""
 
 QUERIES = np.dtype([("row", "i4"), ("count", "i4"), ("sequence", "i4")])
 
@@ -52,3 +56,5 @@ ARRIVED, SLEEPERS, TURNS = (index * LINE for index in range(3))
 
 FUNCTIONS = ("silu", "gelu_tanh", "gelu", "relu")
 """The ``variant`` of an activation."""
+NARROWINGS = ("i8", "i4", "f8")
+"""That of a narrowing: the weights that it serves."""

@@ -8,9 +8,12 @@ import numpy as np
 from abreast.backends.base import Backend, Limits
 from abreast.backends.cpu import abi, board, pool
 from abreast.backends.cpu.gather import gather
-from abreast.backends.cpu.lower import PICK_KERNEL, Layout, Leg, Lowering, head_bytes, kernel_name
+from abreast.backends.cpu.layout import Layout, head_bytes
+from abreast.backends.cpu.lower import PICK_KERNEL, Leg, Lowering, kernel_names
 from abreast.backends.cpu.memory import address, allocate
+from abreast.backends.cpu.narrow import Narrow, narrowed
 from abreast.backends.cpu.native import load_kernels
+from abreast.backends.cpu.streamed import StreamedOps
 from abreast.backends.cpu.target import Target
 from abreast.backends.cpu.weights import PackedWeights
 from abreast.core.sizes import split
@@ -18,7 +21,7 @@ from abreast.core.step import Array, Picked, Step
 from abreast.core.weights import WeightSource
 from abreast.distributed.shared import SharedMemory
 from abreast.distributed.transport import Transport
-from abreast.program.ops import Gather, Linear, Program
+from abreast.program.ops import Experts, Gather, Linear, Program, Route
 
 MULTIPLIES_PER_CALL = 2e10
 """For each thread: about half a second. Python sees Ctrl-C only between calls, so a longer step is cut into several."""
@@ -40,10 +43,12 @@ class CpuBackend(Backend):
         self._board: board.Board | None = None
         self._threads = threads
         self._target = target
-        self._layout = Layout(program, threads)
-        self._weights = PackedWeights(program.weights(), source, threads)
-        self._multiplies = sum(op.x.width * op.out.width for op in program.body if isinstance(op, Linear))
-        names = {kernel_name(op, source) for op in program.ops if not isinstance(op, Gather)}
+        self._layout = Layout(narrowed(program, source), threads)
+        self._weights = PackedWeights(program, source, threads)
+        self._multiplies = sum(
+            op.x.width * op.out.width * op.out.depth for op in program.body if isinstance(op, Linear | Experts)
+        )
+        names = {name for op in self._layout.program.ops for name in kernel_names(op, source)}
         names.update(board.KERNELS if self._shared else ())
         self._kernels = load_kernels({*names, PICK_KERNEL, *pool.KERNELS}, target)
 
@@ -72,6 +77,13 @@ class CpuBackend(Backend):
     def weight_bytes(self) -> int:
         return self._weights.size
 
+    def least_weight_bytes(self) -> int:
+        return self._weights.least
+
+    @property
+    def loaded_bytes(self) -> int:
+        return self._weights.done
+
     def page_bytes(self) -> int:
         cache = self.program.cache
         return cache.layers * cache.heads * head_bytes(cache)
@@ -79,11 +91,15 @@ class CpuBackend(Backend):
     def scratch_bytes(self, limits: Limits) -> int:
         # The board's two sides; or the pieces of a gather, with the copies that compressing makes of them.
         exchange = (2 if self._shared else 3) * board.side_bytes(self.program, limits) if self.transport else 0
-        return self._layout.workspace_bytes(limits) + self._weights.loading_bytes + exchange
+        narrows = (op for op in self._layout.program.ops if isinstance(op, Narrow))
+        orders = sum(4 * op.x.width * len(op.ordered_like) for op in narrows)
+        return self._layout.workspace_bytes(limits) + self._weights.loading_bytes + exchange + orders
 
     def load(self, limits: Limits) -> None:
         self.limits = limits
-        self._weights.load()
+        rank, ranks = (self.transport.rank, self.transport.size) if self.transport else (0, 1)
+        about = f"rank {rank} of {ranks}, " * (ranks > 1) + f"for {self._target.label}"
+        self._weights.load(limits.resident, about, ranks)
         self._workspace = self._layout.workspace(limits)
         cache = self.program.cache
         shape = (cache.layers, limits.pages, cache.heads * head_bytes(cache))
@@ -94,7 +110,6 @@ class CpuBackend(Backend):
         if self._shared:
             self._board = board.Board(self._shared, board.side_bytes(self.program, limits))
         memory = self._weights, self._workspace, self._cache
-        rank = self.transport.rank if self.transport else 0
         self._tables = Lowering(
             self._layout, self.source, self._kernels, *memory, self.sampleable, rank, self._board
         ).tables()
@@ -102,8 +117,12 @@ class CpuBackend(Backend):
         self._frame = frame[0]
         scratch = self._workspace.scratch
         self._frame["scratch"], self._frame["scratch_row"] = address(scratch), 4 * scratch.shape[1]
+        for name, row in zip(("expert_starts", "places", "shares", "owners"), self._workspace.routing, strict=True):
+            self._frame[name] = address(row)
         self._pool = pool.Pool(self._threads, self._kernels, self._tables.stages, self._tables.ops, frame)
         self._stop_pool = weakref.finalize(self, self._pool.close)
+        stream, starts = self._weights.stream, self._workspace.routing[0]
+        self._streamed = stream and StreamedOps(stream, self._weights, self._tables, self._pool, starts)
 
     def run_body(self, step: Step) -> None:
         for source, copy in step.copies.tolist():
@@ -128,11 +147,19 @@ class CpuBackend(Backend):
         self._walk(self._tables.head, step, picks.stop - picks.start)
 
     def _walk(self, legs: list[Leg], step: Step, rows: int) -> None:
-        for first, last, op in legs:
+        streamed = self._streamed
+        if streamed:
+            streamed.look_ahead(legs, step)
+        for index, leg in enumerate(legs):
+            first, last, op = leg
             self._pool.run(first, last)
-            if op and self.transport:
-                x, out = (self._workspace.values[value][:rows, : value.width] for value in (op.x, op.out))
+            if isinstance(op, Gather) and self.transport:
+                x, out = (self._workspace.values[it][: rows * it.depth, : it.width] for it in (op.x, op.out))
                 gather(op, x, out, step.positions if op.by == "positions" else step.tokens, self.transport)
+            elif isinstance(op, Route) and streamed:
+                streamed.look_ahead(legs[index + 1 :], step)
+            elif op and streamed:
+                streamed.run(leg, step)
 
     def logits(self) -> Array:
         value = self.program.logits
@@ -149,7 +176,9 @@ class CpuBackend(Backend):
     def close(self) -> None:
         if hasattr(self, "_stop_pool"):
             self._stop_pool()
-        for name in ("_pool", "_weights", "_workspace", "_cache", "_turns"):
+        if hasattr(self, "_weights"):
+            self._weights.close()
+        for name in ("_pool", "_streamed", "_weights", "_workspace", "_cache", "_turns"):
             vars(self).pop(name, None)
 
 

@@ -21,7 +21,9 @@ _SPINS = 10_000
 
 def side_bytes(program: Program, limits: Limits) -> int:
     parts = (program.body, limits.tokens), (program.head, limits.head_rows)
-    return max(4 * rows * row_floats(op.width) for ops, rows in parts for op in ops if isinstance(op, Gather))
+    return max(
+        4 * rows * op.x.depth * row_floats(op.width) for ops, rows in parts for op in ops if isinstance(op, Gather)
+    )
 
 
 class Board:

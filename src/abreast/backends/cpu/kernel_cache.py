@@ -11,17 +11,12 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from abreast.backends.cpu.target import Target
+from abreast.core import disk_cache
 from abreast.core.children import PACKAGE
 from abreast.core.notices import notice
 
 _SOURCES = ("backends/cpu/kernels/*.py", "backends/cpu/abi.py", "backends/cpu/compiler.py", "backends/cpu/target.py")
 _LOCK_SECONDS = 60
-
-
-def cache_root() -> Path:
-    if chosen := os.environ.get("ABREAST_CACHE_DIR"):
-        return Path(chosen)
-    return Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")) / "abreast"
 
 
 class KernelCache:
@@ -33,7 +28,7 @@ class KernelCache:
         for pattern in (*_SOURCES, "core/step.py"):
             for path in sorted(PACKAGE.glob(pattern)):
                 key.update(path.read_bytes())
-        self.folder = cache_root() / "kernels" / key.hexdigest()[:24]
+        self.folder = disk_cache.root() / "kernels" / key.hexdigest()[:24]
         self._writable = True
 
     def read(self, name: str) -> bytes | None:
@@ -54,7 +49,7 @@ class KernelCache:
         except OSError as error:
             self._writable = False
             notice(
-                f"the kernels cannot be kept in {cache_root()} ({error.strerror}), so each start compiles them. "
+                f"the kernels cannot be kept in {disk_cache.root()} ({error.strerror}), so each start compiles them. "
                 "Set ABREAST_CACHE_DIR to a writable folder."
             )
 

@@ -9,32 +9,55 @@ from abreast.backends.cpu.backend import CpuBackend
 from abreast.backends.cpu.target import Target
 from abreast.core.errors import BackendError
 from abreast.core.step import EDIT, PAGE, PICK, Array, Step
-from abreast.core.weights import Block, Weight, from_float32, to_float32
+from abreast.core.weights import QUANTIZED, Block, Grouping, Weight, WeightSource, from_float32, to_float32
 from abreast.program.builder import Builder
 
 _TOKENS, _WIDTH = 19, 40
+_GROUPING = Grouping(16)
 
 
-class _ToyWeights:
+class _ToyWeights(WeightSource):
     def __init__(self, dtype: str) -> None:
         self._dtype = dtype
-        self.matrix = from_float32(np.sin(np.arange(_WIDTH**2, dtype=np.float32) ** 2).reshape(_WIDTH, -1) / 2, dtype)
+        waves = np.sin(np.arange(_WIDTH**2, dtype=np.float32) ** 2).reshape(_WIDTH, -1) / 2
+        self.table = self.matrix = waves
+        if dtype in QUANTIZED:
+            top = 2 ** QUANTIZED[dtype]
+            codes = ((waves + 0.5) * (top - 1)).astype(np.uint8) & (0xBF if dtype == "f8" else 0xFF)
+            values, zero = (_float8(codes), 0) if dtype == "f8" else (codes, top // 2)
+            scale, groups = 0.25 if dtype == "f8" else 1 / top, (_WIDTH, _GROUPING.count(_WIDTH))
+            self._block = Block(0, 0, codes, np.full(groups, scale, np.float32), np.full(groups, zero, np.uint8))
+            self.matrix = (values.astype(np.float32) - zero) * scale
+        else:
+            self._block = Block(0, 0, from_float32(waves, dtype))
+            self.table = self.matrix = to_float32(self._block.values)
 
     def dtype(self, weight: Weight) -> str:
-        return self._dtype
+        return "f32" if self._dtype in QUANTIZED and weight.name == "table.weight" else self._dtype
+
+    def grouping(self, weight: Weight) -> Grouping:
+        return _GROUPING
 
     def identity(self, weight: Weight) -> Hashable:
-        return None
+        return weight.name
 
     def blocks(self, weight: Weight) -> Iterator[Block]:
-        yield Block(0, 0, self.matrix)
+        yield self._block if self.dtype(weight) == self._dtype else Block(0, 0, self.table)
+
+
+def _float8(codes: Array) -> Array:
+    exponent, fraction = (codes >> 3 & 15).astype(np.int32), (codes & 7) / 8
+    values: Array = np.where(exponent, np.ldexp(1 + fraction, exponent - 7), fraction / 64) * np.where(
+        codes & 128, -1, 1
+    )
+    return values
 
 
 def probe(target: Target, dtype: str) -> None:
     """Covers the tuned code: the tiles of the linear layers and of attention, and the conversions that feed them."""
     b = Builder()
     x = b.embed("table", _WIDTH, _WIDTH)
-    b.select(b.attention(b.linear(x, "table", _WIDTH), x, x, _WIDTH))
+    b.select(b.attention(b.linear(x, "matrix", _WIDTH), x, x, _WIDTH))
     source = _ToyWeights(dtype)
     backend = CpuBackend(b.program(_TOKENS), source, _WIDTH, 1, target)
     try:
@@ -42,7 +65,7 @@ def probe(target: Target, dtype: str) -> None:
         step = _prompt_step()
         backend.run_body(step)
         backend.run_head(step, slice(0, _TOKENS))
-        error = np.abs(backend.logits() - _expected(to_float32(source.matrix))).max()
+        error = np.abs(backend.logits() - _expected(source.table[:_TOKENS], source.matrix)).max()
     finally:
         backend.close()
     if not error < 1e-2:
@@ -58,9 +81,8 @@ def _prompt_step() -> Step:
     return Step(order, order, order + PAGE, starts, tables, nothing, picks, np.zeros(0, EDIT), nothing)
 
 
-def _expected(matrix: Array) -> Array:
+def _expected(x: Array, matrix: Array) -> Array:
     """Through einsum, since a matmul would start the threads of NumPy's BLAS."""
-    x = matrix[:_TOKENS]
     weights = np.tril(np.exp(np.einsum("qi,ji,kj->qk", x, matrix, x) / np.sqrt(_WIDTH)))
     result: Array = np.einsum("qk,kj->qj", weights / weights.sum(1, keepdims=True), x)
     return result

@@ -1,84 +1,155 @@
-"""Weights as the kernels read them.
+"""Where each weight is: mapped from its packed file, in memory of our own, or left on disk to be streamed."""
 
-A matrix keeps its stored precision, in panels of LANES output columns. A panel holds its columns side by side for
-each input in turn. In bf16, a 32-bit lane holds two consecutive inputs, so a shift and a mask widen both. The first
-panels of all units come first, and then the second ones: a thread reads two long streams, which memory serves fastest.
-A vector is small, and is widened to f32.
-"""
-
-from collections.abc import Hashable, Iterable
+import functools
+import os
+import sys
+import threading
+import time
+from collections.abc import Callable, Hashable, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from typing import Any
 
 import numpy as np
 
-from abreast.backends.cpu.abi import LANES, UNIT
+from abreast.backends.cpu import packing
 from abreast.backends.cpu.memory import address, allocate, allocated_size
-from abreast.core.notices import progress
-from abreast.core.sizes import round_up
+from abreast.backends.cpu.packing import Piece
+from abreast.backends.cpu.stream import SLOTS, Halves, Stream
+from abreast.backends.cpu.weight_file import SECTOR, SLACK, WeightFile
+from abreast.core import disk_cache, host
+from abreast.core.notices import notice, progress
+from abreast.core.sizes import MIB, round_up
 from abreast.core.step import Array
-from abreast.core.weights import STORAGE, Weight, WeightSource, rows_per_block, to_float32
+from abreast.core.weights import Weight, WeightSource, reading_bytes
+from abreast.program.ops import Program
+from abreast.program.residence import choose_absent, tell_speed
 
 _MOST_READERS = 8
+_SAMPLE_BYTES = 512 * MIB
+"""Read at start, to tell how fast streaming will be."""
 
 
 class PackedWeights:
-    def __init__(self, weights: Iterable[Weight], source: WeightSource, threads: int) -> None:
-        self._source = source
+    def __init__(self, program: Program, source: WeightSource, threads: int) -> None:
+        self._program, self._source = program, source
         self._readers = min(threads, _MOST_READERS)
-        self._places: dict[Hashable, tuple[Weight, int]] = {}
-        self._end = 0
-        for weight in weights:
-            if source.identity(weight) not in self._places:
-                self._places[source.identity(weight)] = weight, self._end
-                self._end += self._size(weight)
+        weights = {source.identity(weight): weight for weight in program.weights()}
+        self._pieces = {identity: packing.pieces(weight, source) for identity, weight in weights.items()}
+        self._sizes = {identity: packing.packed_bytes(weight, source) for identity, weight in weights.items()}
+        self._slot = round_up(max(2 * it.half for each in self._pieces.values() for it in each), SECTOR) + SLACK
+        vectors = sum(self._sizes[identity] for identity, weight in weights.items() if len(weight.shape) == 1)
+        self.size = allocated_size(sum(self._sizes.values()))
+        self.least = min(self.size, vectors + allocated_size(SLOTS * self._slot) + 2 * MIB)
+        """With every matrix streamed."""
+        self.loading_bytes = self._readers * (self._slot + max(reading_bytes(it, source) for it in weights.values()))
+        self.done = 0
+        self.stream: Stream | None = None
+        self._file: WeightFile | None = None
+        self._absent: set[Hashable] = set()
 
-    @property
-    def size(self) -> int:
-        return allocated_size(self._end)
+    def is_streamed(self, weight: Weight) -> bool:
+        return self._source.identity(weight) in self._absent
 
-    @property
-    def loading_bytes(self) -> int:
-        """Each reader holds a block, and up to two copies of it while padding and turning it."""
-        widths = {weight.shape[-1] for weight, _ in self._places.values() if len(weight.shape) == 2}
-        return self._readers * 3 * 4 * max(rows_per_block(width) * width for width in widths)
+    def pieces(self, weight: Weight) -> list[Piece]:
+        return self._pieces[self._source.identity(weight)]
 
     def address(self, weight: Weight | None) -> int:
-        return 0 if weight is None else self._base + self._places[self._source.identity(weight)][1]
+        """0 for one that is streamed. The experts of one layer lie end to end."""
+        if weight is None or self.is_streamed(weight):
+            return 0
+        return address(self._memory) + self._offsets[self._source.identity(weight)]
 
-    def load(self) -> None:
-        self._memory = allocate(self._end)
-        self._base = address(self._memory)
-        readers = ThreadPoolExecutor(self._readers)
+    def load(self, resident: float, about: str, ranks: int) -> None:
+        """``resident`` is the share of the matrices that may stay. ``about`` names this share, and the CPU."""
+        source, room = self._source, int(resident * (self.size - self.least))
+        if resident < 1 and self.least < self.size:
+            self._absent = choose_absent(self._program, source, lambda it: self._sizes[source.identity(it)], room)
+        self._offsets = self._lay_out(list(self._sizes))
+        if (source.stamp() or self._absent) and sys.platform != "win32":
+            self._file = self._open_file(about)
+        mapped = self._file.map(self._each) if self._file and not self._absent else None
+        if mapped is not None:
+            self._memory = mapped
+            return
+        streamed = sum(self._sizes[identity] for identity in self._absent)
+        if self._file and (ranks * (streamed + room) > host.memory().free or os.environ.get("ABREAST_DIRECT_IO")):
+            self._file.bypass_page_cache()
+        # Not mapped, since the stream would push a mapping out of the page cache.
+        staying = [identity for identity in self._sizes if identity not in self._absent]
+        self._offsets = self._lay_out(staying)
+        self._memory = allocate(sum(self._sizes[identity] for identity in staying))
+        read = functools.partial(_read, self._file, source, self._pieces)
+
+        def fill(piece: Piece, buffer: Array) -> None:
+            for offset, half in zip(piece.offsets, read(piece, buffer), strict=True):
+                self._memory[self._offsets[source.identity(piece.weight)] + offset :][: piece.half] = half
+
+        self._each("loading weights", [piece for identity in staying for piece in self._pieces[identity]], fill)
+        if self._absent:
+            self.stream = Stream(read, self._slot)
+            sizes = {identity: self._sizes[identity] for identity in self._absent}
+            tell_speed(self._program, source, sizes, "on disk", self._time(self.stream))
+
+    def _lay_out(self, identities: list[Hashable]) -> dict[Hashable, int]:
+        starts = np.cumsum([0, *(self._sizes[identity] for identity in identities)]).tolist()
+        return dict(zip(identities, starts, strict=False))
+
+    def _open_file(self, about: str) -> WeightFile | None:
+        file = WeightFile(self._source, self._offsets, [it for each in self._pieces.values() for it in each], about)
         try:
-            with progress("loading weights", self._end, unit="B", unit_scale=True, delay=2, leave=False) as bar:
-                for size in readers.map(lambda place: self._fill(*place), self._places.values()):
-                    bar.update(size)
+            file.open(self._each)
+        except OSError as error:
+            cost = "each step packs what it streams, which is slow" if self._absent else "each start packs them again"
+            notice(
+                f"the packed weights cannot be kept in {disk_cache.root()} ({error.strerror}), so {cost}. "
+                "Set ABREAST_CACHE_DIR to a writable folder with room, or run `abreast cache clear`."
+            )
+            return None
+        return file
+
+    def _each(self, label: str, pieces: Sequence[Piece], action: Callable[[Piece, Array], Any]) -> list[Any]:
+        own, results = threading.local(), []
+
+        def run(piece: Piece) -> Any:
+            if not hasattr(own, "buffer"):
+                own.buffer = allocate(self._slot)
+            return action(piece, own.buffer)
+
+        readers, total = ThreadPoolExecutor(self._readers), sum(2 * piece.half for piece in pieces)
+        try:
+            with progress(label, total, unit="B", unit_scale=True, delay=2, leave=False) as bar:
+                for piece, result in zip(pieces, readers.map(run, pieces), strict=True):
+                    results.append(result)
+                    self.done += 2 * piece.half
+                    bar.update(2 * piece.half)
         finally:
             readers.shutdown(cancel_futures=True)
+        return results
 
-    def _size(self, weight: Weight) -> int:
-        rows = round_up(len(weight.rows), UNIT)
-        if len(weight.shape) == 1:
-            return 4 * rows
-        return rows * round_up(weight.columns, 2) * STORAGE[self._source.dtype(weight)].itemsize
+    def _time(self, stream: Stream) -> float:
+        """Bytes a second."""
+        pieces = [piece for identity in self._sizes if identity in self._absent for piece in self._pieces[identity]]
+        pieces = pieces[:: 1 + sum(2 * piece.half for piece in pieces) // _SAMPLE_BYTES]
+        began, count = time.perf_counter(), 0
+        stream.expect(pieces)
+        for piece in pieces:
+            stream.take()
+            count += 2 * piece.half
+            if time.perf_counter() > began + 1:
+                break
+        return count / (time.perf_counter() - began)
 
-    def _fill(self, weight: Weight, offset: int) -> int:
-        memory = self._memory[offset : offset + self._size(weight)]
-        dtype = self._source.dtype(weight)
-        for row, column, values in self._source.blocks(weight):
-            if len(weight.shape) == 1:
-                memory.view(np.float32)[row : row + len(values)] = to_float32(values[:, 0])
-            else:
-                _pack(memory, round_up(weight.columns, 2), row, column, values, paired=dtype == "bf16")
-        return len(memory)
+    def close(self) -> None:
+        if self.stream:
+            self.stream.close()
 
 
-def _pack(memory: Array, depth: int, row: int, column: int, values: Array, paired: bool) -> None:
-    spare_rows, spare_columns = -values.shape[0] % UNIT, -values.shape[1] % 2
-    if spare_rows or spare_columns:
-        values = np.pad(values, ((0, spare_rows), (0, spare_columns)))
-    if paired:
-        values, depth, column = np.ascontiguousarray(values).view(np.uint32), depth // 2, column // 2
-    panels = values.reshape(-1, 2, LANES, values.shape[1]).transpose(1, 0, 3, 2)
-    packed = memory.view(values.dtype).reshape(2, -1, depth, LANES)
-    packed[:, row // UNIT : (row + len(values)) // UNIT, column : column + values.shape[1]] = panels
+def _read(
+    file: WeightFile | None, source: WeightSource, wholes: dict[Hashable, list[Piece]], piece: Piece, buffer: Array
+) -> Halves:
+    if file is None:
+        first, second = packing.pack(piece, source, buffer)
+        return first, second
+    own = wholes[source.identity(piece.weight)]
+    whole = own[piece.units.start // len(own[0].units)]
+    return file.read(piece, buffer, None if whole.units == piece.units else whole)

@@ -1,6 +1,6 @@
 """Runs a program with torch."""
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Sequence
 
 import numpy as np
 import torch
@@ -10,11 +10,11 @@ from abreast.backends.base import Backend, Limits
 from abreast.backends.torch import attention, sample
 from abreast.backends.torch.device import choose_dtype, open_device
 from abreast.backends.torch.ops import Frame, evaluate
+from abreast.backends.torch.weights import TorchWeights
 from abreast.core.host import Memory
-from abreast.core.notices import progress
 from abreast.core.sizes import MIB, round_up
 from abreast.core.step import PAGE, Array, Picked, Step
-from abreast.core.weights import Weight, WeightSource
+from abreast.core.weights import STORAGE, WeightSource
 from abreast.distributed.transport import Transport
 from abreast.program.buffers import Buffers, assign_buffers
 from abreast.program.ops import Attend, Gather, Program
@@ -39,11 +39,13 @@ class TorchBackend(Backend):
     ) -> None:
         super().__init__(program, source, sampleable, transport)
         self._device = open_device(device)
-        self._dtype = choose_dtype(dtype, source.dtype(next(program.weights())), self._device)
+        self._dtype = choose_dtype(
+            dtype, next((it for it in map(source.dtype, program.weights()) if it in STORAGE), "bf16"), self._device
+        )
         self._body, self._head = stages(program.body), stages(program.head)
         self._body_buffers = assign_buffers(self._body, keep=program.head[0].inputs)
         self._head_buffers = assign_buffers(self._head, keep=[program.logits])
-        self._distinct = {source.identity(weight): weight for weight in program.weights()}
+        self._weights = TorchWeights(program, source, self._device, self._dtype)
         group = max((op.group for op in program.body if isinstance(op, Attend)), default=0)
         self._query_heads = max(1, group * program.cache.heads)
         if threads:
@@ -71,20 +73,28 @@ class TorchBackend(Backend):
         return Memory(total, free + idle, f"the memory of {self._device}")
 
     def weight_bytes(self) -> int:
-        return sum(len(weight.rows) * weight.columns for weight in self._distinct.values()) * self._dtype.itemsize
+        return self._weights.size
+
+    def least_weight_bytes(self) -> int:
+        return self._weights.least if self._device.type == "cuda" else self._weights.size
+
+    @property
+    def loaded_bytes(self) -> int:
+        return self._weights.done
 
     def page_bytes(self) -> int:
         cache = self.program.cache
         return 2 * cache.layers * PAGE * cache.heads * cache.head_dim * self._dtype.itemsize
 
     def scratch_bytes(self, limits: Limits) -> int:
-        cache, widths = self.program.cache, self._body_buffers.widths
+        cache, widths = self.program.cache, [depth * width for depth, width in self._body_buffers.shapes]
         keys = max(round_up(limits.context, PAGE), attention.MOST_KEYS)
         return (
             4 * limits.tokens * (sum(widths) + _TEMPORARIES * max(widths))
             + 4 * _TEMPORARIES * (2 * keys * cache.heads * cache.head_dim)
             + 4 * _TEMPORARIES * max(attention.MOST_SCORES, self._query_heads * keys)
             + limits.head_rows * self.program.logits.width * sample.BYTES_PER_LOGIT
+            + self._weights.scratch_bytes
             + self._exchange_bytes(limits)
             + _LIBRARY_BYTES.get(self._device.type, _LIBRARY_BYTES["cuda"])
         )
@@ -92,29 +102,16 @@ class TorchBackend(Backend):
     def _exchange_bytes(self, limits: Limits) -> int:
         """The pieces of the largest gather, their padding, and the value joined from them."""
         parts = (self.program.body, limits.tokens), (self.program.head, limits.head_rows)
-        gathers = [(op, rows) for part, rows in parts for op in part if isinstance(op, Gather)]
+        gathers = [(op, rows * op.x.depth) for part, rows in parts for op in part if isinstance(op, Gather)]
         return 3 * max((rows * sum(op.row_bytes(own, 4) for own in op.parts) for op, rows in gathers), default=0)
 
     @torch.inference_mode()
     def load(self, limits: Limits) -> None:
         self.limits = limits
-        loaded: dict[Hashable, Tensor] = {}
-        with progress("loading weights", self.weight_bytes(), unit="B", unit_scale=True, delay=2, leave=False) as bar:
-            for identity, weight in self._distinct.items():
-                loaded[identity] = self._read(weight)
-                bar.update(loaded[identity].nbytes)
-        self._weights = {weight: loaded[self.source.identity(weight)] for weight in self.program.weights()}
+        self._weights.load(limits.resident)
         cache = self.program.cache
         shape = (cache.layers, 2, limits.pages, PAGE, cache.heads, cache.head_dim)
         self._cache = torch.empty(shape, dtype=self._dtype, device=self._device)
-
-    def _read(self, weight: Weight) -> Tensor:
-        matrix = torch.empty(len(weight.rows), weight.columns, dtype=self._dtype, device=self._device)
-        for row, column, values in self.source.blocks(weight):
-            block = torch.from_numpy(values.view(np.int16) if values.dtype == np.uint16 else values)
-            block = block.view(torch.bfloat16) if block.dtype == torch.int16 else block
-            matrix[row : row + len(block), column : column + block.shape[1]] = block
-        return matrix[:, 0] if len(weight.shape) == 1 else matrix
 
     def _indices(self, values: Array) -> Tensor:
         return torch.tensor(values.astype(np.int64), device=self._device)

@@ -1,6 +1,6 @@
 """Each op as plain torch."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import partial
 
@@ -9,8 +9,9 @@ from torch import Tensor
 from torch.nn import functional
 
 from abreast.backends.torch.attention import Piece, attend
+from abreast.backends.torch.experts import Routing, experts, mix, route
 from abreast.backends.torch.gather import gather
-from abreast.core.weights import Weight
+from abreast.backends.torch.weights import TorchWeights, linear
 from abreast.distributed.transport import Transport
 from abreast.program import ops
 from abreast.program.rope import Rotation
@@ -33,6 +34,7 @@ class Frame:
     pieces: list[Piece]
     transport: Transport | None
     selected: Tensor | None = None
+    routing: Routing | None = None
     values: dict[ops.Value, Tensor] = field(default_factory=dict)
     turns: dict[Rotation, tuple[Tensor, Tensor]] = field(default_factory=dict)
 
@@ -40,20 +42,29 @@ class Frame:
         return self.positions if by == "positions" else self.tokens
 
 
-def evaluate(op: ops.Op, frame: Frame, weights: Mapping[Weight, Tensor], cache: Tensor) -> Tensor | None:
+def evaluate(op: ops.Op, frame: Frame, weights: TorchWeights, cache: Tensor) -> Tensor | None:
     values = frame.values
     match op:
         case ops.Embed():
             ids, own = frame.ids(op.by), op.table.rows
-            return weights[op.table][ids if len(own) == op.table.shape[0] else (ids - own.start).clamp(0, len(own) - 1)]
+            return weights.rows(
+                op.table, ids if len(own) == op.table.outputs else (ids - own.start).clamp(0, len(own) - 1)
+            )
         case ops.Gather() if frame.transport:
             return gather(op, values[op.x], frame.ids(op.by), frame.transport)
         case ops.Norm():
-            return _norm(op, values[op.x], weights[op.gain], weights[op.bias] if op.bias else None)
+            return _norm(op, values[op.x], weights.vector(op.gain), weights.vector(op.bias) if op.bias else None)
         case ops.Add():
             return values[op.x] + values[op.y]
         case ops.Linear():
-            return functional.linear(values[op.x], weights[op.weight], weights[op.bias] if op.bias else None)
+            return linear(values[op.x], weights[op.weight], weights.vector(op.bias) if op.bias else None)
+        case ops.Route():
+            rows, frame.routing = route(op, values[op.x], values[op.scores])
+            return rows
+        case ops.Experts() if frame.routing:
+            return experts(values[op.x], [weights[matrix] for matrix in op.matrices], frame.routing)
+        case ops.Mix() if frame.routing:
+            return mix(values[op.x], frame.routing)
         case ops.Activation():
             result = _FUNCTIONS[op.function](values[op.x])
             return result if op.y is None else result * values[op.y]

@@ -3,7 +3,6 @@
 import contextlib
 import dataclasses
 import time
-from collections.abc import Hashable, Iterator
 from typing import Any
 
 import psutil
@@ -11,7 +10,6 @@ import psutil
 from abreast.backends.base import Limits
 from abreast.core.config import EngineConfig
 from abreast.core.sizes import MIB
-from abreast.core.weights import Block, Weight, WeightSource
 from abreast.distributed import gloo, nccl, network, store
 from abreast.distributed.shared import SharedMemory
 from abreast.distributed.transport import Transport
@@ -27,24 +25,6 @@ from abreast.runner.select import Share, select_backend
 Reply = dict[str, Any]
 _PATIENCE = 20
 """Times the time-out, for a transport's own waits. The caller's process sees all ranks, and so is the better judge."""
-
-
-class _Counted:
-    """A source that counts the bytes that it gives."""
-
-    def __init__(self, source: WeightSource) -> None:
-        self._source, self.read = source, 0
-
-    def dtype(self, weight: Weight) -> str:
-        return self._source.dtype(weight)
-
-    def identity(self, weight: Weight) -> Hashable:
-        return self._source.identity(weight)
-
-    def blocks(self, weight: Weight) -> Iterator[Block]:
-        for block in self._source.blocks(weight):
-            self.read += block.values.nbytes
-            yield block
 
 
 class Rank:
@@ -81,7 +61,7 @@ class Rank:
             # A card's work is waited for by spinning, so there only the turns tell.
             return {"done": turns, "busy": self._size == 1 or (on_cpu and turns % 2 == 0 and not self._on_card)}
         if self._command == "load":
-            return {"done": self._source.read}
+            return {"done": self._backend.loaded_bytes}
         if self._command in ("connect", "prove"):
             return {"done": self._entered + (self._transport.turns if self._transport else 0)}
         with contextlib.suppress(AttributeError, psutil.Error):  # a download, or the reading of libraries
@@ -129,10 +109,9 @@ class Rank:
         config, own = self._config, self._allotment
         threads = config.num_threads or min(own.threads, self._brief.most_threads or own.threads)
         program = shard(self._model.program, self._brief.rank, self._size, config.tp_compress == "int8")
-        self._source = _Counted(self._model.source)
         if isinstance(self._transport, SharedMemory):
             self._transport.crowded |= threads > max(own.threads, len(own.cpus))
-        share = Share(program, self._source, sampleable, self._transport)
+        share = Share(program, self._model.source, sampleable, self._transport)
         backend = self._backend = select_backend(dataclasses.replace(config, num_threads=threads), share)
         # After compiling, which may use every core; before loading, so that the memory comes from this NUMA node.
         if own.cpus and not self._on_card:

@@ -8,21 +8,20 @@ from abreast.backends.cpu.kernels.records import as_frame, as_op
 from abreast.backends.cpu.kernels.tile import INPUT_BYTES, TILE_ROWS, product
 
 Kernel = Callable[[int, int, int, int, int], None]
-_BLOCK_BYTES = 32768
+BLOCK_BYTES = 32768
 """Of each panel at a time, so that a block and the next stay in the core's own cache while all rows pass over."""
-_AHEAD_BYTES = 512
+AHEAD_BYTES = 512
 """For each row of a lone tile, up to four. With few rows, reading further ahead was measured to be slower."""
 
 
 def linear(dtype: str) -> Kernel:
     tile, input_bytes = product(dtype), INPUT_BYTES[dtype]
-    block = _BLOCK_BYTES // input_bytes
+    block = BLOCK_BYTES // input_bytes
 
     def kernel(op_at: int, frame_at: int, lo: int, hi: int, thread: int) -> None:
         """Units are UNIT output columns, for all rows."""
         op, rows = as_op(op_at), as_frame(frame_at).rows
-        panel = (op.depth + 1) // 2 * 2 * input_bytes
-        half = op.units * panel
+        panel, half = op.panel, op.half
         tiles = (rows + TILE_ROWS - 1) // TILE_ROWS
         span = op.depth if tiles == 1 else block
         # One tile waits on memory, and reads just ahead of itself. Several share out the next block's reads.
@@ -33,7 +32,7 @@ def linear(dtype: str) -> Kernel:
             while k < op.depth:
                 depth = min(span, op.depth - k)
                 w = op.weight + panel * unit + k * input_bytes
-                ahead = w + (_AHEAD_BYTES * min(rows, 4) if tiles == 1 else depth * input_bytes)
+                ahead = w + (AHEAD_BYTES * min(rows, 4) if tiles == 1 else depth * input_bytes)
                 row = 0
                 for left in range(tiles, 0, -1):
                     count = (rows - row + left - 1) // left
@@ -53,18 +52,17 @@ def linear(dtype: str) -> Kernel:
 
 
 def embed(dtype: str) -> Kernel:
-    input_bytes, bf16, f16 = INPUT_BYTES[dtype], dtype == "bf16", dtype == "f16"
+    bf16, f16 = dtype == "bf16", dtype == "f16"
 
     def kernel(op_at: int, frame_at: int, lo: int, hi: int, thread: int) -> None:
-        """Reads one lane of a panel, so that a tied head and embedding are held once. ``depth`` counts its units."""
+        """Reads one lane of a panel, so that a tied head and embedding are held once."""
         op, frame = as_op(op_at), as_frame(frame_at)
         ids = ints(frame.positions if op.variant else frame.tokens)
         for row in range(lo, hi):
             index = ids[row] - op.first
             if not 0 <= index < op.count:
                 continue
-            place = index // LANES % 2 * op.depth + index // UNIT
-            panel = op.weight + place * ((op.width + 1) // 2 * 2 * input_bytes)
+            panel = op.weight + index // LANES % 2 * op.half + index // UNIT * op.panel
             lane, out = index % LANES, floats(op.out + row * op.out_row)
             for j in range(op.width):
                 if bf16:

@@ -18,7 +18,7 @@ from abreast.backends.cpu.kernels.intrinsics import (
 
 Vector = Any
 Pointer = Any
-_ROUNDER = 1.5 * 2**23  # adding it leaves the nearest whole number in a float's low bits
+ROUNDER = 1.5 * 2**23  # adding it leaves the nearest whole number in a float's low bits
 _LN2_HIGH = 0.693359375  # short enough that its product with an exponent is exact
 _LN2_LOW = math.log(2) - _LN2_HIGH
 _LOG2_E = 1 / math.log(2)
@@ -39,8 +39,8 @@ def store_first(pointer: Pointer, index: int, count: int, values: Vector) -> Non
 def exp(x: Vector) -> Vector:
     """Within 3e-7 of the true value. It is 0 below -80, which keeps slow subnormals out of later products."""
     inside = where(x > 88.0, 88.0, maximum(-80.0, x))
-    rounded = fma(inside, _LOG2_E, _ROUNDER)
-    n = rounded - _ROUNDER
+    rounded = fma(inside, _LOG2_E, ROUNDER)
+    n = rounded - ROUNDER
     r = fma(n, -_LN2_LOW, fma(n, -_LN2_HIGH, inside))
     series = fma(fma(fma(fma(fma(fma(r, 1 / 720, 1 / 120), r, 1 / 24), r, 1 / 6), r, 0.5), r, 1.0), r, 1.0)
     return where(x < -80.0, 0.0, series * two_to_low_bits(rounded))

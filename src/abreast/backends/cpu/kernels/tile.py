@@ -37,7 +37,7 @@ INPUT_BYTES = {"bf16": 2 * LANES, "f16": 2 * LANES, "f32": 4 * LANES}
 """What a panel holds for one input."""
 
 
-def _offset(b: Any, base: Any, index: Any, stride: Any) -> Any:
+def offset(b: Any, base: Any, index: Any, stride: Any) -> Any:
     index, stride = (I64(value) if isinstance(value, int) else value for value in (index, stride))
     return b.add(base, b.mul(index, stride))
 
@@ -54,7 +54,7 @@ class _Tile:
     def begin(self, out: Any, out_row: Any, resume: Any) -> None:
         b = self.b
         self._places = {
-            (row, panel): at(b, _offset(b, _offset(b, out, row, out_row), panel, 4 * LANES), FLOATS)
+            (row, panel): at(b, offset(b, offset(b, out, row, out_row), panel, 4 * LANES), FLOATS)
             for row in range(self.rows)
             for panel in self.panels
         }
@@ -73,20 +73,20 @@ class _Tile:
         pair_bytes = 2 * INPUT_BYTES[self.dtype]
         with cgutils.for_range(b, pairs) as loop:
             for panel in self.panels:
-                line = _offset(b, _offset(b, ahead, panel, a_panel), loop.index, a_step)
+                line = offset(b, offset(b, ahead, panel, a_panel), loop.index, a_step)
                 for part in range(pair_bytes // 64):
-                    arguments = at(b, _offset(b, line, part, 64), I8), I32(0), I32(3), I32(1)
+                    arguments = at(b, offset(b, line, part, 64), I8), I32(0), I32(3), I32(1)
                     call(b, "llvm.prefetch.p0", ir.VoidType(), *arguments)
             for odd in (0, 1):
-                self._input(_offset(b, x, loop.index, 8), x_row, _offset(b, w, loop.index, pair_bytes), w_panel, odd)
+                self._input(offset(b, x, loop.index, 8), x_row, offset(b, w, loop.index, pair_bytes), w_panel, odd)
         with b.if_then(b.trunc(depth, ir.IntType(1))):
-            self._input(_offset(b, x, pairs, 8), x_row, _offset(b, w, pairs, pair_bytes), w_panel, 0)
+            self._input(offset(b, x, pairs, 8), x_row, offset(b, w, pairs, pair_bytes), w_panel, 0)
 
     def _input(self, x: Any, x_row: Any, w: Any, w_panel: Any, odd: int) -> None:
         b = self.b
-        weights = {panel: self._weights(_offset(b, w, panel, w_panel), odd) for panel in self.panels}
+        weights = {panel: self._weights(offset(b, w, panel, w_panel), odd) for panel in self.panels}
         for row in range(self.rows):
-            value = broadcast(b, b.load(at(b, _offset(b, _offset(b, x, row, x_row), odd, 4), F32)))
+            value = broadcast(b, b.load(at(b, offset(b, offset(b, x, row, x_row), odd, 4), F32)))
             for panel, weight in weights.items():
                 b.store(multiply_add(b, value, weight, b.load(self._sums[row, panel])), self._sums[row, panel])
 
@@ -99,13 +99,13 @@ class _Tile:
                 b.fence("acquire", "singlethread")
                 return b.bitcast(b.shl(lanes, words(16)), FLOATS)
             return b.bitcast(b.and_(b.load(at(b, pair, WORDS), align=4), words(-0x10000)), FLOATS)
-        address = _offset(b, pair, odd, INPUT_BYTES[self.dtype])
+        address = offset(b, pair, odd, INPUT_BYTES[self.dtype])
         if self.dtype == "f16":
             return widen_half(b, b.load(at(b, address, SHORTS), align=2))
         return b.load(at(b, address, FLOATS), align=4)
 
 
-def _each_shape(b: Any, dtype: str, rows: Any, out: Any, out_row: Any, resume: Any, fill: Callable[..., None]) -> None:
+def each_shape(b: Any, rows: Any, widens: bool, emit: Callable[[int, range], None]) -> None:
     """Branches on the number of rows. Few rows take both panels at once, to have enough independent sums."""
     done = b.append_basic_block()
     switch = b.switch(rows, done)
@@ -113,21 +113,28 @@ def _each_shape(b: Any, dtype: str, rows: Any, out: Any, out_row: Any, resume: A
         block = b.append_basic_block()
         switch.add_case(I64(count), block)
         b.position_at_end(block)
-        together = 2 * count + (dtype == "bf16") <= TARGET.accumulators  # widening bf16 takes a register too
+        together = 2 * count + widens <= TARGET.accumulators  # widening the weights takes a register too
         for panels in [range(2)] if together else [range(1), range(1, 2)]:
-            tile = _Tile(b, dtype, count, panels)
-            tile.begin(out, out_row, resume)
-            fill(tile)
-            tile.end()
+            emit(count, panels)
         b.branch(done)
     b.position_at_end(done)
+
+
+def _float_tiles(b: Any, dtype: str, rows: Any, out: Any, out_row: Any, resume: Any, fill: Callable[..., None]) -> None:
+    def emit(count: int, panels: range) -> None:
+        tile = _Tile(b, dtype, count, panels)
+        tile.begin(out, out_row, resume)
+        fill(tile)
+        tile.end()
+
+    each_shape(b, rows, dtype == "bf16", emit)
 
 
 def product(dtype: str) -> Any:
     """``(rows, out, out_row, resume, x, x_row, w, w_panel, depth, ahead, ahead_panel, ahead_step)``"""
 
     def emit(b: Any, rows: Any, out: Any, out_row: Any, resume: Any, *operands: Any) -> None:
-        _each_shape(b, dtype, rows, out, out_row, resume, lambda tile: tile.sum(*operands))
+        _float_tiles(b, dtype, rows, out, out_row, resume, lambda tile: tile.sum(*operands))
 
     return primitive(types.void, *[types.int64] * 12)(emit)
 
@@ -144,12 +151,12 @@ def paged_product(
         return b.select(b.icmp_signed("<", one, other), one, other)
 
     def panels(index: Any) -> Any:
-        return _offset(b, w, b.sext(b.load(at(b, _offset(b, table, index, 4), I32)), I64), page_bytes)
+        return offset(b, w, b.sext(b.load(at(b, offset(b, table, index, 4), I32)), I64), page_bytes)
 
     def fill(tile: _Tile) -> None:
         with cgutils.for_range(b, pages) as loop:
             ahead = panels(least(b.add(loop.index, I64(2)), b.sub(pages, I64(1))))
-            inputs = least(I64(PAGE), _offset(b, depth, loop.index, -PAGE))
-            tile.sum(_offset(b, x, loop.index, 4 * PAGE), x_row, panels(loop.index), panel, inputs, ahead, panel, 64)
+            inputs = least(I64(PAGE), offset(b, depth, loop.index, -PAGE))
+            tile.sum(offset(b, x, loop.index, 4 * PAGE), x_row, panels(loop.index), panel, inputs, ahead, panel, 64)
 
-    _each_shape(b, "f16", rows, out, out_row, I64(1), fill)
+    _float_tiles(b, "f16", rows, out, out_row, I64(1), fill)

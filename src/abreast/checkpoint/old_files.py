@@ -1,0 +1,101 @@
+"""Folders from before safetensors and tokenizer.json, and layouts that are only recognised.
+
+Old files are converted once, into the cache, by a child process. So torch and transformers stay out of the engine's.
+"""
+
+import hashlib
+import importlib.util
+import os
+import subprocess
+from collections.abc import Collection
+from pathlib import Path
+
+from abreast.checkpoint.tensors import listed_files
+from abreast.core import disk_cache
+from abreast.core.children import python_command
+from abreast.core.errors import CheckpointError, one_line
+from abreast.core.files import file_stamp, refuse_pointer, unreadable
+from abreast.core.notices import notice
+
+BIN, BIN_INDEX = "pytorch_model.bin", "pytorch_model.bin.index.json"
+_TOKENIZERS = (("tokenizer.model",), ("vocab.json", "merges.txt"))
+
+
+def refuse_other_layouts(where: object, names: Collection[str]) -> None:
+    if any(name.lower().endswith(".gguf") for name in names):
+        raise CheckpointError(
+            f"{where} is in llama.cpp's GGUF format, which is not read. Use the Hugging Face model that it was made "
+            "from, with quantization='int4' or 'int8' to make it as small, or that model's AWQ or GPTQ checkpoint."
+        )
+    if "params.json" in names:
+        raise CheckpointError(
+            f"{where} is in Meta's original layout (params.json), which is not read. Use the model's Hugging Face "
+            "form, such as meta-llama/Llama-2-7b-chat-hf, or convert it with transformers' convert_llama_weights_to_hf."
+        )
+
+
+def bin_files(folder: Path, present: Collection[str]) -> list[str]:
+    return [BIN] if BIN in present else listed_files(folder / BIN_INDEX) if BIN_INDEX in present else []
+
+
+def tokenizer_files(present: Collection[str]) -> tuple[str, ...]:
+    return next((names for names in _TOKENIZERS if all(name in present for name in names)), ())
+
+
+def require(where: object, what: str, *packages: str) -> None:
+    if missing := [name for name in packages if importlib.util.find_spec(name.replace("protobuf", "google")) is None]:
+        raise CheckpointError(
+            f"{where} has only {what}, and reading that needs {' and '.join(missing)}. "
+            f"Run `pip install {' '.join(missing)}`."
+        )
+
+
+def converted_weights(folder: Path, names: list[str]) -> Path:
+    """A folder of safetensors files."""
+    return _convert("weights", folder, names, names[0], ("torch",))
+
+
+def converted_tokenizer(folder: Path, names: Collection[str]) -> Path:
+    """A tokenizer.json."""
+    needs = ("transformers", "sentencepiece", "protobuf") if "tokenizer.model" in names else ("transformers",)
+    settings = [name for name in ("tokenizer_config.json", "added_tokens.json") if (folder / name).exists()]
+    return _convert("tokenizer", folder, [*names, *settings], " and ".join(names), needs) / "tokenizer.json"
+
+
+def _convert(kind: str, folder: Path, names: list[str], what: str, needs: Collection[str]) -> Path:
+    for path in (folder / name for name in names):
+        try:
+            with path.open("rb") as file:
+                refuse_pointer(path, file.read(32))
+        except OSError as error:
+            raise unreadable(path, error) from None
+    entry = disk_cache.Entry(
+        "converted",
+        f"{kind} {folder}",
+        hashlib.sha256(" ".join(file_stamp(folder / name) for name in names).encode()).hexdigest(),
+    )
+    try:
+        with entry.lock():
+            if (sizes := entry.notes()) is not None and sizes == _sizes(entry.folder):
+                return entry.folder
+            require(folder, what, *needs)
+            notice(f"converting {folder / names[0]}, once.")
+            with entry.building(f"the {kind} of {folder}") as (scratch, notes):
+                command = python_command("abreast.checkpoint.convert", kind, str(folder), str(scratch), *names)
+                done = subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True, errors="replace")
+                if done.returncode:
+                    said = (done.stderr.strip().splitlines() or [f"its converter ended with {done.returncode}"])[-1]
+                    raise CheckpointError(f"{folder / names[0]} cannot be converted: {one_line(said, 500)}.")
+                notes.update(_sizes(scratch))
+    except OSError as error:
+        raise CheckpointError(
+            f"{folder / names[0]} must be converted, and {disk_cache.root()} cannot hold that ({error.strerror}). "
+            "Set ABREAST_CACHE_DIR to a writable folder with room."
+        ) from None
+    return entry.folder
+
+
+def _sizes(folder: Path) -> dict[str, str]:
+    """With the times of change, so that a damaged file is seen."""
+    names = (name for name in os.listdir(folder) if name != disk_cache.MANIFEST)
+    return {name: f"{(status := (folder / name).stat()).st_size} {status.st_mtime_ns}" for name in names}

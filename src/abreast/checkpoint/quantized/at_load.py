@@ -1,0 +1,83 @@
+"""Quantizes a 16-bit checkpoint as it is read. Each group is rounded by itself, so any shard gets the same codes."""
+
+from collections.abc import Hashable, Iterator, Mapping
+
+import numpy as np
+
+from abreast.core.sizes import round_up
+from abreast.core.step import Array
+from abreast.core.weights import Block, Grouping, Weight, WeightSource, rows_per_block, to_float32
+
+_GROUPINGS = {"i8": Grouping(64), "i4": Grouping(32, zero_step=1 / 16)}
+_REFITS = {"i8": 0, "i4": 3}
+
+
+class QuantizedAtLoad(WeightSource):
+    def __init__(self, source: WeightSource, dtypes: Mapping[str, str]) -> None:
+        """``dtypes`` names the tensors to quantize."""
+        self._source, self._dtypes = source, dtypes
+        self.origin = source.origin
+
+    def dtype(self, weight: Weight) -> str:
+        return self._dtypes.get(weight.name) or self._source.dtype(weight)
+
+    def identity(self, weight: Weight) -> Hashable:
+        return self._source.identity(weight)
+
+    def grouping(self, weight: Weight) -> Grouping:
+        return _GROUPINGS[self._dtypes[weight.name]]
+
+    def fingerprint(self) -> str:
+        return f"{self._source.fingerprint()} as {' and '.join(sorted(set(self._dtypes.values())))}"
+
+    def stamp(self) -> str | None:
+        return self._source.stamp()
+
+    def blocks(self, weight: Weight) -> Iterator[Block]:
+        if weight.name not in self._dtypes:
+            yield from self._source.blocks(weight)
+            return
+        # A tensor that is stored by inputs comes in blocks of columns, which must be joined into whole rows.
+        step = 8 * rows_per_block(weight.columns)
+        for start in range(0, len(weight.rows), step):
+            part, dtype = weight.part(start, start + step), self._dtypes[weight.name]
+            values = np.empty((len(part.rows), weight.columns), np.float32)
+            for row, column, stored, *_ in self._source.blocks(part):
+                values[row : row + len(stored), column : column + stored.shape[1]] = to_float32(stored)
+            for row in range(0, len(values), step // 8):
+                yield Block(start + row, 0, *quantize(values[row : row + step // 8], dtype))
+
+
+def quantize(values: Array, dtype: str) -> tuple[Array, Array, Array]:
+    """Codes, scales and zeros. Each group's range is first spanned, and then refitted to its codes by least squares."""
+    grouping, top = _GROUPINGS[dtype], np.float32(2 ** int(dtype[1]) - 1)
+    rows, columns = values.shape
+    padded = np.pad(values, ((0, 0), (0, round_up(columns, grouping.size) - columns)))
+    # With the groups side by side, every sum runs down the rows in order, however many groups there are.
+    x = np.ascontiguousarray(padded.reshape(-1, grouping.size).T)
+    low = np.minimum(x.min(0), 0)
+    scale = np.maximum((np.maximum(x.max(0), 0) - low) / top, np.float32(1e-30))
+    count, sum_x = np.float32(grouping.size), _sum(x)
+    for _ in range(_REFITS[dtype]):
+        codes = _round(x, scale, -low / scale, top)
+        sum_q = _sum(codes)
+        spread = count * _sum(codes * codes) - sum_q * sum_q
+        fitted = (count * _sum(codes * x) - sum_q * sum_x) / np.maximum(spread, 1)
+        bottom = (sum_x - fitted * sum_q) / count
+        sound = (fitted > 1e-30) & (bottom <= 0) & (-bottom <= 255 * grouping.zero_step * fitted)
+        scale, low = np.where(sound, fitted, scale), np.where(sound, bottom, low)
+    scale = ((scale.view(np.uint32) + 0x80) & 0xFFFFFF00).view(np.float32)
+    zeros = np.clip(np.rint(-low / scale / np.float32(grouping.zero_step)), 0, 255)
+    codes = _round(x, scale, zeros * np.float32(grouping.zero_step), top).astype(np.uint8)
+    return codes.T.reshape(rows, -1)[:, :columns], scale.reshape(rows, -1), zeros.astype(np.uint8).reshape(rows, -1)
+
+
+def _sum(x: Array) -> Array:
+    total: Array = np.add.reduce(x) if x.shape[1] > 1 else np.add.accumulate(x)[-1]
+    return total
+
+
+def _round(x: Array, scale: Array, zero: Array, top: np.float32) -> Array:
+    codes: Array = x * (1 / scale)
+    codes += zero
+    return np.clip(np.rint(codes, out=codes), 0, top, out=codes)

@@ -1,0 +1,84 @@
+"""The cache on disk. All of it can be rebuilt, so any entry that is stale, damaged or gone just is."""
+
+import contextlib
+import hashlib
+import json
+import os
+import shutil
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+KINDS = ("weights", "converted", "kernels")
+MANIFEST = "manifest.json"
+_BUILDING = ".building"
+
+
+def root() -> Path:
+    if chosen := os.environ.get("ABREAST_CACHE_DIR"):
+        return Path(chosen).absolute()
+    return Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")) / "abreast"
+
+
+def read_manifest(folder: Path) -> dict[str, Any]:
+    try:
+        manifest = json.loads((folder / MANIFEST).read_bytes())
+    except (OSError, ValueError, RecursionError):
+        return {}
+    return manifest if isinstance(manifest, dict) else {}
+
+
+def lock_of(folder: Path) -> Any:
+    """The system lifts it when its holder ends. Its file is never removed, since another may be waiting on it."""
+    import filelock
+
+    return filelock.FileLock(folder.with_name(folder.name.removesuffix(_BUILDING) + ".lock"))
+
+
+class Entry:
+    """A folder that is made whole and then moved into place.
+
+    It is found by ``name``. ``version`` holds all else that shapes it, so stale entries do not pile up.
+    """
+
+    def __init__(self, kind: str, name: str, version: str) -> None:
+        self.folder = root() / kind / hashlib.sha256(name.encode(errors="replace")).hexdigest()[:24]
+        self._version = version
+
+    @contextlib.contextmanager
+    def lock(self) -> Iterator[None]:
+        """One process builds while the others wait for its result. In a folder that is read-only, none builds."""
+        with contextlib.ExitStack() as stack:
+            with contextlib.suppress(OSError, NotImplementedError):
+                self.folder.parent.mkdir(parents=True, exist_ok=True)
+                stack.enter_context(lock_of(self.folder))
+            yield
+
+    def notes(self) -> Any:
+        """What its builder noted, or None unless it is there and current."""
+        manifest = read_manifest(self.folder)
+        if manifest.get("version") != self._version:
+            return None
+        with contextlib.suppress(OSError):
+            os.utime(self.folder)  # for the time of its last use
+        return manifest.get("notes")
+
+    def discard(self) -> None:
+        """A process that has its files open keeps them."""
+        for folder in (self.folder, self.folder.with_name(self.folder.name + _BUILDING)):
+            shutil.rmtree(folder, ignore_errors=True)
+
+    @contextlib.contextmanager
+    def building(self, description: str) -> Iterator[tuple[Path, dict[str, Any]]]:
+        """Under the lock. Gives a folder to fill, and a dict for notes. Raises OSError if the disk will not have it."""
+        self.discard()
+        scratch = self.folder.with_name(self.folder.name + _BUILDING)
+        scratch.mkdir(parents=True)
+        try:
+            notes: dict[str, Any] = {}
+            yield scratch, notes
+            manifest = {"version": self._version, "description": description, "notes": notes}
+            (scratch / MANIFEST).write_text(json.dumps(manifest))
+            scratch.rename(self.folder)
+        finally:
+            shutil.rmtree(scratch, ignore_errors=True)

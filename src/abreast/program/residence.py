@@ -1,0 +1,59 @@
+"""Which matrices stay in the device's memory when not all fit."""
+
+from collections.abc import Callable, Hashable, Mapping
+
+from abreast.core.notices import notice
+from abreast.core.sizes import format_size
+from abreast.core.weights import Weight, WeightSource
+from abreast.program.ops import Embed, Experts, Linear, Op, Program
+
+
+def matrices(op: Op) -> tuple[Weight, ...]:
+    """Those that stay or go together. Vectors are small, and always stay."""
+    return tuple(weight for weight in op.weights if len(weight.shape) == 2)
+
+
+def choose_absent(program: Program, source: WeightSource, size: Callable[[Weight], int], room: int) -> set[Hashable]:
+    """The identities of the matrices that do not get into ``room`` bytes.
+
+    Those that a token reads most of stay first. Where only some of a kind fit, they are spread over the layers, so that
+    there is always something to compute while the next is fetched.
+    """
+    kinds: list[list[Op]] = [
+        [op for op in program.head if isinstance(op, Linear)],
+        [op for op in program.body if isinstance(op, Linear)],
+        [op for op in program.body if isinstance(op, Experts)],
+        [op for op in program.body if isinstance(op, Embed)],
+    ]
+    seen: set[Hashable] = set()
+    absent: set[Hashable] = set()
+    for kind in kinds:
+        slabs = [{source.identity(weight): size(weight) for weight in matrices(op)} for op in kind]
+        slabs = [slab for slab in slabs if not seen & slab.keys()]
+        seen.update(*slabs)
+        left = sum(sum(slab.values()) for slab in slabs)
+        share, credit = room / max(left, 1), 0.0
+        for slab in slabs:
+            needed = sum(slab.values())
+            credit += share * needed
+            if needed <= room and (credit >= needed / 2 or left <= room):
+                room, credit = room - needed, credit - needed
+            else:
+                absent.update(slab)
+            left -= needed
+    return absent
+
+
+def tell_speed(program: Program, source: WeightSource, absent: Mapping[Hashable, int], home: str, speed: float) -> None:
+    """``absent`` gives their sizes, ``home`` where they are, and ``speed`` the bytes a second at which they come."""
+    each = 0.0
+    for op in program.ops:
+        if isinstance(op, Linear | Experts):
+            each += sum(absent.get(source.identity(it), 0) for it in matrices(op)) * op.out.depth / len(matrices(op))
+    outlook = "A token needs next to none of that."
+    if each:
+        outlook = (
+            f"A token needs {format_size(each)} of that, at {format_size(speed)}/s. So expect at most "
+            f"{float(f'{speed / each:.2g}'):g} tokens/s from one stream; the streams of a batch share each read."
+        )
+    notice(f"{format_size(sum(absent.values()))} of the weights stay {home}. {outlook}")

@@ -1,0 +1,57 @@
+"""Squares the ``quantization`` option with what the checkpoint is."""
+
+from abreast.checkpoint.quantized.at_load import QuantizedAtLoad
+from abreast.checkpoint.quantized.schemes import Scheme
+from abreast.core.config import EngineConfig
+from abreast.core.errors import CheckpointError, ConfigError
+from abreast.core.weights import QUANTIZED, WeightSource
+from abreast.program.ops import Embed, Experts, Linear, Program, Route
+from abreast.program.residence import matrices
+
+_AT_LOAD = {"int8": 8, "int4": 4}
+
+
+def bits_at_load(config: EngineConfig, scheme: Scheme | None) -> int | None:
+    asked = config.quantization
+    if scheme is None and asked is not None and asked not in _AT_LOAD:
+        raise ConfigError(
+            f"quantization={asked!r} is for a checkpoint that is stored so, and {config.model} is not quantized. Use "
+            "quantization='int8' or 'int4' to quantize it as it loads, or leave the option out."
+        )
+    if scheme is None:
+        return _AT_LOAD.get(asked or "")
+    if asked not in (None, scheme.method) and (asked, scheme.method) != ("fp8", "compressed-tensors"):
+        raise ConfigError(
+            f"quantization={asked!r} does not fit {config.model}, which is already quantized with {scheme.method}. "
+            "Leave the option out: that is detected."
+        )
+    return scheme.bits if config.load_format == "dummy" else None
+
+
+def quantized(program: Program, source: WeightSource, bits: int | None) -> WeightSource:
+    """The embedding and the head take 8 bits at the least. Routers and positions, which are small, stay as they are."""
+    if bits is None:
+        _check_uniform(program, source)
+        return source
+    scores = {op.scores for op in program.body if isinstance(op, Route)}
+    layers = [op for op in program.body if isinstance(op, Linear | Experts) and op.out not in scores]
+    ends = [*program.head, *(op for op in program.body if isinstance(op, Embed) and op.by == "tokens")]
+    dtypes = {weight.name: f"i{bits}" for op in layers for weight in matrices(op)}
+    return QuantizedAtLoad(source, dtypes | {weight.name: "i8" for op in ends for weight in matrices(op)})
+
+
+def _check_uniform(program: Program, source: WeightSource) -> None:
+    for op in program.body:
+        dtypes = [source.dtype(weight) for weight in matrices(op)]
+        if isinstance(op, Embed) and dtypes[0] in QUANTIZED:
+            raise CheckpointError(
+                f"{op.table.name} is stored quantized, which is not supported for an embedding. Use a checkpoint that "
+                "quantizes only its linear layers."
+            )
+        if isinstance(op, Experts):
+            groupings = [source.grouping(it)[:3] if source.dtype(it) in QUANTIZED else None for it in op.matrices]
+            if len(set(zip(dtypes, groupings, strict=True))) > 1:
+                raise CheckpointError(
+                    f"{op.matrices[0].name} and the same tensor of its fellow experts are stored in different ways, "
+                    "which is not supported. Use a checkpoint that quantizes the experts of a layer alike."
+                )
