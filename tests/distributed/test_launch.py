@@ -156,3 +156,43 @@ def test_a_killed_launcher_takes_its_ranks_along():
 def test_a_bad_command_is_refused(arguments, named):
     script("")
     assert named in refusal(abreast("launch", *arguments.split()))
+
+
+def test_after_a_call_on_the_wrong_group_no_rank_gets_a_result():
+    body = """
+        pair = world.subgroup([0, 1])
+        for group in (pair if world.rank == 0 else world, world):
+            try:
+                print("result", group.all_reduce([1]))
+            except abreast.distributed.CollectiveError as error:
+                print(error)
+    """
+    done = abreast("launch", "--nproc-per-node", 3, script(body))
+    assert done.returncode == 0 and "result" not in done.stdout and "on the group [0, 1]" in done.stdout
+
+
+def test_a_rank_that_wraps_the_loss_of_another_is_not_blamed():
+    body = """
+        import atexit
+        if world.rank:
+            atexit.register(lambda: (os.close(int(os.environ["ABREAST_SEGMENT"].split(":")[0])), time.sleep(0.5)))
+            raise ValueError("real cause")
+        try:
+            world.barrier()
+        except Exception as error:
+            raise RuntimeError("wrapped") from error
+    """
+    done = abreast("launch", "--nproc_per_node", 2, "--run_mode", "collective", script(body))
+    assert done.stderr.startswith("[rank 1] Traceback") and "rank 0 also failed: RuntimeError: wrapped" in done.stderr
+
+
+@pytest.mark.parametrize("number", [2, 9])
+def test_ranks_under_a_shell_script_may_finish_or_end_with_the_launcher(number):
+    script("try:\n    print('ready'); time.sleep(600)\nfinally:\n    time.sleep(0.3); print('saved')")
+    Path("run.sh").write_text(f"{sys.executable} script.py; echo done")
+    with background([*COMMAND, "launch", "--nproc-per-node", 2, "run.sh"], start_new_session=True, **PIPES) as launcher:
+        assert "ready" in launcher.stdout.readline() and "ready" in launcher.stdout.readline()
+        family = psutil.Process(launcher.pid).children(recursive=True)
+        launcher.send_signal(number)
+        assert launcher.communicate()[0].count("saved") == (2 if number == 2 else 0)
+        eventually(lambda: not any(map(alive, family)), 5)

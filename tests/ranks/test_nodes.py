@@ -61,7 +61,7 @@ def test_two_nodes_give_the_same_bits_also_after_a_death_and_strangers_disturb_n
     [
         ("weights", r"Rank 1 on .*\(127.0.0.1\) differs.*checkpoint is.*Copy the same files"),
         ("size", "Node 1 on .* differs from node 0.*tensor_parallel_size=2.*same command"),
-        ("folder", "Node 1 on .* cannot start its ranks: There is no folder"),
+        ("folder", "Rank [12] on .*, while inspecting.*: There is no folder"),
     ],
 )
 def test_a_node_that_differs_is_named_on_both_hosts(tiny, folder, address, change, message):

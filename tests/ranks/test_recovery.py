@@ -6,6 +6,7 @@ import subprocess
 import sys
 import threading
 from pathlib import Path
+from unittest.mock import Mock
 
 import psutil
 import pytest
@@ -16,6 +17,7 @@ from abreast.runner.ranks import group
 from support.checkpoints import edit_tensors
 from support.engines import assert_idle, bits
 from support.hosts import background
+from support.processes import python
 from support.ranks import PARAMS, PROMPTS, alive, eventually, sabotage, workers
 
 LONG = SamplingParams(max_tokens=60, ignore_eos=True, seed=4, allowed_token_ids=list(range(97, 123)))
@@ -156,3 +158,37 @@ def test_a_killed_parent_leaves_no_worker_and_no_segment(tiny, tmp_path, moment)
         parent.kill()
         eventually(lambda: not any(map(alive, crew.values())), 5)
     assert len(crew) == 2 and set(os.listdir("/dev/shm")) == segments
+
+
+def test_a_forked_child_is_refused_and_harms_nothing(tiny):
+    script = """
+        import os, sys
+        from abreast import LLM, AbreastError, SamplingParams
+
+        os.close(0)
+        llm, greedy = LLM(sys.argv[1], device="cpu", tensor_parallel_size=2), SamplingParams(temperature=0, logprobs=1)
+        before = llm.generate("a" * 50, greedy)[0].outputs
+        if os.fork() == 0:
+            try:
+                llm.generate("b" * 50, greedy)
+            except AbreastError as error:
+                print(error)
+            llm.close()
+            sys.exit()
+        os.wait()
+        print(llm.generate("a" * 50, greedy)[0].outputs == before)
+    """
+    done = python(script, tiny)
+    assert done.stdout.endswith("make a new LLM.\nTrue\n") and "Restarting" not in done.stderr
+
+
+def test_a_restart_keeps_its_environment_and_survives_the_users_own_exception(tiny, monkeypatch):
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "2,3")
+    with start(tiny) as llm:
+        monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "4,5")
+        workers()[0].kill()
+        with monkeypatch.context() as patch, pytest.raises(TimeoutError, match="my alarm"):
+            patch.setattr(group.RankGroup, "load", Mock(side_effect=TimeoutError("my alarm")))
+            llm.generate("a")
+        assert llm.generate("a")[0].finished
+        assert [worker.environ()["CUDA_VISIBLE_DEVICES"] for worker in workers().values()] == ["2,3"] * 2

@@ -56,3 +56,10 @@ def how_it_ended(status: int) -> str:
         return f"exited with status {status}"
     name = next((each.name for each in signal.Signals if each == -status), f"signal {-status}")
     return f"was killed by {name}" + " (which the system also sends when memory runs out)" * (name == "SIGKILL")
+
+
+def reserve_standard_streams() -> None:
+    """If one is closed, a file meant for a child would take its number, and be replaced by the child's own stream."""
+    while (descriptor := os.open(os.devnull, os.O_RDWR)) <= 2:
+        pass
+    os.close(descriptor)

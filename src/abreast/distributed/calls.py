@@ -34,12 +34,18 @@ class Call:
         return self.name, self.members, {} if self.name == "subgroup" else self.options
 
 
+class OutOfStep(CollectiveError):
+    """Ranks met in different groups. Some may not know it, and their messages can no longer be told apart."""
+
+
 def announce(transport: HostTransport, call: Call) -> list[Call]:
     """Every rank's call, once they are known to fit together."""
     text = np.frombuffer(json.dumps(dataclasses.asdict(call), default=repr).encode(), np.uint8)
     lengths = transport.gather(np.array([len(text)], np.int64).view(np.uint8), [8] * transport.size)
     texts = transport.gather(text, [int(length.view(np.int64)[0]) for length in lengths])
     calls = [_parse(json.loads(each.tobytes())) for each in texts]
+    if any(set(each.members) != set(call.members) for each in calls):
+        raise OutOfStep(str(disagreement(transport, calls, "Every rank must call the same groups in the same order.")))
     if faults := {each.fault: None for each in calls if each.fault}:
         raise disagreement(transport, calls, " ".join(faults))
     if any(each.essence() != calls[0].essence() for each in calls):

@@ -1,5 +1,6 @@
 """Collectives for users' scripts. Each is one gather over a transport."""
 
+import dataclasses
 import functools
 import operator
 import threading
@@ -10,7 +11,7 @@ import numpy as np
 
 from abreast.core.errors import CollectiveError, brief
 from abreast.distributed import values
-from abreast.distributed.calls import Call, announce, disagreement
+from abreast.distributed.calls import Call, OutOfStep, announce, disagreement
 from abreast.distributed.transport import HostTransport, PeerLost, Transport
 
 _REDUCTIONS = {"sum": "add", "prod": "multiply", "max": "maximum", "min": "minimum"}
@@ -116,6 +117,8 @@ class Group:
             return [values.from_bytes(pieces[rank], form, device) for rank, form in forms.items()]
 
         form = None if value is None else values.form_of(value)
+        if form and form.place == "cuda" and self._shared.join_cards is None:  # so that all go through the host
+            form = dataclasses.replace(form, place="cpu")
         parts: list[Any] = self._run(Call(name, list(members), options, form, fault), move)
         return parts
 
@@ -130,6 +133,9 @@ class Group:
             except PeerLost as error:
                 shared.broken = f"in an earlier {call.name}, {error}"
                 raise PeerLost(f"rank {self._transport.members[self.rank]} called {call}, but {error}") from None
+            except OutOfStep as error:
+                shared.broken = f"earlier, {error}"
+                raise
             except CollectiveError:  # all ranks have raised it, and are still in step
                 shared.broken = None
                 raise

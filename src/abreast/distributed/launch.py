@@ -15,12 +15,24 @@ from abreast.core.notices import notice
 
 SUMMARY = "Run a script once for each rank, with abreast.distributed.init() ready in it."
 _PORT = 29500
+_INERT = {
+    "--job-id": "ranks meet at --master",
+    "--log-level": "all output is logged",
+    "--max-restart": "a script that fails is not run again",
+}
+
+
+def _count(text: str) -> int | None:
+    return None if text in ("auto", "gpu") else int(typed(whole(1, 4096))(text))
 
 
 def add_arguments(parser: Any) -> None:
     count = {"type": typed(whole(1, 4096)), "metavar": "N"}
     parser.add_argument(
-        "--nproc-per-node", help="processes on this host (default: one a visible card, else 1)", **count
+        "--nproc-per-node",
+        type=_count,
+        metavar="N",
+        help="processes on this host (default: one a visible card, else 1)",
     )
     parser.add_argument("--devices", "--gpus", "--selected-gpus", metavar="0,1", help="the cards to use, one a process")
     parser.add_argument(
@@ -36,8 +48,10 @@ def add_arguments(parser: Any) -> None:
     parser.add_argument("--master-addr", metavar="HOST", help="the host of --master, as torchrun spells it")
     parser.add_argument("--master-port", type=typed(whole(1, 65535)), metavar="PORT", help="and its port")
     parser.add_argument("--ips", metavar="A,B", help="the addresses of all hosts, in place of the flags above")
-    for inert in ("--job-id", "--log-level"):
+    for inert in _INERT:
         parser.add_argument(inert, help=argparse.SUPPRESS)
+    parser.add_argument("--run-mode", choices=["collective"], help=argparse.SUPPRESS)
+    parser.add_argument("--standalone", action="store_true", help=argparse.SUPPRESS)
     parser.add_argument("--module", "-m", action="store_true", help="run SCRIPT as `python -m` does")
     parser.add_argument("script", metavar="SCRIPT")
     parser.add_argument("arguments", nargs=argparse.REMAINDER, metavar="...", help="for the script")
@@ -51,8 +65,9 @@ def run(args: argparse.Namespace) -> int:
         raise ConfigError("Several ranks need Linux or macOS. Use WSL.")
     if not args.module and not os.path.exists(args.script):
         raise ConfigError(f"There is no script {Path(args.script).absolute()}. Check the path, or use -m for a module.")
-    if args.job_id or args.log_level:
-        notice("--job-id and --log-level have no effect: ranks meet at --master, and all their output is logged.")
+    for flag, why in _INERT.items():
+        if getattr(args, flag[2:].replace("-", "_")):
+            notice(f"{flag} has no effect: {why}.")
     count, on_cards = _processes(args)
     nodes, node, master = _hosts(args)
     shared = {"WORLD_SIZE": nodes * count, "LOCAL_WORLD_SIZE": count, "PADDLE_TRAINERS_NUM": nodes * count}
@@ -69,8 +84,7 @@ def run(args: argparse.Namespace) -> int:
 def _processes(args: argparse.Namespace) -> tuple[int, bool]:
     """How many run on this host, and whether each has a card."""
     named = [card.strip() for card in args.devices.split(",") if card.strip()] if args.devices else []
-    if named:
-        visible = os.environ.get("CUDA_VISIBLE_DEVICES")
+    if named and (visible := os.environ.get("CUDA_VISIBLE_DEVICES")) != "":
         if visible is not None and not set(named) <= set(visible.split(",")):
             raise ConfigError(f"--devices {args.devices} is not within CUDA_VISIBLE_DEVICES={visible}. Change either.")
         os.environ["CUDA_VISIBLE_DEVICES"] = ",".join(named)

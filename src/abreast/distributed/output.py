@@ -7,6 +7,7 @@ from pathlib import Path
 
 _LINE = re.compile(rb"[^\r\n]*(?:\r\n|\r|\n)")
 _LONGEST_LINE = 1 << 16
+_PROMPT_SECONDS = 0.3
 _TRACEBACK = b"Traceback (most recent call last)"
 
 
@@ -16,19 +17,18 @@ class RankOutput:
     def __init__(self, rank: int, path: Path) -> None:
         self.path = path
         self.last_error = ""
+        self.lost_a_peer = False
+        self._last_taken = 0.0
         self._log = path.open("ab", buffering=0)
         self._prefix = b"[rank %d] " % rank
         self._unfinished = {False: b"", True: b""}
         self._held: list[bytes] = []
         self._held_since = 0.0
 
-    @property
-    def lost_a_peer(self) -> bool:
-        return "PeerLost" in self.last_error
-
     def take(self, data: bytes, is_error: bool) -> None:
         """No data means that the stream has ended."""
         self._log.write(data)
+        self._last_taken = time.monotonic()
         text = self._unfinished[is_error] + data
         cut = max(text.rfind(b"\n"), text.rfind(b"\r")) + 1
         lines, rest = _LINE.findall(text[:cut]), text[cut:]
@@ -38,6 +38,7 @@ class RankOutput:
         for line in lines:
             if is_error and line.strip():
                 self.last_error = line.strip().decode(errors="replace")
+                self.lost_a_peer |= b"PeerLost: " in line
             if is_error and _TRACEBACK in line and not self._held:
                 self._held_since = time.monotonic()
                 self._held.append(line)
@@ -45,6 +46,12 @@ class RankOutput:
                 self._held.append(line)
             else:
                 self._show([line], is_error)
+
+    def show_prompt(self) -> None:
+        """A line that stays unfinished may be waiting for an answer."""
+        if self._unfinished[False] and time.monotonic() - self._last_taken > _PROMPT_SECONDS and sys.stdout.isatty():
+            self._show([self._unfinished[False]], False)
+            self._unfinished[False] = b""
 
     def release(self, older_than: float = 0.0) -> None:
         if self._held and time.monotonic() - self._held_since >= older_than:

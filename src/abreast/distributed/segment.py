@@ -6,6 +6,8 @@ import tempfile
 
 SEGMENT = "ABREAST_SEGMENT"
 """The variable in which a launcher names it."""
+LAUNCHED = "ABREAST_LAUNCHED"
+"""Set by our launcher, with or without a segment."""
 ENDED, PRESENT = -1, 1
 """A segment begins with a 64-bit word for each rank: one of these, or 0 until it comes."""
 

@@ -12,10 +12,10 @@ from pathlib import Path
 
 import psutil
 
-from abreast.core.children import die_with_parent, how_it_ended
+from abreast.core.children import die_with_parent, how_it_ended, reserve_standard_streams
 from abreast.core.errors import ConfigError
 from abreast.distributed.output import RankOutput
-from abreast.distributed.segment import SEGMENT, identify, mark_ended, new_segment
+from abreast.distributed.segment import LAUNCHED, SEGMENT, identify, mark_ended, new_segment
 
 _TICK = 0.05
 _GRACE = 1.0
@@ -39,9 +39,12 @@ def supervise(
     command: Sequence[str], variables: Mapping[int, Mapping[str, object]], logs: Path, share_memory: bool
 ) -> int:
     """``variables`` has an entry for each rank of this host. Returns the exit status."""
-    signal.signal(signal.SIGTERM, lambda *_: sys.exit(128 + signal.SIGTERM))
+    asked: list[int] = []
+    for number in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(number, lambda number, _: asked.append(number))
+    reserve_standard_streams()
     segment = new_segment() if share_memory else None
-    inherited = {name: value for name, value in os.environ.items() if name != SEGMENT}
+    inherited = {name: value for name, value in os.environ.items() if name != SEGMENT} | {LAUNCHED: "1"}
     inherited |= {} if segment is None else {SEGMENT: identify(segment)}
     processes: list[_Process] = []
     with contextlib.ExitStack() as stack:
@@ -66,8 +69,8 @@ def supervise(
             stack.callback(processes[-1].signal, signal.SIGKILL)
             for pipe, is_error in ((child.stdout, False), (child.stderr, True)):
                 selector.register(pipe or 0, selectors.EVENT_READ, (output, is_error))
-        failed = _watch(processes, selector, segment)
-        return _report(failed, processes)
+        failed = _watch(processes, selector, segment, asked)
+        return _let_finish(processes, selector, asked) if asked else _report(failed, processes)
 
 
 def _pump(selector: selectors.BaseSelector, wait: float) -> bool:
@@ -81,10 +84,12 @@ def _pump(selector: selectors.BaseSelector, wait: float) -> bool:
     return bool(events)
 
 
-def _watch(processes: list[_Process], selector: selectors.BaseSelector, segment: int | None) -> list[_Process]:
-    """Until all have ended. Returns those that failed by themselves, in the order that they did."""
+def _watch(
+    processes: list[_Process], selector: selectors.BaseSelector, segment: int | None, asked: list[int]
+) -> list[_Process]:
+    """Until all have ended, or a signal comes. Returns those that failed by themselves, in the order that they did."""
     running, failed, signals, deadline = list(processes), [], [signal.SIGKILL, signal.SIGTERM], None
-    while running:
+    while running and not asked:
         _pump(selector, _TICK)
         for process in [process for process in running if process.child.poll() is not None]:
             running.remove(process)
@@ -95,6 +100,7 @@ def _watch(processes: list[_Process], selector: selectors.BaseSelector, segment:
                 deadline = deadline or time.monotonic() + _GRACE
         if not failed:
             for process in processes:
+                process.output.show_prompt()
                 process.output.release(older_than=3 * _GRACE)
         elif signals and deadline and time.monotonic() > deadline:
             number, deadline = signals.pop(), time.monotonic() + 3 * _GRACE
@@ -104,6 +110,19 @@ def _watch(processes: list[_Process], selector: selectors.BaseSelector, segment:
     while _pump(selector, 0) and time.monotonic() < deadline:
         pass
     return failed
+
+
+def _let_finish(processes: list[_Process], selector: selectors.BaseSelector, asked: list[int]) -> int:
+    """Passes the signal on, and waits a little. A second one ends the wait."""
+    from_keyboard = False
+    with contextlib.suppress(OSError), open("/dev/tty", "rb") as terminal:  # which sends Ctrl-C to the ranks itself
+        from_keyboard = asked[0] == signal.SIGINT and os.tcgetpgrp(terminal.fileno()) == os.getpgrp()
+    for process in () if from_keyboard else processes:
+        process.signal(asked[0])
+    deadline = time.monotonic() + 5 * _GRACE
+    while selector.get_map() and len(asked) == 1 and time.monotonic() < deadline:
+        _pump(selector, _TICK)
+    return 128 + asked[0]
 
 
 def _report(failed: list[_Process], processes: list[_Process]) -> int:

@@ -6,12 +6,13 @@ import threading
 from collections.abc import Mapping, Sequence
 
 from abreast.core.cards import count_cards
+from abreast.core.children import die_with_parent
 from abreast.core.errors import ConfigError
 from abreast.core.kinds import real, whole
 from abreast.core.step import Array
 from abreast.distributed import gloo, nccl, network, store
 from abreast.distributed.group import Group, new_world
-from abreast.distributed.segment import SEGMENT, identify
+from abreast.distributed.segment import LAUNCHED, SEGMENT, identify
 from abreast.distributed.shared import SharedMemory
 from abreast.distributed.transport import HostTransport, Transport
 
@@ -54,6 +55,8 @@ def _variable(name: str, default: int | None, low: int, high: int | None = None)
 
 
 def _join(patience: float, timeout: float) -> Group:
+    if os.environ.get(LAUNCHED):  # a shell script between the launcher and this process does not pass its death on
+        die_with_parent()
     size = _variable("WORLD_SIZE", 1, 1)
     rank = _variable("RANK", None, 0, size - 1) if size > 1 else 0
     local_rank = _variable("LOCAL_RANK", rank, 0) if size > 1 else 0

@@ -20,6 +20,7 @@ from abreast.runner.ceilings import Site
 from abreast.runner.model import Model
 from abreast.runner.ranks import preflight, steps
 from abreast.runner.ranks.crew import Crew, Phase, RankLate, RankLost
+from abreast.runner.ranks.faults import RemoteTraceback
 from abreast.runner.ranks.launcher import Launcher
 
 MOST_RESTARTS = 3
@@ -53,7 +54,8 @@ class RankGroup:
         self._said: set[str] = set()
         self._failures: list[str] = []
         self._well_since = time.monotonic()
-        self._finalizer = weakref.finalize(self, _close, launcher, os.getpid())
+        self._owner = os.getpid()
+        self._finalizer = weakref.finalize(self, _close, launcher, self._owner)
 
     def start(self) -> None:
         """Up to where the memory plan can be made."""
@@ -140,6 +142,8 @@ class RankGroup:
         self._crew, self._well_since = crew, time.monotonic()
 
     def run(self, step: Step) -> Picked:
+        if os.getpid() != self._owner:  # its steps would overwrite pages that the parent's scheduler trusts
+            raise GaveUp("The ranks belong to the process that made this LLM. In a forked child, make a new LLM.")
         crew = self._crew or self._restart()
         if not crew.sound:
             self._drop()
@@ -160,6 +164,8 @@ class RankGroup:
         self._launcher.stop()
 
     def _count(self, error: RankLost) -> None:
+        if not self._finalizer.alive:
+            raise GaveUp("The ranks were ended, since the program is exiting.")
         if self._crew and time.monotonic() - self._well_since > _FORGIVEN:
             self._failures.clear()
         self._failures.append(str(error))
@@ -179,6 +185,8 @@ class RankGroup:
             except Exception as error:
                 if isinstance(error, RankLost) and not isinstance(error, RankLate):
                     self._count(error)
+                elif not isinstance(error, AbreastError) and not isinstance(error.__cause__, RemoteTraceback):
+                    raise  # from a signal handler of the user's. The next step tries again.
                 else:
                     reason = error if isinstance(error, AbreastError) else f"{type(error).__name__}: {one_line(error)}."
                     self._give_up(" ".join([*self._failures[-1:], f"The ranks could not be restarted: {reason}"]))
@@ -191,7 +199,7 @@ class RankGroup:
 
     def close(self, fault: str | None = None) -> None:
         self._crew = None
-        if self._finalizer.detach():
+        if self._finalizer.detach() and os.getpid() == self._owner:
             self._launcher.close(fault)
 
 

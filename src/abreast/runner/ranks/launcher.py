@@ -8,6 +8,7 @@ from dataclasses import replace
 from typing import Any
 
 from abreast.core.cards import count_cards
+from abreast.core.children import reserve_standard_streams
 from abreast.core.config import EngineConfig
 from abreast.core.errors import BackendError, ConfigError
 from abreast.distributed.segment import new_segment
@@ -57,6 +58,9 @@ class HostWorkers:
         self.config, self.ranks = settle(config, choose_device(config)), ranks
         self.processes: dict[int, WorkerProcess] = {}
         self._channels: list[Channel] = []
+        self._environment = dict(os.environ)
+        """As it is now, so that a restart finds the same cards."""
+        reserve_standard_streams()
         if self.config.device == "cuda" and (cards := count_cards()) < len(ranks):
             visible = os.environ.get("CUDA_VISIBLE_DEVICES")
             raise BackendError(
@@ -67,7 +71,7 @@ class HostWorkers:
 
     def spawn(self, rank: int, model: str, **how: Any) -> WorkerProcess:
         options = worker_options(self.config, self.ranks.index(rank)) | {"model": model}
-        self.processes[rank] = WorkerProcess(Brief(rank, options, **how))
+        self.processes[rank] = WorkerProcess(Brief(rank, options, **how), self._environment)
         return self.processes[rank]
 
     def members(self, model: Model, address: str | None = None, segment: int | None = None) -> list[Member]:

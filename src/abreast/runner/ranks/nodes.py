@@ -5,7 +5,7 @@ import secrets
 import select
 import socket
 import time
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import Any, NoReturn
 
 from abreast.core.children import package_digest
@@ -16,7 +16,7 @@ from abreast.core.notices import notice
 from abreast.core.sizes import split
 from abreast.distributed import network
 from abreast.distributed.transport import name_ranks
-from abreast.runner.model import Model, open_model
+from abreast.runner.model import Model
 from abreast.runner.ranks import preflight
 from abreast.runner.ranks.channel import Channel
 from abreast.runner.ranks.crew import LONGER, Member, RankLate
@@ -34,7 +34,8 @@ def _facts(config: EngineConfig) -> dict[str, str]:
 class _Node:
     channel: Channel
     host: str
-    endings: dict[int, str] = field(default_factory=dict)
+    endings: dict[tuple[str, int], str] = field(default_factory=dict)
+    """By the token of the start, and the rank."""
     gone: Exception | None = None
 
     def tell(self, kind: str, **fields: object) -> None:
@@ -45,8 +46,8 @@ class _Node:
     def listen(self) -> None:
         try:
             while message := self.channel.receive():
-                self.endings[message.fields["rank"]] = str(message.fields["how"])
-        except (OSError, KeyError) as error:
+                self.endings[message.fields["token"], message.fields["rank"]] = str(message.fields["how"])
+        except (OSError, KeyError, TypeError) as error:
             self.gone = self.gone or error
 
 
@@ -60,7 +61,7 @@ class NodeLauncher(Launcher):
 
     def start(self, model: Model) -> list[Member]:
         self._gather_nodes()
-        token = secrets.token_hex(16)
+        token = self._token = secrets.token_hex(16)
         for node in self._nodes.values():
             node.endings.clear()
             node.tell("start", token=token)
@@ -113,11 +114,11 @@ class NodeLauncher(Launcher):
         node = self._nodes[next(number for number, ranks in enumerate(self._ranks) if rank in ranks)]
         deadline = time.monotonic() + wait
         node.listen()
-        while rank not in node.endings and not node.gone and time.monotonic() < deadline:
+        while (self._token, rank) not in node.endings and not node.gone and time.monotonic() < deadline:
             time.sleep(_TICK)
             node.listen()
         ended = isinstance(node.gone, ConnectionError)  # a dead link is left to the deadlines
-        return node.endings.get(rank, "the command on its host has ended" if ended else None)
+        return node.endings.get((self._token, rank), "the command on its host has ended" if ended else None)
 
     def stop(self) -> None:
         for node in self._nodes.values():
@@ -140,7 +141,6 @@ def follow(config: EngineConfig) -> NoReturn:
     ranks, fault = split(config.tensor_parallel_size, config.nnodes)[config.node_rank], None
     try:
         workers = HostWorkers(config, ranks)
-        folder = str(open_model(replace(config, skip_tokenizer_init=True)).folder)
     except AbreastError as error:
         fault = error
     notice(f"node {config.node_rank} is joining {config.dist_init_addr}, to run {name_ranks(ranks)}.")
@@ -159,7 +159,7 @@ def follow(config: EngineConfig) -> NoReturn:
         if fault:
             raise fault
         try:
-            reason = _serve(channel, workers, folder)
+            reason = _serve(channel, workers)
         except OSError as error:
             reason = f"Its connection broke ({one_line(error)}). See its own output, and check the link to it."
         finally:
@@ -170,20 +170,22 @@ def follow(config: EngineConfig) -> NoReturn:
     raise SystemExit(0)
 
 
-def _serve(channel: Channel, workers: HostWorkers, folder: str) -> Any:
+def _serve(channel: Channel, workers: HostWorkers) -> Any:
     """Returns why node 0 stopped, if something went wrong."""
     poll, door = select.poll(), channel.socket.getpeername()[:2]
     poll.register(channel.socket, select.POLLIN)
+    token = None
     while True:
         if poll.poll(2000 * _TICK) and (order := channel.receive()):
             workers.stop()
             if order.kind == "end":
                 return order.fields["fault"]
             for rank in workers.ranks if order.kind == "start" else ():
-                workers.spawn(rank, folder, door=door, token=order.fields["token"])
+                token = order.fields["token"]
+                workers.spawn(rank, workers.config.model, door=door, token=token)
             continue
         for rank, process in list(workers.processes.items()):
             if how := process.farewell(0):
                 del workers.processes[rank]
                 with contextlib.suppress(OSError):  # node 0's last message may still be there to read
-                    channel.send("ended", {"rank": rank, "how": how})
+                    channel.send("ended", {"rank": rank, "how": how, "token": token})

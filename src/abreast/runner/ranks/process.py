@@ -5,6 +5,7 @@ import os
 import subprocess
 import threading
 from collections import deque
+from collections.abc import Mapping
 
 from abreast.core.children import how_it_ended, python_command
 from abreast.core.errors import BackendError, one_line
@@ -23,7 +24,8 @@ def last_words(status: int, output: str) -> str:
 
 
 class WorkerProcess:
-    def __init__(self, brief: Brief) -> None:
+    def __init__(self, brief: Brief, environment: Mapping[str, str]) -> None:
+        self._environment = ENVIRONMENT | dict(environment)
         self._output: deque[str] = deque(maxlen=20)
         self._started = threading.Event()
         self._error: OSError | None = None
@@ -42,7 +44,7 @@ class WorkerProcess:
                 stdout=subprocess.PIPE,
                 stderr=subprocess.STDOUT,
                 pass_fds=[each for each in (brief.connection, brief.segment) if each is not None],
-                env=ENVIRONMENT | dict(os.environ),
+                env=self._environment,
             )
         except OSError as error:
             self._error = error

@@ -34,6 +34,8 @@ class RayLauncher(Launcher):
     def __init__(self, config: EngineConfig) -> None:
         self._timeout, self._size = config.distributed_timeout_seconds, config.tensor_parallel_size
         self._package = packed_package()
+        passed = {name: value for name, value in os.environ.items() if name.startswith(_PASSED_ON)}
+        self._variables = json.dumps(process.ENVIRONMENT | passed)
         self._door: Door | None = None
         self._group: Any = None
         self._bundle: dict[str, float] = {}
@@ -55,7 +57,6 @@ class RayLauncher(Launcher):
         else:
             options["revision"] = model.folder.name
         threads = max(1, int(self._bundle["CPU"])) if "CPU" in self._bundle else None
-        variables = process.ENVIRONMENT | {name: it for name, it in os.environ.items() if name.startswith(_PASSED_ON)}
         needs = {"num_cpus": self._bundle.get("CPU", 0), "num_gpus": self._bundle.get("GPU", 0)}
         task = self._ray.remote(make_task())
         for rank in range(self._size):
@@ -63,7 +64,7 @@ class RayLauncher(Launcher):
             strategy = self._ray.util.scheduling_strategies.PlacementGroupSchedulingStrategy(self._group, rank)
             placed = task.options(scheduling_strategy=strategy, max_retries=0, **needs)
             arguments = [process.WORKER, f"rank={rank}"]
-            self._tasks.append(placed.remote(self._package, BOOTSTRAP, arguments, brief, json.dumps(variables)))
+            self._tasks.append(placed.remote(self._package, BOOTSTRAP, arguments, brief, self._variables))
         return self._door.admit(dict(enumerate(hosts)), token, self._farewell)
 
     def _place(self) -> list[str]:
@@ -78,7 +79,8 @@ class RayLauncher(Launcher):
             if waited > self._timeout:
                 raise RankLate(
                     f"Ray found no place within {self._timeout:g} s for {self._shortage()}. Add or restore nodes, end "
-                    "the jobs that hold them, or lower tensor_parallel_size."
+                    "the jobs that hold them, or lower tensor_parallel_size. An LLM on CPUs takes all that are free, "
+                    "unless num_threads limits it."
                 )
             if waited > _GRACE and not told:
                 told = True
