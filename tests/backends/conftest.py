@@ -18,9 +18,10 @@ def start(kind, pytestconfig):
     """Loads a builder's program on each backend in turn. Returns the backend and its weights."""
     backends = []
 
-    def load(builder, dtype="f32", given=None, sampleable=None, limits=LIMITS):
+    def load(builder, dtype="f32", given=None, sampleable=None, limits=LIMITS, source=None):
         program = builder.program(limits.context)
-        weights, sampleable = MemoryWeights(program, dtype, given), sampleable or program.logits.width
+        weights = source(program) if source else MemoryWeights(program, dtype, given)
+        sampleable = sampleable or program.logits.width
         if kind == "torch":
             backend = TorchBackend(program, weights, sampleable, pytestconfig.getoption("--device"), "float32", None)
         else:

@@ -8,6 +8,8 @@ import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
+import torch
+from safetensors.torch import load_file
 
 from abreast import LLM, AbreastError
 
@@ -121,3 +123,15 @@ def test_a_cache_that_another_program_half_filled_is_completed(hub, tmp_path):
     assert (snapshot / "generation_config.json").exists() and (snapshot / "tokenizer_config.json").exists()
     shutil.rmtree(root / ".no_exist")
     assert hub.generate("me/tiny", HF_HUB_OFFLINE=1).returncode == 0
+
+
+def test_a_repository_with_only_a_bin_file_and_one_with_only_gguf(hub):
+    tensors = {name: tensor for path in shards(hub.folder) for name, tensor in load_file(path).items()}
+    torch.save(tensors, hub.folder / "pytorch_model.bin")
+    for path in hub.folder.glob("model*.safetensors*"):
+        path.unlink()
+    assert hub.generate("me/tiny").returncode == 0
+    hub.seen.clear()
+    assert hub.generate("me/tiny").returncode == 0 and hub.seen == []
+    (hub.folder / "config.json").rename(hub.folder / "model.gguf")
+    assert "GGUF" in refusal(hub.generate("me/tiny-gguf"))

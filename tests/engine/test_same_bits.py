@@ -25,7 +25,11 @@ STYLES = [
 PARAMS = [SamplingParams(max_tokens=40, logprobs=3, ignore_eos=True, **STYLES[i % 4]) for i in range(len(PROMPTS))]
 
 
-@pytest.fixture(scope="module", params=[("llama", {}), ("qwen3", {"use_sliding_window": True}), ("gpt2", {})], ids=str)
+@pytest.fixture(
+    scope="module",
+    params=[("llama", {}), ("qwen3", {"use_sliding_window": True}), ("gpt2", {}), ("mixtral", {})],
+    ids=str,
+)
 def case(request, tmp_path_factory):
     """A model, and each request's result when alone, cold and on one thread."""
     family, settings = request.param

@@ -22,6 +22,7 @@ IDS = random_ids(300)
 LLAMA3 = {"factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0, "original_max_position_embeddings": 128}
 YARN = {"factor": 4.0, "original_max_position_embeddings": 256}
 WINDOW = {"use_sliding_window": True, "sliding_window": 40, "max_window_layers": 1}
+MOE = {"num_experts": 19, "num_experts_per_tok": 3, "moe_intermediate_size": 40, "head_dim": 24}
 
 
 def scaled(kind, **settings):
@@ -43,6 +44,14 @@ CASES = {
     "qwen2 window": ("qwen2", WINDOW),
     "qwen3": ("qwen3", {"head_dim": 24, "tie_word_embeddings": True}),
     "qwen3 window bias": ("qwen3", {"head_dim": 32, "attention_bias": True, **WINDOW}),
+    "mistral": ("mistral", {"sliding_window": 40, "head_dim": 24}),
+    "mistral no window": ("mistral", {"sliding_window": None}),
+    "mixtral": ("mixtral", {"num_local_experts": 5, "sliding_window": 33, "intermediate_size": 72}),
+    "qwen3_moe": ("qwen3_moe", {**MOE, "norm_topk_prob": True, "use_sliding_window": True, "sliding_window": 40}),
+    "qwen3_moe partly dense": (
+        "qwen3_moe",
+        {**MOE, "num_hidden_layers": 4, "decoder_sparse_step": 2, "mlp_only_layers": [3]},
+    ),
     "gpt2": ("gpt2", {"dtype": torch.float32}),
     "gpt2 bf16 variant": (
         "gpt2",
@@ -104,7 +113,7 @@ def test_every_spelling_of_a_scaling_gives_the_same_bits(folder):
         ({"num_key_value_heads": 4}, "no multiple"),
         ({"num_hidden_layers": 10**9}, "num_hidden_layers"),
         ({"head_dim": 10**9}, "head_dim"),
-        ({"model_type": "chatglm"}, "chatglm.*llama, qwen2"),
+        ({"model_type": "chatglm"}, "chatglm.*llama, mistral, mixtral, qwen2"),
     ],
 )
 def test_a_config_that_cannot_be_honoured_is_refused(folder, settings, named):

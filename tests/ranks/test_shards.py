@@ -36,6 +36,7 @@ SHAPES = {
         [2, 4, 7],
     ),
     "gpt2": ("gpt2", {}, [3]),
+    "experts": ("mixtral", {"num_local_experts": 3}, [2, 4]),
 }
 
 
@@ -60,7 +61,7 @@ def test_the_bits_are_those_of_one_rank(models, name, size):
     assert not workers()
 
 
-@pytest.mark.parametrize(("name", "size"), [("odd widths", 2), ("gpt2", 3)])
+@pytest.mark.parametrize(("name", "size"), [("odd widths", 2), ("gpt2", 3), ("experts", 2)])
 def test_the_torch_backend_over_gloo_equals_transformers(models, name, size):
     ids = random_ids(70)
     with LLM(models[name], backend="torch", device="cpu", tensor_parallel_size=size) as llm:

@@ -1,14 +1,18 @@
 """Squares the ``quantization`` option with what the checkpoint is."""
 
+import math
+
 from abreast.checkpoint.quantized.at_load import QuantizedAtLoad
 from abreast.checkpoint.quantized.schemes import Scheme
 from abreast.core.config import EngineConfig
 from abreast.core.errors import CheckpointError, ConfigError
 from abreast.core.weights import QUANTIZED, WeightSource
-from abreast.program.ops import Embed, Experts, Linear, Program, Route
+from abreast.program.ops import Embed, Experts, Linear, Program, Route, Store, Value
 from abreast.program.residence import matrices
 
 _AT_LOAD = {"int8": 8, "int4": 4}
+_SHARE_AT_8_BITS = 1 / 8
+"""int4 takes 4.5 bits a weight with its scales, and int8 takes 8.5. This much of the latter makes 5."""
 
 
 def bits_at_load(config: EngineConfig, scheme: Scheme | None) -> int | None:
@@ -37,7 +41,24 @@ def quantized(program: Program, source: WeightSource, bits: int | None) -> Weigh
     layers = [op for op in program.body if isinstance(op, Linear | Experts) and op.out not in scores]
     ends = [*program.head, *(op for op in program.body if isinstance(op, Embed) and op.by == "tokens")]
     dtypes = {weight.name: f"i{bits}" for op in layers for weight in matrices(op)}
+    sizes = {weight.name: math.prod(weight.shape) for op in layers for weight in matrices(op)}
+    room = _SHARE_AT_8_BITS * sum(sizes.values())
+    for names in _values_and_keys(program):
+        if (room := room - sum(sizes[name] for name in names)) >= 0:
+            dtypes |= dict.fromkeys(names, "i8")
     return QuantizedAtLoad(source, dtypes | {weight.name: "i8" for op in ends for weight in matrices(op)})
+
+
+def _values_and_keys(program: Program) -> tuple[set[str], set[str]]:
+    """The tensors that make them. They are small, and of all layers they lose by far the most for their size."""
+    makers = {op.output: op for op in program.body}
+
+    def tensor(value: Value) -> str:
+        op = makers[value]
+        return op.weight.name if isinstance(op, Linear) else tensor(op.inputs[0])
+
+    stores = [op for op in program.body if isinstance(op, Store)]
+    return {tensor(op.values) for op in stores}, {tensor(op.keys) for op in stores}
 
 
 def _check_uniform(program: Program, source: WeightSource) -> None:

@@ -45,10 +45,10 @@ class PackedWeights:
         self.done = 0
         self.stream: Stream | None = None
         self._file: WeightFile | None = None
-        self._absent: set[Hashable] = set()
+        self.absent: set[Hashable] = set()
 
     def is_streamed(self, weight: Weight) -> bool:
-        return self._source.identity(weight) in self._absent
+        return self._source.identity(weight) in self.absent
 
     def pieces(self, weight: Weight) -> list[Piece]:
         return self._pieces[self._source.identity(weight)]
@@ -63,19 +63,19 @@ class PackedWeights:
         """``resident`` is the share of the matrices that may stay. ``about`` names this share, and the CPU."""
         source, room = self._source, int(resident * (self.size - self.least))
         if resident < 1 and self.least < self.size:
-            self._absent = choose_absent(self._program, source, lambda it: self._sizes[source.identity(it)], room)
+            self.absent = choose_absent(self._program, source, lambda it: self._sizes[source.identity(it)], room)
         self._offsets = self._lay_out(list(self._sizes))
-        if (source.stamp() or self._absent) and sys.platform != "win32":
+        if (source.stamp() or self.absent) and sys.platform != "win32":
             self._file = self._open_file(about)
-        mapped = self._file.map(self._each) if self._file and not self._absent else None
+        mapped = self._file.map(self._each) if self._file and not self.absent else None
         if mapped is not None:
             self._memory = mapped
             return
-        streamed = sum(self._sizes[identity] for identity in self._absent)
+        streamed = sum(self._sizes[identity] for identity in self.absent)
         if self._file and (ranks * (streamed + room) > host.memory().free or os.environ.get("ABREAST_DIRECT_IO")):
             self._file.bypass_page_cache()
         # Not mapped, since the stream would push a mapping out of the page cache.
-        staying = [identity for identity in self._sizes if identity not in self._absent]
+        staying = [identity for identity in self._sizes if identity not in self.absent]
         self._offsets = self._lay_out(staying)
         self._memory = allocate(sum(self._sizes[identity] for identity in staying))
         read = functools.partial(_read, self._file, source, self._pieces)
@@ -85,9 +85,9 @@ class PackedWeights:
                 self._memory[self._offsets[source.identity(piece.weight)] + offset :][: piece.half] = half
 
         self._each("loading weights", [piece for identity in staying for piece in self._pieces[identity]], fill)
-        if self._absent:
+        if self.absent:
             self.stream = Stream(read, self._slot)
-            sizes = {identity: self._sizes[identity] for identity in self._absent}
+            sizes = {identity: self._sizes[identity] for identity in self.absent}
             tell_speed(self._program, source, sizes, "on disk", self._time(self.stream))
 
     def _lay_out(self, identities: list[Hashable]) -> dict[Hashable, int]:
@@ -99,7 +99,7 @@ class PackedWeights:
         try:
             file.open(self._each)
         except OSError as error:
-            cost = "each step packs what it streams, which is slow" if self._absent else "each start packs them again"
+            cost = "each step packs what it streams, which is slow" if self.absent else "each start packs them again"
             notice(
                 f"the packed weights cannot be kept in {disk_cache.root()} ({error.strerror}), so {cost}. "
                 "Set ABREAST_CACHE_DIR to a writable folder with room, or run `abreast cache clear`."
@@ -128,7 +128,7 @@ class PackedWeights:
 
     def _time(self, stream: Stream) -> float:
         """Bytes a second."""
-        pieces = [piece for identity in self._sizes if identity in self._absent for piece in self._pieces[identity]]
+        pieces = [piece for identity in self._sizes if identity in self.absent for piece in self._pieces[identity]]
         pieces = pieces[:: 1 + sum(2 * piece.half for piece in pieces) // _SAMPLE_BYTES]
         began, count = time.perf_counter(), 0
         stream.expect(pieces)

@@ -8,7 +8,7 @@ from abreast.core.sizes import round_up
 from abreast.core.step import Array
 from abreast.core.weights import Block, Grouping, Weight, WeightSource, rows_per_block, to_float32
 
-_GROUPINGS = {"i8": Grouping(64), "i4": Grouping(32, zero_step=1 / 16)}
+_GROUPINGS = {"i8": Grouping(64), "i4": Grouping(64, zero_step=1 / 16)}
 _REFITS = {"i8": 0, "i4": 3}
 
 

@@ -1,0 +1,64 @@
+"""What quantizing at load costs in quality, and gives in speed.
+
+    python benchmarks/quantization.py wiki.test.raw [--windows 40] [--rounds 5]
+
+Run nothing else meanwhile.
+"""
+
+import argparse
+import statistics
+from pathlib import Path
+
+import numpy as np
+from speeds import CELLS, speeds
+
+from abreast import LLM, SamplingParams
+from abreast.backends.cpu.packing import packed_bytes
+from abreast.core.names import DEFAULT_MODEL
+from abreast.program.ops import Linear
+
+WINDOW = 512
+
+
+def logprobs(llm, ids):
+    """Of the second half of the window, as llama.cpp takes them. They come from the backend, to spare their sorting."""
+    backend, rows = llm._engine.backend, []
+    backend.pick = lambda *arguments: (rows.append(backend.logits()), type(backend).pick(backend, *arguments))
+    llm.generate([ids], SamplingParams(max_tokens=0, prompt_logprobs=0), use_tqdm=False)
+    del backend.pick
+    logits = np.concatenate(rows)[WINDOW // 2 :].astype(np.float64)
+    logits -= logits.max(1, keepdims=True)
+    return logits - np.log(np.exp(logits).sum(1, keepdims=True))
+
+
+def bits_a_weight(llm):
+    model = llm._engine.model
+    weights = [op.weight for op in model.program.body if isinstance(op, Linear)]
+    return 8 * sum(packed_bytes(it, model.source) for it in weights) / sum(len(it.rows) * it.columns for it in weights)
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("text", type=Path)
+    parser.add_argument("--model", default=DEFAULT_MODEL)
+    parser.add_argument("--windows", type=int, default=40, help="spread evenly over the text")
+    parser.add_argument("--rounds", type=int, default=5)
+    args = parser.parse_args()
+    names = None, "int8", "int4"
+    engines = [LLM(args.model, device="cpu", quantization=name, enable_prefix_caching=False) for name in names]
+    ids = engines[0].get_tokenizer().encode(args.text.read_text("utf-8"))
+    divergences = []
+    for start in np.linspace(0, len(ids) - WINDOW, args.windows, dtype=int):
+        exact, *others = (logprobs(llm, ids[start : start + WINDOW]) for llm in engines)
+        divergences.append([0, *((np.exp(exact) * (exact - other)).sum(1).mean() for other in others)])
+    rounds = [[speeds(llm) for llm in engines] for _ in range(1 + args.rounds)][1:]
+
+    print(f"| | bits a weight | mean KL | {' | '.join(CELLS)} |\n{'|---' * 6}|")
+    for row, (name, llm) in enumerate(zip(names, engines, strict=True)):
+        cells = (statistics.median(each[row][cell] for each in rounds) for cell in range(len(CELLS)))
+        quality = f"{bits_a_weight(llm):.3g} | {statistics.mean(each[row] for each in divergences):.2g}"
+        print(f"| {name or '16-bit'} | {quality} | {' | '.join(f'{speed:.0f}' for speed in cells)} |")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,83 @@
+"""Checkpoints with the exact shapes of large models, and random weights. They are written a tensor at a time."""
+
+import json
+import math
+
+import numpy as np
+import tokenizers
+
+LLAMA_2_7B = {
+    "model_type": "llama",
+    "hidden_size": 4096,
+    "intermediate_size": 11008,
+    "num_hidden_layers": 32,
+    "num_attention_heads": 32,
+    "num_key_value_heads": 32,
+    "vocab_size": 32000,
+    "max_position_embeddings": 4096,
+}
+QWEN_1_5_32B_AWQ = {
+    "model_type": "qwen2",
+    "hidden_size": 5120,
+    "intermediate_size": 27392,
+    "num_hidden_layers": 64,
+    "num_attention_heads": 40,
+    "num_key_value_heads": 8,
+    "vocab_size": 152064,
+    "max_position_embeddings": 32768,
+    "rope_theta": 1e6,
+    "quantization_config": {"quant_method": "awq", "bits": 4, "group_size": 128, "version": "gemm", "zero_point": True},
+}
+_POOL = 8_000_009
+
+
+def _tensors(config):
+    """Each one's name, shape and kind of values."""
+    hidden, mlp, vocabulary = config["hidden_size"], config["intermediate_size"], config["vocab_size"]
+    kv = hidden // config["num_attention_heads"] * config["num_key_value_heads"]
+    attention = {"q": (hidden, hidden), "k": (kv, hidden), "v": (kv, hidden), "o": (hidden, hidden)}
+    layers = {f"self_attn.{name}_proj": shape for name, shape in attention.items()}
+    layers |= {"mlp.gate_proj": (mlp, hidden), "mlp.up_proj": (mlp, hidden), "mlp.down_proj": (hidden, mlp)}
+    yield from ((f"{name}.weight", (vocabulary, hidden), "normal") for name in ("model.embed_tokens", "lm_head"))
+    yield "model.norm.weight", (hidden,), "ones"
+    for stem in (f"model.layers.{index}" for index in range(config["num_hidden_layers"])):
+        yield from ((f"{stem}.{name}_layernorm.weight", (hidden,), "ones") for name in ("input", "post_attention"))
+        for name, (outputs, inputs) in layers.items():
+            if "quantization_config" in config:
+                yield f"{stem}.{name}.qweight", (inputs, outputs // 8), "words"
+                yield f"{stem}.{name}.qzeros", (inputs // 128, outputs // 8), "words"
+                yield f"{stem}.{name}.scales", (inputs // 128, outputs), "scales"
+            else:
+                yield f"{stem}.{name}.weight", (outputs, inputs), "normal"
+            if config["model_type"] == "qwen2" and name[-6] in "qkv":
+                yield f"{stem}.{name}.bias", (outputs,), "normal"
+
+
+def write(folder, config):
+    rng = np.random.default_rng(0)
+    pools = {
+        "normal": (rng.standard_normal(_POOL) / 100).astype("<f2"),
+        "scales": rng.uniform(0.001, 0.002, _POOL).astype("<f2"),
+        "ones": np.ones(_POOL, "<f2"),
+        "words": rng.integers(-(2**31), 2**31, _POOL).astype("<i4"),
+    }
+    header, end = {}, 0
+    for name, shape, kind in _tensors(config):
+        start, end = end, end + math.prod(shape) * pools[kind].itemsize
+        header[name] = {"dtype": "I32" if kind == "words" else "F16", "shape": shape, "data_offsets": [start, end]}
+    folder.mkdir()
+    with (folder / "model.safetensors").open("wb") as file:
+        text = json.dumps(header).encode()
+        file.write(len(text).to_bytes(8, "little") + text)
+        for _, shape, kind in _tensors(config):
+            left = math.prod(shape)
+            while left:
+                part = pools[kind][rng.integers(_POOL // 2) :][:left]
+                file.write(part.data)
+                left -= len(part)
+    (folder / "config.json").write_text(json.dumps(config))
+    words = tokenizers.Tokenizer(tokenizers.models.WordLevel({f"w{n}": n for n in range(config["vocab_size"])}, "w0"))
+    words.pre_tokenizer = tokenizers.pre_tokenizers.Whitespace()
+    words.save(str(folder / "tokenizer.json"))
+    (folder / "chat_template.jinja").write_text("{% for m in messages %}{{ m.content }} {% endfor %}")
+    return end
