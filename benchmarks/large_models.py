@@ -36,7 +36,8 @@ def disk_speed(path, readers, size=3 * GIB, block=8 * MIB):
     starts = range(0, blocks, max(1, blocks * block // size))
 
     def read(reader):
-        buffer = mmap.mmap(-1, block)
+        buffer = mmap.mmap(-1, block, mmap.MAP_PRIVATE)
+        buffer.madvise(mmap.MADV_HUGEPAGE)  # with small pages, the same reads take several times as long
         return sum(os.preadv(file, [buffer], start * block) for start in starts[reader::readers])
 
     with ThreadPoolExecutor(readers) as threads:
@@ -70,7 +71,7 @@ def llama(folder, cache):
         print(f"A restart took {time.perf_counter() - began:.1f} s.")
         (packed,), rounds = cache.glob("weights/*/weights.bin"), []
         for _ in range(3):
-            disk = max(disk_speed(packed, readers) for readers in (1, 4))
+            disk = max(disk_speed(packed, readers) for readers in (1, 3, 8))
             (one, read), (eight, _) = decode(llm, 1), decode(llm, 8)
             rounds.append((disk, read, one, one * read / disk, eight, eight / one))
     disk, read, one, share, eight, gain = map(statistics.median, zip(*rounds, strict=True))
