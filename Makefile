@@ -10,7 +10,7 @@ chat: $(VENV)/.base
 	@$(BIN)/abreast chat $(MODEL) $(ARGS)
 
 test: $(VENV)/.dev
-	$(BIN)/pytest -q $(ARGS)
+	$(BIN)/pytest -q -n 2 --dist loadfile $(ARGS)
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .
@@ -30,7 +30,9 @@ two-hosts: $(VENV)/.dev
 
 # Installs nothing and needs no network: it runs on the Python whose torch sees the card.
 gpu-check:
-	PYTHONPATH=src $(PYTHON) -m pytest -q tests/backends --device cuda $(ARGS)
+	PYTHONPATH=src $(PYTHON) -m pytest -q tests/backends tests/cuda --ignore tests/cuda/test_compiles.py --device cuda \
+		$$($(PYTHON) -c "import xdist; print('-n 6')" 2>/dev/null) $(ARGS)
+	PYTHONPATH=src $(PYTHON) benchmarks/card.py
 
 docs: $(VENV)/.base
 	$(BIN)/python -m abreast.cli.reference > docs/options.md

@@ -1,10 +1,12 @@
+import importlib.util
 import os
 import shutil
+import signal
 from pathlib import Path
 
 import pytest
 
-from support.checkpoints import write_checkpoint
+from support.interpreter import define_kernels
 
 
 def pytest_addoption(parser):
@@ -12,21 +14,36 @@ def pytest_addoption(parser):
 
 
 def pytest_configure(config):
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell starts a background job with it ignored
     if config.getoption("--device").startswith("cuda"):
         import torch
 
         if not torch.cuda.is_available():
             raise pytest.UsageError(f"torch {torch.__version__} sees no GPU, so there is nothing to check here.")
+    elif importlib.util.find_spec("triton"):
+        define_kernels()
+
+
+@pytest.fixture
+def card(pytestconfig, monkeypatch):
+    """The device of the Triton kernels: a real card, or the CPU under Triton's interpreter."""
+    pytest.importorskip("triton")
+    if (device := pytestconfig.getoption("--device")) == "cpu":
+        monkeypatch.setenv("TRITON_INTERPRET", "1")
+    return device
 
 
 @pytest.fixture(scope="session", autouse=True)
 def private_kernel_cache(tmp_path_factory):
-    os.environ["ABREAST_CACHE_DIR"] = str(tmp_path_factory.mktemp("kernels"))
+    base = tmp_path_factory.getbasetemp()
+    os.environ["ABREAST_CACHE_DIR"] = str((base.parent if "PYTEST_XDIST_WORKER" in os.environ else base) / "cache")
 
 
 @pytest.fixture(scope="session")
 def tiny(tmp_path_factory):
     """A random Llama: 260 byte-level tokens in 320 rows, a chat template, two shards and an index."""
+    from support.checkpoints import write_checkpoint
+
     return write_checkpoint(tmp_path_factory.mktemp("tiny"))
 
 

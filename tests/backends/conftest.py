@@ -2,6 +2,10 @@ import pytest
 
 from abreast.backends.cpu.backend import CpuBackend
 from abreast.backends.cpu.target import PORTABLE, Target
+from abreast.backends.cuda.backend import CardBackend
+from abreast.backends.cuda.fusion import KERNELS
+from abreast.backends.cuda.probe import Probe
+from abreast.backends.cuda.wishes import Wishes
 from abreast.backends.torch.backend import TorchBackend
 
 from support.programs import LIMITS, MemoryWeights
@@ -10,11 +14,17 @@ from support.programs import LIMITS, MemoryWeights
 def pytest_generate_tests(metafunc):
     if "kind" in metafunc.fixturenames:
         on_cpu = metafunc.config.getoption("--device") == "cpu"
-        metafunc.parametrize("kind", ["cpu", "portable", "torch"] if on_cpu else ["torch"])
+        metafunc.parametrize("kind", ["cpu", "portable", "torch", "triton"] if on_cpu else ["torch", "triton"])
 
 
 @pytest.fixture
-def start(kind, pytestconfig):
+def slow(kind, pytestconfig):
+    """Triton's interpreter runs each tile in Python, so it gets fewer of them."""
+    return kind == "triton" and pytestconfig.getoption("--device") == "cpu"
+
+
+@pytest.fixture
+def start(kind, pytestconfig, request, monkeypatch):
     """Loads a builder's program on each backend in turn. Returns the backend and its weights."""
     backends = []
 
@@ -24,6 +34,12 @@ def start(kind, pytestconfig):
         sampleable = sampleable or program.logits.width
         if kind == "torch":
             backend = TorchBackend(program, weights, sampleable, pytestconfig.getoption("--device"), "float32", None)
+        elif kind == "triton":
+            # Without the start-up's own checks, which would hide a wrong kernel behind the plain op.
+            monkeypatch.setattr(Probe, "choose", lambda *_: KERNELS)
+            monkeypatch.setattr(CardBackend, "_prove", lambda *_: None)
+            arguments = program, weights, sampleable, request.getfixturevalue("card"), "float32", None
+            backend = CardBackend(*arguments, wishes=Wishes(graphs=False))
         else:
             backend = CpuBackend(program, weights, sampleable, 3, Target.host() if kind == "cpu" else PORTABLE)
         backends.append(backend)

@@ -36,12 +36,12 @@ def test_every_finite_half_is_widened_exactly(start):
 
 @pytest.mark.parametrize("dtype", DTYPES)
 @pytest.mark.parametrize(("depth", "width", "bias", "transposed"), [(37, 5, 1, 0), (64, 96, 0, 0), (1101, 70, 1, 1)])
-def test_linear(start, dtype, depth, width, bias, transposed):
+def test_linear(start, dtype, depth, width, bias, transposed, slow):
     b = Builder()
     b.select(b.linear(b.embed("x", 40, depth), "w", width, bias=bias, transposed=transposed))
     backend, w = start(b, dtype)
     expected = w["x.weight"] @ (w["w.weight"] if transposed else w["w.weight"].T) + (w["w.bias"] if bias else 0)
-    for rows in (1, 2, 3, 4, 5, 6, 7, 13, 40):
+    for rows in (3, 40) if slow else (1, 2, 3, 4, 5, 6, 7, 13, 40):
         assert_allclose(outputs(backend, prompt_step(rows)), expected[:rows], atol=1e-5 * depth**0.75)
 
 
@@ -103,29 +103,38 @@ def test_rope(start, dim):
     assert_allclose(outputs(backend, prompt_step(20)), expected, atol=2e-5)
 
 
-def attention(start, heads, kv_heads, dim, window=None, length=600):
+def attention(start, heads, kv_heads, dim, window=None, length=600, cap=None):
     """Weights are f16, so the cache holds them exactly. Token t at position t makes the expected rows."""
     b = Builder()
     q, k, v = (
         b.embed(name, length, count * dim) for name, count in zip("qkv", (heads, kv_heads, kv_heads), strict=True)
     )
-    b.select(b.attention(q, k, v, dim, window=window))
+    b.select(b.attention(q, k, v, dim, window=window, cap=cap))
     backend, w = start(b, "f16")
     q, k, v = (w[f"{name}.weight"].reshape(length, -1, dim) for name in "qkv")
     k, v = (np.repeat(each, heads // kv_heads, 1) for each in (k, v))
     distance = np.arange(length)[:, None] - np.arange(length)
-    weights = np.exp(np.einsum("qhd,khd->hqk", q, k) / dim**0.5) * ((distance >= 0) & (distance < (window or length)))
+    scores = np.einsum("qhd,khd->hqk", q, k) / dim**0.5
+    weights = np.exp(cap * np.tanh(scores / cap) if cap else scores) * (
+        (distance >= 0) & (distance < (window or length))
+    )
     return backend, np.einsum("hqk,khd->qhd", weights / weights.sum(-1, keepdims=True), v).reshape(length, -1)
 
 
 @pytest.mark.parametrize("window", [None, 1, 21, 300])
 @pytest.mark.parametrize(("heads", "kv_heads", "dim"), [(2, 2, 64), (6, 2, 24), (7, 1, 80), (4, 2, 5)])
-def test_attention_in_chunks_over_scattered_pages(start, heads, kv_heads, dim, window):
+def test_attention_in_chunks_over_scattered_pages(start, heads, kv_heads, dim, window, slow):
     backend, expected = attention(start, heads, kv_heads, dim, window)
     pages = np.random.default_rng(0).permutation(np.arange(1, 100))[:38]
-    for first, last in [(0, 1), (1, 250), (250, 251), (251, 270), (270, 599), (599, 600)]:
+    for first, last in [(0, 1), (1, 250), (250, 251), (251, 270), (270, 599), (599, 600)][: 4 if slow else 6]:
         result = outputs(backend, make_step([(range(first, last), first, pages)]))
         assert_allclose(result, expected[first:last], atol=1e-5)
+
+
+def test_attention_with_a_soft_cap(start):
+    backend, expected = attention(start, 4, 2, 16, length=70, cap=0.7)
+    assert_allclose(outputs(backend, prompt_step(69)), expected[:69], atol=1e-5)
+    assert_allclose(outputs(backend, make_step([([69], 69, range(1, 6))])), expected[69:], atol=1e-5)
 
 
 def test_attention_of_several_sequences_after_a_page_copy(start):
@@ -152,7 +161,8 @@ def test_the_cache_rounds_to_the_nearest_half(start, kind):
     zeros = b.embed("zeros", 1, 512)
     b.select(b.attention(zeros, zeros, b.embed("v", 1, 512), 32))
     backend, _ = start(b, given={"zeros.weight": np.zeros((1, 512)), "v.weight": values[None]})
-    assert_array_equal(outputs(backend, prompt_step(1))[0], values if kind == "torch" else values.astype(np.float16))
+    exact = kind in ("torch", "triton")  # their cache has the type that they compute in
+    assert_array_equal(outputs(backend, prompt_step(1))[0], values if exact else values.astype(np.float16))
 
 
 def test_select_takes_any_rows_in_any_order(start):

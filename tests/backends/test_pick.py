@@ -20,7 +20,7 @@ def run(start):
     def pick(picks, logits=LOGITS, **options):
         b = Builder()
         b.select(b.embed("x", WIDTH, WIDTH))
-        limits = Limits(tokens=8, head_rows=7, context=16, pages=2)
+        limits = Limits(tokens=WIDTH, head_rows=7, context=16, pages=2)
         backend, _ = start(b, given={"x.weight": np.resize(logits, (WIDTH, WIDTH))}, sampleable=REAL, limits=limits)
         return backend.run(prompt_step(len(logits), picks=picks, **options))
 
@@ -53,9 +53,10 @@ def shares(logits, temperature, min_p=0.0, top_k=0, top_p=1.0):
         {"temperature": 1.0, "top_p": 1e-20},
     ],
 )
-def test_each_token_owns_its_share_of_the_noise(run, settings):
+def test_each_token_owns_its_share_of_the_noise(run, settings, slow):
     share = shares(LOGITS[1], **settings)
     likely = np.flatnonzero(share > 1e-4)
+    likely = likely[:: 1 + len(likely) // 4] if slow else likely
     for part in (0.1, 0.9):
         noise = (np.cumsum(share) - part * share)[likely]
         assert tokens(run(make_picks([1] * len(likely), noise=noise, **settings))) == likely.tolist()

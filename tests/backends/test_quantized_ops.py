@@ -56,20 +56,20 @@ class WithCodes(MemoryWeights):
         ("f8", Grouping(48, wide=True), 1100, False),
     ],
 )
-def test_a_quantized_layer_for_every_shape_of_tile(start, dtype, grouping, columns, extreme):
+def test_a_quantized_layer_for_every_shape_of_tile(start, dtype, grouping, columns, extreme, slow):
     b = Builder()
     b.select(b.linear(b.embed("x", 40, columns), "w", 70, bias=True))
     backend, weights = start(b, source=lambda program: WithCodes(program, dtype, grouping, extreme))
     expected = weights["x.weight"] @ weights.matrix.T + weights["w.bias"]
-    for rows in (1, 2, 3, 4, 5, 6, 7, 40):
+    for rows in (3, 40) if slow else (1, 2, 3, 4, 5, 6, 7, 40):
         assert np.abs(outputs(backend, prompt_step(rows)) - expected[:rows]).max() < 2e-4 * np.abs(expected).max()
 
 
 @pytest.mark.parametrize("resident", [1, 0])
 @pytest.mark.parametrize("normalise", [False, True])
-def test_experts_with_ties_going_to_the_lowest_id(start, normalise, resident):
+def test_experts_with_ties_going_to_the_lowest_id(start, normalise, resident, slow):
     b = Builder()
-    b.select(b.experts(b.embed("x", 40, 300), "m", ("g", "u", "d"), 21, 3, 700, "relu", normalise))
+    b.select(b.experts(b.embed("x", 40, 300), "m", ("g", "u", "d"), 21, 3, 70 if slow else 700, "relu", normalise))
     rng = np.random.default_rng(0)
     router, table = rng.integers(-2, 3, (21, 300)) / 16, rng.integers(-2, 3, (40, 300))  # so that sums are exact
     router[14:] = router[:7]

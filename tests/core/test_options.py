@@ -66,7 +66,7 @@ def test_an_unknown_name_suggests_the_nearest():
 def test_an_option_without_effect_gets_one_line(tiny, capsys):
     LLM(tiny, device="cpu", enforce_eager=True, dtype="half", swap_space=4, kv_cache_dtype="auto", enable_lora=False)
     lines = capsys.readouterr().err.splitlines()
-    assert [line.split()[1] for line in lines if "no effect" in line] == ["enforce_eager", "swap_space", "dtype"]
+    assert [line.split()[1] for line in lines if "no effect" in line] == ["swap_space", "enforce_eager", "dtype"]
 
 
 @pytest.mark.parametrize(

@@ -21,6 +21,8 @@ class Limits:
     """The null page included."""
     resident: float = 1.0
     """How much of the weights beyond ``least_weight_bytes`` stays in the device's memory."""
+    seats: int = 256
+    """The most sequences."""
 
 
 class Backend(ABC):
@@ -106,6 +108,10 @@ class Backend(ABC):
     def run(self, step: Step) -> Picked:
         limits = self.limits
         step.check(self.program.vocabulary, self.sampleable, limits.context, limits.pages, limits.tokens)
+        return self._run(step)
+
+    def _run(self, step: Step) -> Picked:
+        limits = self.limits
         self.run_body(step)
         has_logits = self.program.logits.width > 0
         picked = Picked.blank(step.picks if has_logits else step.picks[:0])

@@ -11,7 +11,7 @@ from pathlib import Path
 from abreast.checkpoint import old_files
 from abreast.checkpoint.quantized.schemes import SIDE_FILES
 from abreast.checkpoint.tensors import INDEX, SINGLE, choose_files
-from abreast.core.errors import AbreastError, CheckpointError, one_line
+from abreast.core.errors import AbreastError, CheckpointError, NotAtHand, one_line
 from abreast.core.notices import notice
 from abreast.core.sizes import format_size
 
@@ -78,7 +78,7 @@ class HubRepo:
                 self._download(name, folder.name)
         _note_absent(folder, sizes)
 
-    def fetch_weights(self, folder: Path) -> None:
+    def fetch_weights(self, folder: Path, download: bool = True) -> None:
         wanted = choose_files(folder, os.listdir(folder))
         if not wanted and _absent(folder, SINGLE).exists():
             wanted = old_files.bin_files(folder, os.listdir(folder))
@@ -101,6 +101,8 @@ class HubRepo:
                     f"{self.name} needs {format_size(size)} of disk, and {folder} has {format_size(free)} free. "
                     "Make room, or point HF_HOME or download_dir at a larger disk."
                 )
+            if missing and not download:
+                raise NotAtHand(f"The weights of {self.name} ({format_size(size)}) are not downloaded yet.")
             if missing:
                 notice(f"downloading {self.name}" + (f" ({format_size(size)})" if size else ""))
             for name in missing:

@@ -13,7 +13,7 @@ from pathlib import Path
 from abreast.checkpoint.tensors import listed_files
 from abreast.core import disk_cache
 from abreast.core.children import python_command
-from abreast.core.errors import CheckpointError, one_line
+from abreast.core.errors import CheckpointError, NotAtHand, one_line
 from abreast.core.files import file_stamp, refuse_pointer, unreadable
 from abreast.core.notices import notice
 
@@ -50,9 +50,9 @@ def require(where: object, what: str, *packages: str) -> None:
         )
 
 
-def converted_weights(folder: Path, names: list[str]) -> Path:
+def converted_weights(folder: Path, names: list[str], convert: bool) -> Path:
     """A folder of safetensors files."""
-    return _convert("weights", folder, names, names[0], ("torch",))
+    return _convert("weights", folder, names, names[0], ("torch",), convert)
 
 
 def converted_tokenizer(folder: Path, names: Collection[str]) -> Path:
@@ -62,7 +62,7 @@ def converted_tokenizer(folder: Path, names: Collection[str]) -> Path:
     return _convert("tokenizer", folder, [*names, *settings], " and ".join(names), needs) / "tokenizer.json"
 
 
-def _convert(kind: str, folder: Path, names: list[str], what: str, needs: Collection[str]) -> Path:
+def _convert(kind: str, folder: Path, names: list[str], what: str, needs: Collection[str], now: bool = True) -> Path:
     for path in (folder / name for name in names):
         try:
             with path.open("rb") as file:
@@ -79,6 +79,8 @@ def _convert(kind: str, folder: Path, names: list[str], what: str, needs: Collec
             if (sizes := entry.notes()) is not None and sizes == _sizes(entry.folder):
                 return entry.folder
             require(folder, what, *needs)
+            if not now:
+                raise NotAtHand(f"{folder / names[0]} has not been converted yet, which the first start does.")
             notice(f"converting {folder / names[0]}, once.")
             with entry.building(f"the {kind} of {folder}") as (scratch, notes):
                 command = python_command("abreast.checkpoint.convert", kind, str(folder), str(scratch), *names)

@@ -63,8 +63,10 @@ def _literal(text: str) -> Any:
         return None if text == "None" else text
 
 
-def add_engine_flags(parser: argparse.ArgumentParser, without: Collection[str] = ()) -> None:
-    models = f"a Hub id, a folder, or one of {', '.join(SHORT_NAMES)} (default: {DEFAULT_MODEL})"
+def add_engine_flags(
+    parser: argparse.ArgumentParser, without: Collection[str] = (), default: str = DEFAULT_MODEL
+) -> None:
+    models = f"a Hub id, a folder, or one of {', '.join(SHORT_NAMES)} (default: {default})"
     parser.add_argument("model", nargs="?", metavar="MODEL", help=models)
     names = [field.name for field in dataclasses.fields(EngineConfig) if field.name not in without]
     _add_options(parser.add_argument_group("engine options"), EngineConfig, names, "engine.")

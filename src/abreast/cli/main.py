@@ -4,7 +4,7 @@ import sys
 from collections.abc import Sequence
 
 from abreast import __version__
-from abreast.cli import bench, cache, chat, generate
+from abreast.cli import bench, cache, chat, doctor, generate
 from abreast.core.command import Parser, run_command
 from abreast.distributed import launch
 
@@ -13,7 +13,7 @@ def build_parser() -> Parser:
     parser = Parser(prog="abreast", description="Chat with, run and benchmark open language models.")
     parser.add_argument("--version", action="version", version=f"abreast {__version__}")
     commands = parser.add_subparsers(metavar="COMMAND", required=True)
-    for command in (chat, generate, bench, cache):
+    for command in (chat, generate, bench, doctor, cache):
         command.register(commands)
     launch.add_arguments(commands.add_parser("launch", help=launch.SUMMARY, description=launch.SUMMARY))
     return parser

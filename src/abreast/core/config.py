@@ -65,6 +65,13 @@ class EngineConfig:
     backend: str = option("auto", choice("auto", "cpu", "torch"), "auto is cpu on a CPU, and torch on other devices.")
     device: str = option("auto", _DEVICE, "cpu, or a torch device such as cuda:1. auto takes a GPU if torch sees one.")
     dtype: str = option("auto", _DTYPE, "The number type of the torch backend. auto is 16-bit on a GPU, else float32.")
+    deterministic: bool = option(
+        False, SWITCH, "On a card, the same bits in any batch and on any number of ranks. The cpu backend always is."
+    )
+    enforce_eager: bool = option(False, SWITCH, "On a card, do not replay decoding steps as CUDA graphs.")
+    tuned_kernels: bool = option(
+        True, SWITCH, "Turn this off to run plain torch ops on a card, or portable code on a CPU. Both are slower."
+    )
     num_threads: int | None = option(
         None,
         whole(1, 1024),

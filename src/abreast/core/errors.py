@@ -25,6 +25,10 @@ class CheckpointError(AbreastError, ValueError):
     """A model's files cannot be found, read or understood."""
 
 
+class NotAtHand(CheckpointError):
+    """The weights must first be downloaded or converted, and the caller only wanted a look."""
+
+
 class MemoryPlanError(AbreastError, ValueError):
     """The model does not fit in the memory that it may use."""
 

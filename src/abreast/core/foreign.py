@@ -51,9 +51,8 @@ _CONFIG_KEYS = ("rope_scaling", "rope_theta")
 ENGINE_OPTIONS: dict[str, Foreign] = {
     **_inert("code from a checkpoint is never run", switches="trust_remote_code"),
     **_inert(
-        "no graph is captured or compiled",
+        "nothing goes through torch.compile, and CUDA graphs cover every batch and context",
         "compilation_config max_seq_len_to_capture max_context_len_to_capture cuda_graph_sizes",
-        "enforce_eager",
     ),
     **_inert("a preempted request is recomputed, never swapped", "swap_space preemption_mode"),
     **_inert(

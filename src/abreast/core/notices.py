@@ -9,6 +9,7 @@ if TYPE_CHECKING:
 
 logger = logging.getLogger("abreast")
 _bars = True
+_LOGGED_INTERVAL = 5.0
 
 
 class _ConsoleHandler(logging.Handler):
@@ -25,8 +26,9 @@ if logger.level == logging.NOTSET:
     logger.setLevel(logging.INFO)
 
 
-def notice(message: str) -> None:
-    logger.info("%s", " ".join(message.splitlines()))
+def notice(message: str, fix: str = "") -> None:
+    """One that has a ``fix`` is of something that works less well than it could."""
+    logger.info("%s", " ".join(f"{message} {fix}".rstrip().splitlines()), extra={"fix": fix})
 
 
 def hide_bars() -> None:
@@ -39,6 +41,8 @@ def progress(label: str, total: int, *, show: bool = True, delay: float = 1.0, *
     """A bar that appears once the work has taken ``delay`` seconds."""
     from tqdm import tqdm
 
+    if not (sys.stderr and sys.stderr.isatty()):  # a log keeps every redrawing
+        style["mininterval"] = _LOGGED_INTERVAL
     return tqdm(
         desc=label,
         total=total,

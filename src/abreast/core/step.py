@@ -35,6 +35,9 @@ SAMPLE = NO_LOGPROBS = NO_MASK = -1
 EDIT = np.dtype([("token", "i4"), ("bias", "f4"), ("repetition", "f4"), ("penalty", "f4")])
 """A change to one logit: add the bias, scale it down by ``repetition``, take off the penalty. One edit a token."""
 
+SAMPLER_BYTES = 4 << 20
+"""A step takes no more sequences once their masks and biases come to this. The memory plan allows for it."""
+
 NOT_FINITE = -1
 """In place of a token: the logits held NaN or infinity."""
 NOTHING_ALLOWED = -2
@@ -64,6 +67,7 @@ class Step:
         lengths = self.starts[1:] - self.starts[:-1]
         holds = (
             0 < count <= budget
+            and len(picks) <= budget
             and count == len(self.positions) == len(self.slots) == self.starts[-1]
             and self.starts[0] == 0
             and len(lengths) == len(self.tables)

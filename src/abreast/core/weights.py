@@ -94,6 +94,11 @@ class WeightSource(ABC):
     def grouping(self, weight: Weight) -> Grouping:
         raise ValueError(f"{weight.name} is not quantized")
 
+    def form(self, weight: Weight) -> Hashable:
+        """Equal for weights that one kernel can take as one matrix, once 16- and 32-bit ones have the same type."""
+        dtype = self.dtype(weight)
+        return (dtype, self.grouping(weight)) if dtype in QUANTIZED else None
+
     def order(self, weight: Weight) -> Array | None:
         """For a quantized weight: the input that each of its columns multiplies, unless that is the natural one."""
         return None

@@ -19,18 +19,26 @@ _SHM_BYTES = 64 * MIB
 """For each rank of a host."""
 
 
+def shared_memory_fault(neighbours: int) -> tuple[str, str] | None:
+    """What is wrong with /dev/shm for this many ranks of one host, and the fix."""
+    with contextlib.suppress(OSError):
+        free, needed = shutil.disk_usage("/dev/shm").free, neighbours * _SHM_BYTES
+        if neighbours > 1 and free < needed:
+            return (
+                f"/dev/shm has {format_size(free)} free and NCCL may need {format_size(needed)}, so it does without, "
+                "which can be slower.",
+                "Give Docker --shm-size=1g, or a Kubernetes pod an emptyDir with medium: Memory.",
+            )
+    return None
+
+
 def prepare_environment(host: str, neighbours: int) -> None:
     """Keeps NCCL on the interface that is known to work, and off a /dev/shm that is too small for it."""
     if not chosen_interface(INTERFACE) and (interface := interface_of(host)):
         os.environ[INTERFACE] = f"={interface}"
-    with contextlib.suppress(OSError):
-        free, needed = shutil.disk_usage("/dev/shm").free, neighbours * _SHM_BYTES
-        if neighbours > 1 and free < needed and "NCCL_SHM_DISABLE" not in os.environ:
-            os.environ["NCCL_SHM_DISABLE"] = "1"
-            notice(
-                f"/dev/shm has {format_size(free)} free and NCCL may need {format_size(needed)}, so it does without, "
-                "which can be slower. Give Docker --shm-size=1g, or a Kubernetes pod an emptyDir with medium: Memory."
-            )
+    if "NCCL_SHM_DISABLE" not in os.environ and (fault := shared_memory_fault(neighbours)):
+        os.environ["NCCL_SHM_DISABLE"] = "1"
+        notice(*fault)
 
 
 def nccl_group(store: Any, name: str, rank: int, size: int, timeout: float) -> Any:

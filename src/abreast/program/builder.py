@@ -78,14 +78,22 @@ class Builder:
         return self._emit(Rope(self._value(x.width), x, rotation))
 
     def attention(
-        self, q: Value, k: Value, v: Value, head_dim: int, *, scale: float | None = None, window: int | None = None
+        self,
+        q: Value,
+        k: Value,
+        v: Value,
+        head_dim: int,
+        *,
+        scale: float | None = None,
+        window: int | None = None,
+        cap: float | None = None,
     ) -> Value:
         """Stores ``k`` and ``v`` in a new layer of the cache, and attends to it."""
         layer = self._cache.layers
         self._cache = CacheShape(layer + 1, k.width // head_dim, head_dim)
         self._ops.append(Store(k, v, layer))
         scale = head_dim**-0.5 if scale is None else scale
-        return self._emit(Attend(self._value(q.width), q, layer, q.width // k.width, scale, window))
+        return self._emit(Attend(self._value(q.width), q, layer, q.width // k.width, scale, window, cap=cap))
 
     def experts(
         self,

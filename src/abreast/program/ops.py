@@ -113,6 +113,8 @@ class Attend(Op):
     """A token sees this many positions, its own included."""
     skip: int = 0
     """The query heads of the first KV head that other ranks hold."""
+    cap: float | None = None
+    """Scores become cap * tanh(score / cap)."""
 
 
 @dataclass(frozen=True)

@@ -14,7 +14,7 @@ from abreast.checkpoint.model_config import ModelConfig
 from abreast.checkpoint.quantized.schemes import read_scheme
 from abreast.checkpoint.tensors import choose_files
 from abreast.core.config import EngineConfig
-from abreast.core.errors import CheckpointError, ConfigError
+from abreast.core.errors import CheckpointError, ConfigError, NotAtHand
 from abreast.core.files import read_json
 from abreast.core.notices import notice
 from abreast.core.weights import WeightSource
@@ -48,7 +48,7 @@ class Model:
         return frozenset(token for token in ids if token is not None and 0 <= token < self.sampleable)
 
 
-def open_model(config: EngineConfig, for_chat: bool = False) -> Model:
+def open_model(config: EngineConfig, for_chat: bool = False, fetch: bool = True) -> Model:
     """The small files are judged first, so that a model that cannot work is refused before its weights download."""
     place = locate(config.model, config.revision, config)
     own_tokenizer = not (config.skip_tokenizer_init or config.tokenizer or config.tokenizer_revision)
@@ -78,24 +78,26 @@ def open_model(config: EngineConfig, for_chat: bool = False) -> Model:
             folder, program, quantized(program, DummyWeights(stored_type, program.ties), bits), tokenizer, defaults
         )
     if isinstance(place, HubRepo):
-        place.fetch_weights(folder)
+        place.fetch_weights(folder, fetch)
     try:
-        stored = audit(_weights_folder(folder), program.weights(), program.ties, scheme)
+        stored = audit(_weights_folder(folder, fetch), program.weights(), program.ties, scheme)
         stored.origin = str(folder)
         source = quantized(program, stored, bits)
     except CheckpointError as error:
+        if isinstance(error, NotAtHand) and not faults:
+            raise
         faults.append(str(error))
     if faults:
         raise CheckpointError(" ".join(faults))
     return Model(folder, program, source, tokenizer, defaults)
 
 
-def _weights_folder(folder: Path) -> Path:
+def _weights_folder(folder: Path, convert: bool) -> Path:
     present = os.listdir(folder)
     if choose_files(folder, present):
         return folder
     if names := old_files.bin_files(folder, present):
-        return old_files.converted_weights(folder, names)
+        return old_files.converted_weights(folder, names, convert)
     old_files.refuse_other_layouts(folder, present)
     return folder
 

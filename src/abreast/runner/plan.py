@@ -73,7 +73,7 @@ def plan_memory(config: EngineConfig, needs: Needs) -> MemoryPlan:
     needs = replace(needs, scratch=functools.cache(needs.scratch))
     planner = _Planner(config, needs, _most_resident(config, needs.sites))
     try:
-        plan = planner.grow_cache(planner.fit(), 3 / 4)
+        plan = planner.grow_cache(planner.fit(), 15 / 16 if needs.sites[0].device else 3 / 4)
     except MemoryPlanError:
         if all(site.least == site.weights for site in needs.sites):
             raise
@@ -140,7 +140,7 @@ class _Planner:
     def _plan(self, context: int, step: tuple[int, int], pages: int | None = None) -> MemoryPlan:
         pages = pages or max(self._given_pages or 0, ceil_div(context, PAGE))
         tokens = min(step[0], context * self._config.max_num_seqs)
-        limits = Limits(tokens, min(step[1], tokens), context, pages + 1)
+        limits = Limits(tokens, min(step[1], tokens), context, pages + 1, seats=min(tokens, self._config.max_num_seqs))
         results = _RESULT_BYTES + context * _RESULT_BYTES_PER_TOKEN
         weights = [site.least + int(self._resident * (site.weights - site.least)) for site in self._needs.sites]
         cache, scratch = [limits.pages * page for page in self._pages], self._needs.scratch(limits)
@@ -168,8 +168,8 @@ class _Planner:
             if self._config.max_model_len is not None or longest[-1] < least:
                 raise self._refusal(self._wanted if self._config.max_model_len else least)
             notice(
-                f"the model's context of {self._wanted} tokens does not fit, so max_model_len is {context}. "
-                f"For all of it, {self._remedy(self._plan(self._wanted, self._steps[-1]))}."
+                f"the model's context of {self._wanted} tokens does not fit, so max_model_len is {context}.",
+                f"For all of it, {self._remedy(self._plan(self._wanted, self._steps[-1]))}.",
             )
         return self._plan(context, step)
 
@@ -189,7 +189,8 @@ class _Planner:
         remedy = whole._remedy(whole._plan(limits.context, self._steps[-1]))
         notice(
             f"not all the weights ({format_size(sum(site.weights for site in sites))}) fit, so some are fetched for "
-            f"each step, which is slow.{shorter} To hold them all, {remedy}, or quantize to fewer bits."
+            f"each step, which is slow.{shorter}",
+            f"To hold them all, {remedy}, or quantize to fewer bits.",
         )
         return self._plan(limits.context, (limits.tokens, limits.head_rows), limits.pages - 1)
 

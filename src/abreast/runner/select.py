@@ -7,8 +7,10 @@ from abreast.backends.base import Backend
 from abreast.backends.cpu.backend import CpuBackend
 from abreast.backends.cpu.probe import probe
 from abreast.backends.cpu.target import PORTABLE, Target
+from abreast.backends.cuda.toolchain import interpreted
+from abreast.backends.cuda.wishes import Wishes
 from abreast.core import host
-from abreast.core.cards import count_cards, torch_works
+from abreast.core.cards import count_cards, install_advice, torch_works
 from abreast.core.config import EngineConfig
 from abreast.core.errors import BackendError, ConfigError, one_line
 from abreast.core.notices import notice
@@ -44,12 +46,13 @@ def select_backend(config: EngineConfig, share: Share) -> Backend:
     try:
         backend = _cpu_backend(config, share)
     except BackendError as error:
-        if config.backend == "cpu" or not torch_works():
+        if config.backend == "cpu" or config.deterministic or not torch_works():
             raise BackendError(f"The cpu backend cannot start: {error}. {_REINSTALL}") from None
         notice(
-            f"the cpu backend is off, and torch runs instead, slower and without the same bits: {error}. {_REINSTALL}"
+            f"the cpu backend is off, and torch runs instead, slower and without the same bits: {error}.", _REINSTALL
         )
         return _torch_backend(config, share, device)
+    _no_graphs(config)
     if config.dtype != "auto":
         notice("dtype has no effect: the cpu backend keeps weights as they are stored, and computes in float32.")
     return backend
@@ -57,7 +60,7 @@ def select_backend(config: EngineConfig, share: Share) -> Backend:
 
 def _cpu_backend(config: EngineConfig, share: Share) -> Backend:
     try:
-        target = Target.host()
+        target = Target.host() if config.tuned_kernels else PORTABLE
     except (ImportError, OSError) as error:
         raise BackendError(f"llvmlite cannot be loaded ({one_line(error)})") from None
     try:
@@ -66,7 +69,7 @@ def _cpu_backend(config: EngineConfig, share: Share) -> Backend:
         if target == PORTABLE:
             raise
         backend = _proved(config, share, PORTABLE)
-        notice(f"portable kernels run instead of the tuned ones, and are slower: {error}. {_REINSTALL}")
+        notice(f"portable kernels run instead of the tuned ones, and are slower: {error}.", _REINSTALL)
         return backend
 
 
@@ -80,12 +83,26 @@ def _proved(config: EngineConfig, share: Share, target: Target) -> Backend:
 
 def _torch_backend(config: EngineConfig, share: Share, device: str) -> Backend:
     try:
+        from abreast.backends.cuda.backend import CardBackend
         from abreast.backends.torch.backend import TorchBackend
     except (ImportError, OSError) as error:
+        fix = "Run `pip install torch`." if device == "cpu" else install_advice()
         raise BackendError(
             f"{'backend=torch' if device == 'cpu' else f'device={device}'} needs PyTorch, which cannot be imported "
-            f"({one_line(error)}). Run `pip install torch`, or leave out backend and device to run on the CPU."
+            f"({one_line(error)}). {fix.rstrip('.')}, or leave out backend and device to run on the CPU."
         ) from None
-    return TorchBackend(
-        share.program, share.source, share.sampleable, device, config.dtype, config.num_threads, share.transport
-    )
+    arguments = share.program, share.source, share.sampleable, device, config.dtype, config.num_threads, share.transport
+    if device.startswith("cuda") or (device == "cpu" and interpreted()):
+        return CardBackend(*arguments, wishes=Wishes.of(config))
+    if config.deterministic:
+        raise ConfigError(
+            f"deterministic=True cannot be kept by plain torch ops on {device}. Use the cpu backend, or a CUDA or ROCm "
+            "card."
+        )
+    _no_graphs(config)
+    return TorchBackend(*arguments)
+
+
+def _no_graphs(config: EngineConfig) -> None:
+    if config.enforce_eager:
+        notice("enforce_eager has no effect: graphs are captured only on a card.")

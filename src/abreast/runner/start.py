@@ -1,10 +1,14 @@
-"""From options to a loaded model: in this process, or on ranks."""
+"""From options to a loaded model: in this process, or on ranks. ``abreast doctor`` takes all the steps but the last."""
 
+import contextlib
 import sys
+from collections.abc import Iterator
 
 from abreast.backends.base import Backend
+from abreast.core.cards import unused_card
 from abreast.core.config import EngineConfig
 from abreast.core.errors import AbreastError, ConfigError, one_line
+from abreast.core.notices import notice
 from abreast.runner.ceilings import Site
 from abreast.runner.model import Model, open_model
 from abreast.runner.plan import MemoryPlan, Needs, plan_memory
@@ -16,23 +20,40 @@ from abreast.runner.select import Share, select_backend
 
 
 def start(config: EngineConfig, for_chat: bool) -> tuple[Model, Backend | RankGroup, MemoryPlan]:
-    if config.tensor_parallel_size > 1 or config.distributed_executor_backend == "ray":
-        return _on_ranks(config, for_chat)
+    if config.device == "auto" and config.backend != "cpu" and (unused := unused_card()):
+        notice(f"the GPU is not used, which is many times slower. {unused[0]}", f"{unused[1]} Or pass device='cpu'.")
+    with prepared(config, for_chat) as (model, backend, needs):
+        plan = plan_memory(config, needs)
+        backend.load(plan.limits)
+    return model, backend, plan
+
+
+@contextlib.contextmanager
+def prepared(config: EngineConfig, for_chat: bool) -> Iterator[tuple[Model, Backend | RankGroup, Needs]]:
+    """A backend whose kernels and links are proved, and which holds no weight yet. An error closes it."""
+    on_ranks = config.tensor_parallel_size > 1 or config.distributed_executor_backend == "ray"
+    with (_on_ranks if on_ranks else _here)(config, for_chat) as parts:
+        yield parts
+
+
+@contextlib.contextmanager
+def _here(config: EngineConfig, for_chat: bool) -> Iterator[tuple[Model, Backend | RankGroup, Needs]]:
     model = open_model(config, for_chat)
     backend = select_backend(config, Share(model.program, model.source, model.sampleable))
     try:
         sites = [Site.of(backend)]
-        plan = plan_memory(
-            config, Needs(backend.summary, model.program.context, sites, lambda it: [backend.scratch_bytes(it)])
+        yield (
+            model,
+            backend,
+            Needs(backend.summary, model.program.context, sites, lambda it: [backend.scratch_bytes(it)]),
         )
-        backend.load(plan.limits)
     except BaseException:
         backend.close()
         raise
-    return model, backend, plan
 
 
-def _on_ranks(config: EngineConfig, for_chat: bool) -> tuple[Model, RankGroup, MemoryPlan]:
+@contextlib.contextmanager
+def _on_ranks(config: EngineConfig, for_chat: bool) -> Iterator[tuple[Model, Backend | RankGroup, Needs]]:
     if sys.platform == "win32":
         raise ConfigError("Several ranks need Linux or macOS. Use WSL, or leave out tensor_parallel_size.")
     if config.node_rank > 0:
@@ -44,9 +65,7 @@ def _on_ranks(config: EngineConfig, for_chat: bool) -> tuple[Model, RankGroup, M
         model = open_model(config, for_chat)
         owner = group = RankGroup(config, model, launcher)
         group.start()
-        plan = plan_memory(config, Needs(group.summary, model.program.context, group.sites, group.scratch_bytes))
-        group.load(plan.limits)
+        yield model, group, Needs(group.summary, model.program.context, group.sites, group.scratch_bytes)
     except BaseException as error:
         owner.close(str(error) if isinstance(error, AbreastError) else f"{type(error).__name__}: {one_line(error)}.")
         raise
-    return model, group, plan

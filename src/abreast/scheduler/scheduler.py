@@ -3,15 +3,12 @@
 from collections import Counter, OrderedDict
 from typing import NamedTuple
 
-from abreast.core.sizes import MIB, ceil_div
-from abreast.core.step import NOT_FINITE, PAGE, Array, Picked, Step
+from abreast.core.sizes import ceil_div
+from abreast.core.step import NOT_FINITE, PAGE, SAMPLER_BYTES, Array, Picked, Step
 from abreast.scheduler import prefix
 from abreast.scheduler.batch import Span, assemble
 from abreast.scheduler.pages import PagePool
 from abreast.scheduler.sequence import Sequence
-
-_SAMPLER_BYTES = 4 * MIB
-"""A step takes no more sequences once their masks and biases come to this. The memory plan allows for it."""
 
 
 class Progress(NamedTuple):
@@ -74,7 +71,7 @@ class Scheduler:
                 self._preempt(span.sequence)
         spans: list[Span] = []
         copies: list[tuple[int, int]] = []
-        budget, room, preemptions = self._budget, _SAMPLER_BYTES, self.preemptions
+        budget, room, preemptions = self._budget, SAMPLER_BYTES, self.preemptions
         queue = iter(list(self.running))
         while budget > 0 and room > 0:
             sequence = next(queue, None) or (self._admit() if self.preemptions == preemptions else None)

@@ -25,7 +25,7 @@ OP = _record(
     "kernel first_unit units x x_row y y_row out out_row weight bias width depth variant "
     "cache page_bytes head_bytes head_dim group window first count board "
     "panel half groups codes word_bytes inner stride",
-    "scale",
+    "scale cap",
 )
 """One op. ``width`` counts the columns that it writes, and ``depth`` those that it sums over.
 

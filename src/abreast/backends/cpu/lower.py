@@ -194,7 +194,7 @@ class Lowering:
                 row |= self._cache(op.layer)
             case ops.Attend():
                 row |= self._cache(op.layer) | {"group": op.group, "scale": op.scale, "window": op.window or 2**31}
-                row["first"] = op.skip
+                row["first"], row["cap"] = op.skip, op.cap or 0.0
         return row
 
     def _packed(self, weight: Weight) -> Row:

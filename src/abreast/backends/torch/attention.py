@@ -7,14 +7,10 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from abreast.backends.torch.sizes import MOST_KEYS, MOST_SCORES
 from abreast.core.sizes import ceil_div
 from abreast.core.step import PAGE, Step
 from abreast.program.ops import Attend
-
-MOST_SCORES = 1 << 21
-"""For one piece, unless a single token's are more."""
-MOST_KEYS = 4096
-"""Gathered for one piece, unless a single sequence's are more."""
 
 
 @dataclass(frozen=True)
@@ -63,6 +59,9 @@ def attend(op: Attend, x: Tensor, cache: Tensor, parts: list[Piece]) -> Tensor:
         # Slots past a sequence's end may hold NaN, which a weight of 0 would not hide.
         values.masked_fill_(distance[:, -1, :, None, None] < 0, 0)
         queries = x[piece.rows].float().view(*piece.rows.shape, heads, op.group, dim) * op.scale
-        scores = torch.einsum("sqhgd,skhd->shgqk", queries, keys).masked_fill_(hidden[:, None, None], -torch.inf)
+        scores = torch.einsum("sqhgd,skhd->shgqk", queries, keys)
+        if op.cap:
+            scores.div_(op.cap).tanh_().mul_(op.cap)
+        scores.masked_fill_(hidden[:, None, None], -torch.inf)
         out[piece.rows] = torch.einsum("shgqk,skhd->sqhgd", scores.softmax(-1), values).flatten(2).to(x.dtype)
     return out[:, own]

@@ -1,4 +1,4 @@
-"""Runs a program with torch."""
+"""Runs a program with plain torch ops."""
 
 from collections.abc import Sequence
 
@@ -9,21 +9,19 @@ from torch import Tensor
 from abreast.backends.base import Backend, Limits
 from abreast.backends.torch import attention, sample
 from abreast.backends.torch.device import choose_dtype, open_device
-from abreast.backends.torch.ops import Frame, evaluate
+from abreast.backends.torch.ops import Frame, frequencies, run_plain
+from abreast.backends.torch.sizes import Sizes
 from abreast.backends.torch.weights import TorchWeights
 from abreast.core.host import Memory
-from abreast.core.sizes import MIB, round_up
 from abreast.core.step import PAGE, Array, Picked, Step
-from abreast.core.weights import STORAGE, WeightSource
+from abreast.core.weights import STORAGE, Weight, WeightSource
 from abreast.distributed.transport import Transport
-from abreast.program.buffers import Buffers, assign_buffers
-from abreast.program.ops import Attend, Gather, Program
+from abreast.program.buffers import assign_buffers
+from abreast.program.ops import Op, Program, Value
 from abreast.program.stages import Stage, stages
 
-_LIBRARY_BYTES = {"cpu": 160 * MIB, "cuda": 512 * MIB}
-"""What torch takes on its first calls: kernels, workspaces and the allocator's slack."""
-_TEMPORARIES = 4
-"""Float32 copies of its widest value that an op may make."""
+Walk = list[tuple[Stage, list[Value]]]
+"""Each stage, with the values that die after it."""
 
 
 class TorchBackend(Backend):
@@ -42,18 +40,30 @@ class TorchBackend(Backend):
         self._dtype = choose_dtype(
             dtype, next((it for it in map(source.dtype, program.weights()) if it in STORAGE), "bf16"), self._device
         )
-        self._body, self._head = stages(program.body), stages(program.head)
-        self._body_buffers = assign_buffers(self._body, keep=program.head[0].inputs)
-        self._head_buffers = assign_buffers(self._head, keep=[program.logits])
-        self._weights = TorchWeights(program, source, self._device, self._dtype)
-        group = max((op.group for op in program.body if isinstance(op, Attend)), default=0)
-        self._query_heads = max(1, group * program.cache.heads)
+        self._body = self._walk_of(program.body, program.head[0].inputs)
+        self._head = self._walk_of(program.head, [program.logits])
+        self._sizes = self._measure()
+        self._weights = TorchWeights(self._sizes, source, self._device, self._dtype)
         if threads:
             torch.set_num_threads(threads)
 
+    def _group(self, ops: Sequence[Op]) -> list[Stage]:
+        return stages(ops)
+
+    def _measure(self) -> Sizes:
+        return Sizes(self.program, self.source, self._dtype.itemsize)
+
+    def _walk_of(self, ops: Sequence[Op], keep: list[Value]) -> Walk:
+        grouped = self._group(ops)
+        return list(zip(grouped, assign_buffers(grouped, keep).dying, strict=True))
+
     @property
     def summary(self) -> str:
-        return f"torch ({self._device}, {str(self._dtype).removeprefix('torch.')})"
+        return f"torch ({self._device}, {self._dtype_name})"
+
+    @property
+    def _dtype_name(self) -> str:
+        return str(self._dtype).removeprefix("torch.")
 
     @property
     def overflow_advice(self) -> str:
@@ -63,83 +73,68 @@ class TorchBackend(Backend):
 
     @property
     def arithmetic(self) -> str:
-        return f"{self._device.type} ({str(self._dtype).removeprefix('torch.')})"
+        return f"{self._device.type} ({self._dtype_name})"
 
     def device_memory(self) -> Memory | None:
-        if self._device.type != "cuda":
-            return None
-        free, total = torch.cuda.mem_get_info(self._device)
-        idle = torch.cuda.memory_reserved(self._device) - torch.cuda.memory_allocated(self._device)
-        return Memory(total, free + idle, f"the memory of {self._device}")
+        return None
 
     def weight_bytes(self) -> int:
-        return self._weights.size
+        return self._sizes.weights
 
     def least_weight_bytes(self) -> int:
-        return self._weights.least if self._device.type == "cuda" else self._weights.size
+        return self._sizes.least if self.device_memory() else self._sizes.weights
 
     @property
     def loaded_bytes(self) -> int:
         return self._weights.done
 
     def page_bytes(self) -> int:
-        cache = self.program.cache
-        return 2 * cache.layers * PAGE * cache.heads * cache.head_dim * self._dtype.itemsize
+        return self._sizes.page
 
     def scratch_bytes(self, limits: Limits) -> int:
-        cache, widths = self.program.cache, [depth * width for depth, width in self._body_buffers.shapes]
-        keys = max(round_up(limits.context, PAGE), attention.MOST_KEYS)
-        return (
-            4 * limits.tokens * (sum(widths) + _TEMPORARIES * max(widths))
-            + 4 * _TEMPORARIES * (2 * keys * cache.heads * cache.head_dim)
-            + 4 * _TEMPORARIES * max(attention.MOST_SCORES, self._query_heads * keys)
-            + limits.head_rows * self.program.logits.width * sample.BYTES_PER_LOGIT
-            + self._weights.scratch_bytes
-            + self._exchange_bytes(limits)
-            + _LIBRARY_BYTES.get(self._device.type, _LIBRARY_BYTES["cuda"])
-        )
+        return self._sizes.scratch(limits)
 
-    def _exchange_bytes(self, limits: Limits) -> int:
-        """The pieces of the largest gather, their padding, and the value joined from them."""
-        parts = (self.program.body, limits.tokens), (self.program.head, limits.head_rows)
-        gathers = [(op, rows * op.x.depth) for part, rows in parts for op in part if isinstance(op, Gather)]
-        return 3 * max((rows * sum(op.row_bytes(own, 4) for own in op.parts) for op, rows in gathers), default=0)
+    def load(self, limits: Limits) -> None:
+        self._allocate(limits, ())
 
     @torch.inference_mode()
-    def load(self, limits: Limits) -> None:
+    def _allocate(self, limits: Limits, slabs: Sequence[tuple[Weight, ...]]) -> None:
         self.limits = limits
-        self._weights.load(limits.resident)
+        self._weights.load(limits.resident, slabs)
         cache = self.program.cache
         shape = (cache.layers, 2, limits.pages, PAGE, cache.heads, cache.head_dim)
         self._cache = torch.empty(shape, dtype=self._dtype, device=self._device)
+        self._frequencies = frequencies(self.program.body, self._device)
 
     def _indices(self, values: Array) -> Tensor:
         return torch.tensor(values.astype(np.int64), device=self._device)
 
     @torch.inference_mode()
-    def _walk(self, part: Sequence[Stage], buffers: Buffers) -> None:
+    def _walk(self, walk: Walk) -> None:
         values = self._frame.values
-        for stage, dying in zip(part, buffers.dying, strict=True):
-            for op in stage:
-                result = evaluate(op, self._frame, self._weights, self._cache)
-                if op.output is not None and result is not None:
-                    values[op.output] = result
+        for stage, dying in walk:
+            self._run_stage(stage)
             for value in dying:
-                del values[value]
+                values.pop(value, None)  # a fused launch need not make them all
+
+    def _run_stage(self, stage: Stage) -> None:
+        run_plain(stage, self._frame, self._weights, self._cache)
 
     @torch.inference_mode()
-    def run_body(self, step: Step) -> None:
+    def _copy_pages(self, step: Step) -> None:
         for source, copy in step.copies.tolist():
             self._cache[:, :, copy] = self._cache[:, :, source]
-        pieces = attention.pieces(step, self._query_heads, self._device)
-        self._frame = Frame(
-            self._indices(step.tokens), self._indices(step.positions), self._indices(step.slots), pieces, self.transport
-        )
-        self._walk(self._body, self._body_buffers)
+
+    def run_body(self, step: Step) -> None:
+        self._copy_pages(step)
+        tokens, positions, slots = map(self._indices, (step.tokens, step.positions, step.slots))
+        pieces = attention.pieces(step, self._sizes.query_heads, self._device)
+        self._frame = Frame(tokens, positions, slots, pieces, self.transport, self._frequencies)
+        self._walk(self._body)
 
     def run_head(self, step: Step, picks: slice) -> None:
         self._frame.selected = self._indices(step.picks["row"][picks])
-        self._walk(self._head, self._head_buffers)
+        self._walk(self._head)
 
     def logits(self) -> Array:
         return self._frame.values[self.program.logits].float().cpu().numpy().copy()
@@ -151,5 +146,3 @@ class TorchBackend(Backend):
     def close(self) -> None:
         for name in ("_weights", "_cache", "_frame"):
             vars(self).pop(name, None)
-        if self._device.type == "cuda":
-            torch.cuda.empty_cache()

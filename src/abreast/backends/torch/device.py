@@ -2,10 +2,29 @@
 
 import torch
 
-from abreast.core.errors import BackendError, ConfigError, one_line
+from abreast.core.cards import install_advice, unused_card
+from abreast.core.errors import BackendError, ConfigError, MemoryPlanError, one_line
+
+_OLDEST_TORCH = "2.5"
+"""Checked here and not by pip, which would replace a vendor's build with one that does not suit the card."""
+
+
+def card_name(device: torch.device) -> str:
+    if device.type != "cuda":
+        return str(device)
+    card = torch.cuda.get_device_properties(device)
+    return f"{card.name} ({card.gcnArchName if torch.version.hip else f'sm_{card.major}{card.minor}'})"
+
+
+def out_of_memory(error: BaseException) -> bool:
+    return isinstance(error, torch.OutOfMemoryError) or any(
+        words in str(error) for words in ("out of memory", "BLAS_STATUS_ALLOC_FAILED")
+    )
 
 
 def open_device(name: str) -> torch.device:
+    if torch.__version__ < _OLDEST_TORCH:  # which torch compares as versions
+        raise BackendError(f"torch {torch.__version__} is older than {_OLDEST_TORCH}. {install_advice()}")
     try:
         device = torch.device(name)
     except RuntimeError:
@@ -15,6 +34,8 @@ def open_device(name: str) -> torch.device:
         fix = (
             "Check the driver and CUDA_VISIBLE_DEVICES" if built else "This torch is a CPU build: install one for CUDA"
         )
+        if unused := unused_card():
+            fix = " ".join(unused).rstrip(".")
         raise BackendError(
             f"device={name!r} is not there: torch {torch.__version__} sees {torch.cuda.device_count()} GPUs. "
             f"{fix}, or use device='cpu'."
@@ -22,6 +43,16 @@ def open_device(name: str) -> torch.device:
     try:
         torch.ones(1, device=device).add(1).item()
     except Exception as error:  # each kind of device fails in its own way
+        if device.type == "cuda" and "no kernel image" in str(error):
+            raise BackendError(
+                f"torch {torch.__version__} has code for {', '.join(torch.cuda.get_arch_list())}, and none for "
+                f"{card_name(device)}. Install a build that has, from pytorch.org, or use device='cpu'."
+            ) from None
+        if out_of_memory(error):
+            raise MemoryPlanError(
+                f"{name} has too little memory free even to start. End the programs that hold it (see nvidia-smi or "
+                "rocm-smi), or choose another card with CUDA_VISIBLE_DEVICES."
+            ) from None
         raise BackendError(
             f"torch {torch.__version__} cannot compute on {name!r} ({one_line(error, 160)}). Install a build of torch "
             "for that device, or use device='cpu'."

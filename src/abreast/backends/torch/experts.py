@@ -6,7 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from abreast.backends.torch.weights import Quantized, linear
+from abreast.backends.torch.weights import Multiply, Quantized, linear
 from abreast.program.ops import Route
 
 
@@ -14,8 +14,8 @@ class Routing(NamedTuple):
     places: Tensor
     """For each token, the rows of its experts, in the order of their ids."""
     shares: Tensor
-    counts: list[int]
-    """The rows of each expert."""
+    starts: Tensor
+    """The first row of each expert, and the end of the last."""
 
 
 def route(op: Route, x: Tensor, scores: Tensor) -> tuple[Tensor, Routing]:
@@ -24,19 +24,15 @@ def route(op: Route, x: Tensor, scores: Tensor) -> tuple[Tensor, Routing]:
     shares = scores.float().softmax(-1).gather(1, chosen)
     if op.normalise:
         shares = shares / shares.sum(-1, keepdim=True)
-    order = chosen.flatten().sort(stable=True).indices
-    counts = torch.bincount(chosen.flatten(), minlength=scores.shape[1]).tolist()
-    return x[order // top], Routing(order.argsort().view(-1, top), shares, counts)
+    ids, order = chosen.flatten().sort(stable=True)
+    starts = torch.searchsorted(ids, torch.arange(scores.shape[1] + 1, device=x.device), out_int32=True)
+    return x[order // top], Routing(order.argsort().view(-1, top).int(), shares, starts)
 
 
-def experts(x: Tensor, matrices: Sequence[Tensor | Quantized], routing: Routing) -> Tensor:
-    return torch.cat(
-        [
-            linear(rows, matrix)
-            for rows, matrix in zip(torch.split(x, routing.counts), matrices, strict=True)
-            if len(rows)
-        ]
-    )
+def experts(x: Tensor, matrices: Sequence[Tensor | Quantized], routing: Routing, multiply: Multiply = linear) -> Tensor:
+    """It waits for the device, to learn which experts have rows."""
+    parts = zip(torch.split(x, routing.starts.diff().tolist()), matrices, strict=True)
+    return torch.cat([multiply(rows, matrix, None) for rows, matrix in parts if len(rows)])
 
 
 def mix(x: Tensor, routing: Routing) -> Tensor:

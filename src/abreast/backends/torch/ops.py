@@ -1,8 +1,8 @@
 """Each op as plain torch."""
 
-from collections.abc import Callable
+import functools
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from functools import partial
 
 import torch
 from torch import Tensor
@@ -11,15 +11,16 @@ from torch.nn import functional
 from abreast.backends.torch.attention import Piece, attend
 from abreast.backends.torch.experts import Routing, experts, mix, route
 from abreast.backends.torch.gather import gather
-from abreast.backends.torch.weights import TorchWeights, linear
+from abreast.backends.torch.weights import Multiply, TorchWeights, linear
 from abreast.distributed.transport import Transport
 from abreast.program import ops
 from abreast.program.rope import Rotation
+from abreast.program.stages import Stage
 
 _FUNCTIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "silu": functional.silu,
     "gelu": functional.gelu,
-    "gelu_tanh": partial(functional.gelu, approximate="tanh"),
+    "gelu_tanh": functools.partial(functional.gelu, approximate="tanh"),
     "relu": functional.relu,
 }
 
@@ -33,16 +34,53 @@ class Frame:
     slots: Tensor
     pieces: list[Piece]
     transport: Transport | None
+    frequencies: dict[Rotation, Tensor]
     selected: Tensor | None = None
     routing: Routing | None = None
     values: dict[ops.Value, Tensor] = field(default_factory=dict)
-    turns: dict[Rotation, tuple[Tensor, Tensor]] = field(default_factory=dict)
+    _turns: dict[Rotation, tuple[Tensor, Tensor]] = field(default_factory=dict)
 
     def ids(self, by: str | None) -> Tensor:
         return self.positions if by == "positions" else self.tokens
 
+    def turns(self, rotation: Rotation) -> tuple[Tensor, Tensor]:
+        """Each token's cosines and sines."""
+        if rotation not in self._turns:
+            angles = self.positions[:, None, None] * self.frequencies[rotation]
+            self._turns[rotation] = angles.cos() * rotation.gain, angles.sin() * rotation.gain
+        return self._turns[rotation]
 
-def evaluate(op: ops.Op, frame: Frame, weights: TorchWeights, cache: Tensor) -> Tensor | None:
+
+def frequencies(part: Sequence[ops.Op], device: torch.device) -> dict[Rotation, Tensor]:
+    rotations = {op.rotation for op in part if isinstance(op, ops.Rope)}
+    return {each: torch.tensor(each.frequencies, dtype=torch.float32, device=device) for each in rotations}
+
+
+def run_plain(stage: Stage, frame: Frame, weights: TorchWeights, cache: Tensor) -> None:
+    if isinstance(stage[0], ops.Linear):
+        run_linears(stage, frame, weights, linear)
+        return
+    for op in stage:
+        result = _evaluate(op, frame, weights, cache)
+        if op.output is not None and result is not None:
+            frame.values[op.output] = result
+
+
+def run_linears(stage: Stage, frame: Frame, weights: TorchWeights, multiply: Multiply) -> None:
+    """Layers that read one value take one matmul, if their weights are a slab."""
+    layers = [op for op in stage if isinstance(op, ops.Linear)]
+    x, bias = frame.values[layers[0].x], layers[0].bias
+    matrix, offsets = weights.slab(layers[0].weight), bias and weights.slab(bias)
+    if matrix is not None and (bias is None or offsets is not None):
+        whole = multiply(x, matrix, offsets if isinstance(offsets, Tensor) else None)
+        for op, part in zip(layers, torch.split(whole, [op.out.width for op in layers], 1), strict=True):
+            frame.values[op.out] = part
+    else:
+        for op in layers:
+            frame.values[op.out] = multiply(x, weights[op.weight], weights.vector(op.bias) if op.bias else None)
+
+
+def _evaluate(op: ops.Op, frame: Frame, weights: TorchWeights, cache: Tensor) -> Tensor | None:
     values = frame.values
     match op:
         case ops.Embed():
@@ -56,8 +94,6 @@ def evaluate(op: ops.Op, frame: Frame, weights: TorchWeights, cache: Tensor) -> 
             return _norm(op, values[op.x], weights.vector(op.gain), weights.vector(op.bias) if op.bias else None)
         case ops.Add():
             return values[op.x] + values[op.y]
-        case ops.Linear():
-            return linear(values[op.x], weights[op.weight], weights.vector(op.bias) if op.bias else None)
         case ops.Route():
             rows, frame.routing = route(op, values[op.x], values[op.scores])
             return rows
@@ -92,11 +128,6 @@ def _norm(op: ops.Norm, x: Tensor, gain: Tensor, bias: Tensor | None) -> Tensor:
 
 
 def _rope(rotation: Rotation, x: Tensor, frame: Frame) -> Tensor:
-    if rotation not in frame.turns:
-        angles = frame.positions[:, None, None] * torch.tensor(
-            rotation.frequencies, dtype=torch.float32, device=x.device
-        )
-        frame.turns[rotation] = angles.cos() * rotation.gain, angles.sin() * rotation.gain
-    cos, sin = frame.turns[rotation]
+    cos, sin = frame.turns(rotation)
     real, imaginary = x.view(len(x), -1, rotation.head_dim).chunk(2, -1)
     return torch.cat((real * cos - imaginary * sin, imaginary * cos + real * sin), -1).flatten(-2).to(x.dtype)

@@ -6,9 +6,6 @@ from torch import Tensor
 
 from abreast.core.step import NO_MASK, NOT_FINITE, NOTHING_ALLOWED, SAMPLE, Array, Picked, Step
 
-BYTES_PER_LOGIT = 64
-"""The logits, and the copies, sort order and running sums that sampling makes of them."""
-
 
 def pick(logits: Tensor, sampleable: int, step: Step, rows: slice, picked: Picked) -> None:
     picks = step.picks[rows]

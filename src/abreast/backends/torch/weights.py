@@ -1,7 +1,7 @@
 """Weights as tensors. Quantized ones stay small, and are widened a few rows at a time as they are used."""
 
 import time
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable, Iterable
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -9,14 +9,11 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from abreast.backends.torch.sizes import WIDENED, Sizes
 from abreast.core.notices import progress
 from abreast.core.sizes import MIB
-from abreast.core.weights import QUANTIZED, Grouping, Weight, WeightSource, code_bytes, group_words, reading_bytes
-from abreast.program.ops import Embed, Program
+from abreast.core.weights import QUANTIZED, Grouping, Weight, WeightSource, code_bytes, group_words
 from abreast.program.residence import choose_absent, tell_speed
-
-_WIDENED = 1 << 22
-"""Weights at a time."""
 
 
 @dataclass(frozen=True)
@@ -32,6 +29,9 @@ class Quantized:
         codes, words = (each.to(device, non_blocking=non_blocking) for each in (self.codes, self.words))
         return replace(self, codes=codes, words=words)
 
+    def __getitem__(self, rows: slice) -> "Quantized":
+        return replace(self, codes=self.codes[rows], words=self.words[rows])
+
     def rows(self, which: Tensor | slice) -> Tensor:
         """In float32, with the columns in their stored order."""
         codes, words = self.codes[which], self.words[which]
@@ -44,11 +44,14 @@ class Quantized:
         return values.flatten(1)[:, : self.columns]
 
 
+Multiply = Callable[[Tensor, Tensor | Quantized, Tensor | None], Tensor]
+
+
 def linear(x: Tensor, weight: Tensor | Quantized, bias: Tensor | None = None) -> Tensor:
     weight = weight.to(x.device, non_blocking=True)
     if isinstance(weight, Tensor):
         return functional.linear(x, weight, bias)
-    x, step = x if weight.order is None else x[:, weight.order], max(1, _WIDENED // weight.columns)
+    x, step = x if weight.order is None else x[:, weight.order], max(1, WIDENED // weight.columns)
     out = x.new_empty(len(x), len(weight.codes))
     for start in range(0, len(weight.codes), step):
         out[:, start : start + step] = functional.linear(x, weight.rows(slice(start, start + step)).to(x.dtype))
@@ -58,47 +61,42 @@ def linear(x: Tensor, weight: Tensor | Quantized, bias: Tensor | None = None) ->
 class TorchWeights:
     """Those that do not fit on a card stay in the host's memory, and cross over each time that they are used."""
 
-    def __init__(self, program: Program, source: WeightSource, device: torch.device, dtype: torch.dtype) -> None:
-        self._program, self._source, self.device, self._dtype = program, source, device, dtype
-        self._distinct = {source.identity(weight): weight for weight in program.weights()}
-        self.size = sum(map(self._bytes, self._distinct.values()))
-        vectors = sum(self._bytes(weight) for weight in self._distinct.values() if len(weight.shape) == 1)
-        crossing = (self._bytes(weight) for op in program.ops if not isinstance(op, Embed) for weight in op.weights)
-        self.least = min(self.size, vectors + 2 * max(crossing, default=0))
-        """With every matrix on the host: room for one in use, and the next."""
-        quantized = [it for it in self._distinct.values() if source.dtype(it) in QUANTIZED]
-        self.scratch_bytes = max(reading_bytes(weight, source) for weight in self._distinct.values())
-        self.scratch_bytes += max((16 * min(_WIDENED, len(it.rows) * it.columns) for it in quantized), default=0)
+    def __init__(self, sizes: Sizes, source: WeightSource, device: torch.device, dtype: torch.dtype) -> None:
+        self._sizes, self._source, self.device, self._dtype = sizes, source, device, dtype
         self.absent: set[Hashable] = set()
         self.done = 0
 
-    def _bytes(self, weight: Weight) -> int:
-        dtype = self._source.dtype(weight)
-        if dtype not in QUANTIZED:
-            return len(weight.rows) * weight.columns * self._dtype.itemsize
-        grouping = self._source.grouping(weight)
-        group = grouping.size * QUANTIZED[dtype] // 8 + 4 * (1 + grouping.wide)
-        return len(weight.rows) * grouping.count(weight.columns) * group + 8 * weight.columns * bool(grouping.order)
-
-    def load(self, resident: float) -> None:
-        if resident < 1 and self.least < self.size:
-            self.absent = choose_absent(
-                self._program, self._source, self._bytes, int(resident * (self.size - self.least))
-            )
-        loaded: dict[Hashable, Tensor | Quantized] = {}
-        with progress("loading weights", self.size, unit="B", unit_scale=True, delay=2, leave=False) as bar:
-            for identity, weight in self._distinct.items():
-                read = self._read_quantized if self._source.dtype(weight) in QUANTIZED else self._read
-                loaded[identity] = read(weight, identity in self.absent)
-                self.done += self._bytes(weight)
-                bar.update(self._bytes(weight))
-        self._loaded = {weight: loaded[self._source.identity(weight)] for weight in self._program.weights()}
+    def load(self, resident: float, slabs: Iterable[tuple[Weight, ...]] = ()) -> None:
+        """The weights of a slab lie end to end, as one matrix, if they are of one form and all stay."""
+        sizes, source = self._sizes, self._source
+        if resident < 1 and sizes.least < sizes.weights:
+            self.absent = choose_absent(sizes.program, source, sizes.of, int(resident * (sizes.weights - sizes.least)))
+        places: dict[Hashable, Tensor | Quantized] = {}
+        self._slabs: dict[Weight, Tensor | Quantized] = {}
+        for slab in slabs:
+            if len({source.form(it) for it in slab}) == 1 and self.absent.isdisjoint(map(source.identity, slab)):
+                whole, start = self._blank(slab[0], sum(len(it.rows) for it in slab), False), 0
+                self._slabs[slab[0]] = whole
+                for weight in slab:
+                    places[source.identity(weight)] = whole[start : start + len(weight.rows)]
+                    start += len(weight.rows)
+        with progress("loading weights", sizes.weights, unit="B", unit_scale=True, delay=2, leave=False) as bar:
+            for identity, weight in sizes.distinct.items():
+                if identity not in places:
+                    places[identity] = self._blank(weight, len(weight.rows), identity in self.absent)
+                self._fill(weight, places[identity])
+                self.done += sizes.of(weight)
+                bar.update(sizes.of(weight))
+        self._loaded = {weight: places[source.identity(weight)] for weight in sizes.program.weights()}
         if self.absent:
-            sizes = {identity: self._bytes(self._distinct[identity]) for identity in self.absent}
-            tell_speed(self._program, self._source, sizes, "in host memory", self._time())
+            absent = {identity: sizes.of(sizes.distinct[identity]) for identity in self.absent}
+            tell_speed(sizes.program, source, absent, "in host memory", self._time())
 
     def __getitem__(self, weight: Weight) -> Tensor | Quantized:
         return self._loaded[weight]
+
+    def slab(self, first: Weight) -> Tensor | Quantized | None:
+        return self._slabs.get(first)
 
     def vector(self, weight: Weight) -> Tensor:
         vector = self._loaded[weight]
@@ -112,33 +110,32 @@ class TorchWeights:
             return table[ids.to(table.device)].to(self.device)
         return table.rows(ids.to(table.codes.device)).to(self.device, self._dtype)
 
-    def _empty(self, shape: tuple[int, ...], dtype: torch.dtype, on_host: bool) -> Tensor:
+    def _blank(self, like: Weight, rows: int, on_host: bool) -> Tensor | Quantized:
         # Not pinned: torch rounds pinned memory up to a power of two, which could double it.
-        return torch.empty(shape, dtype=dtype, device="cpu" if on_host else self.device)
-
-    def _read(self, weight: Weight, on_host: bool) -> Tensor:
-        matrix = self._empty((len(weight.rows), weight.columns), self._dtype, on_host)
-        for row, column, values, *_ in self._source.blocks(weight):
-            block = torch.from_numpy(values.view(np.int16) if values.dtype == np.uint16 else values)
-            block = block.view(torch.bfloat16) if block.dtype == torch.int16 else block
-            matrix[row : row + len(block), column : column + block.shape[1]] = block
-        return matrix[:, 0] if len(weight.shape) == 1 else matrix
-
-    def _read_quantized(self, weight: Weight, on_host: bool) -> Quantized:
-        dtype, grouping, order = self._source.dtype(weight), self._source.grouping(weight), self._source.order(weight)
-        rows, groups = len(weight.rows), grouping.count(weight.columns)
-        codes = self._empty((rows, groups * grouping.size * QUANTIZED[dtype] // 8), torch.uint8, on_host)
-        words = self._empty((rows, groups, 1 + grouping.wide), torch.int32, on_host)
-        for block in self._source.blocks(weight):
-            own = slice(block.row, block.row + len(block.values))
-            codes[own] = torch.from_numpy(code_bytes(block, grouping, dtype))
-            words[own] = torch.from_numpy(group_words(block, grouping).view(np.int32))
+        device, dtype = torch.device("cpu") if on_host else self.device, self._source.dtype(like)
+        if dtype not in QUANTIZED:
+            return torch.empty((rows, like.columns)[: len(like.shape)], dtype=self._dtype, device=device)
+        grouping, order = self._source.grouping(like), self._source.order(like)
+        groups = grouping.count(like.columns)
+        codes = torch.empty(rows, groups * grouping.size * QUANTIZED[dtype] // 8, dtype=torch.uint8, device=device)
+        words = torch.empty(rows, groups, 1 + grouping.wide, dtype=torch.int32, device=device)
         indices = None if order is None else torch.from_numpy(order).to(self.device)
-        return Quantized(dtype, grouping, weight.columns, codes, words, indices)
+        return Quantized(dtype, grouping, like.columns, codes, words, indices)
+
+    def _fill(self, weight: Weight, place: Tensor | Quantized) -> None:
+        for block in self._source.blocks(weight):
+            rows, values = slice(block.row, block.row + len(block.values)), block.values
+            if isinstance(place, Quantized):
+                place.codes[rows] = torch.from_numpy(code_bytes(block, place.grouping, place.dtype))
+                place.words[rows] = torch.from_numpy(group_words(block, place.grouping).view(np.int32))
+            else:
+                part = torch.from_numpy(values.view(np.int16) if values.dtype == np.uint16 else values)
+                part = part.view(torch.bfloat16) if part.dtype == torch.int16 else part
+                place.view(len(place), -1)[rows, block.column : block.column + part.shape[1]] = part
 
     def _time(self) -> float:
         """Bytes a second, from the host to the device."""
-        sample = torch.ones(min(self.least, 64 * MIB), dtype=torch.uint8)
+        sample = torch.ones(min(self._sizes.least, 64 * MIB), dtype=torch.uint8)
         for _ in range(2):
             began = time.perf_counter()
             sample.to(self.device, copy=True)[-1].item()

@@ -60,7 +60,7 @@ class Member:
 
 
 class Crew:
-    def __init__(self, members: list[Member], on_notice: Callable[[str], None]) -> None:
+    def __init__(self, members: list[Member], on_notice: Callable[[str, str], None]) -> None:
         self.members = members
         self.sound = True
         """False once a rank has failed, or an exception has cut a message in two. Nothing more can be asked then."""
@@ -133,7 +133,7 @@ class Crew:
             before, member.pulse = member.pulse, message.fields
             return before.get("done") != member.pulse.get("done")
         if message.kind == "notice":
-            self._on_notice(message.fields["text"])
+            self._on_notice(message.fields["text"], message.fields.get("fix", ""))
             return True
         if message.kind == "failed":
             where = f"{member.title}, while {phase.doing}"

@@ -61,10 +61,10 @@ class RankGroup:
         """Up to where the memory plan can be made."""
         said = self._said
 
-        def say_once(text: str) -> None:
+        def say_once(text: str, fix: str) -> None:
             if text not in said:
                 said.add(text)
-                notice(text)
+                notice(text, fix)
 
         crew = self._starting = Crew(self._launcher.start(self._model), say_once)
         hellos = [message.fields for message in crew.wait(self._slow("starting"))]

@@ -79,7 +79,8 @@ class _Worker(logging.Handler):
             self._send(*reply)
 
     def emit(self, record: logging.LogRecord) -> None:
-        self._send("notice", {"text": record.getMessage()})
+        fix = getattr(record, "fix", "")
+        self._send("notice", {"text": record.getMessage().removesuffix(fix).rstrip(), "fix": fix})
 
     def _send(self, *message: Any) -> None:
         with self._sending:

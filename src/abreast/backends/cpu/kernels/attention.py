@@ -123,6 +123,11 @@ def attend(op_at: int, frame_at: int, lo: int, hi: int, thread: int) -> None:
                     for r in range(row, row + count):
                         stop = position + r // group + 1 - chunk
                         weights, state = floats(scores + (r - row) * _SCORE_ROW), floats(states + 8 * r)
+                        if op.cap > 0:
+                            for j in range(0, span, LANES):
+                                store(
+                                    weights, j, (2.0 / (1.0 + exp(load(weights, j) * (-2.0 / op.cap))) - 1.0) * op.cap
+                                )
                         _weigh(weights, max(0, stop - op.window), stop, span, state, floats(sums + r * stride), dim)
                     for j in range(0, dim, UNIT):
                         values = keys + 2 * PAGE * (dim + j)

@@ -1,0 +1,145 @@
+"""One matmul for dense and quantized weights, and for experts.
+
+A program owns a tile of the output, and sums along the input in order. A quantized tile lies within one group, so its
+codes less their zero are exact in 16 bits, and the scale is applied once, to the sum.
+"""
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from abreast.backends.cuda.abi import FEW_ROWS, Tiling
+from abreast.backends.torch.weights import Quantized
+
+_MOST_SPLITS = 8
+_COLUMNS = 1024
+
+
+def matmul(
+    x: Tensor, weight: Tensor | Quantized, bias: Tensor | None, tiling: Tiling, starts: Tensor | None = None
+) -> Tensor:
+    """With ``starts``, ``weight`` is the experts' matrices end to end, and expert e has the rows from starts[e] on."""
+    experts = 1 if starts is None else len(starts) - 1
+    few = len(x) <= FEW_ROWS * experts and not tiling.fixed
+    rows, outputs, inputs = (16, 64, 256) if few else (64, 64 if tiling.fixed else 128, 128)
+    inputs //= x.element_size()
+    if isinstance(weight, Tensor):
+        codes, words, form = weight, weight, {"FORM": "dense", "GROUP": 1, "WIDE": False, "ZERO_STEP": 0.0}
+    else:
+        size, wide, zero_step, _ = weight.grouping
+        codes, words, inputs = weight.codes, weight.words, min(inputs, size & -size)
+        form = {"FORM": weight.dtype, "GROUP": size, "WIDE": wide, "ZERO_STEP": zero_step}
+        x = x if weight.order is None else x[:, weight.order]
+    width = len(codes) // experts
+    tiles = triton.cdiv(len(x), rows) if starts is None else len(x) // rows + min(experts, len(x))
+    programs = tiles * triton.cdiv(width, outputs)
+    splits = tiling.splits(programs, min(_MOST_SPLITS, x.shape[1] // (4 * inputs))) if few else 1
+    out = x.new_empty(len(x), width)
+    parts = x.new_empty(splits, len(x), width, dtype=torch.float32) if splits > 1 else out
+    offsets = x if bias is None else bias
+    _matmul[tiles, triton.cdiv(width, outputs), splits](
+        x, codes, words, offsets, x if starts is None else starts, parts, len(x), x.stride(0), codes.stride(0),
+        words.stride(0), WIDTH=width, DEPTH=x.shape[1], BIASED=bias is not None and splits == 1, SPLIT=splits > 1,
+        EXPERTS=0 if starts is None else experts, SLOTS=triton.next_power_of_2(experts), ROWS=rows, OUTPUTS=outputs,
+        INPUTS=inputs, num_warps=4, num_stages=3, **form,
+    )  # fmt: skip
+    if splits > 1:
+        _join[len(x), triton.cdiv(width, _COLUMNS)](
+            parts, offsets, out, splits, WIDTH=width, BIASED=bias is not None, COLUMNS=_COLUMNS
+        )
+    return out
+
+
+@triton.jit
+def _own_rows(
+    starts: tl.tensor, EXPERTS: tl.constexpr, SLOTS: tl.constexpr, ROWS: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor, tl.tensor]:  # fmt: skip
+    """Tiles are dealt to the experts in order. Returns this one's expert and its rows; a spare tile has none."""
+    each, tile = tl.arange(0, SLOTS), tl.program_id(0)
+    begins = tl.load(starts + each, each < EXPERTS, other=0)
+    ends = tl.load(starts + each + 1, each < EXPERTS, other=0)
+    tiles = tl.cdiv(ends - begins, ROWS)
+    within = tile - (tl.cumsum(tiles, 0) - tiles)
+    own = (within >= 0) & (within < tiles)
+    first = tl.sum(tl.where(own, begins + within * ROWS, 0), 0)
+    return tl.sum(tl.where(own, each, 0), 0), first, tl.sum(tl.where(own, ends, 0), 0)
+
+
+@triton.jit
+def _codes(codes: tl.tensor, real: tl.tensor, start: tl.tensor, FORM: tl.constexpr, INPUTS: tl.constexpr) -> tl.tensor:
+    """A tile's codes as numbers. ``codes`` points at each output's row, which is padded to whole groups."""
+    if FORM == "i4":
+        pairs = tl.load(codes + (start // 2 + tl.arange(0, INPUTS // 2))[None, :], real, other=0)
+        values = tl.interleave(pairs & 15, pairs >> 4).to(tl.float32)
+    else:
+        stored = tl.load(codes + (start + tl.arange(0, INPUTS))[None, :], real, other=0)
+        if FORM == "f8":  # with its sign in place and the rest one bit lower, it is the float16 of 1/256 of it
+            bits = (stored.to(tl.uint16) & 0x80) << 8 | (stored.to(tl.uint16) & 0x7F) << 7
+            values = bits.to(tl.uint16).to(tl.float16, bitcast=True).to(tl.float32) * 256
+        else:
+            values = stored.to(tl.float32)
+    return values
+
+
+@triton.jit(do_not_specialize=["count"])
+def _matmul(
+    x: tl.tensor, codes: tl.tensor, words: tl.tensor, bias: tl.tensor, starts: tl.tensor, out: tl.tensor,
+    count: tl.tensor, x_row: tl.tensor, codes_row: tl.tensor, words_row: tl.tensor, WIDTH: tl.constexpr,
+    DEPTH: tl.constexpr, BIASED: tl.constexpr, SPLIT: tl.constexpr, EXPERTS: tl.constexpr, SLOTS: tl.constexpr,
+    ROWS: tl.constexpr, OUTPUTS: tl.constexpr, INPUTS: tl.constexpr, FORM: tl.constexpr, GROUP: tl.constexpr,
+    WIDE: tl.constexpr, ZERO_STEP: tl.constexpr,
+) -> None:  # fmt: skip
+    column = tl.program_id(1) * OUTPUTS + tl.arange(0, OUTPUTS)
+    if EXPERTS:
+        expert, first, last = _own_rows(starts, EXPERTS, SLOTS, ROWS)
+        if first == last:
+            return
+        line = (expert * WIDTH + column).to(tl.int64)
+    else:
+        first, last, line = tl.program_id(0) * ROWS, count, column.to(tl.int64)
+    row, real = first + tl.arange(0, ROWS), column < WIDTH
+    x_at, codes_at = x + (row.to(tl.int64) * x_row)[:, None], codes + (line * codes_row)[:, None]
+    share = tl.cdiv((DEPTH + INPUTS - 1) // INPUTS, tl.num_programs(2))
+
+    sums = tl.zeros([ROWS, OUTPUTS], tl.float32)
+    begin = tl.program_id(2) * share
+    for tile in range(begin, tl.minimum(begin + share, (DEPTH + INPUTS - 1) // INPUTS)):
+        start = tile * INPUTS
+        j = (start + tl.arange(0, INPUTS))[None, :]
+        inputs = tl.load(x_at + j, (row < last)[:, None] & (j < DEPTH), other=0.0)
+        if FORM == "dense":
+            weights = tl.load(codes_at + j, real[:, None] & (j < DEPTH), other=0.0)
+            sums = tl.dot(inputs, tl.trans(weights), sums, input_precision="ieee")
+        else:
+            group = words + line * words_row + start // GROUP * (2 if WIDE else 1)
+            word = tl.load(group, real, other=0)
+            if WIDE:
+                scale, zero = word, tl.load(group + 1, real, other=0)
+            else:
+                scale, zero = word & -256, word & 255
+            steps = _codes(codes_at, real[:, None], start, FORM, INPUTS) - (zero.to(tl.float32) * ZERO_STEP)[:, None]
+            product = tl.dot(inputs, tl.trans(steps.to(inputs.dtype)), input_precision="ieee")
+            sums += product * scale.to(tl.float32, bitcast=True)[None, :]
+
+    if BIASED:
+        sums += tl.load(bias + column, real, other=0.0).to(tl.float32)[None, :]
+    place = row.to(tl.int64)
+    if SPLIT:
+        place += tl.program_id(2) * count
+    at = out + (place * WIDTH)[:, None] + column[None, :]
+    tl.store(at, sums.to(out.dtype.element_ty), (row < last)[:, None] & real[None, :])
+
+
+@triton.jit(do_not_specialize=["splits"])
+def _join(
+    parts: tl.tensor, bias: tl.tensor, out: tl.tensor, splits: tl.tensor, WIDTH: tl.constexpr, BIASED: tl.constexpr,
+    COLUMNS: tl.constexpr,
+) -> None:  # fmt: skip
+    row, j = tl.program_id(0), tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)
+    sums = tl.zeros([COLUMNS], tl.float32)
+    for split in range(splits):
+        sums += tl.load(parts + (split * tl.num_programs(0) + row) * WIDTH + j, j < WIDTH, other=0.0)
+    if BIASED:
+        sums += tl.load(bias + j, j < WIDTH, other=0.0).to(tl.float32)
+    tl.store(out + row * WIDTH + j, sums.to(out.dtype.element_ty), j < WIDTH)

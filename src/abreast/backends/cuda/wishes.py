@@ -1,0 +1,15 @@
+"""The options that shape a run on a card."""
+
+from typing import NamedTuple
+
+from abreast.core.config import EngineConfig
+
+
+class Wishes(NamedTuple):
+    tuned: bool = True
+    graphs: bool = True
+    deterministic: bool = False
+
+    @classmethod
+    def of(cls, config: EngineConfig) -> "Wishes":
+        return cls(config.tuned_kernels, not config.enforce_eager, config.deterministic)

@@ -1,0 +1,48 @@
+"""What the doctor reports."""
+
+import contextlib
+import logging
+import re
+from collections.abc import Iterator
+from typing import Literal, NamedTuple
+
+from abreast.core.notices import logger
+
+Status = Literal["ok", "warning", "failure"]
+
+
+class Finding(NamedTuple):
+    check: str
+    status: Status
+    """A warning would start, but less well than it could. A failure would not start."""
+    detail: str
+    fix: str = ""
+
+
+def failure(check: str, error: Exception) -> Finding:
+    """Every error of ours ends with its fix."""
+    *causes, fix = re.split(r"(?<=[.?]) (?=[A-Z`])(?!Otherwise|Or )", str(error))
+    return Finding(check, "failure", " ".join(causes) or fix, fix)
+
+
+class _Listener(logging.Handler):
+    def __init__(self, check: str, findings: list[Finding]) -> None:
+        super().__init__()
+        self._check, self._findings = check, findings
+
+    def emit(self, record: logging.LogRecord) -> None:
+        fix = getattr(record, "fix", "")
+        detail = record.getMessage().removesuffix(fix).strip()
+        if not any(detail in finding.detail for finding in self._findings):
+            self._findings.append(Finding(self._check, "warning" if fix else "ok", detail, fix))
+
+
+@contextlib.contextmanager
+def notices_as(check: str, findings: list[Finding]) -> Iterator[None]:
+    """The engine's notices become findings, and are not printed."""
+    handlers, propagate = logger.handlers, logger.propagate
+    logger.handlers, logger.propagate = [_Listener(check, findings)], False
+    try:
+        yield
+    finally:
+        logger.handlers, logger.propagate = handlers, propagate

@@ -1,0 +1,118 @@
+"""Findings about the machine. The engine acts on the same readings. What stops a start is found by trying it."""
+
+import importlib.machinery
+import os
+import platform
+import shutil
+import sys
+from collections.abc import Iterator
+from pathlib import Path
+
+from abreast import __version__
+from abreast.backends.cpu.target import Target
+from abreast.backends.cuda import toolchain
+from abreast.core import cards, host
+from abreast.core.children import PACKAGE
+from abreast.core.config import EngineConfig
+from abreast.core.errors import ConfigError, one_line
+from abreast.core.sizes import format_size
+from abreast.distributed import gloo, nccl, network
+from abreast.doctor.findings import Finding, failure
+
+_LIBRARIES = ("torch", "triton", "numpy", "numba", "llvmlite", "tokenizers", "ray")
+
+
+def examine(config: EngineConfig) -> Iterator[Finding]:
+    on_cards = config.backend != "cpu" and config.device != "cpu"
+    yield from _package()
+    yield _cpu(config)
+    memory = host.memory()
+    yield Finding(
+        "memory", "ok", f"{format_size(memory.free)} of {format_size(memory.total)} is free in {memory.name}."
+    )
+    yield _cards(on_cards)
+    on_cards = on_cards and cards.count_cards() > 0
+    yield _compiler(on_cards and config.tuned_kernels)
+    yield _shared_memory(config.tensor_parallel_size // config.nnodes if on_cards else 0)
+    yield from _network()
+
+
+def _package() -> Iterator[Finding]:
+    python = f"Python {platform.python_version()} ({sys.executable})"
+    yield Finding("package", "ok", f"Abreast {__version__} runs from {PACKAGE}, under {python}.")
+    folders = dict.fromkeys(os.path.abspath(entry) for entry in ("", *sys.path))
+    for name, places in (("abreast", folders), *((library, [os.getcwd()]) for library in _LIBRARIES)):
+        for folder in places:
+            spec = importlib.machinery.PathFinder.find_spec(name, [folder])
+            if spec is None or spec.origin is None:  # a plain folder loses to any real package
+                continue
+            found = Path(spec.origin).resolve()
+            found = found.parent if spec.submodule_search_locations else found
+            if found == PACKAGE:
+                break
+            if name == "abreast" or not folder.endswith("-packages"):
+                problem = f"A script that is run from here would import {found} in place of the real {name}."
+                yield Finding("package", "warning", problem, "Rename or delete it, or work in another folder.")
+
+
+def _cpu(config: EngineConfig) -> Finding:
+    cores, threads = len(host.cores()), host.default_threads()
+    detail = f"Affinity allows {cores} core{'s' * (cores > 1)}" + f", and the cgroup's quota {threads}" * (
+        threads < cores
+    )
+    try:
+        target = Target.host()
+    except (ImportError, OSError) as error:
+        return Finding(
+            "cpu", "warning", f"llvmlite cannot be loaded ({one_line(error)}).", "Reinstall numba and llvmlite."
+        )
+    detail = f"{platform.machine()} {target.name}, with {target.label}. {detail}."
+    if (config.num_threads or 0) > threads:
+        return Finding("cpu", "warning", f"{detail} More threads only wait for each other.", "Leave out num_threads.")
+    if target.x86 and not target.has("avx2"):
+        fix = "In a virtual machine, pass the host's CPU type through; and leave NUMBA_CPU_NAME unset."
+        return Finding("cpu", "warning", f"{detail} Without AVX2 the kernels are several times slower.", fix)
+    return Finding("cpu", "ok", detail)
+
+
+def _cards(wanted: bool) -> Finding:
+    if not wanted:
+        return Finding("gpu", "ok", "The options ask for the CPU.")
+    if unused := cards.unused_card():
+        return Finding("gpu", "warning", *unused)
+    if not (count := cards.count_cards()):
+        return Finding("gpu", "ok", "There is no NVIDIA or AMD card to use.")
+    from abreast.backends.cuda.faults import versions
+    from abreast.backends.torch.device import card_name
+
+    card, torch = cards.installed_card(), sys.modules["torch"]
+    names = ", ".join(card_name(torch.device("cuda", index)) for index in range(count))
+    toolchain.triton_fault()  # imports it, for its version
+    return Finding(
+        "gpu", "ok", f"{names}, with {f'driver {card.driver}, ' if card and card.driver else ''}{versions()}."
+    )
+
+
+def _compiler(needed: bool) -> Finding:
+    if fault := toolchain.compiler_fault():
+        return Finding("compiler", "warning", *fault) if needed else Finding("compiler", "ok", "None is needed.")
+    return Finding("compiler", "ok", "Triton has the C compiler and the Python headers that it needs on a card.")
+
+
+def _shared_memory(ranks: int) -> Finding:
+    if fault := nccl.shared_memory_fault(ranks):
+        return Finding("/dev/shm", "warning", *fault)
+    free = (
+        f"{format_size(shutil.disk_usage('/dev/shm').free)} is free" if os.path.isdir("/dev/shm") else "There is none"
+    )
+    return Finding("/dev/shm", "ok", f"{free}. Only ranks on several cards of one host use it.")
+
+
+def _network() -> Iterator[Finding]:
+    listed = ", ".join(f"{name} ({addresses[0]})" for name, addresses in network.interfaces().items() if addresses)
+    yield Finding("network", "ok", f"The interfaces are {listed}." if listed else "No interface has an address.")
+    for variable in (gloo.INTERFACE, nccl.INTERFACE):
+        try:
+            network.chosen_interface(variable)
+        except ConfigError as error:  # ranks that need it will fail on it themselves
+            yield failure("network", error)._replace(status="warning")

@@ -1,0 +1,188 @@
+"""Faults put into the card's path, and the fallback or the message that each must give."""
+
+import re
+
+import numpy as np
+import pytest
+import torch
+from torch.nn import functional
+
+from abreast import AbreastError, SamplingParams
+from abreast.backends.cuda import faults, probe, toolchain
+from abreast.backends.cuda.backend import CardBackend
+from abreast.backends.cuda.graphs import Graphs
+from abreast.core.errors import MemoryPlanError
+from abreast.core.host import Memory
+from abreast.core.sizes import GIB, MIB
+
+from support.cards import on_card
+from support.checkpoints import oracle_logprobs, random_ids, write_checkpoint, write_config_only
+
+CUBLAS = "CUDA error: CUBLAS_STATUS_NOT_SUPPORTED when calling `cublasGemmEx(handle, opa, opb, m, n, k)`"
+
+
+@pytest.fixture(scope="module")
+def small(tmp_path_factory):
+    return write_checkpoint(tmp_path_factory.mktemp("small"), num_hidden_layers=1)
+
+
+@pytest.fixture
+def start(small, card):
+    return lambda **options: on_card(small, card, **{"max_num_seqs": 1, "max_num_batched_tokens": 6} | options)
+
+
+@pytest.fixture
+def kernels(card):
+    from abreast.backends.cuda import tuned
+
+    return tuned
+
+
+def raises(error):
+    def fail(*arguments, **options):
+        raise error
+
+    return fail
+
+
+def assert_right(llm, folder):
+    prompt = random_ids(5)
+    reply = llm.generate([prompt], SamplingParams(temperature=0, max_tokens=3, logprobs=0))[0].outputs[0]
+    rows = oracle_logprobs(folder, prompt + reply.token_ids)[4:-1]
+    assert abs(rows[range(3), reply.token_ids].sum() - reply.cumulative_logprob) < 1e-4
+
+
+def test_a_kernel_that_raises_and_one_that_is_wrong_give_way_to_plain_ops(start, small, kernels, monkeypatch, capsys):
+    attend = kernels.attention.attend
+    monkeypatch.setattr(kernels.rows, "activation", raises(RuntimeError("no kernel image is available")))
+    monkeypatch.setattr(
+        kernels.attention, "attend", lambda op, x, *more: attend(op, x, *more) * (1 + (len(x) > 9) / 50)
+    )
+    with start() as llm:
+        assert llm._engine.backend.kernels == {"norm", "rope", "sampling"} and not llm._engine.backend._graphs
+        assert_right(llm, small)
+    said = capsys.readouterr().err
+    assert re.search(r"activation kernel is off.*Activation of \[3, 160\].*torch .*Triton \d.*no kernel image", said)
+    assert re.search(r"attention kernel is off.*Attend of \[\d+, 96\].*it is off by.*Reinstall torch", said)
+
+
+def test_a_wrong_sampler_gives_way(start, small, kernels, monkeypatch, capsys):
+    pick = kernels.pick
+    monkeypatch.setattr(kernels, "pick", lambda logits, *more: pick(logits * 1.1, *more))
+    with start() as llm:
+        assert_right(llm, small)
+    assert "sampling kernel is off" in capsys.readouterr().err
+
+
+def test_deterministic_is_refused_without_its_kernels(start, kernels, monkeypatch):
+    with pytest.raises(AbreastError, match="needs the tuned kernels"):
+        start(deterministic=True, tuned_kernels=False)
+    monkeypatch.setattr(kernels.matmul, "matmul", raises(RuntimeError("PassManager::run failed")))
+    with pytest.raises(AbreastError, match=r"matmul kernel, for Linear.*PassManager.*Leave out deterministic"):
+        start(deterministic=True)
+
+
+def test_without_a_compiler_plain_ops_run(start, small, monkeypatch, capsys):
+    monkeypatch.setattr(toolchain, "interpreted", lambda: False)
+    monkeypatch.setenv("CC", "no-such-compiler")
+    with start() as llm:
+        assert not llm._engine.backend.kernels
+        assert_right(llm, small)
+    assert re.search(r"plain torch ops run.*CC=no-such-compiler is no program\. Install one", capsys.readouterr().err)
+
+
+def broken_cublas(monkeypatch):
+    """The reference that is then taken on the host must still work."""
+    linear, run, host = functional.linear, probe.Trial.run, []
+
+    def trial(self, stage, device=None):
+        made = probe.Trial(stage, self._program, self._source, device or self._device, self._dtype)
+        made.run = lambda *given: (host.append(device), run(made, *given), host.clear())[1]
+        return made
+
+    monkeypatch.setattr(probe.Probe, "_trial", trial)
+    fail = raises(RuntimeError(CUBLAS))
+    monkeypatch.setattr(functional, "linear", lambda *given: (linear if host and host[-1] else fail)(*given))
+
+
+def test_a_call_that_cublas_does_not_support_goes_to_triton(start, small, monkeypatch, capsys):
+    with monkeypatch.context() as broken:
+        broken_cublas(broken)
+        llm = start()
+    assert "matmul" in llm._engine.backend.kernels
+    assert_right(llm, small)
+    assert re.search("Triton's matmul runs in place of torch's.*CUBLAS_STATUS_NOT_SUPPORTED", capsys.readouterr().err)
+
+
+def test_and_without_triton_it_is_reported_as_what_it_is(start, monkeypatch):
+    broken_cublas(monkeypatch)
+    with pytest.raises(AbreastError) as caught:
+        start(tuned_kernels=False)
+    assert not isinstance(caught.value, MemoryPlanError) and "\n" not in str(caught.value)
+    wanted = (
+        r"Linear of \[1, 96\] by \[320, 96\] \(lm_head.weight\) failed in float32 on .*torch \d.*CUBLAS_STATUS_NOT_SUP"
+    )
+    assert re.match(wanted + ".*not a shortage of memory", str(caught.value))
+
+
+def test_a_fault_that_kills_the_card_names_its_kernel(start, kernels, monkeypatch):
+    monkeypatch.setattr(kernels.rows, "rope_store", raises(RuntimeError("CUDA error: an illegal memory access")))
+    monkeypatch.setattr(probe.Probe, "_alive", lambda self: False)
+    with pytest.raises(AbreastError, match=r"The rope kernel, for Rope \+ Rope \+ Store.*illegal.*tuned_kernels=False"):
+        start()
+
+
+@pytest.mark.parametrize(("where", "doing"), [("_allocate", "loading the weights"), ("pick", "the worst-case step")])
+def test_memory_that_vanishes_after_the_plan_stops_the_start(start, monkeypatch, where, doing):
+    monkeypatch.setattr(CardBackend, where, raises(torch.OutOfMemoryError("CUDA out of memory. Tried to allocate")))
+    with pytest.raises(MemoryPlanError, match=f"ran out of memory in {doing}.*another program.*gpu_memory_utilization"):
+        start(tuned_kernels=False)
+
+
+@pytest.mark.parametrize(
+    ("capture", "reason"),
+    [
+        (raises(RuntimeError("operation not permitted when capturing")), "not permitted"),
+        (lambda *_: int, "eager result"),
+    ],
+)
+def test_a_graph_that_fails_or_is_stale_gives_way(start, small, monkeypatch, capsys, capture, reason):
+    monkeypatch.setattr(Graphs, "_capture", capture)
+    with start() as llm:
+        assert_right(llm, small)
+    assert re.search(f"CUDA graphs are off.*{reason}", capsys.readouterr().err)
+
+
+def test_the_plan_follows_our_own_share_and_not_the_load_of_others(start, monkeypatch):
+    plans = []
+    for free in (23 * GIB, 9 * GIB):
+        monkeypatch.setattr(faults, "card_memory", lambda device, free=free: Memory(24 * GIB, free, "a card"))
+        with start(tuned_kernels=False, gpu_memory_utilization=0.3, max_num_seqs=256, max_model_len=1024) as llm:
+            plans.append(llm._engine.plan.limits)
+    assert plans[0] == plans[1]
+    monkeypatch.setattr(faults, "card_memory", lambda device: Memory(24 * GIB, 300 * MIB, "a card"))
+    with pytest.raises(MemoryPlanError, match=r"300 MiB is free under the present load on a card"):
+        start(tuned_kernels=False)
+
+
+def test_the_largest_step_that_the_scheduler_makes_fits_in_the_feed(tmp_path, card):
+    folder = write_config_only(tmp_path, vocab_size=40_000, num_hidden_layers=1)
+    options = {"load_format": "dummy", "skip_tokenizer_init": True, "tuned_kernels": False, "max_num_seqs": 40}
+    heavy = {"logit_bias": dict.fromkeys(range(40_000), 1), "allowed_token_ids": [1, 2], "repetition_penalty": 2}
+    with on_card(folder, card, **options) as llm:
+        assert len(llm.generate([[5]], SamplingParams(n=40, max_tokens=2, ignore_eos=True, **heavy))[0].outputs) == 40
+
+
+def test_on_a_real_card_the_worst_requests_stay_under_the_ceiling(tmp_path, card):
+    if card == "cpu":
+        pytest.skip("it takes a card")
+    shape = {"hidden_size": 2048, "intermediate_size": 8192, "num_attention_heads": 16, "num_key_value_heads": 4}
+    folder = write_config_only(tmp_path, vocab_size=152_064, max_position_embeddings=8192, num_hidden_layers=4, **shape)
+    torch.cuda.empty_cache()
+    before, ceiling = torch.cuda.memory_reserved(), 6 * GIB
+    options = {"load_format": "dummy", "skip_tokenizer_init": True, "dtype": "auto", "max_model_len": 8192}
+    options |= {"max_num_seqs": 256, "max_num_batched_tokens": None}
+    with on_card(folder, card, gpu_memory_utilization=ceiling / torch.cuda.mem_get_info()[1], **options) as llm:
+        prompts = np.random.default_rng(0).integers(0, 150_000, (16, 8000)).tolist()
+        llm.generate(prompts, SamplingParams(n=16, max_tokens=8, prompt_logprobs=5, top_p=0.9, repetition_penalty=1.1))
+        assert torch.cuda.max_memory_reserved() - before <= ceiling

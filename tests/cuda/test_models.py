@@ -1,0 +1,126 @@
+"""Whole models through the Triton kernels, graphs and sampler."""
+
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from abreast import SamplingParams
+from abreast.backends.cuda import fusion
+from abreast.backends.cuda.graphs import Graphs
+
+from support.cards import on_card
+from support.checkpoints import TOKENS, oracle_logprobs, own_logprobs, random_ids, write_checkpoint
+from support.engines import assert_idle, bits
+
+FIXTURES = Path(__file__).parent.parent / "fixtures/quantized"
+PROMPTS = [random_ids(length, length) for length in (3, 45, 18)]
+PARAMS = [
+    SamplingParams(logprobs=2, ignore_eos=True, **style)
+    for style in (
+        {"max_tokens": 6, "temperature": 0, "prompt_logprobs": 1},
+        {"max_tokens": 2, "seed": 1, "top_p": 0.9, "presence_penalty": 1},
+        {"max_tokens": 4, "seed": 2, "allowed_token_ids": list(range(100))},
+    )
+]
+
+
+@pytest.fixture(scope="module")
+def small(tmp_path_factory):
+    return write_checkpoint(tmp_path_factory.mktemp("small"), num_hidden_layers=1)
+
+
+def assert_tuned(llm, *more):
+    assert llm._engine.backend.kernels == {"attention", "norm", "rope", "activation", "sampling", *more}
+
+
+@pytest.mark.parametrize(
+    ("family", "settings", "dtype", "tolerance"),
+    [
+        ("llama", {}, "float32", 1e-4),
+        ("llama", {}, "bfloat16", 0.4),
+        ("gpt2", {}, "float16", 0.05),
+        ("qwen2", {"use_sliding_window": True, "sliding_window": 9, "max_window_layers": 1}, "float16", 0.05),
+        ("qwen3_moe", {"num_experts": 5, "num_experts_per_tok": 2, "moe_intermediate_size": 40}, "float32", 1e-4),
+    ],
+)
+def test_logprobs_match_transformers(tmp_path, card, family, settings, dtype, tolerance):
+    if (card, dtype) == ("cpu", "bfloat16"):
+        pytest.skip("Triton's interpreter is wrong in bfloat16")
+    folder, ids = write_checkpoint(tmp_path, family, **settings), random_ids(23)
+    with on_card(folder, card, dtype=dtype, enforce_eager=True, max_num_batched_tokens=11) as llm:
+        assert_tuned(llm, *["experts", "routing"] * (family == "qwen3_moe"))
+        assert np.abs(own_logprobs(llm, ids) - oracle_logprobs(folder, ids)[:-1, :TOKENS]).max() < tolerance
+
+
+@pytest.mark.parametrize(
+    ("case", "dtype"), [("awq", "float16"), ("gptq-desc-act", "float32"), ("ct-fp8-block", "float16")]
+)
+def test_quantized_checkpoints_match_the_dequantized_model(card, case, dtype):
+    options = {"skip_tokenizer_init": True, "enforce_eager": True, "max_num_batched_tokens": 17, "dtype": dtype}
+    with on_card(FIXTURES / case, card, **options) as llm:
+        assert_tuned(llm, fusion.QUANTIZED_MATMUL)
+        logprobs = own_logprobs(llm, [(7 * index + 3) % 64 for index in range(24)])
+    assert np.abs(logprobs - np.load(FIXTURES / case / "expected.npy")[:-1]).max() < (
+        1e-4 if dtype == "float32" else 0.05
+    )
+
+
+class Crossings(TorchDispatchMode):
+    """Notes what would move data between the host and a card, or wait for one. The interpreter's own copies aside."""
+
+    def __init__(self):
+        super().__init__()
+        self.seen = []
+
+    def __torch_dispatch__(self, function, types, arguments=(), options=None):
+        if function.__name__.partition(".")[0] in ("lift_fresh", "_local_scalar_dense", "item", "nonzero"):
+            self.seen.append(function.__name__)
+        return function(*arguments, **options or {})
+
+
+def test_padded_buckets_follow_transformers_with_one_transfer_each_way(small, card, monkeypatch):
+    with on_card(small, card) as llm:
+        backend, replay, buckets, out = llm._engine.backend, Graphs.replay, [], []
+
+        def watched(graphs, bucket):
+            with Crossings() as crossings:
+                replay(graphs, bucket)
+            assert crossings.seen == []
+            buckets.append(bucket)
+
+        sent, send, run = [], backend._feed.send, backend.run
+        monkeypatch.setattr(Graphs, "replay", watched)
+        monkeypatch.setattr(backend._feed, "send", lambda *given: (sent.append(1), send(*given))[1])
+        monkeypatch.setattr(backend, "run", lambda step: (out.append(len(step.picks) > 0), run(step))[1])
+        copies, to_host = [], torch.Tensor.cpu
+
+        def counted(tensor):
+            copies.append(tensor.data_ptr() == backend._results.words.data_ptr())
+            return to_host(tensor)
+
+        monkeypatch.setattr(torch.Tensor, "cpu", counted)
+        results = llm.generate(PROMPTS, PARAMS)
+        monkeypatch.undo()
+        assert set(buckets) == {4, 2, 1} and len(sent) == len(out) and copies == [True] * sum(out)
+        assert_idle(llm)
+    for prompt, result in zip(PROMPTS, results, strict=True):
+        ids, logprobs = result.outputs[0].token_ids, result.outputs[0].logprobs
+        rows = oracle_logprobs(small, prompt + ids)[len(prompt) - 1 : -1]
+        for row, entry in zip(rows, logprobs, strict=True):
+            assert max(abs(row[token] - each.logprob) for token, each in entry.items()) < 1e-4
+
+
+def test_the_same_bits_in_any_batch_with_graphs_or_without_and_on_two_ranks(small, card):
+    options = {"deterministic": True, "dtype": "float16" if card == "cpu" else "bfloat16"}
+    with on_card(small, card, **options) as llm:
+        assert_tuned(llm, fusion.MATMUL)
+        together = list(map(bits, llm.generate(PROMPTS, PARAMS)))
+    with on_card(small, card, enforce_eager=True, max_num_batched_tokens=7, **options) as llm:
+        assert [bits(llm.generate([one], its)[0]) for one, its in zip(PROMPTS, PARAMS, strict=True)] == together
+    if card == "cpu" or torch.cuda.device_count() > 1:
+        with on_card(small, card, tensor_parallel_size=2, **options) as llm:
+            assert "2 ranks" in llm._engine.backend.summary and "deterministic Triton" in llm._engine.backend.summary
+            assert list(map(bits, llm.generate(PROMPTS, PARAMS))) == together
