@@ -7,20 +7,28 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from abreast.core.beam_params import BeamSearchOutput, BeamSearchParams, BeamSearchSequence
     from abreast.core.errors import AbreastError
     from abreast.core.outputs import CompletionOutput, Logprob, RequestOutput
     from abreast.core.prompts import TextPrompt, TokensPrompt
     from abreast.core.sampling_params import SamplingParams
+    from abreast.core.structured import StructuredOutputsParams
+    from abreast.engine.async_llm import AsyncLLM
     from abreast.engine.llm import LLM
 
 __version__ = "0.1.0"
 __all__ = [
     "LLM",
     "AbreastError",
+    "AsyncLLM",
+    "BeamSearchOutput",
+    "BeamSearchParams",
+    "BeamSearchSequence",
     "CompletionOutput",
     "Logprob",
     "RequestOutput",
     "SamplingParams",
+    "StructuredOutputsParams",
     "TextPrompt",
     "TokensPrompt",
 ]
@@ -28,6 +36,11 @@ __all__ = [
 _HOMES = {
     "LLM": "engine.llm",
     "AbreastError": "core.errors",
+    "AsyncLLM": "engine.async_llm",
+    "BeamSearchOutput": "core.beam_params",
+    "BeamSearchParams": "core.beam_params",
+    "BeamSearchSequence": "core.beam_params",
+    "StructuredOutputsParams": "core.structured",
     "CompletionOutput": "core.outputs",
     "Logprob": "core.outputs",
     "RequestOutput": "core.outputs",

@@ -91,7 +91,7 @@ def test_an_option_without_effect_gets_one_line(tiny, capsys):
         ("best_of", 3),
         ("use_beam_search", True),
         ("logits_processors", [print]),
-        ("guided_decoding", object()),
+        ("structured_outputs", object()),
     ],
 )
 def test_a_bad_sampling_parameter_is_refused_by_name(name, value):

@@ -19,6 +19,7 @@ from abreast.engine import calls
 
 from support.checkpoints import BOS, TOKENS, oracle_logprobs, random_ids
 from support.engines import assert_idle, bits
+from support.ranks import eventually
 
 GREEDY = SamplingParams(temperature=0, max_tokens=12, ignore_eos=True)
 HELLO = [{"role": "user", "content": "hello"}]
@@ -144,10 +145,12 @@ def test_an_idle_engine_uses_no_cpu_and_a_closed_one_has_no_threads(tiny):
         def spent():
             return sum(t.user_time + t.system_time for t in psutil.Process().threads() if t.id in helpers)
 
-        time.sleep(0.5)
-        settled = spent()
-        time.sleep(0.5)
-        assert len(helpers) == 2 and spent() == settled
+        def rests():
+            settled = spent()
+            time.sleep(1)
+            return spent() == settled
+
+        assert len(helpers) == 2 and eventually(rests)  # its last spins take long on a busy machine
     assert not helpers & {thread.native_id for thread in threading.enumerate()}
     llm.close()
     with pytest.raises(AbreastError, match="closed"):

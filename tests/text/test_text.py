@@ -16,7 +16,7 @@ QUICK = settings(derandomize=True, database=None, max_examples=300, deadline=Non
 
 
 class Listed(list):
-    special = frozenset()
+    silent = frozenset()
 
 
 def decode(pieces, stops=()):

@@ -32,6 +32,11 @@ class Backend(ABC):
     cache_lost = False
     """Set when the cache no longer holds what was written to it. Only ranks that were restarted lose theirs."""
 
+    fault: str | None = None
+    """Why it has given up. Only ranks do."""
+    moved = 0.0
+    """When a step last got a little further, by the monotonic clock. Another thread may read it."""
+
     def __init__(self, program: Program, source: WeightSource, sampleable: int, transport: Transport | None) -> None:
         self.transport = transport
         """To the other ranks, if the program is a shard."""

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from typing import Any, Protocol
 
 from abreast.bench.workloads import Job
+from abreast.core.beam_params import BeamSearchParams
 from abreast.core.config import EngineConfig
 from abreast.core.errors import BackendError, ConfigError, one_line
 from abreast.core.notices import progress
@@ -24,14 +25,14 @@ class Subject(Protocol):
 class OwnEngine:
     """Goes through the same calls as ``LLM.generate``."""
 
-    def __init__(self, config: EngineConfig, choices: int, detokenize: bool) -> None:
-        self._engine = Engine(config)
+    def __init__(self, config: EngineConfig, choices: int, detokenize: bool, beams: bool) -> None:
+        self._engine, self._search = Engine(config), BeamSearchParams(choices, 1) if beams else None
         self._options: dict[str, Any] = {"n": choices, "ignore_eos": True, "detokenize": detokenize}
         self.model, self.context = self._engine.model, self._engine.plan.limits.context
 
     def run(self, jobs: Sequence[Job], show_progress: bool) -> int:
         params = [SamplingParams(max_tokens=job.output_length, **self._options) for job in jobs]
-        requests, compact = calls.prepare(self._engine, [job.prompt for job in jobs], params)
+        requests, compact = calls.prepare(self._engine, [job.prompt for job in jobs], params, search=self._search)
         outputs = calls.run_all(self._engine, requests, compact, show_progress)
         return sum(len(choice.token_ids) for output in outputs for choice in output.outputs)
 

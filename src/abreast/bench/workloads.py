@@ -14,6 +14,14 @@ from abreast.text.tokenizer import Tokenizer
 # vLLM's filter on ShareGPT, so that the figures compare.
 _SHORTEST, _LONGEST_PROMPT, _LONGEST_PAIR = 4, 1024, 2048
 
+WORDS = (  # noqa: SIM905
+    "the of and to in is that for it as with was on be by at this have from or one had not but what all were when we "
+    "there can an your which their said if do will each about how up out them then she many some so these would other "
+    "into has more her two like him see time could no make than first been its who now people my made over did down "
+    "way find use may water long little very after called just where most know get through back much before go good new"
+).split()
+"""For a server's random prompts. Each is one token in the usual vocabularies, so no tokenizer is needed."""
+
 
 class Job(NamedTuple):
     prompt: list[int]

@@ -6,8 +6,9 @@ import random
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from abreast.cli import flags
+from abreast.cli import bench_serve, flags
 from abreast.cli.destination import check_destination
+from abreast.core.beam_params import MAX_BEAMS
 from abreast.core.command import typed
 from abreast.core.errors import ConfigError
 from abreast.core.foreign import BENCH_OPTIONS
@@ -24,7 +25,7 @@ _DATASETS = choice("random", "sharegpt", "prefix_repetition")
 
 
 def register(commands: Any) -> None:
-    summary = "Measure throughput or latency."
+    summary = "Measure throughput or latency, offline or of a server."
     kinds = commands.add_parser("bench", help=summary, description=summary).add_subparsers(
         metavar="KIND", required=True
     )
@@ -46,6 +47,7 @@ def register(commands: Any) -> None:
     for name, default in (("input-len", 32), ("output-len", 128), ("batch-size", 8), ("num-iters", 30)):
         parser.add_argument(f"--{name}", default=default, help=f"default: {default}", **_COUNT)
     parser.add_argument("--num-iters-warmup", default=10, help="default: 10", **_COUNT_OR_NONE)
+    bench_serve.register(kinds)
 
 
 def _command(kinds: Any, name: str, summary: str, measure: Any) -> Any:
@@ -58,6 +60,7 @@ def _command(kinds: Any, name: str, summary: str, measure: Any) -> Any:
         help="abreast (or vllm), one of its backends cpu and torch, or hf for transformers",
     )
     parser.add_argument("--n", type=typed(whole(1, MAX_CHOICES)), default=1, help="replies to each prompt")
+    parser.add_argument("--use-beam-search", action="store_true", help="of width --n")
     parser.add_argument("--hf-max-batch-size", default=16, help="for --backend hf (default: 16)", **_COUNT)
     parser.add_argument("--disable-detokenize", action="store_true", help="make no text")
     parser.add_argument("--output-json", type=Path, metavar="FILE", help="write the figures here too")
@@ -78,6 +81,8 @@ def _run(args: argparse.Namespace) -> int:
 
 
 def _subject(args: argparse.Namespace, **defaults: Any) -> "Subject":
+    if args.use_beam_search and (args.backend == "hf" or args.n > MAX_BEAMS):
+        raise ConfigError(f"--use-beam-search takes an --n of at most {MAX_BEAMS}, and not --backend hf. Leave it out.")
     config = flags.engine_config(
         args, seed=0, backend=args.backend if args.backend in ("cpu", "torch") else "auto", **defaults
     )
@@ -85,7 +90,7 @@ def _subject(args: argparse.Namespace, **defaults: Any) -> "Subject":
 
     if args.backend == "hf":
         return subjects.Transformers(config, args.n, args.hf_max_batch_size)
-    return subjects.OwnEngine(config, args.n, not args.disable_detokenize)
+    return subjects.OwnEngine(config, args.n, not args.disable_detokenize, args.use_beam_search)
 
 
 def _throughput(args: argparse.Namespace, rng: random.Random) -> dict[str, Any]:

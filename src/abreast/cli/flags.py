@@ -18,14 +18,14 @@ REPLY_FLAGS = (
     *("temperature", "top_p", "top_k", "min_p", "presence_penalty", "frequency_penalty", "repetition_penalty"),
     *("max_tokens", "min_tokens", "stop", "stop_token_ids", "ignore_eos", "logit_bias"),
 )
-_REPEATED = ("stop", "stop_token_ids")
+_REPEATED = ("stop", "stop_token_ids", "api_key", "middleware")
 
 
 def flag_of(name: str) -> str:
     return "--" + name.replace("_", "-")
 
 
-def _add_options(group: Any, owner: type, names: Collection[str], prefix: str) -> None:
+def add_options(group: Any, owner: type, names: Collection[str], prefix: str) -> None:
     """A flag that is not given leaves no trace, so the option's own default applies."""
     for field in dataclasses.fields(owner):
         if field.name not in names:
@@ -37,6 +37,7 @@ def _add_options(group: Any, owner: type, names: Collection[str], prefix: str) -
             parse = _none_or_text if field.name == "quantization" else typed(kind, checked=False)
             how = {"type": parse, "metavar": metavar}
             how |= {"action": "append"} if field.name in _REPEATED else {}
+            how |= {"nargs": "+"} if field.name == "served_model_name" else {}
         spellings = flag_of(field.name), *field.metadata["flags"]
         group.add_argument(
             *spellings, dest=prefix + field.name, default=argparse.SUPPRESS, help=field.metadata["doc"], **how
@@ -69,13 +70,13 @@ def add_engine_flags(
     models = f"a Hub id, a folder, or one of {', '.join(SHORT_NAMES)} (default: {default})"
     parser.add_argument("model", nargs="?", metavar="MODEL", help=models)
     names = [field.name for field in dataclasses.fields(EngineConfig) if field.name not in without]
-    _add_options(parser.add_argument_group("engine options"), EngineConfig, names, "engine.")
-    add_foreign_flags(parser, ENGINE_OPTIONS, "engine.")
+    add_options(parser.add_argument_group("engine options"), EngineConfig, names, "engine.")
+    add_foreign_flags(parser, {name: it for name, it in ENGINE_OPTIONS.items() if name not in without}, "engine.")
 
 
-def add_sampling_flags(parser: argparse.ArgumentParser, names: Collection[str]) -> None:
-    defaults = "They default to the model's generation config, and to the context that is left."
-    _add_options(parser.add_argument_group("sampling", defaults), SamplingParams, names, "sampling.")
+def add_sampling_flags(parser: argparse.ArgumentParser, names: Collection[str], defaults: str = "") -> None:
+    defaults = defaults or "They default to the model's generation config, and to the context that is left."
+    add_options(parser.add_argument_group("sampling", defaults), SamplingParams, names, "sampling.")
 
 
 def given(args: argparse.Namespace, prefix: str) -> dict[str, Any]:

@@ -3,9 +3,12 @@
 import dataclasses
 from collections.abc import Mapping
 
+from abreast.core.beam_params import BeamSearchParams
 from abreast.core.config import EngineConfig
-from abreast.core.foreign import BENCH_OPTIONS, ENGINE_OPTIONS, SAMPLING_OPTIONS, Foreign
+from abreast.core.foreign import BENCH_OPTIONS, ENGINE_OPTIONS, SAMPLING_OPTIONS, SERVE_BENCH_OPTIONS, Foreign
 from abreast.core.sampling_params import SamplingParams
+from abreast.core.structured import StructuredOutputsParams
+from abreast.server.settings import MOST_LOGPROBS, SERVER_OPTIONS, ServerConfig
 
 _PAGE = """\
 # Options
@@ -26,6 +29,24 @@ Keywords of `SamplingParams(...)`, and fields of a line for `abreast generate`.
 
 {sampling}
 
+## Structured output
+
+Keywords of `StructuredOutputsParams(...)`. Give exactly one of the first five.
+
+{structured}
+
+## Beam search
+
+Arguments of `BeamSearchParams(...)`.
+
+{beams}
+
+## Server
+
+Flags of `abreast serve`, besides the engine's. There, `max_logprobs` is {most_logprobs} by default.
+
+{server}
+
 ## Options of other tools
 
 One that cannot change the result is accepted with a notice. One that would is refused, unless its value is neutral.
@@ -38,6 +59,10 @@ One that cannot change the result is accepted with a notice. One that would is r
 
 {foreign_sampling}
 
+### Server
+
+{foreign_server}
+
 ### Benchmarks
 
 {foreign_bench}
@@ -47,7 +72,7 @@ One that cannot change the result is accepted with a notice. One that would is r
 def _own(owner: type) -> str:
     rows = ["| option | default | meaning |", "|---|---|---|"]
     for field in dataclasses.fields(owner):
-        default = "" if field.default in (None, dataclasses.MISSING) else f"`{field.default}`"
+        default = "" if field.default in (None, "", dataclasses.MISSING) else f"`{field.default}`"
         choices = ", ".join(f"`{name}`" for name in field.metadata["kind"].choices)
         rows.append(f"| `{field.name}` | {default} | {field.metadata['doc']}{f' One of {choices}.' * bool(choices)} |")
     return "\n".join(rows)
@@ -70,7 +95,12 @@ def page() -> str:
         sampling=_own(SamplingParams),
         foreign_engine=_foreign(ENGINE_OPTIONS),
         foreign_sampling=_foreign(SAMPLING_OPTIONS),
-        foreign_bench=_foreign(BENCH_OPTIONS),
+        foreign_bench=_foreign(BENCH_OPTIONS | SERVE_BENCH_OPTIONS),
+        structured=_own(StructuredOutputsParams),
+        beams=_own(BeamSearchParams),
+        server=_own(ServerConfig),
+        most_logprobs=MOST_LOGPROBS,
+        foreign_server=_foreign(SERVER_OPTIONS),
     )
 
 

@@ -75,10 +75,10 @@ ENGINE_OPTIONS: dict[str, Foreign] = {
     "worker_use_ray": Foreign("it becomes distributed_executor_backend='ray'", switch=True),
     **dict.fromkeys(("master_addr", "master_port"), Foreign("the two become dist_init_addr")),
     **_inert("prompts are text only", "mm_processor_kwargs limit_mm_per_prompt allowed_local_media_path"),
-    **_inert("no request is constrained by a grammar", "structured_outputs_config guided_decoding_backend"),
+    **_inert("grammars are enforced by llguidance", "structured_outputs_config guided_decoding_backend"),
     **_inert("no adapter is loaded", "max_loras max_lora_rank max_cpu_loras"),
     **_inert(
-        "neither requests nor statistics are logged",
+        "only `abreast serve` names models, and logs requests and statistics",
         "served_model_name",
         "disable_log_stats disable_log_requests use_tqdm_on_load",
     ),
@@ -102,8 +102,7 @@ ENGINE_OPTIONS: dict[str, Foreign] = {
     "disable_sliding_window": _refused("change the window through hf_overrides", switch=True),
 }
 
-_NO_BEAMS = "there is no beam search; sample with n and rank the choices by cumulative_logprob"
-_NO_GRAMMAR = _refused("output cannot be held to a grammar; allowed_token_ids and logit_bias can narrow it")
+_NO_BEAMS = "call beam_search with BeamSearchParams"
 
 SAMPLING_OPTIONS: dict[str, Foreign] = {
     "best_of": _refused("ask for n choices with logprobs=0, and rank them by cumulative_logprob"),
@@ -111,18 +110,24 @@ SAMPLING_OPTIONS: dict[str, Foreign] = {
     "length_penalty": _refused(_NO_BEAMS, 1),
     "early_stopping": _refused(_NO_BEAMS, switch=True),
     "logits_processors": ENGINE_OPTIONS["logits_processors"],
-    "structured_outputs": _NO_GRAMMAR,
-    "guided_decoding": _NO_GRAMMAR,
     "extra_args": _refused("no plug-in would read it, so leave it out", {}),
-    "output_kind": Foreign("generate returns whole outputs, and stream yields new text", (0,)),
 }
 
 BENCH_OPTIONS: dict[str, Foreign] = {
     **_inert("there is one engine loop", switches="async_engine disable_frontend_multiprocessing"),
     **_inert("no profiler is built in; run the command under py-spy", "profile_result_dir", "profile"),
-    "use_beam_search": SAMPLING_OPTIONS["use_beam_search"],
     "lora_path": replace(LORA, switch=False),
     **dict.fromkeys(("hf_subset", "hf_split"), _refused("use random prompts or a ShareGPT file")),
+}
+
+SERVE_BENCH_OPTIONS: dict[str, Foreign] = {
+    **{name: BENCH_OPTIONS[name] for name in ("profile", "hf_subset", "hf_split")},
+    **{name: ENGINE_OPTIONS[name] for name in ("trust_remote_code", "tokenizer_mode")},
+    **_inert("the server names its requests", "request_id_prefix"),
+    **dict.fromkeys(
+        ("ramp_up_strategy", "ramp_up_start_rps", "ramp_up_end_rps"), _refused("run it once for each --request-rate")
+    ),
+    "lora_modules": _refused("name the adapter with --model"),
 }
 
 

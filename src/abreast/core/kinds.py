@@ -25,6 +25,8 @@ class Kind:
     def check(self, name: str, value: Any, error: type[AbreastError]) -> Any:
         try:
             return self.convert(value)
+        except AbreastError:
+            raise
         except (ValueError, TypeError, OverflowError):
             hint = did_you_mean(value, self.choices) if isinstance(value, str) else ""
             raise error(f"{name} must be {self.expects}, not {brief(value)}.{hint}") from None

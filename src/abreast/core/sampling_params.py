@@ -8,7 +8,8 @@ from typing import Any
 
 from abreast.core.errors import RequestError, UnknownOptionError
 from abreast.core.foreign import SAMPLING_OPTIONS
-from abreast.core.kinds import INTEGER, MAPPING, SWITCH, TEXT, Kind, check_options, list_of, option, real, whole
+from abreast.core.kinds import INTEGER, MAPPING, SWITCH, TEXT, Kind, check_options, choice, list_of, option, real, whole
+from abreast.core.structured import STRUCTURED, StructuredOutputsParams
 
 MAX_CHOICES = 4096
 _GREEDY_BELOW = 1e-5
@@ -27,6 +28,10 @@ def _biases(value: Any) -> dict[int, float]:
 _STRINGS = list_of(TEXT, "a string or a list of strings, none of them empty")
 _IDS = list_of(INTEGER, "a list of token ids")
 _BIASES = Kind("a dict from token id to a finite number (or -inf, to ban it)", _biases, json.loads)
+_KINDS = choice("cumulative", "delta", "final_only")
+_KIND = dataclasses.replace(
+    _KINDS, convert=lambda value: _KINDS.convert(getattr(value, "name", value))
+)  # or vLLM's enum
 
 
 @dataclass(init=False)
@@ -51,6 +56,11 @@ class SamplingParams:
     logit_bias: dict[int, float] | None = option(None, _BIASES, "Added to the logits of these tokens.")
     allowed_token_ids: list[int] | None = option(None, _IDS, "Sample from these tokens only.")
     bad_words: list[str] | None = option(None, _STRINGS, "Words that the reply may not complete.")
+    structured_outputs: StructuredOutputsParams | None = option(
+        None,
+        STRUCTURED,
+        "Hold the reply to a JSON schema, a regex, a choice or a grammar. Also spelled guided_decoding.",
+    )
     logprobs: int | None = option(None, whole(-1), "Report each token's logprob, and this many top ones. -1 is all.")
     prompt_logprobs: int | None = option(None, whole(-1), "The same for the tokens of the prompt.")
     truncate_prompt_tokens: int | None = option(
@@ -59,6 +69,7 @@ class SamplingParams:
     detokenize: bool = option(True, SWITCH, "Turn the reply into text.")
     skip_special_tokens: bool = option(True, SWITCH, "Leave special tokens out of the text.")
     spaces_between_special_tokens: bool = option(True, SWITCH, "Accepted for vLLM's sake. No space is ever added.")
+    output_kind: str = option("cumulative", _KIND, "What AsyncLLM yields: all so far, what is new, or only the whole.")
 
     def __init__(self, n: int = 1, **options: Any) -> None:
         defaults = {field.name: field.default for field in dataclasses.fields(self)}
@@ -66,6 +77,8 @@ class SamplingParams:
         for name, value in options.items():
             if name in defaults:
                 setattr(self, name, value)
+            elif name == "guided_decoding":
+                self.structured_outputs = options.get("structured_outputs") or value
             elif name not in SAMPLING_OPTIONS:
                 raise UnknownOptionError.among(name, defaults, "a sampling parameter")
             elif (name, value) != ("best_of", n):
@@ -96,6 +109,8 @@ class SamplingParams:
             )
         if self.stop and not self.detokenize:
             raise RequestError("stop strings need detokenize=True. Turn it on, or use stop_token_ids.")
+        if self.structured_outputs and self.min_tokens:
+            raise RequestError("min_tokens cannot be kept with structured_outputs. Put the length into the grammar.")
         if self.allowed_token_ids == []:
             raise RequestError("allowed_token_ids is empty, so nothing could be sampled. Use None to allow all.")
         if self.truncate_prompt_tokens == 0:

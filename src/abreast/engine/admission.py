@@ -8,13 +8,16 @@ from typing import Any
 
 import numpy as np
 
+from abreast.core.beam_params import BeamSearchParams
 from abreast.core.config import EngineConfig
 from abreast.core.errors import RequestError, brief
 from abreast.core.sampling_params import SamplingParams
+from abreast.engine.beams import BeamRequest
 from abreast.engine.request import Choice, Request
 from abreast.runner.model import Model
 from abreast.scheduler.draws import Draws
 from abreast.scheduler.sequence import Sequence
+from abreast.text.grammar import Grammars, Guide, Thinking
 from abreast.text.reply import ReplyText
 from abreast.text.tokenizer import Tokenizer
 
@@ -30,6 +33,7 @@ class Admission:
         self._eos, self._sampleable, self._vocabulary = model.eos, model.sampleable, model.program.vocabulary
         self._seeds = random.Random(config.seed)
         self._ids = itertools.count()
+        self._grammars = None if model.tokenizer is None else Grammars(model.tokenizer, model.sampleable, model.eos)
         self._spelled: tuple[list[str], list[array[int]]] = [], []
 
     @property
@@ -52,8 +56,12 @@ class Admission:
                 if 0 <= self._max_logprobs < top:
                     raise RequestError(f"{name} asks for {top}, above max_logprobs={self._max_logprobs}. Raise that.")
                 setattr(params, name, top)
-        if self._model.tokenizer is None and (params.stop or params.bad_words):
-            raise RequestError("stop and bad_words need a tokenizer. Leave out skip_tokenizer_init, or use token ids.")
+        if self._grammars is None and (params.stop or params.bad_words or params.structured_outputs):
+            raise RequestError(
+                "stop, bad_words and structured_outputs need a tokenizer. Leave out skip_tokenizer_init."
+            )
+        if self._grammars and params.structured_outputs:
+            self._grammars.compile(params.structured_outputs)
         return params
 
     def encode(self, text: str, params: SamplingParams, add_special_tokens: bool = True) -> list[int]:
@@ -84,7 +92,9 @@ class Admission:
         _check_ids("prompt_token_ids" if text is None else "The prompt", ids, self._vocabulary)
         return text, array("i", ids)
 
-    def request(self, text: str | None, ids: "array[int]", params: SamplingParams) -> Request:
+    def request(
+        self, text: str | None, ids: "array[int]", params: SamplingParams, thinking: Thinking | None = None
+    ) -> Request:
         """Takes what ``prompt_ids`` and ``check_params`` returned."""
         room = self._context - len(ids)
         tokenizer = self._model.tokenizer
@@ -95,13 +105,27 @@ class Admission:
         seed = self._seeds.getrandbits(64) if params.seed is None else params.seed
         most = room if params.max_tokens is None else min(room, params.max_tokens)
         bad_words = self._spellings(params.bad_words or [])
+        guides: list[Guide | None] = [None] * params.n
+        if self._grammars and params.structured_outputs:
+            guides, eos = [*self._grammars.guides(params.structured_outputs, params.n, thinking)], self._eos
         choices = []
-        for index in range(params.n):
-            draws = Draws(params, seed, index, endings, bad_words, self._sampleable) if most else None
+        for index, guide in enumerate(guides):
+            draws = Draws(params, seed, index, endings, bad_words, self._sampleable, guide) if most else None
             sequence = Sequence(ids, draws, None if index else params.prompt_logprobs)
             text_options = params.stop or (), params.include_stop_str_in_output, params.skip_special_tokens
-            choices.append(Choice(sequence, ReplyText(pieces, *text_options) if pieces else None))
+            choices.append(Choice(sequence, ReplyText(pieces, *text_options) if pieces else None, guide))
         return Request(str(next(self._ids)), text, params, most, eos, pieces, choices)
+
+    def beam_request(
+        self, text: str | None, ids: "array[int]", params: SamplingParams, search: BeamSearchParams
+    ) -> Request:
+        """Of ``params``, only n, the length, the endings and what shapes the output count."""
+        plain = self.request(text, ids, params)
+        endings = len({*plain.eos, *(params.stop_token_ids or ())}) + bool(params.stop)
+        # For each beam, so many that enough go on, whichever of them end.
+        top = min(self._sampleable, max(params.logprobs or 0, (1 + endings) * search.beam_width))
+        draws = Draws(SamplingParams(temperature=0, logprobs=top), 0, 0, (), (), self._sampleable, chooses=True)
+        return BeamRequest(**vars(plain), search=search, root=Sequence(ids, draws, params.prompt_logprobs))
 
     def _read(self, prompt: Any) -> tuple[str | None, Any]:
         if isinstance(prompt, str):
@@ -119,11 +143,12 @@ class Admission:
 
     def _spellings(self, words: list[str]) -> list["array[int]"]:
         """Each word as it is tokenized at the start of a text, and after a space."""
-        if words != self._spelled[0]:  # the requests of a call usually share their words
+        spelled = self._spelled  # the requests of a call usually share their words
+        if words != spelled[0]:
             texts = [lead + (word.lstrip(" ") or word) for word in words for lead in ("", " ")]
             found = {tuple(self.tokenizer.encode(text, False)) for text in texts}
-            self._spelled = words, [array("i", ids) for ids in sorted(found) if ids]
-        return self._spelled[1]
+            spelled = self._spelled = words, [array("i", ids) for ids in sorted(found) if ids]
+        return spelled[1]
 
     def _too_long(self, size: str) -> RequestError:
         grow = self._context < self._model.program.context

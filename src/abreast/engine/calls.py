@@ -1,9 +1,11 @@
 """Blocking calls on an engine: a batch of prompts, or one stream. Leaving either early aborts what is still open."""
 
+import dataclasses
 from collections.abc import Callable, Generator, Sequence
 from typing import Any
 
-from abreast.core.errors import GenerationError, RequestError
+from abreast.core.beam_params import BeamSearchOutput, BeamSearchParams, BeamSearchSequence
+from abreast.core.errors import GenerationError, RequestError, brief
 from abreast.core.notices import progress
 from abreast.core.outputs import RequestOutput
 from abreast.core.sampling_params import SamplingParams
@@ -13,7 +15,11 @@ from abreast.engine.results import Footprint, must_be_compact
 
 
 def prepare(
-    engine: Engine, prompts: Sequence[Any], params: Any, to_prompt: Callable[[Any, SamplingParams], Any] | None = None
+    engine: Engine,
+    prompts: Sequence[Any],
+    params: Any,
+    to_prompt: Callable[[Any, SamplingParams], Any] | None = None,
+    search: BeamSearchParams | None = None,
 ) -> tuple[list[Request], bool]:
     """Checks every prompt before any runs. Also says whether their logprobs must stay compact."""
     engine.check_open()
@@ -35,7 +41,33 @@ def prepare(
             raise (RequestError(f"Prompt {index}: {error}") if len(prompts) > 1 else error) from None
     footprints = (Footprint.of(len(ids), own, engine.plan.limits.context) for _, ids, own in ready)
     compact = must_be_compact(footprints, engine.plan.results, strict=engine.config.max_memory is not None)
-    return [admission.request(*one) for one in ready], compact
+    return [admission.beam_request(*one, search) if search else admission.request(*one) for one in ready], compact
+
+
+def prepare_beams(engine: Engine, prompts: Sequence[Any], search: Any) -> list[Request]:
+    if not isinstance(search, BeamSearchParams):
+        raise RequestError(f"params must be a BeamSearchParams, not {brief(search)}.")
+    search = dataclasses.replace(search)  # checked anew, and no longer the caller's
+    shared = {name: getattr(search, name) for name in ("max_tokens", "ignore_eos", "include_stop_str_in_output")}
+    return prepare(engine, prompts, SamplingParams(n=search.beam_width, logprobs=0, **shared), search=search)[0]
+
+
+def beam_output(engine: Engine, output: RequestOutput) -> BeamSearchOutput:
+    tokenizer, ids = engine.model.tokenizer, output.prompt_token_ids
+    lead = None if tokenizer is None else output.prompt or tokenizer.decode(ids, skip_special_tokens=True)
+    return BeamSearchOutput(
+        [
+            BeamSearchSequence(
+                ids + each.token_ids,
+                each.logprobs or [],
+                each.cumulative_logprob or 0.0,
+                None if lead is None else lead + each.text,
+                each.finish_reason,
+                each.stop_reason,
+            )
+            for each in output.outputs
+        ]
+    )
 
 
 def from_messages(engine: Engine, **options: Any) -> Callable[[Any, SamplingParams], Any]:

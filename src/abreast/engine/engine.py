@@ -1,19 +1,20 @@
 """The loop: plan a step, run it, commit its tokens. It has no thread of its own; whoever waits drives it."""
 
+import contextlib
 import threading
 from collections import deque
 from collections.abc import Callable
 
+from abreast.backends.worst_step import worst_step
 from abreast.core.config import EngineConfig
 from abreast.core.errors import BackendError
 from abreast.core.interrupts import interrupts_deferred
-from abreast.core.step import NOT_FINITE
+from abreast.core.step import NOT_FINITE, NOTHING_ALLOWED
 from abreast.engine.admission import Admission
-from abreast.engine.request import Choice, Request
+from abreast.engine.request import Request
 from abreast.runner.ranks.group import GaveUp, StepLost
 from abreast.runner.start import start
 from abreast.scheduler.scheduler import Progress, Scheduler
-from abreast.scheduler.sequence import Sequence
 
 
 class Engine:
@@ -23,7 +24,10 @@ class Engine:
         self.config = config
         self.model, self.backend, self.plan = start(config, for_chat)
         self._inbox: deque[Callable[[], None]] = deque()
-        self._open: dict[Sequence, tuple[Request, Choice]] = {}
+        self._open: dict[Request, None] = {}
+        self._changed: dict[Request, None] = {}
+        self.stepped = 0
+        """The tokens of the last step."""
         self._turn = threading.Condition()
         self._driver: object = None
         self._driving_thread = 0
@@ -34,8 +38,8 @@ class Engine:
 
     def step(self) -> None:
         with interrupts_deferred():
-            while self._inbox:
-                self._inbox.popleft()()
+            self._changed, self.stepped = {}, 0
+            self._read_inbox()
             if self.backend.cache_lost:
                 self.scheduler.restart()
                 self.backend.cache_lost = False
@@ -48,13 +52,33 @@ class Engine:
             return
         except GaveUp as error:
             with interrupts_deferred():
-                for request in dict.fromkeys(request for request, _ in self._open.values()):
-                    request.error = str(error)
-                    self._end(request, "error")
+                self.fail_all(str(error))
             return
         with interrupts_deferred():
+            self.stepped = len(step.tokens)
             for progress in self.scheduler.commit(picked):
                 self._advance(progress)
+
+    def prove(self) -> None:
+        """Runs the worst step that a request could cause. It leaves the cache as it was."""
+        with contextlib.suppress(StepLost):
+            self.backend.run(worst_step(self.plan.limits, self.model.sampleable, all_drawn=True))
+
+    @property
+    def busy(self) -> bool:
+        return bool(self._open or self._inbox)
+
+    def take_changed(self) -> list[Request]:
+        """Those that the last step advanced or ended."""
+        changed, self._changed = self._changed, {}
+        return list(changed)
+
+    def fail_all(self, reason: str, only_running: bool = False) -> None:
+        """Between steps."""
+        self._read_inbox()
+        running = {sequence.owner for sequence in self.scheduler.running}
+        for request in [request for request in self._open if request in running or not only_running]:
+            self._end(request, "error", reason)
 
     def submit(self, request: Request) -> None:
         self._inbox.append(lambda: self._queue(request))
@@ -103,42 +127,44 @@ class Engine:
             self._inbox.clear()
             self._open.clear()
 
+    def _read_inbox(self) -> None:
+        while self._inbox:
+            self._inbox.popleft()()
+
     def _queue(self, request: Request) -> None:
-        first, *others = request.choices
-        self._open |= {choice.sequence: (request, choice) for choice in request.choices}
-        self.scheduler.add(first.sequence)
-        for choice in others:
-            self.scheduler.fork(first.sequence, choice.sequence, request.prompt_length)
+        self._open[request] = None
+        request.start(self.scheduler)
 
     def _advance(self, progress: Progress) -> None:
-        sequence, token, record = progress
-        if sequence not in self._open:  # another choice of its request has just failed
+        request: Request | None = progress.sequence.owner
+        if request is None:  # another choice of its request has just failed
             return
-        request, choice = self._open[sequence]
-        if token is None:
-            choice.finish("length")
-        elif token >= 0:
-            request.advance(choice, token, record)
+        if progress.token == NOT_FINITE:
+            reason = f"The model's numbers overflowed to NaN or infinity. {self.backend.overflow_advice}"
+            self._end(request, "error", reason)
+        elif progress.token == NOTHING_ALLOWED:
+            request.own_fault = True
+            self._end(request, "error", _why_nothing(request))
         else:
-            request.error = self._failure(token)
-            self._end(request, "error")
-            return
-        if choice.finish_reason:
-            self._retire(request, choice)
+            request.take(progress, self.scheduler)
+            self._note(request)
 
-    def _failure(self, code: int) -> str:
-        if code == NOT_FINITE:
-            return f"The model's numbers overflowed to NaN or infinity. {self.backend.overflow_advice}"
-        return "Every token is banned. Loosen allowed_token_ids, logit_bias, bad_words or min_tokens."
+    def _end(self, request: Request, reason: str, error: str | None = None) -> None:
+        if request in self._open:
+            request.error = error
+            request.end(reason, self.scheduler)
+            self._note(request)
 
-    def _end(self, request: Request, reason: str) -> None:
-        for choice in reversed(request.choices):
-            if choice.sequence in self._open:
-                choice.finish(reason)
-                self._retire(request, choice)
+    def _note(self, request: Request) -> None:
+        self._changed[request] = None
+        if request.finished:
+            del self._open[request]
+            if request.on_finish:
+                request.on_finish(request)
 
-    def _retire(self, request: Request, choice: Choice) -> None:
-        self.scheduler.remove(choice.sequence)
-        del self._open[choice.sequence]
-        if request.on_finish and request.finished:
-            request.on_finish(request)
+
+def _why_nothing(request: Request) -> str:
+    for choice in request.choices:
+        if choice.guide and (error := choice.guide.error):
+            return f"The grammar of structured_outputs cannot go on: {error}. Simplify it."
+    return "Every token is banned. Loosen allowed_token_ids, logit_bias, bad_words or min_tokens."

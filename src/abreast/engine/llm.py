@@ -4,6 +4,7 @@ import os
 from collections.abc import Generator, Iterable, Mapping, Sequence
 from typing import Any
 
+from abreast.core.beam_params import BeamSearchOutput, BeamSearchParams
 from abreast.core.config import EngineConfig
 from abreast.core.errors import RequestError, brief
 from abreast.core.foreign import ENGINE_OPTIONS, LORA
@@ -82,6 +83,18 @@ class LLM:
         to_prompt = calls.from_messages(self._engine, **options)
         requests, compact = calls.prepare(self._engine, messages if several else [messages], sampling_params, to_prompt)
         return calls.run_all(self._engine, requests, compact, bool(use_tqdm))
+
+    def beam_search(
+        self,
+        prompts: Prompt | Sequence[Prompt],
+        params: BeamSearchParams,
+        lora_request: None = None,
+        use_tqdm: bool = False,
+    ) -> list[BeamSearchOutput]:
+        """The best continuations of each prompt, ranked as transformers ranks them."""
+        LORA.judge("lora_request", lora_request, RequestError)
+        requests = calls.prepare_beams(self._engine, _as_list(prompts), params)
+        return [calls.beam_output(self._engine, it) for it in calls.run_all(self._engine, requests, False, use_tqdm)]
 
     def stream(
         self, prompt: Prompt | Sequence[Message], params: SamplingParams | None = None

@@ -1,6 +1,7 @@
 """A request's life: its choices take tokens until each finds its reason to stop."""
 
 import math
+import time
 from collections.abc import Callable, Collection
 from dataclasses import dataclass, field
 from typing import Any
@@ -11,7 +12,9 @@ from abreast.core.outputs import CompletionOutput, RequestOutput
 from abreast.core.sampling_params import SamplingParams
 from abreast.core.step import Array, record_type
 from abreast.engine.logprobs import LogprobTable
+from abreast.scheduler.scheduler import Progress, Scheduler
 from abreast.scheduler.sequence import Sequence
+from abreast.text.grammar import Guide
 from abreast.text.pieces import Pieces
 from abreast.text.reply import ReplyText
 
@@ -20,6 +23,9 @@ from abreast.text.reply import ReplyText
 class Choice:
     sequence: Sequence
     text: ReplyText | None
+    guide: Guide | None = None
+    count: int = 0
+    """The tokens whose text and records are in place."""
     records: bytearray = field(default_factory=bytearray)
     finish_reason: str | None = None
     stop_reason: int | str | None = None
@@ -42,7 +48,48 @@ class Request:
     pieces: Pieces | None
     choices: list[Choice]
     error: str | None = None
+    own_fault: bool = False
+    """The error comes from what was asked, and not from the engine."""
     on_finish: Callable[["Request"], None] | None = None
+    arrived: float = field(default_factory=time.monotonic)
+
+    def start(self, scheduler: Scheduler) -> None:
+        self._choice_of = {choice.sequence: choice for choice in self.choices}
+        for sequence in self._choice_of:
+            sequence.owner = self
+        scheduler.add(self.first)
+        for choice in self.choices[1:]:
+            scheduler.fork(self.first, choice.sequence, self.prompt_length)
+
+    def take(self, progress: Progress, scheduler: Scheduler) -> None:
+        choice = self._choice_of[progress.sequence]
+        if progress.token is None:
+            choice.finish("length")
+        else:
+            self.advance(choice, progress.token, progress.record)
+        if choice.finish_reason:
+            self._retire(choice.sequence, scheduler)
+
+    def end(self, reason: str, scheduler: Scheduler) -> None:
+        for choice in reversed(self.choices):
+            if not choice.finish_reason:
+                self._retire(choice.sequence, scheduler)
+                choice.finish(reason)
+
+    @staticmethod
+    def _retire(sequence: Sequence, scheduler: Scheduler) -> None:
+        scheduler.remove(sequence)
+        sequence.owner = None
+
+    @property
+    def first(self) -> Sequence:
+        """The one that computes the prompt."""
+        return self.choices[0].sequence
+
+    @property
+    def width(self) -> int:
+        """The most sequences that it has at once."""
+        return len(self.choices)
 
     @property
     def finished(self) -> bool:
@@ -54,7 +101,7 @@ class Request:
 
     @property
     def generated(self) -> int:
-        return sum(len(choice.sequence.tokens) for choice in self.choices) - len(self.choices) * self.prompt_length
+        return sum(choice.count for choice in self.choices)
 
     def advance(self, choice: Choice, token: int, record: Array | None) -> None:
         """Takes a token that the scheduler has appended."""
@@ -64,32 +111,39 @@ class Request:
         at_end, stop = token in self.eos, None
         if choice.text and (not at_end or params.include_stop_str_in_output):
             stop = choice.text.add(token, may_stop=count > params.min_tokens)
+        choice.count = count
         if at_end:
             choice.finish("stop")
         elif stop is not None or token in (params.stop_token_ids or ()):
             choice.finish("stop", token if stop is None else stop)
+        elif choice.guide and choice.guide.complete(choice.sequence.tokens[-count:]):
+            choice.finish("stop")
         elif count == self.max_tokens:
             choice.finish("length")
 
+    def table(self, records: Array, blank_first: bool, compact: bool = False) -> Any:
+        """``compact`` leaves logprobs as a table, where a list of dicts would not fit in the plan."""
+        made = LogprobTable(records, self.pieces.text if self.pieces else None, blank_first)
+        return made if compact else list(made)
+
     def output(self, compact: bool = False) -> RequestOutput:
-        """``compact`` leaves logprobs as tables, where lists of dicts would not fit in the plan."""
-
-        def table(records: Array, blank_first: bool) -> Any:
-            made = LogprobTable(records, self.pieces.text if self.pieces else None, blank_first)
-            return made if compact else list(made)
-
         outputs = []
         for index, choice in enumerate(self.choices):
             total = logprobs = None
             if self.params.logprobs is not None:
                 records = np.frombuffer(choice.records, record_type(self.params.logprobs))
-                total, logprobs = math.fsum(records["logprob"].tolist()), table(records, False)
+                total, logprobs = math.fsum(records["logprob"].tolist()), self.table(records, False, compact)
             text = "".join(choice.text.chunks) if choice.text else ""
             tokens = choice.sequence.tokens[self.prompt_length :].tolist()
             outputs.append(
                 CompletionOutput(index, text, tokens, total, logprobs, choice.finish_reason, choice.stop_reason)
             )
-        first = self.choices[0].sequence
-        scores = None if self.params.prompt_logprobs is None else table(first.scores[: first.scored], True)
+        return self.around(outputs, self.finished, compact)
+
+    def around(self, outputs: list[CompletionOutput], finished: bool, compact: bool) -> RequestOutput:
+        first = self.first
+        scores = (
+            None if self.params.prompt_logprobs is None else self.table(first.scores[: first.scored], True, compact)
+        )
         prompt = first.tokens[: self.prompt_length].tolist()
-        return RequestOutput(self.id, self.prompt, prompt, scores, outputs, self.finished, first.cached or 0)
+        return RequestOutput(self.id, self.prompt, prompt, scores, outputs, finished, first.cached or 0)

@@ -68,7 +68,7 @@ def open_model(config: EngineConfig, for_chat: bool = False, fetch: bool = True)
 
     tokenizer, faults = None, []
     try:
-        tokenizer = _open_tokenizer(config, folder if own_tokenizer else None, for_chat)
+        tokenizer = open_tokenizer(config, folder if own_tokenizer else None, for_chat)
     except CheckpointError as error:
         if isinstance(place, HubRepo) or config.load_format == "dummy":
             raise
@@ -118,7 +118,7 @@ def _read_config(folder: Path, config: EngineConfig) -> ModelConfig:
     return ModelConfig(read_json(path), path, config.hf_overrides)
 
 
-def _open_tokenizer(config: EngineConfig, folder: Path | None, for_chat: bool) -> Tokenizer | None:
+def open_tokenizer(config: EngineConfig, folder: Path | None, for_chat: bool) -> Tokenizer | None:
     if config.skip_tokenizer_init:
         if for_chat:
             raise ConfigError("Chat needs a tokenizer. Leave out skip_tokenizer_init.")

@@ -47,7 +47,7 @@ def assemble(spans: list[Span], copies: list[tuple[int, int]]) -> Step:
             target = sequence.tokens[position + 1]
             picks.append((row + position, target, sequence.score_top, 0, 0, NO_MASK, 0, 0, 1, 0, 0))
         if span.samples and (draws := sequence.draws):
-            first_edit, mask = edit_count, draws.mask()
+            first_edit, mask = edit_count, draws.mask(sequence.tokens, sequence.prompt_length)
             if (own := draws.edits(sequence.tokens, sequence.prompt_length)) is not None:
                 edits.append(own)
                 edit_count += len(own)

@@ -6,6 +6,7 @@ import math
 from array import array
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
+from typing import Protocol
 
 import numpy as np
 
@@ -14,6 +15,11 @@ from abreast.core.sizes import ceil_div
 from abreast.core.step import EDIT, Array
 
 _LEAST_REPETITION = 1e-30  # still above 0 in float32
+
+
+class Constraint(Protocol):
+    def mask(self, reply: "array[int]") -> Array:
+        """A bit for each token that may come next."""
 
 
 @dataclass(frozen=True)
@@ -26,6 +32,9 @@ class Draws:
     """The tokens that would end the reply, which ``min_tokens`` bans."""
     bad_words: Sequence["array[int]"]
     sampleable: int
+    constraint: Constraint | None = None
+    chooses: bool = False
+    """The sequence's owner picks the next token from the top ones, and the sequence waits for that."""
 
     def settings(self, position: int) -> tuple[int, float, float, float, float]:
         """The last fields of a pick: top_k, temperature, top_p, min_p and noise."""
@@ -41,14 +50,17 @@ class Draws:
     def step_bytes(self) -> int:
         """What its mask and its fixed edits add to each step."""
         edits = len(self.params.logit_bias or ()) + len(self.endings) + len(self.bad_words)
-        return edits * EDIT.itemsize + (self.params.allowed_token_ids is not None) * self.sampleable // 8
+        masked = self.params.allowed_token_ids is not None or self.constraint is not None
+        return edits * EDIT.itemsize + masked * self.sampleable // 8
 
-    def mask(self) -> Array | None:
+    def mask(self, tokens: "array[int]", prompt_length: int) -> Array | None:
+        words = self.constraint.mask(tokens[prompt_length:]) if self.constraint else None
         if self.params.allowed_token_ids is None:
-            return None
+            return words
         bits = np.zeros(32 * ceil_div(self.sampleable, 32), np.bool_)
         bits[self.params.allowed_token_ids] = True
-        return np.packbits(bits, bitorder="little").view(np.int32)
+        allowed = np.packbits(bits, bitorder="little").view(np.int32)
+        return allowed if words is None else allowed & words
 
     def edits(self, tokens: "array[int]", prompt_length: int) -> Array | None:
         params, replied = self.params, len(tokens) - prompt_length

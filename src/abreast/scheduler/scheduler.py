@@ -16,7 +16,7 @@ class Progress(NamedTuple):
 
     sequence: Sequence
     token: int | None
-    """The new token, already appended; a negative code for a failure; None if the sequence is only scored."""
+    """The new token, appended unless its owner chooses; a negative code for a failure; None if it is only scored."""
     record: Array | None = None
 
 
@@ -28,6 +28,8 @@ class Scheduler:
         self.running: dict[Sequence, None] = {}
         self.waiting: OrderedDict[Sequence, None] = OrderedDict()
         self.preemptions = 0
+        self.most_owners: int | None = None
+        """Of the sequences that run."""
         self._budget = budget
         self._seats = seats
         self._prefix_caching = prefix_caching
@@ -42,6 +44,12 @@ class Scheduler:
         parent.forks.append((child, min(shared, child.reusable)))
         self._parents[child] = parent
         self._start_forks(parent)
+
+    def extend(self, sequence: Sequence, token: int) -> None:
+        """Gives a sequence that waits for its owner the next token."""
+        sequence.tokens.append(token)
+        if sequence not in self.running:
+            self._put_first(sequence)
 
     def truncate(self, sequence: Sequence, length: int) -> None:
         """Takes back generated tokens. Call it between steps."""
@@ -65,14 +73,14 @@ class Scheduler:
         self.pool.forget_all()
 
     def plan(self) -> Step | None:
-        """The next step, or None if there is nothing to do."""
+        """The next step, or None if there is nothing to do, or room had first to be made."""
         for span in reversed(self._planned):  # of a step that was cut short, whose pages may hold anything
             if span.sequence in self.running:
                 self._preempt(span.sequence)
         spans: list[Span] = []
         copies: list[tuple[int, int]] = []
         budget, room, preemptions = self._budget, SAMPLER_BYTES, self.preemptions
-        queue = iter(list(self.running))
+        queue = iter([sequence for sequence in self.running if sequence.computed < len(sequence.tokens)])
         while budget > 0 and room > 0:
             sequence = next(queue, None) or (self._admit() if self.preemptions == preemptions else None)
             if sequence is None or not self._make_room(sequence, copies):
@@ -81,6 +89,8 @@ class Scheduler:
             budget -= spans[-1].stop - spans[-1].start
             room -= sequence.draws.step_bytes if sequence.draws else 0
         self._planned = spans
+        if not spans and self.waiting and self.running and self.preemptions == preemptions:
+            self._preempt(next(reversed(self.running)))  # all with pages wait for an owner, who waits for one without
         return assemble(spans, copies) if spans else None
 
     def commit(self, picked: Picked) -> list[Progress]:
@@ -106,7 +116,7 @@ class Scheduler:
                 self._start_forks(sequence)
             if samples and sequence.draws:
                 token, top = tokens[index - 1], sequence.draws.params.logprobs
-                if token >= 0:
+                if token >= 0 and not sequence.draws.chooses:
                     sequence.tokens.append(token)
                 progress.append(Progress(sequence, token, None if top is None else picked.records(index - 1, 1, top)))
             elif span.stop == len(sequence.tokens):
@@ -119,6 +129,10 @@ class Scheduler:
         if not self.waiting or len(self.running) >= self._seats:
             return None
         sequence, pool = next(iter(self.waiting)), self.pool
+        if self.running and sum(each.seats for each in self.running) + sequence.seats > self._seats:
+            return None
+        if self.most_owners and len({sequence.owner, *(each.owner for each in self.running)}) > self.most_owners:
+            return None
         found = prefix.lookup(pool, sequence) if self._prefix_caching else []
         needed = ceil_div(len(sequence.tokens), PAGE) - sum(page in pool.holders for page in found)
         if needed + len(self.running) > pool.free:
@@ -158,8 +172,9 @@ class Scheduler:
         self.preemptions += 1
         del self.running[sequence]
         self._release(sequence)
-        sequence.computed = 0
-        self._put_first(sequence)
+        idle, sequence.computed = sequence.computed == len(sequence.tokens), 0
+        if not idle:  # or it comes back with its next token
+            self._put_first(sequence)
 
     def _put_first(self, sequence: Sequence) -> None:
         self.waiting[sequence] = None

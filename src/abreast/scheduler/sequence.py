@@ -3,6 +3,7 @@
 import hashlib
 from array import array
 from collections.abc import Iterable
+from typing import Any
 
 import numpy as np
 
@@ -26,7 +27,18 @@ class Sequence:
         """The tokens that the prefix cache gave on first admission."""
         self.forks: list[tuple[Sequence, int]] = []
         """Sequences that wait to share this many tokens with this one."""
+        self.seats = 1
+        """More, to keep some for forks that are to come."""
+        self.owner: Any = None
+        """Whose it is, while it is in a scheduler."""
         self._names: list[bytes] = []
+
+    def sibling(self, last: int) -> "Sequence":
+        """With another last token."""
+        other = Sequence(self.tokens, self.draws)
+        other.tokens[-1], other.prompt_length, other.owner = last, self.prompt_length, self.owner
+        other._names = self._names[: (len(self.tokens) - 1) // PAGE]
+        return other
 
     @property
     def reusable(self) -> int:

@@ -25,11 +25,13 @@ def _message(message: Any, name: str, template: str) -> dict[str, Any]:
             f"{name} has the role {brief(role)}, which the chat template does not know. Use system, user, assistant "
             f"or tool.{did_you_mean(role, _ROLES)}"
         )
-    result = {key: value for key, value in message.items() if value is not None}
+    result = {key: value for key, value in message.items() if value is not None and value != []}
+    if role == "developer" and "developer" not in template:
+        result["role"] = "system"
     content = message.get("content")
     if isinstance(content, list | tuple):
         content = "\n".join(_text_of(part, name) for part in content)
-    elif content is None and message.get("tool_calls"):
+    elif content is None and role == "assistant":
         content = ""
     if not isinstance(content, str):
         raise RequestError(f"The content of {name} must be a string or a list of text parts, not {brief(content)}.")
@@ -53,5 +55,5 @@ def _tool_call(call: Any, name: str) -> Any:
         return call
     try:
         return {**call, "function": {**function, "arguments": json.loads(function["arguments"] or "{}")}}
-    except ValueError:
+    except (ValueError, RecursionError):
         raise RequestError(f"The arguments of a tool call in {name} must be JSON.") from None

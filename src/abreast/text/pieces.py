@@ -5,6 +5,8 @@ from collections.abc import Mapping
 from typing import Any
 
 _BYTE_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2})>")
+_MARKERS = ("<think>", "</think>", "<tool_call>", "</tool_call>")
+"""Some tokenizers call these special, but without them a reply cannot be read."""
 
 
 def _byte_alphabet() -> dict[str, int]:
@@ -22,6 +24,8 @@ class Pieces:
         self._core = core
         self._added = {index: token.content for index, token in added.items()}
         self.special = frozenset(index for index, token in added.items() if token.special)
+        self.silent = frozenset(index for index in self.special if self._added[index] not in _MARKERS)
+        """The special tokens that a reply leaves out."""
         self._byte_level = self._after_a("Ġ") == " "
         self._byte_fallback = self._after_a("<0x41>") == "A"
         self._known: dict[int, bytes] = {}

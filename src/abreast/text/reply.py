@@ -14,7 +14,7 @@ class ReplyText:
         self._pieces = pieces
         self._stops = stops
         self._keep_stop = keep_stop
-        self._skipped = pieces.special if skip_special else frozenset()
+        self._skipped = pieces.silent if skip_special else frozenset()
         self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
         self._held = ""
 

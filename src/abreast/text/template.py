@@ -94,6 +94,10 @@ class ChatTemplates:
     def default(self) -> str | None:
         return self._named.get("default")
 
+    def source(self, with_tools: bool) -> str:
+        """Empty if there is none."""
+        return self._named.get("tool_use" if with_tools else "default", self.default or "")
+
     def replace(self, template: Any) -> None:
         self._named, self.fault = {"default": _source(template, RequestError)}, None
 
@@ -112,7 +116,7 @@ class ChatTemplates:
         elif self.fault:
             raise RequestError(self.fault)
         else:
-            source = self._named.get("tool_use" if tools else "default", self._named["default"])
+            source = self.source(bool(tools))
         messages = normalise(conversation, source)
         if continue_final_message:
             if add_generation_prompt:

@@ -84,7 +84,10 @@ class Tokenizer:
                 f"The text holds half a character ({text[error.start]!r} at index {error.start}). "
                 "It was probably read with the wrong encoding; decode it properly."
             ) from None
-        ids: list[int] = self._core.encode(text, add_special_tokens=add_special_tokens).ids
+        if len(text) > _SAMPLE_CHARACTERS:  # only the call for batches lets other threads run meanwhile
+            ids: list[int] = self._core.encode_batch_fast([text], add_special_tokens=add_special_tokens)[0].ids
+        else:
+            ids = self._core.encode(text, add_special_tokens=add_special_tokens).ids
         bos = self.bos_token_id
         if add_special_tokens and bos is not None:
             adds = self._core.encode("").ids[:1] == [bos]
@@ -93,6 +96,14 @@ class Tokenizer:
             elif self._adds_bos and ids[:1] != [bos]:
                 ids.insert(0, bos)
         return arrange([ids], True, self, **shape).input_ids if shape else ids
+
+    def starts(self, text: str, add_special_tokens: bool) -> list[int]:
+        """The character at which each token begins. Some tokenizers leave a token's space out of its span."""
+        places, reached = [0], 0
+        for start, stop in self._core.encode_batch([text], add_special_tokens=add_special_tokens)[0].offsets:
+            places.append(max(places[-1], min(start, reached)) if stop else reached)
+            reached = max(reached, stop)
+        return places[1:]
 
     def tail(self, text: str, tokens: int) -> str:
         """The text, or an end of it that surely has more than ``tokens``. A huge one costs neither time nor memory."""
@@ -130,6 +141,10 @@ class Tokenizer:
         if not isinstance(tokens, str):
             return [*map(self.convert_tokens_to_ids, tokens)]
         return self.unk_token_id if self._id(tokens) is None else self._id(tokens)
+
+    def to_str(self) -> str:
+        """Its tokenizer.json."""
+        return str(self._core.to_str())
 
     def get_vocab(self) -> dict[str, int]:
         return dict(self._core.get_vocab())

@@ -1,6 +1,7 @@
 """Runs a program on the CPU."""
 
 import itertools
+import time
 import weakref
 
 import numpy as np
@@ -153,6 +154,7 @@ class CpuBackend(Backend):
         for index, leg in enumerate(legs):
             first, last, op = leg
             self._pool.run(first, last)
+            self.moved = time.monotonic()
             if isinstance(op, Gather) and self.transport:
                 x, out = (self._workspace.values[it][: rows * it.depth, : it.width] for it in (op.x, op.out))
                 gather(op, x, out, step.positions if op.by == "positions" else step.tokens, self.transport)

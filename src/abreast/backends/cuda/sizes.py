@@ -38,7 +38,7 @@ class CardSizes(Sizes):
 
     def feed(self, limits: Limits) -> int:
         """The scheduler bounds masks and biases. A sequence's penalties name each token of its history once."""
-        seats, vocabulary = min(limits.seats, limits.tokens), self.program.vocabulary
+        seats, vocabulary = min(limits.seats, limits.tokens) + 1, self.program.vocabulary
         return (
             limits.tokens * (3 * 4 + DRAW.itemsize + BLOCK.itemsize * ceil_div(self.group, 16))
             + seats * (4 * ceil_div(limits.context, PAGE) + EDIT.itemsize * min(limits.context, vocabulary))

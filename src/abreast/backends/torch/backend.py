@@ -1,5 +1,6 @@
 """Runs a program with plain torch ops."""
 
+import time
 from collections.abc import Sequence
 
 import numpy as np
@@ -114,6 +115,7 @@ class TorchBackend(Backend):
         values = self._frame.values
         for stage, dying in walk:
             self._run_stage(stage)
+            self.moved = time.monotonic()
             for value in dying:
                 values.pop(value, None)  # a fused launch need not make them all
 

@@ -57,6 +57,11 @@ class RankGroup:
         self._owner = os.getpid()
         self._finalizer = weakref.finalize(self, _close, launcher, self._owner)
 
+    @property
+    def moved(self) -> float:
+        """Every wait here has a deadline of its own, after which the ranks are restarted or given up."""
+        return time.monotonic()
+
     def start(self) -> None:
         """Up to where the memory plan can be made."""
         said = self._said

@@ -1,0 +1,139 @@
+"""The API for asyncio. Requests that are open together share steps, and a slow reader holds up no other."""
+
+import asyncio
+import math
+import os
+import weakref
+from collections.abc import AsyncGenerator, Callable, Mapping, Sequence
+from typing import Any
+
+from abreast.core.beam_params import BeamSearchOutput, BeamSearchParams
+from abreast.core.config import EngineConfig
+from abreast.core.errors import BackendError, GenerationError, RequestError
+from abreast.core.foreign import LORA
+from abreast.core.outputs import CompletionOutput, RequestOutput
+from abreast.core.prompts import Message, Prompt
+from abreast.core.sampling_params import SamplingParams
+from abreast.engine import calls
+from abreast.engine.engine import Engine
+from abreast.engine.news import Cursor, News
+from abreast.engine.pump import Pump
+from abreast.engine.request import Request
+from abreast.text.tokenizer import Tokenizer
+
+Outputs = AsyncGenerator[RequestOutput, None]
+
+
+class AsyncLLM:
+    """A loaded model, with the keywords of ``LLM``. Making one blocks until it is ready."""
+
+    def __init__(self, model: str | os.PathLike[str], **options: Any) -> None:
+        self._drive(Engine(EngineConfig.from_options({"model": model, **options})))
+
+    def _drive(self, engine: Engine) -> None:
+        self._engine, self._pump = engine, Pump(engine)
+        self._named: dict[str, Request] = {}
+        self._close = weakref.finalize(self, self._pump.close)
+
+    @classmethod
+    def _over(cls, engine: Engine) -> "AsyncLLM":
+        llm = cls.__new__(cls)
+        llm._drive(engine)
+        return llm
+
+    def generate(
+        self,
+        prompt: Prompt,
+        sampling_params: SamplingParams | None = None,
+        request_id: str | None = None,
+        *,
+        lora_request: None = None,
+    ) -> Outputs:
+        """Yields the output whenever it has grown. Closing the iterator, or cancelling its task, aborts the request."""
+        LORA.judge("lora_request", lora_request, RequestError)
+        return self._follow(prompt, sampling_params, request_id, None)
+
+    def chat(
+        self,
+        messages: Sequence[Message],
+        sampling_params: SamplingParams | None = None,
+        request_id: str | None = None,
+        *,
+        tools: Sequence[Mapping[str, Any]] | None = None,
+        chat_template_kwargs: Mapping[str, Any] | None = None,
+    ) -> Outputs:
+        """The same for a conversation."""
+        options = {"add_generation_prompt": True, "tools": tools, **(chat_template_kwargs or {})}
+        return self._follow(messages, sampling_params, request_id, calls.from_messages(self._engine, **options))
+
+    async def beam_search(self, prompt: Prompt, params: BeamSearchParams) -> BeamSearchOutput:
+        (request,) = await asyncio.to_thread(calls.prepare_beams, self._engine, [prompt], params)
+        with self._pump.running([request]) as changed:
+            while not request.finished:
+                await changed.wait()
+                changed.clear()
+        if request.error:
+            raise GenerationError(request.error)
+        return calls.beam_output(self._engine, request.output())
+
+    async def abort(self, request_id: str) -> None:
+        """Its iterator ends, after an output whose finish_reason is "abort". An id that is not open is ignored."""
+        if request := self._named.get(request_id):
+            self._pump.abort(request)
+
+    async def check_health(self) -> None:
+        """Raises if the engine has given up, or has stopped making progress."""
+        if fault := self._pump.fault:
+            raise BackendError(fault)
+
+    def get_tokenizer(self) -> Tokenizer:
+        return self._engine.admission.tokenizer
+
+    def close(self) -> None:
+        """Fails the requests that are open, stops the threads and frees the memory."""
+        self._close()
+
+    async def __aenter__(self) -> "AsyncLLM":
+        return self
+
+    async def __aexit__(self, *exception: object) -> None:
+        await asyncio.to_thread(self.close)
+
+    async def _follow(
+        self, prompt: Any, params: Any, name: str | None, to_prompt: Callable[[Any, SamplingParams], Any] | None
+    ) -> Outputs:
+        (request,), compact = await asyncio.to_thread(calls.prepare, self._engine, [prompt], params, to_prompt)
+        request.id = request.id if name is None else name
+        if self._named.setdefault(request.id, request) is not request:
+            raise RequestError(f"request_id {name!r} is in use. Give each open request its own, or leave it out.")
+        cursors, kind = [Cursor(request, choice) for choice in request.choices], request.params.output_kind
+        so_far = [CompletionOutput(index, "", [], None, None) for index in range(len(cursors))]
+        try:
+            with self._pump.running([request]) as changed:
+                while not all(cursor.done for cursor in cursors):
+                    await changed.wait()
+                    changed.clear()
+                    grown = {index: news for index, cursor in enumerate(cursors) if (news := cursor.read())}
+                    if request.error:
+                        raise GenerationError(request.error)
+                    finished = all(cursor.done for cursor in cursors)
+                    if finished and kind != "delta":
+                        yield request.output(compact)
+                    elif grown and kind != "final_only":
+                        for index, news in grown.items():
+                            so_far[index] = _joined(request, so_far[index], news, keep=kind == "cumulative")
+                        outputs = [so_far[index] for index in grown] if kind == "delta" else list(so_far)
+                        yield request.around(outputs, finished, compact=True)
+        finally:
+            del self._named[request.id]
+
+
+def _joined(request: Request, old: CompletionOutput, news: News, keep: bool) -> CompletionOutput:
+    """Without ``keep``, only the cumulative logprob goes back to the start."""
+    total = logprobs = None
+    if news.records is not None:
+        total = math.fsum([old.cumulative_logprob or 0, *news.records["logprob"].tolist()])
+        logprobs = [*(old.logprobs or () if keep else ()), *request.table(news.records, False)]
+    stop = request.choices[old.index].stop_reason if news.finish_reason else None
+    text, tokens = old.text * keep + news.text, old.token_ids * keep + news.tokens
+    return CompletionOutput(old.index, text, tokens, total, logprobs, news.finish_reason, stop)

@@ -1,0 +1,36 @@
+"""``POST /``, as JittorLLMs' api.py answers it."""
+
+import contextlib
+import time
+from typing import Any
+
+from abreast.engine import calls
+from abreast.engine.request import Request
+from abreast.server.errors import ApiError
+from abreast.server.protocol import JittorBody
+from abreast.server.replies import finish
+from abreast.server.sampling import sampling_params
+from abreast.server.service import Service
+
+
+async def reply(service: Service, body: JittorBody, cleanup: contextlib.ExitStack) -> dict[str, Any]:
+    service.check(body)
+    history = body.history or []
+    turns = [*(text for pair in history for text in pair), body.prompt]
+    messages = [{"role": ("user", "assistant")[index % 2], "content": text} for index, text in enumerate(turns)]
+
+    def work() -> Request:
+        params = sampling_params(body, service.defaults(), service.config, n=1)
+        to_prompt = calls.from_messages(service.engine, add_generation_prompt=True)
+        (request,), _ = calls.prepare(service.engine, [messages], params, to_prompt)
+        if body.max_length is not None:  # it counts the prompt too
+            if body.max_length <= request.prompt_length:
+                raise ApiError(f"The prompt alone has {request.prompt_length} tokens. Raise max_length.", "max_length")
+            request.max_tokens = min(request.max_tokens, body.max_length - request.prompt_length)
+        return request
+
+    request = await service.prepare(work, "prompt")
+    await finish([request], service.start([request], cleanup))
+    text = request.output(compact=True).outputs[0].text
+    now = time.strftime("%Y-%m-%d %H:%M:%S")
+    return {"response": text, "history": [*history, (body.prompt, text)], "status": 200, "time": now}

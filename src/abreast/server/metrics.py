@@ -1,0 +1,161 @@
+"""Prometheus metrics under vLLM's names, so that its dashboards work; and a line of speeds for the log."""
+
+import time
+from collections import deque
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector, generate_latest
+
+from abreast.core.notices import notice
+from abreast.core.step import PAGE
+from abreast.engine.engine import Engine
+from abreast.engine.request import Request
+
+_SECONDS = [round(digit * 10.0**power, 4) for power in range(-3, 4) for digit in (1, 1.5, 2, 3, 5, 7.5)]
+_COUNTS = [digit * 10**power for power in range(6) for digit in (1, 2, 5)]
+_LOG_SECONDS = 10
+_COUNTERS = {
+    "prompt_tokens": "Prompt tokens taken in.",
+    "generation_tokens": "Tokens generated.",
+    "num_preemptions": "Sequences that gave up their pages.",
+    "prefix_cache_queries": "Prompt tokens looked up in the prefix cache.",
+    "prefix_cache_hits": "Those that were found.",
+}
+_HISTOGRAMS = {
+    "time_to_first_token_seconds": "From arrival to the first token.",
+    "inter_token_latency_seconds": "Between the tokens of a request.",
+    "time_per_output_token_seconds": "The same, under its older name.",
+    "e2e_request_latency_seconds": "From arrival to the last token.",
+    "request_queue_time_seconds": "From arrival to the first step.",
+    "request_inference_time_seconds": "From the first step to the last token.",
+    "request_prefill_time_seconds": "From the first step to the first token.",
+    "request_decode_time_seconds": "From the first token to the last.",
+    "request_prompt_tokens": "Tokens in a prompt.",
+    "request_generation_tokens": "Tokens generated for a request.",
+    "request_max_num_generation_tokens": "Tokens in a request's longest choice.",
+    "request_params_n": "The n of a request.",
+    "request_params_max_tokens": "The max_tokens of a request.",
+    "iteration_tokens_total": "Tokens in a step.",
+}
+
+
+@dataclass
+class _Times:
+    started: float
+    first: float = 0.0
+    latest: float = 0.0
+    counted: int = 0
+
+
+class Metrics:
+    """It is written from the engine's thread, after each step."""
+
+    def __init__(self, engine: Engine, model: str, log: bool) -> None:
+        self._engine, self._log, self._labels = engine, log, {"model_name": model, "engine": "0"}
+        self._registry = CollectorRegistry()
+        self._arrivals: deque[Request] = deque()
+        self._waiting: list[Request] = []
+        self._times: dict[Request, _Times] = {}
+        self._preemptions = 0
+        self._since, self._prompted, self._generated = 0.0, 0, 0
+        ProcessCollector(registry=self._registry)
+        self._counters = {name: self._make(Counter, name, doc) for name, doc in _COUNTERS.items()}
+        self._histograms = {
+            name: self._make(Histogram, name, doc, buckets=_SECONDS if name.endswith("seconds") else _COUNTS)
+            for name, doc in _HISTOGRAMS.items()
+        }
+        ends = Counter(
+            "vllm:request_success", "Choices that ended.", [*self._labels, "finished_reason"], registry=self._registry
+        )
+        self._ends = {
+            it: ends.labels(finished_reason=it, **self._labels) for it in ("stop", "length", "abort", "error")
+        }
+        self._gauge("num_requests_running", "Requests that have begun.", lambda: len(self._times))
+        self._gauge("num_requests_waiting", "Requests that have not.", lambda: len(self._waiting) + len(self._arrivals))
+        for name in ("kv_cache_usage_perc", "gpu_cache_usage_perc"):
+            self._gauge(name, "The share of the cache that is held, from 0 to 1.", self._usage)
+        cache = {"block_size": PAGE, "num_gpu_blocks": engine.plan.limits.pages - 1, "engine": 0}
+        cache["enable_prefix_caching"] = engine.config.enable_prefix_caching
+        Gauge("vllm:cache_config_info", "The cache.", list(cache), registry=self._registry).labels(**cache).set(1)
+
+    def _make(self, kind: type, name: str, doc: str, **options: Any) -> Any:
+        return kind(f"vllm:{name}", doc, list(self._labels), registry=self._registry, **options).labels(**self._labels)
+
+    def _gauge(self, name: str, doc: str, read: Callable[[], float]) -> None:
+        self._make(Gauge, name, doc).set_function(read)
+
+    def _usage(self) -> float:
+        pool = self._engine.scheduler.pool
+        return len(pool.holders) / (pool.count - 1)
+
+    def page(self) -> bytes:
+        return generate_latest(self._registry)
+
+    def expect(self, requests: Sequence[Request]) -> None:
+        self._arrivals.extend(requests)
+
+    def after_step(self, began: float, changed: Sequence[Request]) -> None:
+        now, scheduler = time.monotonic(), self._engine.scheduler
+        if not self._times:
+            self._since, self._prompted, self._generated = began, 0, 0
+        waiting = self._waiting + [self._arrivals.popleft() for _ in range(len(self._arrivals))]
+        self._waiting = [request for request in waiting if not self._begins(request, began)]
+        for request in changed:
+            self._follow(request, self._times[request], now)
+        if self._engine.stepped:
+            self._histograms["iteration_tokens_total"].observe(self._engine.stepped)
+        self._counters["num_preemptions"].inc(scheduler.preemptions - self._preemptions)
+        self._preemptions = scheduler.preemptions
+        if self._log and (span := now - self._since) > _LOG_SECONDS:
+            notice(
+                f"{self._prompted / span:.0f} prompt tokens/s, {self._generated / span:.1f} generated tokens/s; "
+                f"{len(self._times)} requests run and {len(self._waiting)} wait; "
+                f"{self._usage():.0%} of the cache is held."
+            )
+            self._since, self._prompted, self._generated = now, 0, 0
+
+    def _begins(self, request: Request, began: float) -> bool:
+        cached = request.first.cached
+        if cached is None and not request.finished:
+            return False
+        self._times[request] = _Times(max(began, request.arrived))
+        if cached is not None and self._engine.config.enable_prefix_caching:
+            self._counters["prefix_cache_queries"].inc(request.prompt_length)
+            self._counters["prefix_cache_hits"].inc(cached)
+        return True
+
+    def _follow(self, request: Request, times: _Times, now: float) -> None:
+        observed: dict[str, float] = {}
+        fresh, times.counted = request.generated - times.counted, request.generated
+        reasons = [choice.finish_reason for choice in request.choices] if request.finished else []
+        whole = reasons and not {"abort", "error"} & set(reasons)
+        if not times.first and (fresh or whole):
+            times.first, observed["time_to_first_token_seconds"] = now, now - request.arrived
+            self._counters["prompt_tokens"].inc(request.prompt_length)
+            self._prompted += request.prompt_length
+        elif fresh:
+            observed["inter_token_latency_seconds"] = observed["time_per_output_token_seconds"] = now - times.latest
+        if fresh:
+            times.latest, self._generated = now, self._generated + fresh
+            self._counters["generation_tokens"].inc(fresh)
+        for reason in reasons:
+            self._ends[str(reason)].inc()
+        if reasons:
+            del self._times[request]
+        if whole:
+            observed |= {
+                "e2e_request_latency_seconds": now - request.arrived,
+                "request_queue_time_seconds": times.started - request.arrived,
+                "request_inference_time_seconds": now - times.started,
+                "request_prefill_time_seconds": times.first - times.started,
+                "request_decode_time_seconds": now - times.first,
+                "request_prompt_tokens": request.prompt_length,
+                "request_generation_tokens": request.generated,
+                "request_max_num_generation_tokens": max(choice.count for choice in request.choices),
+                "request_params_n": len(request.choices),
+                "request_params_max_tokens": request.max_tokens,
+            }
+        for name, value in observed.items():
+            self._histograms[name].observe(value)

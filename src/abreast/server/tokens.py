@@ -1,0 +1,51 @@
+"""``/tokenize``, ``/detokenize`` and ``/tokenizer_info``"""
+
+from typing import Any
+
+from abreast.server import conversation
+from abreast.server.errors import ApiError
+from abreast.server.protocol import DetokenizeBody, TokenizeBody
+from abreast.server.service import Service
+
+_MOST_CONTEXTS = 8
+"""A text may be counted although it does not fit, but its tokens take memory that the plan does not know of."""
+_LEAST_LIMIT = 1 << 17
+
+
+def _limit(service: Service) -> int:
+    return max(_LEAST_LIMIT, _MOST_CONTEXTS * service.engine.plan.limits.context)
+
+
+def tokenize(service: Service, body: TokenizeBody) -> dict[str, Any]:
+    if (body.prompt is None) == (not body.messages):
+        raise ApiError("Give either a prompt or messages.", "prompt")
+    tokenizer, is_chat = service.engine.admission.tokenizer, body.prompt is None
+    text = conversation.render(service, body) if body.prompt is None else body.prompt
+    if len(tokenizer.tail(text, _limit(service))) < len(text):
+        raise ApiError(
+            f"The text has over {_limit(service)} tokens. Send it in parts.", "messages" if is_chat else "prompt"
+        )
+    ids = tokenizer.encode(text, not is_chat if body.add_special_tokens is None else body.add_special_tokens)
+    spellings = tokenizer.convert_ids_to_tokens(ids) if body.return_token_strs else None
+    return {
+        "count": len(ids),
+        "max_model_len": service.engine.plan.limits.context,
+        "tokens": ids,
+        "token_strs": spellings,
+    }
+
+
+def detokenize(service: Service, body: DetokenizeBody) -> dict[str, Any]:
+    tokenizer = service.engine.admission.tokenizer
+    if len(body.tokens) > _limit(service):
+        raise ApiError(f"tokens has over {_limit(service)} ids. Send them in parts.", "tokens")
+    if body.tokens and not 0 <= min(body.tokens) <= max(body.tokens) < len(tokenizer):
+        raise ApiError(f"tokens holds an id outside the vocabulary. Use ids from 0 to {len(tokenizer) - 1}.", "tokens")
+    return {"prompt": tokenizer.decode(body.tokens)}
+
+
+def info(service: Service) -> dict[str, Any]:
+    tokenizer = service.engine.admission.tokenizer
+    roles = {role: getattr(tokenizer, role) for role in ("bos_token", "eos_token", "unk_token", "pad_token")}
+    sizes = {"model_max_length": service.engine.plan.limits.context, "vocab_size": len(tokenizer)}
+    return {"tokenizer_class": "PreTrainedTokenizerFast", **roles, **sizes, "chat_template": tokenizer.chat_template}

@@ -1,0 +1,115 @@
+"""Real servers on loopback: in a thread, where a test can reach into the engine, or as the command."""
+
+import contextlib
+import http.client
+import json
+import re
+import subprocess
+import threading
+
+from abreast import AsyncLLM
+from abreast.server.run import bind, web_server
+from abreast.server.service import Service
+from abreast.server.settings import MOST_LOGPROBS, ServerConfig
+
+from support.processes import COMMAND
+from support.ranks import eventually
+
+HELLO = [{"role": "user", "content": "Hello"}]
+CHAT, COMPLETE = "/v1/chat/completions", "/v1/completions"
+
+
+def strict_json(text):
+    def refuse(name):
+        raise AssertionError(f"{name} is not JSON")
+
+    return json.loads(text, parse_constant=refuse)
+
+
+class Client:
+    def __init__(self, port):
+        self.port, self.url = port, f"http://127.0.0.1:{port}"
+
+    def send(self, path, body=None, headers=None):
+        """The open connection. Without a body it is a GET."""
+        connection = http.client.HTTPConnection("127.0.0.1", self.port, timeout=120)
+        data = body if body is None or isinstance(body, bytes) else json.dumps(body)
+        connection.request("GET" if body is None else "POST", path, data, headers or {})
+        return connection
+
+    def call(self, path, body=None, headers=None):
+        with contextlib.closing(self.send(path, body, headers)) as connection:
+            response = connection.getresponse()
+            response.text = response.read().decode()
+        return response
+
+    def json(self, path, **body):
+        response = self.call(path, body)
+        assert response.status == 200, response.text
+        return strict_json(response.text)
+
+    def events(self, path, **body):
+        response = self.call(path, body | {"stream": True})
+        *events, done, nothing = response.text.split("\n\n")
+        assert (response.status, done, nothing) == (200, "data: [DONE]", ""), response.text
+        return [strict_json(event.removeprefix("data: ")) for event in events]
+
+    def error(self, path, body, status=400, headers=None):
+        response = self.call(path, body, headers)
+        assert response.status == status, response.text
+        error = strict_json(response.text)["error"]
+        assert error.keys() == {"message", "type", "param", "code"} and "\n" not in error["message"]
+        return error
+
+    def metric(self, name):
+        return sum(map(float, re.findall(rf"^vllm:{name}(?:{{.*}})? (\S+)$", self.call("/metrics").text, re.M)))
+
+    def openai(self, kind="OpenAI", key="none"):
+        import openai
+
+        return getattr(openai, kind)(base_url=f"{self.url}/v1", api_key=key, max_retries=0)
+
+
+@contextlib.contextmanager
+def serving(folder, engine=None, middleware=(), **options):
+    """Yields a Client whose ``llm`` is the server's. The model's name is "tiny"."""
+    config = ServerConfig(port=0, uvicorn_log_level="warning", drain_seconds=1, **options)
+    llm = AsyncLLM(folder, **{"device": "cpu", "max_logprobs": MOST_LOGPROBS} | (engine or {}))
+    server = web_server(Service(llm, config, config.served_model_name or ["tiny"]), middleware)
+    with bind(config) as listener:
+        listener.listen(1024)
+        client, thread = Client(listener.getsockname()[1]), threading.Thread(target=server.run, args=([listener],))
+        client.llm = llm
+        thread.start()
+        try:
+            yield client
+        finally:
+            server.should_exit = True
+            thread.join()
+            llm.close()
+
+
+@contextlib.contextmanager
+def command(log, *arguments, **options):
+    """Yields a Client whose ``process`` is `abreast serve`, with its output in the file ``log``."""
+    with log.open("wb") as file:
+        flags = [*map(str, arguments), "--port", "0", "--device", "cpu"]
+        process = subprocess.Popen([*COMMAND, "serve", *flags], stdout=file, stderr=file, **options)
+    try:
+        found = eventually(
+            lambda: re.search(r"serving at \S+:(\d+)", log.read_text()) or process.poll() is not None, 120
+        )
+        assert process.poll() is None, log.read_text()
+        client = Client(int(found[1]))
+        client.process = process
+        yield client
+    finally:
+        process.kill()
+        process.wait()
+
+
+def assert_released(server):
+    engine = server.llm._engine
+    eventually(lambda: not engine.busy and server.metric("num_requests_running") == 0)
+    engine.scheduler.audit()
+    assert not engine.scheduler.pool.holders and server.metric("num_requests_waiting") == 0
