@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from abreast.core.beam_params import BeamSearchOutput, BeamSearchParams, BeamSearchSequence
     from abreast.core.errors import AbreastError
-    from abreast.core.outputs import CompletionOutput, Logprob, RequestOutput
+    from abreast.core.outputs import CompletionOutput, Logprob, RequestOutput, ScoreOutput
     from abreast.core.prompts import TextPrompt, TokensPrompt
     from abreast.core.sampling_params import SamplingParams
     from abreast.core.structured import StructuredOutputsParams
@@ -28,6 +28,7 @@ __all__ = [
     "Logprob",
     "RequestOutput",
     "SamplingParams",
+    "ScoreOutput",
     "StructuredOutputsParams",
     "TextPrompt",
     "TokensPrompt",
@@ -45,6 +46,7 @@ _HOMES = {
     "Logprob": "core.outputs",
     "RequestOutput": "core.outputs",
     "SamplingParams": "core.sampling_params",
+    "ScoreOutput": "core.outputs",
     "TextPrompt": "core.prompts",
     "TokensPrompt": "core.prompts",
 }

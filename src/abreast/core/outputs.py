@@ -45,3 +45,15 @@ class RequestOutput:
     lora_request: None = None
     encoder_prompt: None = None
     encoder_prompt_token_ids: None = None
+
+
+@dataclass
+class ScoreOutput:
+    logprob: float
+    """The sum of ``logprobs``."""
+    logprobs: list[float]
+    """Of the tokens that were scored, which are the last of ``token_ids``."""
+    token_ids: list[int]
+    """Of the whole string."""
+    is_greedy: bool
+    """Each scored token was the likeliest."""

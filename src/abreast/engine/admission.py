@@ -42,6 +42,9 @@ class Admission:
             raise RequestError("Text needs a tokenizer. Leave out skip_tokenizer_init, or work with token ids alone.")
         return self._model.tokenizer
 
+    def next_id(self) -> str:
+        return str(next(self._ids))
+
     def check_params(self, given: Any) -> SamplingParams:
         """A copy for this model, which the caller can no longer change."""
         if not isinstance(given, SamplingParams):
@@ -114,7 +117,7 @@ class Admission:
             sequence = Sequence(ids, draws, None if index else params.prompt_logprobs)
             text_options = params.stop or (), params.include_stop_str_in_output, params.skip_special_tokens
             choices.append(Choice(sequence, ReplyText(pieces, *text_options) if pieces else None, guide))
-        return Request(str(next(self._ids)), text, params, most, eos, pieces, choices)
+        return Request(self.next_id(), text, params, most, eos, pieces, choices)
 
     def beam_request(
         self, text: str | None, ids: "array[int]", params: SamplingParams, search: BeamSearchParams

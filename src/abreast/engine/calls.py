@@ -83,6 +83,15 @@ def from_messages(engine: Engine, **options: Any) -> Callable[[Any, SamplingPara
 def run_all(
     engine: Engine, requests: list[Request], compact: bool, show_progress: bool, order: Sequence[int] | None = None
 ) -> list[RequestOutput]:
+    finish_all(engine, requests, show_progress, order)
+    outputs = [request.output(compact) for request in requests]
+    raise_failures(requests, outputs)
+    return outputs
+
+
+def finish_all(
+    engine: Engine, requests: Sequence[Request], show_progress: bool, order: Sequence[int] | None = None
+) -> None:
     with progress("prompts", len(requests), show=show_progress, delay=2, unit="", miniters=0, smoothing=0) as bar:
 
         def done(request: Request) -> bool:
@@ -101,7 +110,9 @@ def run_all(
                 request.on_finish = None
                 engine.abort(request)
         bar.update(len(requests) - bar.n)
-    outputs = [request.output(compact) for request in requests]
+
+
+def raise_failures(requests: Sequence[Request], outputs: Sequence[Any]) -> None:
     if failed := [index for index, request in enumerate(requests) if request.error]:
         reason = requests[failed[0]].error
         if len(requests) > 1:
@@ -112,7 +123,6 @@ def run_all(
         error = GenerationError(reason)
         error.outputs = outputs
         raise error
-    return outputs
 
 
 def stream(engine: Engine, request: Request) -> Generator[str, None, None]:

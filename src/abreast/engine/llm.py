@@ -2,22 +2,23 @@
 
 import os
 from collections.abc import Generator, Iterable, Mapping, Sequence
-from typing import Any
+from typing import Any, overload
 
 from abreast.core.beam_params import BeamSearchOutput, BeamSearchParams
 from abreast.core.config import EngineConfig
 from abreast.core.errors import RequestError, brief
 from abreast.core.foreign import ENGINE_OPTIONS, LORA
 from abreast.core.kinds import INTEGER, MAPPING, choice, list_of
-from abreast.core.outputs import RequestOutput
+from abreast.core.outputs import RequestOutput, ScoreOutput
 from abreast.core.prompts import Message, Prompt
 from abreast.core.sampling_params import SamplingParams
-from abreast.engine import calls
+from abreast.engine import calls, scoring
 from abreast.engine.admission import is_token_list
 from abreast.engine.engine import Engine
 from abreast.text.tokenizer import Tokenizer
 
 Params = SamplingParams | Sequence[SamplingParams] | None
+Text = str | Sequence[int]
 
 
 class LLM:
@@ -95,6 +96,34 @@ class LLM:
         LORA.judge("lora_request", lora_request, RequestError)
         requests = calls.prepare_beams(self._engine, _as_list(prompts), params)
         return [calls.beam_output(self._engine, it) for it in calls.run_all(self._engine, requests, False, use_tqdm)]
+
+    @overload
+    def score(  # type: ignore[overload-overlap]  # a string is a sequence of strings
+        self, context: Text, continuations: Sequence[Text], *, include_context: bool = ..., use_tqdm: bool = ...
+    ) -> list[ScoreOutput]: ...
+
+    @overload
+    def score(
+        self,
+        context: Sequence[Text],
+        continuations: Sequence[Sequence[Text]],
+        *,
+        include_context: bool = ...,
+        use_tqdm: bool = ...,
+    ) -> list[list[ScoreOutput]]: ...
+
+    def score(self, context: Any, continuations: Any, *, include_context: bool = False, use_tqdm: bool = True) -> Any:
+        """The log-probability of each continuation after the context, or with ``include_context`` of each whole string.
+
+        A list of contexts takes a list of continuations for each, and gives a list of results for each.
+        """
+        several = isinstance(context, list | tuple) and not is_token_list(context)
+        contexts, each = (list(context), _as_list(continuations)) if several else ([context], [continuations])
+        _same_length("continuations", each, contexts)
+        requests = scoring.prepare(self._engine, contexts, each, bool(include_context))
+        calls.finish_all(self._engine, requests, bool(use_tqdm))
+        calls.raise_failures(requests, results := [request.scores() for request in requests])
+        return results if several else results[0]
 
     def stream(
         self, prompt: Prompt | Sequence[Message], params: SamplingParams | None = None

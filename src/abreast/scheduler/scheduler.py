@@ -79,14 +79,17 @@ class Scheduler:
                 self._preempt(span.sequence)
         spans: list[Span] = []
         copies: list[tuple[int, int]] = []
+        coming: set[bytes] = set()
         budget, room, preemptions = self._budget, SAMPLER_BYTES, self.preemptions
         queue = iter([sequence for sequence in self.running if sequence.computed < len(sequence.tokens)])
         while budget > 0 and room > 0:
-            sequence = next(queue, None) or (self._admit() if self.preemptions == preemptions else None)
+            sequence = next(queue, None) or (self._admit(coming) if self.preemptions == preemptions else None)
             if sequence is None or not self._make_room(sequence, copies):
                 break
             spans.append(Span(sequence, sequence.computed, min(len(sequence.tokens), sequence.computed + budget)))
             budget -= spans[-1].stop - spans[-1].start
+            if self.waiting and self._prefix_caching:
+                coming.update(prefix.filling(*spans[-1]))
             room -= sequence.draws.step_bytes if sequence.draws else 0
         self._planned = spans
         if not spans and self.waiting and self.running and self.preemptions == preemptions:
@@ -124,14 +127,19 @@ class Scheduler:
         self._planned = []
         return progress
 
-    def _admit(self) -> Sequence | None:
-        """Seats the first in line, if there are pages for all its tokens and one more for each that runs."""
+    def _admit(self, coming: set[bytes]) -> Sequence | None:
+        """Seats the first in line, if there are pages for all its tokens and one more for each that runs.
+
+        It waits a step for a prefix that this one computes, which is in ``coming``.
+        """
         if not self.waiting or len(self.running) >= self._seats:
             return None
         sequence, pool = next(iter(self.waiting)), self.pool
         if self.running and sum(each.seats for each in self.running) + sequence.seats > self._seats:
             return None
         if self.most_owners and len({sequence.owner, *(each.owner for each in self.running)}) > self.most_owners:
+            return None
+        if coming and prefix.awaits(pool, sequence, coming):
             return None
         found = prefix.lookup(pool, sequence) if self._prefix_caching else []
         needed = ceil_div(len(sequence.tokens), PAGE) - sum(page in pool.holders for page in found)

@@ -23,6 +23,8 @@ class Sequence:
         self.scores = np.zeros(0 if score_top is None else self.prompt_length, record_type(self.score_top))
         """If the prompt is scored, a record for each of its tokens. The first stays blank."""
         self.scored = min(1, len(self.scores))
+        self.score_from = 0
+        """Records before this one are not wanted, and may stay blank."""
         self.cached: int | None = None
         """The tokens that the prefix cache gave on first admission."""
         self.forks: list[tuple[Sequence, int]] = []
@@ -32,6 +34,9 @@ class Sequence:
         self.owner: Any = None
         """Whose it is, while it is in a scheduler."""
         self._names: list[bytes] = []
+
+    def skip_scores(self, count: int) -> None:
+        self.scored = self.score_from = count
 
     def sibling(self, last: int) -> "Sequence":
         """With another last token."""
