@@ -69,6 +69,10 @@ def add_engine_flags(
 ) -> None:
     models = f"a Hub id, a folder, or one of {', '.join(SHORT_NAMES)} (default: {default})"
     parser.add_argument("model", nargs="?", metavar="MODEL", help=models)
+    add_engine_options(parser, without)
+
+
+def add_engine_options(parser: argparse.ArgumentParser, without: Collection[str]) -> None:
     names = [field.name for field in dataclasses.fields(EngineConfig) if field.name not in without]
     add_options(parser.add_argument_group("engine options"), EngineConfig, names, "engine.")
     add_foreign_flags(parser, {name: it for name, it in ENGINE_OPTIONS.items() if name not in without}, "engine.")

@@ -4,16 +4,16 @@ import sys
 from collections.abc import Sequence
 
 from abreast import __version__
-from abreast.cli import bench, cache, chat, doctor, generate, serve
+from abreast.cli import bench, cache, chat, doctor, evaluate, generate, serve
 from abreast.core.command import Parser, run_command
 from abreast.distributed import launch
 
 
 def build_parser() -> Parser:
-    parser = Parser(prog="abreast", description="Chat with, serve and benchmark open language models.")
+    parser = Parser(prog="abreast", description="Chat with, serve, evaluate and benchmark open language models.")
     parser.add_argument("--version", action="version", version=f"abreast {__version__}")
     commands = parser.add_subparsers(metavar="COMMAND", required=True)
-    for command in (chat, generate, serve, bench, doctor, cache):
+    for command in (chat, generate, serve, evaluate, bench, doctor, cache):
         command.register(commands)
     launch.add_arguments(commands.add_parser("launch", help=launch.SUMMARY, description=launch.SUMMARY))
     return parser

@@ -5,9 +5,18 @@ from collections.abc import Mapping
 
 from abreast.core.beam_params import BeamSearchParams
 from abreast.core.config import EngineConfig
-from abreast.core.foreign import BENCH_OPTIONS, ENGINE_OPTIONS, SAMPLING_OPTIONS, SERVE_BENCH_OPTIONS, Foreign
+from abreast.core.foreign import (
+    BENCH_OPTIONS,
+    ENGINE_OPTIONS,
+    EVAL_OPTIONS,
+    SAMPLING_OPTIONS,
+    SERVE_BENCH_OPTIONS,
+    Foreign,
+)
 from abreast.core.sampling_params import SamplingParams
 from abreast.core.structured import StructuredOutputsParams
+from abreast.evaluate import spellings
+from abreast.evaluate.definition import Definition
 from abreast.server.settings import MOST_LOGPROBS, SERVER_OPTIONS, ServerConfig
 
 _PAGE = """\
@@ -47,6 +56,12 @@ Flags of `abreast serve`, besides the engine's. There, `max_logprobs` is {most_l
 
 {server}
 
+## Data set definitions
+
+Keys of a definition's `.toml` file, besides `extends`. See [Evaluation](evaluation.md#definitions).
+
+{definition}
+
 ## Options of other tools
 
 One that cannot change the result is accepted with a notice. One that would is refused, unless its value is neutral.
@@ -63,6 +78,12 @@ One that cannot change the result is accepted with a notice. One that would is r
 
 {foreign_server}
 
+### Evaluation
+
+Flags, keys of a model file, and entries of `model_kwargs` and `generation_kwargs`.
+
+{foreign_eval}
+
 ### Benchmarks
 
 {foreign_bench}
@@ -71,8 +92,8 @@ One that cannot change the result is accepted with a notice. One that would is r
 
 def _own(owner: type) -> str:
     rows = ["| option | default | meaning |", "|---|---|---|"]
-    for field in dataclasses.fields(owner):
-        default = "" if field.default in (None, "", dataclasses.MISSING) else f"`{field.default}`"
+    for field in (field for field in dataclasses.fields(owner) if field.metadata["doc"]):
+        default = "" if field.default in (None, "", (), dataclasses.MISSING) else f"`{field.default}`"
         choices = ", ".join(f"`{name}`" for name in field.metadata["kind"].choices)
         rows.append(f"| `{field.name}` | {default} | {field.metadata['doc']}{f' One of {choices}.' * bool(choices)} |")
     return "\n".join(rows)
@@ -99,6 +120,8 @@ def page() -> str:
         structured=_own(StructuredOutputsParams),
         beams=_own(BeamSearchParams),
         server=_own(ServerConfig),
+        definition=_own(Definition),
+        foreign_eval=_foreign(EVAL_OPTIONS | spellings.MODEL_KEYS | spellings.ENGINE_KEYS | spellings.SAMPLING_KEYS),
         most_logprobs=MOST_LOGPROBS,
         foreign_server=_foreign(SERVER_OPTIONS),
     )

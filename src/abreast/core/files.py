@@ -33,12 +33,20 @@ def unicode_encoding(start: bytes) -> str:
     return "utf-16-be" if start[:1] == b"\0" else "utf-16-le" if start[1:2] == b"\0" else "utf-8-sig"
 
 
-def read_user_text(path: Path) -> str:
-    """A user's file, or stdin for ``-``. It may also be in GBK, as Chinese Windows saves it."""
+def read_user_bytes(path: Path) -> bytes:
+    """A user's file, or stdin for ``-``."""
     try:
-        data = sys.stdin.buffer.read() if str(path) == "-" else path.read_bytes()
+        return sys.stdin.buffer.read() if str(path) == "-" else path.read_bytes()
     except OSError as error:
         raise ConfigError(f"{path.absolute()} cannot be read ({error.strerror}). Check the path.") from None
+
+
+def read_user_text(path: Path) -> str:
+    return decode_user_text(read_user_bytes(path), str(path))
+
+
+def decode_user_text(data: bytes, path: str) -> str:
+    """It may also be in GBK, as Chinese Windows saves it."""
     try:
         text = data.decode(unicode_encoding(data))
     except UnicodeDecodeError as error:

@@ -32,102 +32,114 @@ class Foreign:
         notice(f"{name} has no effect: {self.why}.")
 
 
-def _inert(why: str, values: str = "", switches: str = "") -> dict[str, Foreign]:
+def inert(why: str, values: str = "", switches: str = "") -> dict[str, Foreign]:
     return {name: Foreign(why, neutral=(0,)) for name in values.split()} | {
         name: Foreign(why, switch=True) for name in switches.split()
     }
 
 
-def _refused(why: str, *neutral: Any, switch: bool = False) -> Foreign:
+def refused(why: str, *neutral: Any, switch: bool = False) -> Foreign:
     return Foreign(why, neutral, refused=True, switch=switch)
 
 
-LORA = _refused("merge the adapter into the model (PEFT's merge_and_unload) and load the merged folder", switch=True)
+LORA = refused("merge the adapter into the model (PEFT's merge_and_unload) and load the merged folder", switch=True)
 _GENERATES = "Abreast only generates and scores text, so leave it out"
-_BY_TENSOR = _refused("use tensor_parallel_size, which takes any number of ranks and hosts", 1)
+_BY_TENSOR = refused("use tensor_parallel_size, which takes any number of ranks and hosts", 1)
 _MASTER_PORT = 29501
 _CONFIG_KEYS = ("rope_scaling", "rope_theta")
 
 ENGINE_OPTIONS: dict[str, Foreign] = {
-    **_inert("code from a checkpoint is never run", switches="trust_remote_code"),
-    **_inert(
+    **inert("code from a checkpoint is never run", switches="trust_remote_code"),
+    **inert(
         "nothing goes through torch.compile, and CUDA graphs cover every batch and context",
         "compilation_config max_seq_len_to_capture max_context_len_to_capture cuda_graph_sizes",
     ),
-    **_inert("a preempted request is recomputed, never swapped", "swap_space preemption_mode"),
-    **_inert(
+    **inert("a preempted request is recomputed, never swapped", "swap_space preemption_mode"),
+    **inert(
         "the memory plan chooses the weights that leave the device",
         "offload_backend offload_group_size offload_num_in_group offload_prefetch_step offload_params",
     ),
-    **_inert(
+    **inert(
         "the scheduler has one mode, with chunked prefill and pages of 16 tokens",
         "block_size num_scheduler_steps scheduling_policy num_lookahead_slots prefix_caching_hash_algo "
         "long_prefill_token_threshold max_num_partial_prefills num_gpu_blocks_override",
         "enable_chunked_prefill use_v2_block_manager disable_async_output_proc async_scheduling",
     ),
-    **_inert("each backend has one attention kernel", "attention_config attention_backend", "disable_cascade_attn"),
-    **_inert("tokens are decoded without drafts", "speculative_config speculative_model num_speculative_tokens"),
-    **_inert(
+    **inert("each backend has one attention kernel", "attention_config attention_backend", "disable_cascade_attn"),
+    **inert("tokens are decoded without drafts", "speculative_config speculative_model num_speculative_tokens"),
+    **inert(
         "ranks load only their own shares, and only all-gather",
         "max_parallel_loading_workers",
         "disable_custom_all_reduce",
     ),
     "worker_use_ray": Foreign("it becomes distributed_executor_backend='ray'", switch=True),
     **dict.fromkeys(("master_addr", "master_port"), Foreign("the two become dist_init_addr")),
-    **_inert("prompts are text only", "mm_processor_kwargs limit_mm_per_prompt allowed_local_media_path"),
-    **_inert("grammars are enforced by llguidance", "structured_outputs_config guided_decoding_backend"),
-    **_inert("no adapter is loaded", "max_loras max_lora_rank max_cpu_loras"),
-    **_inert(
+    **inert("prompts are text only", "mm_processor_kwargs limit_mm_per_prompt allowed_local_media_path"),
+    **inert("grammars are enforced by llguidance", "structured_outputs_config guided_decoding_backend"),
+    **inert("no adapter is loaded", "max_loras max_lora_rank max_cpu_loras"),
+    **inert(
         "only `abreast serve` names models, and logs requests and statistics",
         "served_model_name",
         "disable_log_stats disable_log_requests use_tqdm_on_load",
     ),
     **{key: Foreign("it becomes an entry of hf_overrides") for key in _CONFIG_KEYS},
-    "tokenizer_mode": _refused("the tokenizer is read from tokenizer.json, so leave it out", "auto", "slow", "hf"),
-    "quantization_param_path": _refused("the cache is not quantized, so leave it out"),
+    "tokenizer_mode": refused("the tokenizer is read from tokenizer.json, so leave it out", "auto", "slow", "hf"),
+    "quantization_param_path": refused("the cache is not quantized, so leave it out"),
     "kv_cache_dtype": replace(
-        _refused("the cache is not quantized; use 'auto', and max_model_len to shrink it", "auto"),
+        refused("the cache is not quantized; use 'auto', and max_model_len to shrink it", "auto"),
         harmless=("float16", "bfloat16"),
     ),
-    "config_format": _refused("the config is read from config.json, so leave it out", "auto", "hf"),
-    "model_impl": _refused("each family has one implementation, so leave it out", "auto", "vllm"),
+    "config_format": refused("the config is read from config.json, so leave it out", "auto", "hf"),
+    "model_impl": refused("each family has one implementation, so leave it out", "auto", "vllm"),
     "pipeline_parallel_size": replace(_BY_TENSOR, flags=("-pp",)),
-    "data_parallel_size": _refused("start one engine for each copy of the model", 1),
+    "data_parallel_size": refused("start one engine for each copy of the model", 1),
     "enable_lora": LORA,
-    "task": _refused(_GENERATES, "auto", "generate"),
-    "runner": _refused(_GENERATES, "auto", "generate"),
-    "convert": _refused(_GENERATES, "auto", "none"),
-    "logits_processors": _refused("use logit_bias, allowed_token_ids or bad_words in SamplingParams", [], ()),
-    "logprobs_mode": _refused("logprobs are always taken before penalties and temperature", "raw_logprobs"),
-    "disable_sliding_window": _refused("change the window through hf_overrides", switch=True),
+    "task": refused(_GENERATES, "auto", "generate"),
+    "runner": refused(_GENERATES, "auto", "generate"),
+    "convert": refused(_GENERATES, "auto", "none"),
+    "logits_processors": refused("use logit_bias, allowed_token_ids or bad_words in SamplingParams", [], ()),
+    "logprobs_mode": refused("logprobs are always taken before penalties and temperature", "raw_logprobs"),
+    "disable_sliding_window": refused("change the window through hf_overrides", switch=True),
 }
 
 _NO_BEAMS = "call beam_search with BeamSearchParams"
 
 SAMPLING_OPTIONS: dict[str, Foreign] = {
-    "best_of": _refused("ask for n choices with logprobs=0, and rank them by cumulative_logprob"),
-    "use_beam_search": _refused(_NO_BEAMS, switch=True),
-    "length_penalty": _refused(_NO_BEAMS, 1),
-    "early_stopping": _refused(_NO_BEAMS, switch=True),
+    "best_of": refused("ask for n choices with logprobs=0, and rank them by cumulative_logprob"),
+    "use_beam_search": refused(_NO_BEAMS, switch=True),
+    "length_penalty": refused(_NO_BEAMS, 1),
+    "early_stopping": refused(_NO_BEAMS, switch=True),
     "logits_processors": ENGINE_OPTIONS["logits_processors"],
-    "extra_args": _refused("no plug-in would read it, so leave it out", {}),
+    "extra_args": refused("no plug-in would read it, so leave it out", {}),
 }
 
 BENCH_OPTIONS: dict[str, Foreign] = {
-    **_inert("there is one engine loop", switches="async_engine disable_frontend_multiprocessing"),
-    **_inert("no profiler is built in; run the command under py-spy", "profile_result_dir", "profile"),
+    **inert("there is one engine loop", switches="async_engine disable_frontend_multiprocessing"),
+    **inert("no profiler is built in; run the command under py-spy", "profile_result_dir", "profile"),
     "lora_path": replace(LORA, switch=False),
-    **dict.fromkeys(("hf_subset", "hf_split"), _refused("use random prompts or a ShareGPT file")),
+    **dict.fromkeys(("hf_subset", "hf_split"), refused("use random prompts or a ShareGPT file")),
 }
 
 SERVE_BENCH_OPTIONS: dict[str, Foreign] = {
     **{name: BENCH_OPTIONS[name] for name in ("profile", "hf_subset", "hf_split")},
     **{name: ENGINE_OPTIONS[name] for name in ("trust_remote_code", "tokenizer_mode")},
-    **_inert("the server names its requests", "request_id_prefix"),
+    **inert("the server names its requests", "request_id_prefix"),
     **dict.fromkeys(
-        ("ramp_up_strategy", "ramp_up_start_rps", "ramp_up_end_rps"), _refused("run it once for each --request-rate")
+        ("ramp_up_strategy", "ramp_up_start_rps", "ramp_up_end_rps"), refused("run it once for each --request-rate")
     ),
-    "lora_modules": _refused("name the adapter with --model"),
+    "lora_modules": refused("name the adapter with --model"),
+}
+
+_NO_LAUNCHER = "run this command inside the job, with tensor_parallel_size for its cards"
+
+EVAL_OPTIONS: dict[str, Foreign] = {
+    "mode": Foreign("a run does what is left to do, and then reports", neutral=("all",), flags=("-m",)),
+    **inert("every item, group and overall score is reported", "summarizer", "dump_eval_details dump_extract_rate"),
+    **inert("a file's columns tell its type", "custom_dataset_data_type"),
+    **inert("--reuse tries failed items again", "retry"),
+    **dict.fromkeys(("slurm", "dlc"), refused(_NO_LAUNCHER, switch=True)),
+    "custom_dataset_meta_path": refused("put the prompt into a .toml definition, and give that to --datasets"),
+    "dataset_num_runs": refused("run it once for each --seed", 1),
 }
 
 

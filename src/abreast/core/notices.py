@@ -1,7 +1,9 @@
 """One-line notices and progress bars. Both go to stderr, and follow the level of the ``abreast`` logger."""
 
+import contextlib
 import logging
 import sys
+from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any, NoReturn
 
 if TYPE_CHECKING:
@@ -29,6 +31,23 @@ if logger.level == logging.NOTSET:
 def notice(message: str, fix: str = "") -> None:
     """One that has a ``fix`` is of something that works less well than it could."""
     logger.info("%s", " ".join(f"{message} {fix}".rstrip().splitlines()), extra={"fix": fix})
+
+
+@contextlib.contextmanager
+def each_once() -> Iterator[None]:
+    """For a command that opens a model, or judges an option, several times."""
+    seen: set[str] = set()
+
+    def is_new(record: logging.LogRecord) -> bool:
+        count = len(seen)
+        seen.add(record.getMessage())
+        return len(seen) > count
+
+    logger.addFilter(is_new)
+    try:
+        yield
+    finally:
+        logger.removeFilter(is_new)
 
 
 def hide_bars() -> None:

@@ -1,0 +1,1 @@
+"""``abreast eval``: from data sets and models, through a work folder, to reports."""

@@ -1,0 +1,167 @@
+"""From what ``--models`` names to an entrant: an engine's options, and how the model is prompted."""
+
+import dataclasses
+import os
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from abreast.core.config import EngineConfig
+from abreast.core.errors import AbreastError, ConfigError, UnknownOptionError, brief, did_you_mean
+from abreast.core.foreign import ENGINE_OPTIONS
+from abreast.core.kinds import MAPPING, SWITCH, TEXT, Kind, list_of, whole
+from abreast.core.names import SHORT_NAMES
+from abreast.core.notices import notice
+from abreast.core.sampling_params import SamplingParams
+from abreast.evaluate import spellings
+from abreast.evaluate.model_files import config_files, config_folders, read_models
+from abreast.evaluate.turns import MetaTemplate
+from abreast.runner.select import choose_device
+
+_CONFIG_PREFIXES = ("hf_", "vllm_", "lmdeploy_", "ms_")
+_ENGINE_KEYS = {field.name for field in dataclasses.fields(EngineConfig)} | ENGINE_OPTIONS.keys()
+_KEYS = (
+    *("type", "abbr", "path", "tokenizer_path", "model_kwargs", "engine_config", "generation_kwargs", "gen_config"),
+    *("meta_template", "chat_template_kwargs", "max_out_len", "min_out_len", "max_seq_len", "stop_words", "end_str"),
+    "run_cfg",
+)
+_WORDS = list_of(TEXT, "a list of strings")
+_FILTERS = ("top_p", "top_k", "min_p")
+
+
+@dataclass(frozen=True)
+class Entrant:
+    name: str
+    config: EngineConfig
+    chat: bool | None
+    """Whether replies are asked for through the chat template. None: if the model has one."""
+    meta: MetaTemplate | None
+    template_options: Mapping[str, Any]
+    max_seq_len: int | None
+    max_tokens: int | None
+    """From a flag, which wins over the data set's."""
+    default_max_tokens: int | None
+    generation: Mapping[str, Any]
+    """Keywords of SamplingParams, and ``do_sample``."""
+    hint: str = ""
+    """Ends the message if the model cannot be found."""
+
+    def sampling(self, model_defaults: Mapping[str, Any]) -> dict[str, Any]:
+        """Greedy unless asked otherwise. ``do_sample`` brings in the model's own settings, as in transformers."""
+        options = dict(self.generation)
+        asked = options.pop("do_sample", None)
+        if asked:
+            own = {name: value for name, value in model_defaults.items() if name != "max_tokens" and value}
+            return {"temperature": 1.0, **own, **options}
+        if asked is False or "temperature" not in options:
+            options["temperature"] = float(asked is None and any(name in options for name in _FILTERS))
+        return options
+
+
+@dataclass(frozen=True)
+class Overrides:
+    """What the command line says. It wins over a model's file."""
+
+    keys: Mapping[str, Any]
+    """In the spelling of a model's file."""
+    engine: Mapping[str, Any]
+    chat: bool | None = None
+
+
+def find_entrants(names: Sequence[str], config_dir: Path | None, overrides: Overrides) -> list[Entrant]:
+    folders, entrants = config_folders(config_dir), []
+    for name in dict.fromkeys(names):
+        file, hint = _find_file(name, folders)
+        if file is None:
+            entrants.append(dataclasses.replace(_entrant({"path": name, "abbr": name}, overrides), hint=hint))
+            continue
+        for entry in read_models(file, folders):
+            try:
+                entrants.append(_entrant(entry, overrides))
+            except AbreastError as error:
+                raise ConfigError(f"In {file.absolute()}, {error}") from None
+    for entrant in entrants:
+        if [other.name for other in entrants].count(entrant.name) > 1:
+            raise ConfigError(f"Two models are called {entrant.name}. Give each an abbr of its own.")
+    return entrants
+
+
+def _find_file(name: str, folders: list[Path]) -> tuple[Path | None, str]:
+    """A folder wins over a file, a file over a config's name, and that over a Hub id."""
+    path = Path(os.path.expanduser(name))
+    if os.path.isdir(path) or (path.suffix != ".py" and len(path.parts) != 1):
+        return None, ""
+    if path.suffix == ".py" and (os.path.exists(path) or len(path.parts) > 1):
+        return path, ""
+    stem, files = name.removesuffix(".py"), [file for folder in folders for file in config_files(folder)]
+    if found := [file for file in files if file.stem == stem]:
+        return found[0], ""
+    absent = " (which is not installed)" * (folders[-1] == Path("configs").absolute())
+    near = did_you_mean(stem, [file.stem for file in files])
+    where = f"no config {stem}.py under {', '.join(map(str, folders))}, or in OpenCompass{absent}.{near}"
+    if path.suffix == ".py" or stem.startswith(_CONFIG_PREFIXES):
+        raise ConfigError(f"There is {where} Give --config-dir, the file's path, a Hub id or a model's folder.")
+    return None, "" if name.lower() in SHORT_NAMES else f" There is also {where}"
+
+
+def _entrant(entry: Mapping[str, Any], overrides: Overrides) -> Entrant:
+    def get(name: str, kind: Kind, layer: Mapping[str, Any] | None = None) -> Any:
+        value = ({**entry, **overrides.keys} if layer is None else layer).get(name)
+        return None if value is None else kind.check(name, value, ConfigError)
+
+    engine: dict[str, Any] = {}
+    generation: dict[str, Any] = {}
+    for layer in (entry, overrides.keys):
+        for key, value in layer.items():
+            if key in spellings.MODEL_KEYS:
+                spellings.MODEL_KEYS[key].judge(key, value, ConfigError)
+            elif key in _ENGINE_KEYS:
+                engine[key] = value
+            elif key not in _KEYS:
+                raise UnknownOptionError.among(str(key), [*_KEYS, *_ENGINE_KEYS], "a key of a local model")
+        engine |= {"tokenizer": layer["tokenizer_path"]} if layer.get("tokenizer_path") else {}
+        for key in ("engine_config", "model_kwargs"):
+            engine |= spellings.engine_options(get(key, MAPPING, layer) or {})
+        for key in ("gen_config", "generation_kwargs"):
+            generation |= spellings.sampling_options(get(key, MAPPING, layer) or {})
+    if not entry.get("path"):
+        raise ConfigError("a model has no path. Give its Hub id or its folder as path=...")
+    engine = {**engine, **overrides.engine, "model": entry["path"]}
+    if engine.get("tokenizer") == engine["model"]:
+        del engine["tokenizer"]
+    config = _with_cards(EngineConfig.from_options(engine), get("run_cfg", MAPPING) or {}, engine)
+    if config.skip_tokenizer_init:
+        raise ConfigError("Data sets are text, and need a tokenizer. Leave out skip_tokenizer_init.")
+
+    stops = [word for key in ("stop_words", "end_str") for word in get(key, _WORDS) or ()]
+    generation["stop"] = (get("stop", _WORDS, generation) or []) + stops
+    generation |= {"min_tokens": least} if (least := get("min_out_len", whole(0))) else {}
+    get("do_sample", SWITCH, generation)
+    most = get("max_tokens", whole(1), generation)
+    generation.pop("max_tokens", None)
+    SamplingParams(max_tokens=None, **{name: value for name, value in generation.items() if name != "do_sample"})
+    kind = str(entry.get("type") or "")
+    flagged = spellings.sampling_options(overrides.keys.get("generation_kwargs") or {}).get("max_tokens")
+    return Entrant(
+        name=get("abbr", TEXT) or str(entry["path"]),
+        config=config,
+        chat=overrides.chat if overrides.chat is not None or not kind else "chattemplate" in kind.lower(),
+        meta=MetaTemplate.read(meta) if (meta := get("meta_template", MAPPING)) else None,
+        template_options=get("chat_template_kwargs", MAPPING) or {},
+        max_seq_len=get("max_seq_len", whole(2)),
+        max_tokens=get("max_out_len", whole(1), overrides.keys) or flagged,
+        default_max_tokens=get("max_out_len", whole(1)) or most,
+        generation=generation,
+    )
+
+
+def _with_cards(config: EngineConfig, run: Mapping[str, Any], options: Mapping[str, Any]) -> EngineConfig:
+    """``num_gpus`` counts cards, so it gives the ranks only where there are any, and nothing else gives them."""
+    cards = whole(0).check("num_gpus", run.get("num_gpus") or 0, ConfigError)
+    if cards < 2 or options.get("tensor_parallel_size") is not None:
+        return config
+    if choose_device(config) == "cpu" and config.distributed_executor_backend != "ray":
+        notice(f"num_gpus={brief(cards)} has no effect: the model runs on the CPU.")
+        return config
+    return dataclasses.replace(config, tensor_parallel_size=cards)

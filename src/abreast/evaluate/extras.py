@@ -1,0 +1,16 @@
+"""The packages of the ``[eval]`` extra, which only some data sets need."""
+
+import importlib
+from typing import Any
+
+from abreast.core.errors import ConfigError, one_line
+
+
+def need(module: str, purpose: str) -> Any:
+    try:
+        return importlib.import_module(module)
+    except ImportError as error:
+        raise ConfigError(
+            f"{purpose} needs a package that cannot be imported ({one_line(error)}). Install Abreast with its [eval] "
+            "extra, or run `pip install pyarrow rouge-score`."
+        ) from None

@@ -1,0 +1,197 @@
+"""The work folder. docs/evaluation.md gives its format, which later versions must go on reading."""
+
+import contextlib
+import json
+import os
+import re
+import time
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import filelock
+
+from abreast.core.errors import ConfigError, brief
+from abreast.core.interrupts import interrupts_deferred
+from abreast.core.notices import notice
+from abreast.evaluate.marking import Record
+from abreast.evaluate.tasks import Task, digest
+
+FORMAT = 1
+MANIFEST = "run.json"
+LATEST = "latest"
+_ANEW = "Run the command that made it, or leave out --reuse to start anew."
+_SYNC_SECONDS = 5.0
+
+
+def find_run(work_dir: Path, reuse: str | None) -> Path | None:
+    if reuse is None:
+        return None
+    if reuse == LATEST:
+        runs = [path.parent for path in (*sorted(work_dir.glob(f"*/{MANIFEST}")), work_dir / MANIFEST) if path.exists()]
+        if not runs:
+            notice(f"{work_dir} holds no run of Abreast's to resume, so a new one starts.")
+        return runs[-1] if runs else None
+    for path in (work_dir / reuse, Path(reuse)):
+        if (path / MANIFEST).exists():
+            return path
+    raise ConfigError(f"There is no {(work_dir / reuse / MANIFEST).absolute()}. Name a run's folder after --reuse.")
+
+
+def new_run(work_dir: Path) -> Path:
+    """Runs are named by the time, so that they sort by it."""
+    try:
+        work_dir.mkdir(parents=True, exist_ok=True)
+        while True:
+            with contextlib.suppress(FileExistsError):
+                (path := work_dir / time.strftime("%Y%m%d_%H%M%S")).mkdir()
+                return path
+            time.sleep(0.25)
+    except OSError as error:
+        raise ConfigError(f"{work_dir.absolute()} cannot hold results ({error.strerror}). Change --work-dir.") from None
+
+
+def write_whole(path: Path, pieces: Iterator[bytes] | Sequence[bytes]) -> None:
+    """The file is the old one or the new one, whenever the process dies."""
+    scratch = path.with_name(f".{path.name}.part")
+    with scratch.open("wb") as file:
+        file.writelines(pieces)
+        file.flush()
+        os.fsync(file.fileno())
+    scratch.replace(path)
+
+
+def _file_name(name: str) -> str:
+    """The digest keeps apart names that differ only in case or in what was replaced."""
+    return re.sub(r"[^\w.-]+", "_", name)[-48:].strip("._") + "-" + digest(name)[:6]
+
+
+def _as_bytes(value: Any, **style: Any) -> bytes:
+    return json.dumps(value, ensure_ascii=False, **style).encode(errors="backslashreplace") + b"\n"
+
+
+class WorkFolder:
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self._files: dict[tuple[str, str], Path] = {}
+
+    @contextlib.contextmanager
+    def locked(self) -> Iterator[None]:
+        with contextlib.ExitStack() as stack:
+            try:
+                stack.enter_context(filelock.FileLock(self.path / ".lock", timeout=0))
+            except filelock.Timeout:
+                raise ConfigError(
+                    f"Another run is writing to {self.path}. Wait for it, or leave out --reuse."
+                ) from None
+            except NotImplementedError:  # a file system without locks
+                pass
+            yield
+
+    def claim(self, tasks: Sequence[Task], identities: Mapping[str, Mapping[str, Any]]) -> dict[Task, set[Any]]:
+        """The items that each task has done. All that the folder holds must be part of this run, or nothing changes."""
+        stored = self._manifest()
+        wanted = json.loads(json.dumps(identities, default=repr))
+        by_key = {(task.entrant.name, task.data.asked): task for task in tasks}
+        for entry in stored["tasks"]:
+            name, key = entry["model"], (entry["model"], entry["dataset"])
+            self._files[key] = self.path / entry["items"]
+            if key not in by_key:
+                raise ConfigError(f"{self.path} holds {name} on {key[1]}, which this command does not ask for. {_ANEW}")
+            theirs = stored["models"][name]
+            if differ := [each for each in theirs if theirs[each] != wanted[name].get(each)]:
+                changes = (f"{it} was {brief(theirs[it])}, and is {brief(wanted[name].get(it))}" for it in differ)
+                raise ConfigError(f"{self.path} holds results of another {name}: {'; '.join(changes)}. {_ANEW}")
+        for key in by_key:
+            self._files.setdefault(key, self.path / "items" / _file_name(key[0]) / f"{_file_name(key[1])}.jsonl")
+        done = {task: self._done(task) for task in tasks}
+        listed = [
+            {"model": model, "dataset": dataset, "items": self._files[model, dataset].relative_to(self.path).as_posix()}
+            for model, dataset in by_key
+        ]
+        write_whole(self.path / MANIFEST, [_as_bytes({"format": FORMAT, "models": wanted, "tasks": listed}, indent=2)])
+        return done
+
+    def _manifest(self) -> dict[str, Any]:
+        path = self.path / MANIFEST
+        if not path.exists():
+            return {"tasks": []}
+        try:
+            stored: dict[str, Any] = json.loads(path.read_bytes())
+            if stored["format"] > FORMAT:
+                raise ConfigError(
+                    f"{path} is of format {stored['format']}, and this Abreast reads {FORMAT}. Upgrade it."
+                )
+            for entry in stored["tasks"]:
+                dict(stored["models"][entry["model"]]), hash(entry["dataset"])
+                (self.path / entry["items"]).resolve().relative_to(self.path.resolve() / "items")
+        except ConfigError:
+            raise
+        except (ValueError, KeyError, TypeError, RecursionError):
+            raise ConfigError(f"{path} is damaged. Restore it, or leave out --reuse to start anew.") from None
+        return stored
+
+    def _done(self, task: Task) -> set[Any]:
+        jobs, done = {job.key: job for job in task.jobs}, set()
+        for key, (record, _) in self._index(task, lambda it: (it["digest"], "error" in it)).items():
+            item = f"item {key[1]} of {task.data.asked} {key[0]}".rstrip()
+            if key not in jobs:
+                raise ConfigError(f"{self.path} holds {item}, which this --limit or data leaves out. {_ANEW}")
+            if record[0] != task.digest(jobs[key]):
+                raise ConfigError(
+                    f"{self.path} holds {item} for {task.entrant.name} with another prompt, answer or setting (a "
+                    f"length, the seed, sampling or stop words). {_ANEW}"
+                )
+            if not record[1]:
+                done.add(key)
+        return done
+
+    def _file(self, task: Task) -> Path:
+        return self._files[task.entrant.name, task.data.asked]
+
+    def _index(self, task: Task, keep: Callable[[Record], Any]) -> dict[tuple[str, int], tuple[Any, int]]:
+        """Of each item's last record, what ``keep`` makes and where it starts. A line cut short counts for nothing."""
+        found: dict[tuple[str, int], tuple[Any, int]] = {}
+        with contextlib.suppress(FileNotFoundError), self._file(task).open("rb") as file:
+            offset = 0
+            for line in file:
+                with contextlib.suppress(ValueError, KeyError, TypeError, RecursionError):
+                    record = json.loads(line)
+                    if record["digest"] and record.keys() & {"scores", "losses", "error"}:
+                        found[record["subject"], record["index"]] = keep(record), offset
+                offset += len(line)
+        return found
+
+    def records(self, task: Task) -> list[Record]:
+        """In the order of the jobs, without the prompts."""
+        found = self._index(task, lambda record: {key: value for key, value in record.items() if key != "prompt"})
+        return [found[job.key][0] for job in task.jobs]
+
+    @contextlib.contextmanager
+    def appending(self, task: Task) -> Iterator[Callable[[Record], None]]:
+        """Records go in as they finish, and are put in order once all are there."""
+        path = self._file(task)
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with path.open("ab") as file:
+            file.write(b"\n" * (file.tell() > 0))  # the last line may have been cut short
+            synced = time.monotonic()
+
+            def append(record: Record) -> None:
+                nonlocal synced
+                with interrupts_deferred():
+                    file.write(_as_bytes(record))
+                    file.flush()
+                if time.monotonic() - synced > _SYNC_SECONDS:
+                    os.fsync(file.fileno())
+                    synced = time.monotonic()
+
+            yield append
+        found = self._index(task, lambda record: None)
+
+        def in_order() -> Iterator[bytes]:
+            with path.open("rb") as file:
+                for job in task.jobs:
+                    file.seek(found[job.key][1])
+                    yield file.readline()
+
+        write_whole(path, in_order())

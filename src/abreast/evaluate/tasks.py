@@ -1,0 +1,189 @@
+"""A task is one model on one data set. It knows each item's prompt, fitted to the context, before the model loads."""
+
+import hashlib
+import json
+from array import array
+from bisect import bisect_left
+from collections.abc import Iterator, Mapping
+from typing import Any, NamedTuple
+
+from abreast.core.errors import ConfigError, RequestError
+from abreast.core.notices import notice
+from abreast.core.sampling_params import SamplingParams
+from abreast.evaluate import turns
+from abreast.evaluate.data import DataSet, Item, Subject
+from abreast.evaluate.definition import BY_LIKELIHOOD, BY_REPLY, PLACEHOLDER
+from abreast.evaluate.entrants import Entrant
+from abreast.evaluate.tables import column_name
+from abreast.runner.model import Model
+
+_DEFAULT_REPLY = 256
+_JOINT = 8
+"""More tokens than joining two texts can add."""
+
+
+class Job(NamedTuple):
+    """It holds no prompt, since those of a large data set would not fit in the memory plan."""
+
+    subject: Subject
+    number: int
+    tokens: int
+    """At most, with the reply."""
+    shots: int = 0
+    kept: int | None = None
+    """The characters of a question that had to be cut."""
+
+    @property
+    def key(self) -> tuple[str, int]:
+        return self.subject.name, self.number
+
+    @property
+    def item(self) -> Item:
+        return self.subject.items[self.number]
+
+
+class Prompt(NamedTuple):
+    text: str
+    endings: list[str]
+    """One for each option, where their likelihoods are compared."""
+
+
+def digest(*values: Any) -> str:
+    return hashlib.sha256(json.dumps(values, sort_keys=True, default=repr).encode()).hexdigest()[:16]
+
+
+def fill(template: str, fields: Mapping[str, str]) -> str:
+    """In one pass, so that braces in a question stay as they are."""
+    return PLACEHOLDER.sub(lambda found: fields.get(column_name(found[1]), ""), template)
+
+
+class Task:
+    def __init__(self, entrant: Entrant, model: Model, data: DataSet, limit: int | None) -> None:
+        assert model.tokenizer is not None
+        self.entrant, self.data, self.definition, self._tokenizer = entrant, data, data.definition, model.tokenizer
+        self.replies = self.definition.scoring in BY_REPLY
+        self.chat = self.replies and self._uses_chat()
+        context = min(model.program.context, entrant.config.max_model_len or model.program.context)
+        wanted = entrant.max_tokens or self.definition.max_tokens or entrant.default_max_tokens or _DEFAULT_REPLY
+        self._context, self._reply = context, wanted if self.replies else 0
+        self._room = min(context - min(self._reply, context // 2), entrant.max_seq_len or context)
+        self.sampling = self._sampling(model) if self.replies else {}
+        if self.definition.scoring == "perplexity":
+            self._texts = {subject.name: self._text(subject) for subject in data.subjects}
+            windows = {subject.name: list(self._windows(subject)) for subject in data.subjects}
+            self.sizes = {name: len(each) for name, each in windows.items()}
+            self.jobs = [job for each in windows.values() for job in each[:limit]]
+        else:
+            self.sizes = {subject.name: len(subject.items) for subject in data.subjects}
+            self.jobs = [self._fit(it, number) for it in data.subjects for number in range(len(it.items[:limit]))]
+        if cut := sum(map(self.is_cut, self.jobs)):
+            notice(
+                f"{cut} of the {len(self.jobs)} prompts of {data.asked} are over {self._room} tokens for "
+                f"{entrant.name}, and lose shots or the middle of their question."
+            )
+
+    def _uses_chat(self) -> bool:
+        entrant, fault = self.entrant, self._tokenizer.templates.fault
+        if entrant.chat and fault:
+            raise ConfigError(f"{entrant.name} is to be prompted as a chat model. {fault} Or pass --hf-type base.")
+        return not fault and not entrant.meta if entrant.chat is None else entrant.chat
+
+    def _sampling(self, model: Model) -> dict[str, Any]:
+        entrant = self.entrant
+        options = entrant.sampling(model.defaults.sampling) | {"max_tokens": self._reply}
+        params = SamplingParams(**options)
+        options["stop"] = [*(params.stop or ()), *self.definition.stop]
+        options["stop_token_ids"] = ends = [*(params.stop_token_ids or ()), *(entrant.meta.eos if entrant.meta else ())]
+        options["seed"] = (entrant.config.seed or 0) if params.seed is None else params.seed
+        for token in (*ends, *(params.logit_bias or ()), *(params.allowed_token_ids or ())):
+            if not 0 <= token < model.sampleable:
+                raise ConfigError(f"{entrant.name} has no token {token}. Use ids from 0 to {model.sampleable - 1}.")
+        return options
+
+    def params(self, job: Job) -> SamplingParams:
+        """An item's seed does not depend on the other items, or on the order."""
+        seed = int(digest(self.sampling["seed"], job.key), 16)
+        return SamplingParams(**self.sampling | {"seed": seed})
+
+    def prompt(self, job: Job) -> Prompt:
+        if self.definition.scoring == "perplexity":
+            return Prompt(self._tokenizer.decode(self.window(job)), [])
+        own, entrant, item = self.definition, self.entrant, job.item
+        shots = [*own.examples, *((fill(own.human, it.fields), self._answer(it, it.gold)) for it in job.subject.shots)]
+        parts = own.layout, fill(own.header, item.fields), shots[: job.shots], self.question(job)
+        if self.chat:
+            frame = turns.chat(self._tokenizer, entrant.template_options, *parts)
+        else:
+            frame = entrant.meta.frame(*parts) if entrant.meta else turns.plain(*parts)
+        if own.scoring not in BY_LIKELIHOOD:
+            return Prompt(frame.prompt, [])
+        return Prompt(frame.prompt + frame.before, [self._answer(item, it) + frame.after for it in item.options])
+
+    def question(self, job: Job) -> str:
+        text = fill(self.definition.human, job.item.fields)
+        return text if job.kept is None else text[: job.kept // 2] + text[len(text) - (job.kept + 1) // 2 :]
+
+    def encode(self, text: str) -> list[int]:
+        """A chat template writes BOS itself."""
+        return self._tokenizer.encode(text, add_special_tokens=not self.chat)
+
+    def window(self, job: Job) -> list[int]:
+        size = min(self.definition.window, self._room)
+        return self._texts[job.subject.name][job.number * size : (job.number + 1) * size].tolist()
+
+    def is_cut(self, job: Job) -> bool:
+        return job.kept is not None or job.shots < len(self.definition.examples) + len(job.subject.shots)
+
+    def digest(self, job: Job) -> str:
+        """Of all that the item's result follows from, but for the model."""
+        if self.definition.scoring == "perplexity":
+            return digest(self.window(job))
+        return digest(self.prompt(job), self.definition.scoring, job.item.gold, self.sampling)
+
+    def _answer(self, item: Item, gold: str) -> str:
+        chosen = {"answer": gold, "option": item.options[gold]} if item.options else {}
+        return fill(self.definition.bot, {**item.fields, **chosen})
+
+    def _text(self, subject: Subject) -> "array[int]":
+        ids = array("i", self.encode("\n\n".join(item.fields["text"] for item in subject.items)))
+        if len(ids) < 2:
+            raise ConfigError(f"{self.data.asked} holds no text to score. Check that it is the right file.")
+        return ids
+
+    def _windows(self, subject: Subject) -> Iterator[Job]:
+        ids, size = self._texts[subject.name], min(self.definition.window, self._room)
+        for number, start in enumerate(range(0, len(ids) - 1, size)):
+            yield Job(subject, number, min(size, len(ids) - start))
+
+    def _fit(self, subject: Subject, number: int) -> Job:
+        """Shots go first, from the last, as in OpenCompass. Then the middle of the question goes."""
+        for shots in range(len(self.definition.examples) + len(subject.shots), -1, -1):
+            job = Job(subject, number, 0, shots)
+            if (length := self._length(job)) <= self._room:
+                break
+        else:
+            sizes = range(len(self.question(job)))
+            kept = bisect_left(sizes, True, key=lambda size: self._length(job._replace(kept=size)) > self._room) - 1
+            job = job._replace(kept=kept)
+            if kept < 1 or (length := self._length(job)) > self._room:
+                raise ConfigError(
+                    f"Item {number} of {self.data.asked} {subject.name} does not fit in {self._room} tokens for "
+                    f"{self.entrant.name}, even when it is cut. Raise max_seq_len or max_model_len."
+                )
+        return job._replace(tokens=min(self._context, length + self._reply))
+
+    def _length(self, job: Job) -> int:
+        """An upper bound, which is exact near the limit."""
+        try:
+            text, endings = self.prompt(job)
+            if len(self._tokenizer.tail(text, self._room)) < len(text):
+                return self._room + 1
+            length = len(self.encode(text))
+        except RequestError as error:
+            raise ConfigError(
+                f"Item {job.number} of {self.data.asked} cannot be put to {self.entrant.name}. {error}"
+            ) from None
+        if not endings or length > self._room + _JOINT:
+            return length
+        bound = length + _JOINT + max(len(self.encode(ending)) for ending in endings)
+        return bound if bound <= self._room else max(len(self.encode(text + ending)) for ending in endings)

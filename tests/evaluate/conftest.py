@@ -1,0 +1,47 @@
+import json
+from types import SimpleNamespace
+
+import pytest
+
+from abreast.cli.main import main
+
+from support.checkpoints import write_checkpoint
+from support.exams import write_data
+
+
+@pytest.fixture(scope="session")
+def roomy(tmp_path_factory):
+    """A tiny model with a context that holds every benchmark's shots, at a byte a token."""
+    return write_checkpoint(tmp_path_factory.mktemp("roomy"), max_position_embeddings=8192)
+
+
+@pytest.fixture
+def data(tmp_path):
+    return write_data(tmp_path / "data")
+
+
+@pytest.fixture
+def evaluate(tmp_path, capsys, monkeypatch):
+    """Runs the command in this process."""
+    monkeypatch.chdir(tmp_path)
+
+    def run(*arguments):
+        (scores := tmp_path / "scores.json").unlink(missing_ok=True)
+        try:
+            status = main(["eval", "--device", "cpu", "--output-json", str(scores), *map(str, arguments)])
+        except SystemExit as stopped:
+            status = stopped.code
+        out, err = capsys.readouterr()
+        folder = max(tmp_path.glob("outputs/default/*"), default=None)
+        files = sorted(tmp_path.glob(f"outputs/default/{folder and folder.name}/items/*/*.jsonl"))
+        return SimpleNamespace(
+            status=status,
+            out=out,
+            err=err,
+            loads=err.count("memory plan for"),
+            folder=folder,
+            scores=json.loads(scores.read_text()) if scores.exists() else None,
+            records=[json.loads(line) for path in files for line in path.read_text().split("\n") if line[-1:] == "}"],
+        )
+
+    return run

@@ -1,0 +1,96 @@
+"""Resuming a run."""
+
+import random
+import shutil
+import subprocess
+import time
+from pathlib import Path
+
+import filelock
+import pytest
+
+from support.checkpoints import edit_json, edit_tensors, write_config_only
+from support.exams import write_data
+from support.processes import COMMAND
+
+STORED = Path(__file__).parent.parent / "fixtures" / "work_folder_1"
+
+
+def contents(folder):
+    return {path.relative_to(folder): path.read_bytes() for path in folder.rglob("*") if path.is_file()}
+
+
+def test_a_run_that_is_killed_again_and_again_gives_the_files_of_an_unbroken_one(evaluate, tiny, tmp_path):
+    data, rng = write_data(tmp_path / "data", items=150), random.Random(0)
+    command = ["--models", tiny, "--datasets", "ceval_ppl", "ceval_gen", "--data-dir", data, "--max-out-len", 12]
+    command += ["--generation-kwargs", "do_sample=True", "--max-num-seqs", 4]
+    unbroken, broken = evaluate(*command).folder, tmp_path / "broken"
+
+    def lines():
+        return sum(path.read_bytes().count(b"\n") for path in broken.glob("*/items/*/*.jsonl"))
+
+    for reached in (rng.randint(1, 150), rng.randint(301, 400)):
+        arguments = [*COMMAND, "eval", *map(str, command), "--device", "cpu", "-w", broken, "--reuse"]
+        with subprocess.Popen(arguments, stderr=subprocess.DEVNULL) as process:
+            while lines() < reached and process.poll() is None:
+                time.sleep(0.002)
+            process.kill()
+        assert process.returncode == -9
+    last = max(broken.glob("*/items/*/*gen*.jsonl"))
+    last.write_bytes(last.read_bytes()[:-40])  # as if it had died in the middle of a line
+    kept = lines()
+    done = evaluate(*command, "-w", broken, "--reuse", "--debug", "--num-threads", 1)
+    assert done.err.count('"prediction"') == 600 - kept < 301
+    (resumed,) = broken.iterdir()
+    assert contents(resumed) == contents(unbroken)
+
+
+def test_results_of_another_model_prompt_or_setting_are_refused(evaluate, folder, tiny, data):
+    command = ["--datasets", "ceval_gen", "--data-dir", data, "--max-out-len", 4, "--limit", 2]
+    run = evaluate("--models", folder, *command).folder
+    before = contents(run)
+
+    def refused(message, *more, model=folder):
+        done = evaluate("--models", model, *command, "--reuse", *more)
+        assert (done.status, done.loads) == (1, 0) and message in done.err and contents(run) == before, done.err
+
+    refused("does not ask for", model=tiny)
+    refused("checkpoint was", "-q", "int8")
+    refused("arithmetic was 'cpu'", "--backend", "torch")
+    refused("architecture was", "--hf-overrides", '{"rms_norm_eps": 0.1}')
+    refused("leaves out", "--limit", 1)
+    for more in (["--max-out-len", 5], ["--hf-type", "base"], ["--stop-words", "x"], ["--max-seq-len", 300]):
+        refused("another prompt, answer or setting", *more)
+    with filelock.FileLock(run / ".lock"):
+        refused("Another run is writing")
+    shots = data / "ceval/formal_ceval/dev/law_dev.csv"
+    shots.write_text(shots.read_text().replace("d0?", "e0?"))
+    refused("item 0 of ceval_gen law")
+    edit_tensors(folder, lambda tensors: [tensor.mul_(2) for tensor in tensors.values()])
+    refused("checkpoint was")
+
+
+def test_a_run_can_grow_and_a_finished_one_loads_no_model(evaluate, tiny, data):
+    command = "--models", tiny, "--datasets", "ceval_ppl", "--data-dir", data
+    evaluate(*command, "--limit", 1)
+    grown = evaluate(*command, "--datasets", "hellaswag", "--reuse").folder
+    assert evaluate(*command, "--datasets", "hellaswag", "--reuse", grown.name).loads == 0
+    assert contents(grown) == contents(evaluate(*command, "--datasets", "hellaswag").folder)
+
+
+@pytest.mark.parametrize(("change", "message"), [({"format": 2}, "Upgrade"), ({"tasks": [{}]}, "damaged")])
+def test_a_manifest_that_cannot_be_read_is_refused(evaluate, tiny, data, change, message):
+    command = "--models", tiny, "--datasets", "hellaswag", "--data-dir", data
+    edit_json(evaluate(*command).folder / "run.json", **change)
+    assert message in evaluate(*command, "--reuse").err
+
+
+def test_a_folder_of_format_1_opens_whole(evaluate, data, tmp_path):
+    write_config_only(tmp_path / "model")
+    before = contents(shutil.copytree(STORED, tmp_path / "outputs/default/run"))
+    done = evaluate(
+        *("--models", "model", "--load-format", "dummy", "--data-dir", data, "--limit", 1, "--max-out-len", 2),
+        *("--datasets", "mmlu_ppl", "hellaswag", "Xsum_gen", "wikitext2_ppl", "--reuse"),
+    )
+    assert (done.status, done.loads) == (0, 0), done.err
+    assert len(before) == 6 and before.items() <= contents(done.folder).items()
