@@ -51,6 +51,13 @@ def test_in_a_batch_for_any_chunk_size_and_thread_count(case, chunk, threads):
         assert batch(llm) == alone
 
 
+def test_sixty_four_threads_share_out_a_long_context(case):
+    prompt, params = random_ids(760), SamplingParams(max_tokens=12, logprobs=2, seed=1, ignore_eos=True)
+    with LLM(case[0], device="cpu", num_threads=1) as one, LLM(case[0], device="cpu", num_threads=64) as many:
+        assert bits(many.generate([prompt], params)[0]) == bits(one.generate([prompt], params)[0])
+        assert many._engine.backend._frame["block_count"] == 4  # one for each chunk of keys
+
+
 def test_cached(case):
     folder, alone = case
     with LLM(folder, device="cpu") as llm:

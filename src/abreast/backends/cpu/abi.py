@@ -12,7 +12,7 @@ QUERY_BLOCK = 16
 """The most tokens of one sequence that attend together."""
 KEY_CHUNK = 256
 """Keys are taken in chunks that begin at multiples of this, so a token's sums depend on its position alone."""
-MOST_TILE_ROWS = 6
+MOST_TILE_ROWS = 8
 LINE = 128
 """Words that different threads write lie this far apart."""
 
@@ -34,16 +34,23 @@ OP = _record(
 
 FRAME = _record(
     "rows tokens positions slots blocks block_count tables table_row "
-    "picks edits masks mask_row words starts scratch scratch_row expert_starts places shares owners"
+    "picks edits masks mask_row words starts scratch scratch_row partials partial_head arrivals "
+    "expert_starts places shares owners"
 )
 """What changes from step to step, and each thread's row of scratch.
 
 The last four are the routing: each expert's first row, each token's rows, their shares, and each row's expert."""
 
-QUERIES = np.dtype([("row", "i4"), ("count", "i4"), ("sequence", "i4")])
+QUERIES = np.dtype([(name, "i4") for name in ("row", "count", "sequence", "chunk", "partial")])
+"""Some tokens of a sequence, and the one chunk of keys that they attend to, or ALL_CHUNKS.
 
-STAGE = _record("first_op last_op axis units grain")
-"""A stage has ``units`` of work for each count of its axis. A task takes at least ``grain`` of them."""
+Their results for chunk c then lie at ``partial + c * count`` among the frame's ``partials``, counted in tokens."""
+ALL_CHUNKS = -1
+
+STAGE = _record("first_op last_op axis units grain upcoming")
+"""A stage has ``units`` of work for each count of its axis. A task takes at least ``grain`` of them.
+
+``upcoming`` is the next stage of linear layers, whose weights an idle thread may fetch meanwhile."""
 ONCE, BY_ROW, BY_QUERY_BLOCK = range(3)
 
 POOL = _record("threads stages ops frame words yield_core stage last_stage")

@@ -1,6 +1,5 @@
 """Runs a program on the CPU."""
 
-import itertools
 import time
 import weakref
 
@@ -8,6 +7,7 @@ import numpy as np
 
 from abreast.backends.base import Backend, Limits
 from abreast.backends.cpu import abi, board, pool
+from abreast.backends.cpu.blocks import query_blocks
 from abreast.backends.cpu.gather import gather
 from abreast.backends.cpu.layout import Layout, head_bytes
 from abreast.backends.cpu.lower import PICK_KERNEL, Leg, Lowering, kernel_names
@@ -29,6 +29,8 @@ MULTIPLIES_PER_CALL = 2e10
 
 
 class CpuBackend(Backend):
+    drafts_pay = True
+
     def __init__(
         self,
         program: Program,
@@ -118,6 +120,9 @@ class CpuBackend(Backend):
         self._frame = frame[0]
         scratch = self._workspace.scratch
         self._frame["scratch"], self._frame["scratch_row"] = address(scratch), 4 * scratch.shape[1]
+        partials, self._partials = self._workspace.partials, self._layout.partials(limits)
+        self._frame["partials"], self._frame["partial_head"] = address(partials), 4 * partials.shape[1]
+        self._frame["arrivals"] = address(self._workspace.arrivals)
         for name, row in zip(("expert_starts", "places", "shares", "owners"), self._workspace.routing, strict=True):
             self._frame[name] = address(row)
         self._pool = pool.Pool(self._threads, self._kernels, self._tables.stages, self._tables.ops, frame)
@@ -132,7 +137,7 @@ class CpuBackend(Backend):
             # The angle is rounded to float32, as in transformers.
             angles = (step.positions.astype(np.float32)[:, None] * frequencies).astype(np.float64)
             out[: len(angles), : 2 * len(frequencies)] = np.concatenate((np.cos(angles), np.sin(angles)), 1) * gain
-        blocks = _query_blocks(step.starts.tolist())
+        blocks = query_blocks(step, self.program.cache.heads, self._threads, self._partials)
         frame, rows = self._frame, len(step.tokens)
         frame["rows"], frame["blocks"], frame["block_count"] = rows, address(blocks), len(blocks)
         frame["tokens"], frame["positions"], frame["slots"] = map(address, (step.tokens, step.positions, step.slots))
@@ -182,12 +187,3 @@ class CpuBackend(Backend):
             self._weights.close()
         for name in ("_pool", "_streamed", "_weights", "_workspace", "_cache", "_turns"):
             vars(self).pop(name, None)
-
-
-def _query_blocks(starts: list[int]) -> Array:
-    blocks = [
-        (row, min(abi.QUERY_BLOCK, stop - row), sequence)
-        for sequence, (start, stop) in enumerate(itertools.pairwise(starts))
-        for row in range(start, stop, abi.QUERY_BLOCK)
-    ]
-    return np.array(blocks, abi.QUERIES)

@@ -6,9 +6,10 @@ import numpy as np
 
 from abreast.backends.base import Limits
 from abreast.backends.cpu import abi
+from abreast.backends.cpu.blocks import MOST_PARTIALS
 from abreast.backends.cpu.memory import allocate, allocated_size, row_floats
 from abreast.backends.cpu.narrow import Narrow
-from abreast.core.sizes import round_up
+from abreast.core.sizes import ceil_div, round_up
 from abreast.core.step import PAGE, Array
 from abreast.program import ops
 from abreast.program.buffers import assign_buffers
@@ -31,6 +32,10 @@ class Workspace:
     routing: Array
     """As int32, a row for each of the frame's four fields."""
     scratch: Array
+    partials: Array
+    """For each KV head, attention's results by chunk."""
+    arrivals: Array
+    """For each unit of attention, a 64-bit count of the chunks that are done."""
 
 
 class Layout:
@@ -46,12 +51,17 @@ class Layout:
         )
         self._rotations = list(dict.fromkeys(op.rotation for op in program.body if isinstance(op, ops.Rope)))
         group = max((op.group for op in program.body if isinstance(op, ops.Attend)), default=0)
-        attention = abi.QUERY_BLOCK * group * (2 * row_floats(program.cache.head_dim) + 2)
-        attention += abi.MOST_TILE_ROWS * row_floats(abi.KEY_CHUNK)
+        self._token_floats = group * row_floats(program.cache.head_dim)
+        attention = 2 * abi.QUERY_BLOCK * self._token_floats
+        attention += abi.MOST_TILE_ROWS * (row_floats(abi.KEY_CHUNK) + row_floats(program.cache.head_dim))
         self._routes = [op for op in program.body if isinstance(op, ops.Route)]
         rows = [program.logits.width, *(op.x.width for op in program.ops if isinstance(op, Narrow))]
         rows += [2 * row_floats(op.scores.width) for op in self._routes]
         self._scratch_floats = round_up(max(attention, *map(row_floats, rows)), abi.LINE)
+
+    def partials(self, limits: Limits) -> int:
+        chunks = ceil_div(limits.context, abi.KEY_CHUNK)
+        return min(MOST_PARTIALS, limits.tokens * chunks) if self.threads > 1 and chunks > 1 else 0
 
     def _shapes(self, limits: Limits) -> list[tuple[int, int]]:
         body, head = self._parts
@@ -61,6 +71,8 @@ class Layout:
             *((limits.tokens, row_floats(rotation.head_dim)) for rotation in self._rotations),
             (4, row_floats(max((limits.tokens * op.out.depth + op.scores.width for op in self._routes), default=0))),
             (self.threads, self._scratch_floats),
+            (self.program.cache.heads, self.partials(limits) * self._token_floats),
+            (self.program.cache.heads, 2 * self.partials(limits)),
         ]
 
     def workspace_bytes(self, limits: Limits) -> int:
@@ -76,4 +88,4 @@ class Layout:
             buffers = [next(arrays) for _ in part.shapes]
             values |= {value: buffers[index] for value, index in part.of.items()}
         turns = {rotation: next(arrays) for rotation in self._rotations}
-        return Workspace(values, turns, next(arrays).view(np.int32), next(arrays))
+        return Workspace(values, turns, next(arrays).view(np.int32), *arrays)

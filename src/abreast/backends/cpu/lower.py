@@ -92,6 +92,7 @@ class Lowering:
     board: Board | None
     """Without one, gathers are left to Python."""
     _stages: list[tuple[int, ...]] = field(default_factory=list)
+    _linear: list[int] = field(default_factory=list)
     _ops: list[Row] = field(default_factory=list)
     _orders: list[Array] = field(default_factory=list)
 
@@ -102,10 +103,12 @@ class Lowering:
         self._append([{"kernel": self.kernels[PICK_KERNEL], **self._value("x", logits), **sizes}], (abi.BY_ROW, 1, 1))
         names = abi.OP.names or ()
         table = np.array([tuple(row.get(name, 0) for name in names) for row in self._ops], abi.OP)
-        return Tables(np.array(self._stages, abi.STAGE), table, body, head, self._orders)
+        stages, linear = np.array(self._stages, abi.STAGE), np.array(self._linear or [0])
+        stages["upcoming"] = linear[np.searchsorted(linear, np.arange(len(stages)), "right") % len(linear)]
+        return Tables(stages, table, body, head, self._orders)
 
     def _append(self, rows: list[Row], share: Share) -> None:
-        self._stages.append((len(self._ops), len(self._ops) + len(rows), *share))
+        self._stages.append((len(self._ops), len(self._ops) + len(rows), *share, 0))
         self._ops.extend(rows)
 
     def _legs(self, part: list[Stage]) -> Iterator[Leg]:
@@ -139,6 +142,7 @@ class Lowering:
             for row in rows:
                 row["first_unit"], row["units"] = units, ceil_div(int(row["width"]), abi.UNIT)
                 units += int(row["units"])
+            self._linear.extend([len(self._stages)] * isinstance(op, ops.Linear))
             self._append(rows, (abi.ONCE, units, 1))
         else:
             if isinstance(op, ops.Route):

@@ -5,11 +5,15 @@ columns each). Both products are then the tile of the linear layers, and all que
 """
 
 import math
+from typing import Any
 
-from abreast.backends.cpu.abi import KEY_CHUNK, LANES, UNIT
+from abreast.backends.cpu.abi import ALL_CHUNKS, KEY_CHUNK, LANES, UNIT
 from abreast.backends.cpu.kernels.intrinsics import (
+    atomic_add,
+    atomic_store,
     first,
     floats,
+    fma,
     inline,
     ints,
     largest,
@@ -29,6 +33,7 @@ from abreast.core.step import PAGE
 
 _score = product("f16")
 _SCORE_ROW = 4 * (KEY_CHUNK + LANES)
+_CHUNK_PAGES = KEY_CHUNK // PAGE
 _HIDDEN = -math.inf
 _LOWEST = -3e38
 
@@ -50,12 +55,9 @@ def write(op_at: int, frame_at: int, lo: int, hi: int, thread: int) -> None:
 
 
 @inline
-def _weigh(scores: Pointer, start: int, stop: int, span: int, state: Pointer, sums: Pointer, dim: int) -> None:
-    """One chunk of a running softmax: scores from start to stop become weights, and the rest of the span 0.
-
-    ``state`` is the highest score so far and the total of the weights, against which ``sums`` is rescaled.
-    """
-    highest = splat(state[0])
+def _weigh(scores: Pointer, start: int, stop: int, span: int, state: Pointer) -> None:
+    """Scores from start to stop become weights, and the rest of the span 0. ``state`` gets their highest and total."""
+    highest = splat(_LOWEST)
     for j in range(0, span, LANES):
         values = load(scores, j)
         if j < start or j + LANES > stop:
@@ -68,75 +70,112 @@ def _weigh(scores: Pointer, start: int, stop: int, span: int, state: Pointer, su
         values = exp(load(scores, j) - top)
         store(scores, j, values)
         weights = weights + values
-    if top > state[0]:
-        fade = exp(splat(state[0] - top))
-        for j in range(0, dim, LANES):
-            store(sums, j, load(sums, j) * fade)
-        state[0], state[1] = top, state[1] * largest(fade)
-    state[1] += total(weights)
+    state[0], state[1] = top, total(weights)
+
+
+@inline
+def _merge(whole: Pointer, part: Pointer, width: int) -> None:
+    """Adds one chunk's result. A result is ``width`` weighted sums, the highest score, and the total of the weights."""
+    if part[width + 1] == 0:  # the token sees none of the chunk
+        return
+    if whole[width + 1] == 0:
+        for j in range(0, width + LANES, LANES):
+            store(whole, j, load(part, j))
+        return
+    top = max(whole[width], part[width])
+    old, new = exp(splat(whole[width] - top)), exp(splat(part[width] - top))
+    for j in range(0, width, LANES):
+        store(whole, j, fma(load(whole, j), old, load(part, j) * new))
+    whole[width], whole[width + 1] = top, whole[width + 1] * largest(old) + part[width + 1] * largest(new)
+
+
+@inline
+def _score_keys(op: Any, rows: int, queries: int, stride: int, keys: int, pages: int, span: int, scores: int) -> None:
+    """Meanwhile it asks for the same pages' values."""
+    table, last = ints(pages), (span - 1) // PAGE
+    for page in range(0, last + 1, 2):
+        this, apart = keys + table[page] * op.page_bytes, (table[min(page + 1, last)] - table[page]) * op.page_bytes
+        _score(
+            rows, scores + 4 * PAGE * page, _SCORE_ROW, 0, queries, stride,
+            this, apart, op.head_dim, this + 2 * PAGE * op.head_dim, apart, 64,
+        )  # fmt: skip
+    if op.cap > 0:
+        for row in range(rows):
+            values = floats(scores + row * _SCORE_ROW)
+            for j in range(0, span, LANES):
+                store(values, j, (2.0 / (1.0 + exp(load(values, j) * (-2.0 / op.cap))) - 1.0) * op.cap)
 
 
 def attend(op_at: int, frame_at: int, lo: int, hi: int, thread: int) -> None:
-    """A unit is one KV head for one block of a sequence's tokens. Its rows are those tokens times the head's group."""
+    """A unit is one KV head for one block of a sequence's tokens. Its rows are those tokens times the head's group.
+
+    Each chunk of keys has a result of its own, and these are merged in order. So a block may also be cut into a unit
+    for each chunk, of which the last to finish merges them all.
+    """
     op, frame = as_op(op_at), as_frame(frame_at)
     dim = op.head_dim
-    stride = 4 * ((dim + UNIT - 1) // UNIT * UNIT + LANES)
+    width = (dim + UNIT - 1) // UNIT * UNIT
+    stride = 4 * (width + LANES)
     for unit in range(lo, hi):
         head = unit // frame.block_count
         query = max(0, head * op.group - op.first)
         group = min(op.width // dim, (head + 1) * op.group - op.first) - query  # the part of it that is on this rank
         block = as_queries(frame.blocks + unit % frame.block_count * QUERIES_BYTES)
         rows, position = block.count * group, ints(frame.positions)[block.row]
-        table = frame.tables + block.sequence * frame.table_row
-        keys = op.cache + head * op.head_bytes
+        keys, alone = op.cache + head * op.head_bytes, block.chunk == ALL_CHUNKS
+        begin, end = max(0, position + 1 - op.window) // KEY_CHUNK, (position + block.count - 1) // KEY_CHUNK + 1
+        if not alone and block.chunk < begin:
+            continue
         scores = frame.scratch + thread * frame.scratch_row
-        queries = scores + TILE_ROWS * _SCORE_ROW
+        parts = scores + TILE_ROWS * _SCORE_ROW
+        queries = parts + TILE_ROWS * stride
         sums = queries + rows * stride
-        states = sums + rows * stride
+        partials = frame.partials + head * frame.partial_head + block.partial * op.group * stride
 
         for row in range(rows):
             q = floats(op.x + (block.row + row // group) * op.x_row + 4 * dim * (query + row % group))
-            for j in range(0, stride // 4 - LANES, LANES):
-                store(floats(queries + row * stride), j, load(q, min(j, dim)) * op.scale)
-                store(floats(sums + row * stride), j, 0.0)
-            floats(states)[2 * row], floats(states)[2 * row + 1] = _LOWEST, 0.0
+            for j in range(0, dim, LANES):
+                store(floats(queries + row * stride), j, load(q, j) * op.scale)
+            floats(sums + row * stride)[width + 1] = 0.0
 
         tiles = (rows + TILE_ROWS - 1) // TILE_ROWS
-        for chunk in range(
-            max(0, position + 1 - op.window) // KEY_CHUNK * KEY_CHUNK, position + block.count, KEY_CHUNK
-        ):
-            pages = table + 4 * (chunk // PAGE)
-            row = 0
+        for chunk in range(begin if alone else block.chunk, end if alone else block.chunk + 1):
+            pages = frame.tables + block.sequence * frame.table_row + 4 * chunk * _CHUNK_PAGES
+            # The keys that this thread will most likely want next: those of the next chunk, or of the next block.
+            later, later_last = pages + 4 * _CHUNK_PAGES, frame.table_row // 4 - 1 - (chunk + 1) * _CHUNK_PAGES
+            if chunk + 1 == end:
+                after = as_queries(frame.blocks + (unit + 1) % frame.block_count * QUERIES_BYTES)
+                later, later_last = frame.tables + after.sequence * frame.table_row, frame.table_row // 4 - 1
+            seen, row = position + 1 - chunk * KEY_CHUNK, 0
             for left in range(tiles, 0, -1):
                 count = (rows - row + left - 1) // left
-                span = min(KEY_CHUNK, position + (row + count - 1) // group + 1 - chunk)
-                if span > 0:
-                    last = (span - 1) // PAGE
-                    for page in range(0, last + 1, 2):
-                        this, second = ints(pages)[page], ints(pages)[min(page + 1, last)]
-                        third, fourth = ints(pages)[min(page + 2, last)], ints(pages)[min(page + 3, last)]
-                        _score(
-                            count, scores + 4 * PAGE * page, _SCORE_ROW, 0, queries + row * stride, stride,
-                            keys + this * op.page_bytes, (second - this) * op.page_bytes, dim,
-                            keys + third * op.page_bytes, (fourth - third) * op.page_bytes, 64,
-                        )  # fmt: skip
-                    for r in range(row, row + count):
-                        stop = position + r // group + 1 - chunk
-                        weights, state = floats(scores + (r - row) * _SCORE_ROW), floats(states + 8 * r)
-                        if op.cap > 0:
-                            for j in range(0, span, LANES):
-                                store(
-                                    weights, j, (2.0 / (1.0 + exp(load(weights, j) * (-2.0 / op.cap))) - 1.0) * op.cap
-                                )
-                        _weigh(weights, max(0, stop - op.window), stop, span, state, floats(sums + r * stride), dim)
-                    for j in range(0, dim, UNIT):
-                        values = keys + 2 * PAGE * (dim + j)
-                        out = sums + row * stride + 4 * j
-                        paged_product(count, out, stride, scores, _SCORE_ROW, values, pages, op.page_bytes, span)
+                span = max(1, min(KEY_CHUNK, seen + (row + count - 1) // group))
+                out = parts if alone else partials + (chunk * rows + row) * stride
+                _score_keys(op, count, queries + row * stride, stride, keys, pages, span, scores)
+                for r in range(count):
+                    stop, state = seen + (row + r) // group, floats(out + r * stride + 4 * width)
+                    _weigh(floats(scores + r * _SCORE_ROW), max(0, stop - op.window), stop, span, state)
+                for j in range(0, dim, UNIT):
+                    paged_product(
+                        count, out + 4 * j, stride, scores, _SCORE_ROW, keys + 2 * PAGE * (dim + j), pages,
+                        op.page_bytes, span, keys + 2 * PAGE * j, later, later_last,
+                    )  # fmt: skip
+                for r in range(count * alone):
+                    _merge(floats(sums + (row + r) * stride), floats(out + r * stride), width)
                 row += count
 
+        if not alone:
+            arrivals = frame.arrivals + 8 * (unit - block.chunk)
+            if atomic_add(arrivals, 1) < end - begin:
+                continue
+            atomic_store(arrivals, 0)
+            for row in range(begin * rows, end * rows):
+                _merge(floats(sums + row % rows * stride), floats(partials + row * stride), width)
+
         for row in range(rows):
-            out = floats(op.out + (block.row + row // group) * op.out_row + 4 * dim * (query + row % group))
-            result, weight = floats(sums + row * stride), floats(states)[2 * row + 1]
-            for j in range(dim):  # not by vectors, whose tail would lie in another thread's head
-                out[j] = result[j] / weight
+            place = floats(op.out + (block.row + row // group) * op.out_row + 4 * dim * (query + row % group))
+            result = floats(sums + row * stride)
+            for j in range(0, dim - LANES + 1, LANES):
+                store(place, j, load(result, j) / result[width + 1])
+            for j in range(dim - dim % LANES, dim):  # a vector's tail would lie in another thread's head
+                place[j] = result[j] / result[width + 1]

@@ -23,6 +23,7 @@ from abreast.backends.cpu.kernels.intrinsics import (
     TARGET,
     VECTOR,
     WORDS,
+    ask_for,
     at,
     broadcast,
     call,
@@ -35,7 +36,7 @@ from abreast.backends.cpu.kernels.tile import each_shape, offset
 
 CHUNK = 8
 """Inputs in one turn of the inner loop."""
-_PAIRS = ir.VectorType(I16, 2 * LANES)
+PAIRS = ir.VectorType(I16, 2 * LANES)
 _WORD_BYTES = 4 * LANES
 
 
@@ -43,19 +44,19 @@ def _lanes(b: Any, vector: Any, indices: range, other: Any = None) -> Any:
     return b.shuffle_vector(vector, other or vector, ir.VectorType(I32, len(indices))(list(indices)))
 
 
-def _pair_products(b: Any, x: Any, w: Any) -> Any:
-    """For each lane, the sum of its two products of 16-bit numbers."""
+def add_pair_products(b: Any, total: Any, x: Any, w: Any) -> Any:
+    """Adds to each lane its two products of 16-bit numbers. With VNNI, LLVM makes one instruction of that."""
     if TARGET.has("avx512bw"):
-        return call(b, "llvm.x86.avx512.pmaddw.d.512", WORDS, x, w)
+        return b.add(total, call(b, "llvm.x86.avx512.pmaddw.d.512", WORDS, x, w))
     if TARGET.has("avx2"):
         halves = (range(LANES), range(LANES, 2 * LANES))
         result = ir.VectorType(I32, LANES // 2)
         low, high = (call(b, "llvm.x86.avx2.pmadd.wd", result, _lanes(b, x, it), _lanes(b, w, it)) for it in halves)
-        return _lanes(b, low, range(LANES), high)
+        return b.add(total, _lanes(b, low, range(LANES), high))
     even, odd = (
         b.mul(*(b.sext(_lanes(b, each, range(start, 2 * LANES, 2)), WORDS) for each in (x, w))) for start in (0, 1)
     )
-    return b.add(even, odd)
+    return b.add(b.add(total, even), odd)
 
 
 @dataclass
@@ -108,15 +109,7 @@ class _GroupedTile:
                 for panel in self.panels:
                     line = offset(b, offset(b, ahead, panel, w_panel), turn, a_step)
                     for part in range(code_bytes // 64):
-                        call(
-                            b,
-                            "llvm.prefetch.p0",
-                            ir.VoidType(),
-                            at(b, offset(b, line, part, 64), I8),
-                            I32(0),
-                            I32(3),
-                            I32(1),
-                        )
+                        ask_for(b, offset(b, line, part, 64))
                 codes = offset(b, b.add(start, word_bytes), chunk.index, code_bytes)
                 for pair in range(CHUNK // 2):
                     self._pair(offset(b, x, turn, x_bytes), x_row, codes, w_panel, pair)
@@ -145,13 +138,13 @@ class _GroupedTile:
                 if self.dtype == "f8":
                     value = broadcast(b, b.load(at(b, offset(b, inputs, 2 * pair + odd, 4), F32)))
                 else:
-                    value = b.bitcast(broadcast(b, b.load(at(b, offset(b, inputs, pair, 4), I32))), _PAIRS)
+                    value = b.bitcast(broadcast(b, b.load(at(b, offset(b, inputs, pair, 4), I32))), PAIRS)
                 for panel, weight in weights.items():
                     total = b.load(self._sums[row, panel])
                     if self.dtype == "f8":
                         total = multiply_add(b, value, weight, total)
                     else:
-                        total = b.add(total, _pair_products(b, value, weight))
+                        total = add_pair_products(b, total, value, weight)
                     b.store(total, self._sums[row, panel])
             if self.rows > 2:  # keeps LLVM from hoisting the next pair's loads, for which no register is left
                 b.fence("acquire", "singlethread")
@@ -159,11 +152,11 @@ class _GroupedTile:
     def _weights(self, codes: Any, pair: int, odd: int) -> Any:
         b = self.b
         if self.dtype == "i4":  # the pair is the inputs j and j + 4, and narrowing orders the activations to match
-            shifted = b.lshr(b.load(at(b, codes, _PAIRS), align=4), _PAIRS([4 * pair] * 2 * LANES))
-            return b.and_(shifted, _PAIRS([15] * 2 * LANES))
+            shifted = b.lshr(b.load(at(b, codes, PAIRS), align=4), PAIRS([4 * pair] * 2 * LANES))
+            return b.and_(shifted, PAIRS([15] * 2 * LANES))
         address = offset(b, codes, pair, 2 * LANES)
         if self.dtype == "i8":
-            return b.sext(b.load(at(b, address, ir.VectorType(I8, 2 * LANES)), align=4), _PAIRS)
+            return b.sext(b.load(at(b, address, ir.VectorType(I8, 2 * LANES)), align=4), PAIRS)
         # With its sign in place and the rest one bit lower, a float8 is the float16 of 1/256 of its value.
         lanes = b.load(at(b, address, SHORTS), align=4)
         high = lanes if odd else b.shl(lanes, SHORTS([8] * LANES))

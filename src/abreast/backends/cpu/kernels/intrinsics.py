@@ -158,6 +158,11 @@ def _compare_and_swap(b: Any, address: Any, old: Any, new: Any) -> Any:
     return b.extract_value(b.cmpxchg(at(b, address, I64), old, new, "acq_rel", "acquire"), 1)
 
 
+def ask_for(b: Any, address: Any, level: int = 1) -> None:
+    """Starts to fetch a line into that level of the cache. Any address will do."""
+    call(b, "llvm.prefetch.p0", ir.VoidType(), at(b, address, I8), I32(0), I32(4 - level), I32(1))
+
+
 def _pause(b: Any) -> None:
     if TARGET.x86:
         call(b, "llvm.x86.sse2.pause", ir.VoidType())
@@ -186,6 +191,7 @@ store_halves = primitive(types.void, _INT, VECTOR)(
     lambda b, address, values: b.store(_narrow_half(b, values), at(b, address, SHORTS), align=2)
 )
 store_halves_strided = primitive(types.void, _INT, _INT, VECTOR, _INT)(_store_strided)
+prefetch = primitive(types.void, _INT)(lambda b, address: ask_for(b, address, 2))
 from_half = primitive(_FLOAT, types.uint16)(
     lambda b, bits: b.extract_element(widen_half(b, broadcast(b, bits)), I32(0))
 )

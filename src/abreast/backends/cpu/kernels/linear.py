@@ -10,8 +10,8 @@ from abreast.backends.cpu.kernels.tile import INPUT_BYTES, TILE_ROWS, product
 Kernel = Callable[[int, int, int, int, int], None]
 BLOCK_BYTES = 32768
 """Of each panel at a time, so that a block and the next stay in the core's own cache while all rows pass over."""
-AHEAD_BYTES = 512
-"""For each row of a lone tile, up to four. With few rows, reading further ahead was measured to be slower."""
+_AHEAD_BYTES = 1024
+"""For each row of a lone tile, up to four."""
 
 
 def linear(dtype: str) -> Kernel:
@@ -32,7 +32,7 @@ def linear(dtype: str) -> Kernel:
             while k < op.depth:
                 depth = min(span, op.depth - k)
                 w = op.weight + panel * unit + k * input_bytes
-                ahead = w + (AHEAD_BYTES * min(rows, 4) if tiles == 1 else depth * input_bytes)
+                ahead = w + (_AHEAD_BYTES * min(rows, 4) if tiles == 1 else depth * input_bytes)
                 row = 0
                 for left in range(tiles, 0, -1):
                     count = (rows - row + left - 1) // left

@@ -14,7 +14,7 @@ from abreast.backends.cpu.kernels.intrinsics import (
     store,
     total,
 )
-from abreast.backends.cpu.kernels.linear import AHEAD_BYTES, BLOCK_BYTES, Kernel
+from abreast.backends.cpu.kernels.linear import BLOCK_BYTES, Kernel
 from abreast.backends.cpu.kernels.maths import ROUNDER, load_first
 from abreast.backends.cpu.kernels.records import as_frame, as_op
 from abreast.backends.cpu.kernels.tile import TILE_ROWS
@@ -22,6 +22,8 @@ from abreast.backends.cpu.kernels.tile import TILE_ROWS
 _I4, _F8 = NARROWINGS.index("i4"), NARROWINGS.index("f8")
 _LARGEST = 32767.0
 _F8_GAIN = 256.0
+_AHEAD_BYTES = 512
+"""Into the first level of the cache. Further, or into the second, was measured to be slower."""
 
 
 def narrow(op_at: int, frame_at: int, lo: int, hi: int, thread: int) -> None:
@@ -72,7 +74,7 @@ def linear(dtype: str) -> Kernel:
             while group < op.groups:
                 groups = min(span, op.groups - group)
                 w = op.weight + op.panel * unit + group * group_bytes
-                ahead = w + (AHEAD_BYTES * min(rows + 1, 4) if tiles == 1 else groups * group_bytes)
+                ahead = w + (_AHEAD_BYTES * min(rows + 1, 4) if tiles == 1 else groups * group_bytes)
                 row = 0
                 for left in range(tiles, 0, -1):
                     count = (rows - row + left - 1) // left

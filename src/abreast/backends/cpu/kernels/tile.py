@@ -16,15 +16,14 @@ from abreast.backends.cpu.abi import LANES, MOST_TILE_ROWS
 from abreast.backends.cpu.kernels.intrinsics import (
     F32,
     FLOATS,
-    I8,
     I32,
     I64,
     SHORTS,
     TARGET,
     WORDS,
+    ask_for,
     at,
     broadcast,
-    call,
     multiply_add,
     primitive,
     widen_half,
@@ -68,15 +67,17 @@ class _Tile:
             self.b.store(self.b.load(self._sums[cell]), place, align=4)
 
     def sum(self, x: Any, x_row: Any, w: Any, w_panel: Any, depth: Any, ahead: Any, a_panel: Any, a_step: Any) -> None:
-        """Two inputs a turn. Each turn also asks for the cache line at ``ahead``, which moves on by ``a_step``."""
+        """Two inputs a turn. Each turn also asks for the cache line at ``ahead``, which moves on by ``a_step``.
+
+        It asks into the second level: keys and values lie on too few sets of the first to wait there.
+        """
         b, pairs = self.b, self.b.lshr(depth, I64(1))
         pair_bytes = 2 * INPUT_BYTES[self.dtype]
         with cgutils.for_range(b, pairs) as loop:
             for panel in self.panels:
                 line = offset(b, offset(b, ahead, panel, a_panel), loop.index, a_step)
                 for part in range(pair_bytes // 64):
-                    arguments = at(b, offset(b, line, part, 64), I8), I32(0), I32(3), I32(1)
-                    call(b, "llvm.prefetch.p0", ir.VoidType(), *arguments)
+                    ask_for(b, offset(b, line, part, 64), level=2)
             for odd in (0, 1):
                 self._input(offset(b, x, loop.index, 8), x_row, offset(b, w, loop.index, pair_bytes), w_panel, odd)
         with b.if_then(b.trunc(depth, ir.IntType(1))):
@@ -121,6 +122,7 @@ def each_shape(b: Any, rows: Any, widens: bool, emit: Callable[[int, range], Non
 
 
 def _float_tiles(b: Any, dtype: str, rows: Any, out: Any, out_row: Any, resume: Any, fill: Callable[..., None]) -> None:
+
     def emit(count: int, panels: range) -> None:
         tile = _Tile(b, dtype, count, panels)
         tile.begin(out, out_row, resume)
@@ -139,24 +141,26 @@ def product(dtype: str) -> Any:
     return primitive(types.void, *[types.int64] * 12)(emit)
 
 
-@primitive(types.void, *[types.int64] * 9)
-def paged_product(
-    b: Any, rows: Any, out: Any, out_row: Any, x: Any, x_row: Any, w: Any, table: Any, page_bytes: Any, depth: Any
-) -> None:
-    """Adds a product whose f16 panels go on, PAGE inputs at a time, in the pages that ``table`` lists."""
+@primitive(types.void, *[types.int64] * 12)
+def paged_product(b: Any, rows: Any, out: Any, out_row: Any, *operands: Any) -> None:
+    """A product whose f16 panels go on, PAGE inputs at a time, in the pages that ``table`` lists.
+
+    Meanwhile it asks for as much at ``ahead``, in the pages of ``ahead_table`` up to its entry ``ahead_last``.
+    """
+    x, x_row, w, table, page_bytes, depth, ahead, ahead_table, ahead_last = operands
     pages = b.udiv(b.add(depth, I64(PAGE - 1)), I64(PAGE))
     panel = I64(PAGE * INPUT_BYTES["f16"])
 
     def least(one: Any, other: Any) -> Any:
         return b.select(b.icmp_signed("<", one, other), one, other)
 
-    def panels(index: Any) -> Any:
-        return offset(b, w, b.sext(b.load(at(b, offset(b, table, index, 4), I32)), I64), page_bytes)
+    def panels(base: Any, listed: Any, index: Any) -> Any:
+        return offset(b, base, b.sext(b.load(at(b, offset(b, listed, index, 4), I32)), I64), page_bytes)
 
     def fill(tile: _Tile) -> None:
         with cgutils.for_range(b, pages) as loop:
-            ahead = panels(least(b.add(loop.index, I64(2)), b.sub(pages, I64(1))))
+            own, later = panels(w, table, loop.index), panels(ahead, ahead_table, least(loop.index, ahead_last))
             inputs = least(I64(PAGE), offset(b, depth, loop.index, -PAGE))
-            tile.sum(offset(b, x, loop.index, 4 * PAGE), x_row, panels(loop.index), panel, inputs, ahead, panel, 64)
+            tile.sum(offset(b, x, loop.index, 4 * PAGE), x_row, own, panel, inputs, later, panel, 64)
 
-    _float_tiles(b, "f16", rows, out, out_row, I64(1), fill)
+    _float_tiles(b, "f16", rows, out, out_row, I64(0), fill)

@@ -21,6 +21,7 @@ from abreast.backends.cpu.kernels.intrinsics import (
     compare_and_swap,
     inline,
     pause,
+    prefetch,
 )
 from abreast.backends.cpu.kernels.records import OP_BYTES, STAGE_BYTES, as_frame, as_op, as_pool, as_stage
 
@@ -32,6 +33,8 @@ _SPINS = 200
 """Then a waiting thread offers its core to others."""
 _IDLE_SPINS = 4000
 """A few milliseconds: a helper outwaits Python's part of a step, and then goes to sleep."""
+_FETCHED, _FETCH = 1 << 17, 512
+"""The bytes of each half of a matrix that a waiting thread fetches at most, and between two looks at the phase."""
 
 
 @inline
@@ -92,7 +95,7 @@ def _work(pool: Any, phase: int, thread: int) -> None:
         share = (thread + distance) % threads
         start, stop = tasks * share // threads, tasks * (share + 1) // threads
         finished = 0
-        while True:
+        while start < stop:  # with many threads, most shares of a small stage are empty
             place = _claim(pool.words + CLAIMS + share * LINE, phase - tasks, stop - start, distance == 0)
             if place < 0:
                 break
@@ -106,6 +109,24 @@ def _work(pool: Any, phase: int, thread: int) -> None:
 
 
 @inline
+def _fetch_ahead(pool: Any, phase: int, thread: int) -> None:
+    """Until the next phase, fetches the weights that this thread will read next. Memory would otherwise stand idle."""
+    now = as_stage(pool.stages + min(pool.stage, pool.last_stage - 1) * STAGE_BYTES)
+    stage = as_stage(pool.stages + now.upcoming * STAGE_BYTES)
+    lo, hi = stage.units * thread // pool.threads, stage.units * (thread + 1) // pool.threads
+    for index in range(stage.first_op, stage.last_op):
+        op = as_op(pool.ops + index * OP_BYTES)
+        if op.weight and 0 <= lo - op.first_unit < op.units:
+            start = op.weight + (lo - op.first_unit) * op.panel
+            for place in range(start, start + min((hi - lo) * op.panel, _FETCHED), _FETCH):
+                if atomic_load(pool.words + PHASE) != phase or (thread == 0 and not atomic_load(pool.words + RUNNING)):
+                    return
+                for line in range(place, place + _FETCH, 64):
+                    prefetch(line)
+                    prefetch(line + op.half)
+
+
+@inline
 def _follow(pool: Any, thread: int, patience: int) -> None:
     """Works on each new phase, until the run has been over for ``patience`` spins."""
     words, seen, spins, idle = pool.words, 0, 0, 0
@@ -113,6 +134,7 @@ def _follow(pool: Any, thread: int, patience: int) -> None:
         phase = atomic_load(words + PHASE)
         if phase != seen:
             _work(pool, phase, thread)
+            _fetch_ahead(pool, phase, thread)
             seen, spins, idle = phase, 0, 0
             continue
         if not atomic_load(words + RUNNING):

@@ -1,0 +1,30 @@
+"""Cuts a step's attention into blocks for the threads to share."""
+
+import itertools
+
+import numpy as np
+
+from abreast.backends.cpu import abi
+from abreast.core.step import Array, Step
+
+MOST_PARTIALS = 512
+"""Tokens times chunks: one token in a context of 131,072, or a full draft in one of 8,192."""
+_UNITS_A_THREAD = 4
+
+
+def query_blocks(step: Step, heads: int, threads: int, room: int) -> Array:
+    """Where there are too few for the threads, each is cut again by its chunks of keys, if ``room`` allows that."""
+    blocks = [
+        (row, min(abi.QUERY_BLOCK, stop - row), sequence, abi.ALL_CHUNKS, 0)
+        for sequence, (start, stop) in enumerate(itertools.pairwise(step.starts.tolist()))
+        for row in range(start, stop, abi.QUERY_BLOCK)
+    ]
+    if threads > 1 and len(blocks) * heads < _UNITS_A_THREAD * threads:
+        cut, used = [], 0
+        for row, count, sequence, _, _ in blocks:
+            chunks = int(step.positions[row + count - 1]) // abi.KEY_CHUNK + 1
+            cut += [(row, count, sequence, chunk, used) for chunk in range(chunks)]
+            used += chunks * count
+        if len(cut) > len(blocks) and used <= room:
+            blocks = cut
+    return np.array(blocks, abi.QUERIES)
