@@ -100,7 +100,7 @@ def test_every_sequence_ends_right_and_the_pages_always_balance(seed):
         if turn < 80 and rng.random() < 0.04:  # cut short, with anything in the slots that it was to write
             model.digests.flat[step.slots] = -1
             continue
-        for sequence, token, _ in scheduler.commit(model.run(step)):
+        for sequence, token, *_ in scheduler.commit(model.run(step)):
             if token is None or len(sequence.tokens) == ends[sequence]:
                 check_finished(sequence)
                 scheduler.remove(sequence)
@@ -114,7 +114,7 @@ def drain(scheduler, model):
     computed = 0
     while step := scheduler.plan():
         computed += len(step.tokens)
-        for sequence, _, _ in scheduler.commit(model.run(step)):
+        for sequence, *_ in scheduler.commit(model.run(step)):
             check_finished(sequence)
             scheduler.remove(sequence)
     return computed

@@ -15,6 +15,7 @@ def script(monkeypatch, llm, tokens):
         return run(backend, step)
 
     monkeypatch.setattr(backend, "run", scripted)
+    monkeypatch.setattr(llm._engine.scheduler, "drafter", None)  # the script goes by picks, and not by positions
 
 
 def assert_idle(llm):

@@ -32,6 +32,9 @@ class Backend(ABC):
     cache_lost = False
     """Set when the cache no longer holds what was written to it. Only ranks that were restarted lose theirs."""
 
+    drafts_pay = False
+    """Speculation keeps its bits, and is known to be faster on it."""
+
     fault: str | None = None
     """Why it has given up. Only ranks do."""
     moved = 0.0

@@ -23,6 +23,7 @@ from abreast.core.kinds import (
     whole,
 )
 from abreast.core.notices import notice
+from abreast.core.speculation import SPECULATION
 
 _DTYPE = choice("auto", "float16", "bfloat16", "float32", half="float16", float="float32")
 _QUANTIZATION = choice(
@@ -87,6 +88,12 @@ class EngineConfig:
         None, whole(1), "The most tokens in one step. The default is 512 on a CPU, 2048 on a GPU, or what fits."
     )
     enable_prefix_caching: bool = option(True, SWITCH, "Reuse the cache of prompts that begin alike.")
+    speculative_config: bool | Mapping[str, Any] | None = option(
+        None,
+        SPECULATION,
+        "Draft tokens from n-grams of the context. It is on for the cpu backend; False turns it off. A dict may hold "
+        "num_speculative_tokens, prompt_lookup_min and prompt_lookup_max.",
+    )
     max_logprobs: int = option(-1, whole(-1), "The most logprobs that a request may ask for a token. -1 is no limit.")
 
     gpu_memory_utilization: float = option(

@@ -66,7 +66,10 @@ ENGINE_OPTIONS: dict[str, Foreign] = {
         "enable_chunked_prefill use_v2_block_manager disable_async_output_proc async_scheduling",
     ),
     **inert("each backend has one attention kernel", "attention_config attention_backend", "disable_cascade_attn"),
-    **inert("tokens are decoded without drafts", "speculative_config speculative_model num_speculative_tokens"),
+    **inert(
+        "drafts come from n-grams of the context, as speculative_config says",
+        "speculative_model num_speculative_tokens ngram_prompt_lookup_min ngram_prompt_lookup_max",
+    ),
     **inert(
         "ranks load only their own shares, and only all-gather",
         "max_parallel_loading_workers",

@@ -115,6 +115,7 @@ class Admission:
         for index, guide in enumerate(guides):
             draws = Draws(params, seed, index, endings, bad_words, self._sampleable, guide) if most else None
             sequence = Sequence(ids, draws, None if index else params.prompt_logprobs)
+            sequence.draft_limit = 0 if guide else len(ids) + most - 1  # a grammar cannot take back a token
             text_options = params.stop or (), params.include_stop_str_in_output, params.skip_special_tokens
             choices.append(Choice(sequence, ReplyText(pieces, *text_options) if pieces else None, guide))
         return Request(self.next_id(), text, params, most, eos, pieces, choices)

@@ -2,6 +2,7 @@
 
 import contextlib
 import threading
+import time
 from collections import deque
 from collections.abc import Callable
 
@@ -9,11 +10,13 @@ from abreast.backends.worst_step import worst_step
 from abreast.core.config import EngineConfig
 from abreast.core.errors import BackendError
 from abreast.core.interrupts import interrupts_deferred
+from abreast.core.speculation import speculation
 from abreast.core.step import NOT_FINITE, NOTHING_ALLOWED
 from abreast.engine.admission import Admission
 from abreast.engine.request import Request
 from abreast.runner.ranks.group import GaveUp, StepLost
 from abreast.runner.start import start
+from abreast.scheduler.drafts import Drafter
 from abreast.scheduler.scheduler import Progress, Scheduler
 
 
@@ -35,7 +38,11 @@ class Engine:
         self._driving_thread = 0
         self._closed = False
         limits = self.plan.limits
-        self.scheduler = Scheduler(limits.pages, limits.tokens, config.max_num_seqs, config.enable_prefix_caching)
+        asked = config.speculative_config
+        drafts = self.backend.drafts_pay if asked is None else asked is not False
+        drafter = Drafter(speculation(asked)) if drafts else None
+        seats = config.max_num_seqs
+        self.scheduler = Scheduler(limits.pages, limits.tokens, seats, config.enable_prefix_caching, drafter)
         self.admission = Admission(config, self.model, limits.context)
 
     def step(self) -> None:
@@ -45,6 +52,7 @@ class Engine:
             if self.backend.cache_lost:
                 self.scheduler.restart()
                 self.backend.cache_lost = False
+            began, drafted = time.perf_counter(), self.scheduler.drafted
             step = self.scheduler.plan()
         if step is None:
             return
@@ -59,8 +67,15 @@ class Engine:
             return
         with interrupts_deferred():
             self.stepped = len(step.tokens)
-            for progress in self.scheduler.commit(picked):
+            scheduler, drafted = self.scheduler, self.scheduler.drafted - drafted
+            if scheduler.drafter and len(step.tables) + drafted == self.stepped:
+                scheduler.drafter.time(len(step.tables), drafted, time.perf_counter() - began)
+            for progress in scheduler.commit(picked):
                 self._advance(progress)
+                for further in progress.further:
+                    if further.sequence.owner is not None:
+                        scheduler.accept(further)
+                        self._advance(further)
 
     def prove(self) -> None:
         """Runs the worst step that a request could cause. It leaves the cache as it was."""

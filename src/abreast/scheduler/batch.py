@@ -15,6 +15,8 @@ class Span(NamedTuple):
     sequence: Sequence
     start: int
     stop: int
+    draft: "array[int]" = array("i")
+    """Guesses at the tokens after ``stop``, which are computed too."""
 
     @property
     def scored(self) -> range:
@@ -28,7 +30,7 @@ class Span(NamedTuple):
 
 
 def assemble(spans: list[Span], copies: list[tuple[int, int]]) -> Step:
-    """A span's picks are those that score, then the one that samples."""
+    """A span's picks are those that score, then those that sample."""
     tokens, positions, slots, tables, starts = array("i"), array("i"), array("i"), array("i"), array("i", [0])
     width = max(len(span.sequence.pages) for span in spans)
     picks: list[tuple[float, ...]] = []
@@ -36,27 +38,31 @@ def assemble(spans: list[Span], copies: list[tuple[int, int]]) -> Step:
     masks: list[Array] = []
     edit_count = 0
     for span in spans:
-        sequence, start, stop = span
+        sequence, start, stop, draft = span
         row, pages = len(tokens) - start, sequence.pages
-        tokens += sequence.tokens[start:stop]
-        positions.extend(range(start, stop))
-        slots.extend([pages[position // PAGE] * PAGE + position % PAGE for position in range(start, stop)])
+        computed = range(start, stop + len(draft))
+        tokens += sequence.tokens[start:stop] + draft
+        positions.extend(computed)
+        slots.extend([pages[position // PAGE] * PAGE + position % PAGE for position in computed])
         tables += pages + array("i", [NULL_PAGE]) * (width - len(pages))
         starts.append(len(tokens))
         for position in span.scored:
             target = sequence.tokens[position + 1]
             picks.append((row + position, target, sequence.score_top, 0, 0, NO_MASK, 0, 0, 1, 0, 0))
-        if span.samples and (draws := sequence.draws):
-            first_edit, mask = edit_count, draws.mask(sequence.tokens, sequence.prompt_length)
-            if (own := draws.edits(sequence.tokens, sequence.prompt_length)) is not None:
+        if not (span.samples and (draws := sequence.draws)):
+            continue
+        for ahead in range(1 + len(draft)):
+            history = sequence.tokens + draft[:ahead] if ahead else sequence.tokens
+            first_edit, mask = edit_count, draws.mask(history, sequence.prompt_length)
+            if (own := draws.edits(history, sequence.prompt_length)) is not None:
                 edits.append(own)
                 edit_count += len(own)
             top = NO_LOGPROBS if draws.params.logprobs is None else draws.params.logprobs
             mask_row = NO_MASK if mask is None else len(masks)
             if mask is not None:
                 masks.append(mask)
-            settings = draws.settings(stop)
-            picks.append((row + stop - 1, SAMPLE, top, first_edit, edit_count - first_edit, mask_row, *settings))
+            place, settings = row + stop + ahead - 1, draws.settings(stop + ahead)
+            picks.append((place, SAMPLE, top, first_edit, edit_count - first_edit, mask_row, *settings))
     return Step(
         tokens=np.frombuffer(tokens, np.int32),
         positions=np.frombuffer(positions, np.int32),

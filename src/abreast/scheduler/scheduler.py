@@ -7,6 +7,7 @@ from abreast.core.sizes import ceil_div
 from abreast.core.step import NOT_FINITE, PAGE, SAMPLER_BYTES, Array, Picked, Step
 from abreast.scheduler import prefix
 from abreast.scheduler.batch import Span, assemble
+from abreast.scheduler.drafts import Drafter, Echo
 from abreast.scheduler.pages import PagePool
 from abreast.scheduler.sequence import Sequence
 
@@ -18,12 +19,18 @@ class Progress(NamedTuple):
     token: int | None
     """The new token, appended unless its owner chooses; a negative code for a failure; None if it is only scored."""
     record: Array | None = None
+    further: tuple["Progress", ...] = ()
+    """The tokens that a right draft has won. The owner takes each through ``accept``, unless the reply has ended."""
 
 
 class Scheduler:
     """The pool must hold the longest sequence. The oldest can then always go on, and so every sequence ends."""
 
-    def __init__(self, pages: int, budget: int, seats: int, prefix_caching: bool) -> None:
+    def __init__(
+        self, pages: int, budget: int, seats: int, prefix_caching: bool, drafter: Drafter | None = None
+    ) -> None:
+        self.drafter = drafter
+        self.drafted = self.accepted = 0
         self.pool = PagePool(pages)
         self.running: dict[Sequence, None] = {}
         self.waiting: OrderedDict[Sequence, None] = OrderedDict()
@@ -89,20 +96,52 @@ class Scheduler:
             spans.append(Span(sequence, sequence.computed, min(len(sequence.tokens), sequence.computed + budget)))
             budget -= spans[-1].stop - spans[-1].start
             if self.waiting and self._prefix_caching:
-                coming.update(prefix.filling(*spans[-1]))
+                coming.update(prefix.filling(*spans[-1][:3]))
             room -= sequence.draws.step_bytes if sequence.draws else 0
         self._planned = spans
+        if self.drafter and self._budget - budget == len(spans):  # a step with a prompt in it has rows enough
+            self._draft(self.drafter, budget, room)
         if not spans and self.waiting and self.running and self.preemptions == preemptions:
             self._preempt(next(reversed(self.running)))  # all with pages wait for an owner, who waits for one without
         return assemble(spans, copies) if spans else None
+
+    def _draft(self, drafter: Drafter, budget: int, room: int) -> None:
+        """Drafts take only what the step leaves over, and preempt nothing."""
+        spans = {
+            at: span for at, span in enumerate(self._planned) if span.samples and span.stop < span.sequence.draft_limit
+        }
+        candidates = []
+        for sequence, _, stop, _ in spans.values():
+            sequence.echo = sequence.echo or Echo(drafter.settings)
+            candidates.append((sequence.echo, sequence.tokens, sequence.draft_limit - stop))
+        counts = drafter.counts(candidates, len(self._planned))
+        for (at, span), (echo, tokens, _), count in zip(spans.items(), candidates, counts, strict=True):
+            pages, draws = span.sequence.pages, span.sequence.draws
+            each = 1 + (draws.step_bytes if draws else 0)
+            if (count := min(count, budget, room // each, (len(pages) + self.pool.free) * PAGE - span.stop)) > 0:
+                pages.extend([self.pool.take() for _ in range(ceil_div(span.stop + count, PAGE) - len(pages))])
+                self._planned[at] = span._replace(draft=echo.guess(tokens, count))
+                budget, room, self.drafted = budget - count, room - count * each, self.drafted + count
+
+    def accept(self, progress: Progress) -> None:
+        """Appends one of the ``further`` tokens. The one before it was computed as a draft."""
+        sequence = progress.sequence
+        self._computed(sequence, len(sequence.tokens))
+        self.accepted += 1
+        if progress.token is not None and progress.token >= 0:
+            sequence.tokens.append(progress.token)
 
     def commit(self, picked: Picked) -> list[Progress]:
         """Takes the result of the planned step. The caller removes the sequences that are done or have failed."""
         tokens, index = picked.words[picked.starts[:-1]].tolist(), 0
         progress = []
         for span in self._planned:
-            sequence, scored, samples = span.sequence, len(span.scored), span.samples
+            sequence, scored, samples = span.sequence, len(span.scored), span.samples + len(span.draft)
             first, index = index, index + scored + samples
+            if span.draft and NOT_FINITE in tokens[first:index]:  # the fault may be the draft's, so it goes again
+                sequence.draft_limit = 0
+                self._release(sequence, keep=ceil_div(span.stop, PAGE))
+                continue
             if NOT_FINITE in tokens[first:index]:
                 for page in sequence.pages:
                     self.pool.forget(page)
@@ -112,20 +151,35 @@ class Scheduler:
                 records = picked.records(first, scored, sequence.score_top)
                 sequence.scores[sequence.scored : sequence.scored + scored] = records
                 sequence.scored += scored
-            sequence.computed = span.stop
-            if self._prefix_caching:
-                prefix.publish(self.pool, sequence, span.start)
+            self._computed(sequence, span.stop)
             if sequence.forks:
                 self._start_forks(sequence)
-            if samples and sequence.draws:
-                token, top = tokens[index - 1], sequence.draws.params.logprobs
-                if token >= 0 and not sequence.draws.chooses:
-                    sequence.tokens.append(token)
-                progress.append(Progress(sequence, token, None if top is None else picked.records(index - 1, 1, top)))
+            if samples:
+                progress.append(self._sampled(span, picked, tokens, index - samples))
             elif span.stop == len(sequence.tokens):
                 progress.append(Progress(sequence, None))
         self._planned = []
         return progress
+
+    def _computed(self, sequence: Sequence, stop: int) -> None:
+        start, sequence.computed = sequence.computed, stop
+        if self._prefix_caching:
+            prefix.publish(self.pool, sequence, start)
+
+    def _sampled(self, span: Span, picked: Picked, tokens: list[int], first: int) -> Progress:
+        sequence, right = span.sequence, 0
+        assert sequence.draws is not None
+        while right < len(span.draft) and span.draft[right] == tokens[first + right]:
+            right += 1
+        self._release(sequence, keep=ceil_div(span.stop + right, PAGE))
+        top = sequence.draws.params.logprobs
+        won = [
+            Progress(sequence, tokens[at], None if top is None else picked.records(at, 1, top))
+            for at in range(first, first + right + 1)
+        ]
+        if tokens[first] >= 0 and not sequence.draws.chooses:
+            sequence.tokens.append(tokens[first])
+        return won[0]._replace(further=tuple(won[1:])) if right else won[0]
 
     def _admit(self, coming: set[bytes]) -> Sequence | None:
         """Seats the first in line, if there are pages for all its tokens and one more for each that runs.

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from abreast.core.step import PAGE, record_type
+from abreast.scheduler.drafts import Echo
 from abreast.scheduler.draws import Draws
 
 
@@ -31,6 +32,9 @@ class Sequence:
         """Sequences that wait to share this many tokens with this one."""
         self.seats = 1
         """More, to keep some for forks that are to come."""
+        self.draft_limit = 0
+        """The length up to which tokens may be drafted for it."""
+        self.echo: Echo | None = None
         self.owner: Any = None
         """Whose it is, while it is in a scheduler."""
         self._names: list[bytes] = []

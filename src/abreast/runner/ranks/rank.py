@@ -121,6 +121,7 @@ class Rank:
             "site": dataclasses.asdict(Site.of(backend)),
             "summary": backend.summary,
             "overflow_advice": backend.overflow_advice,
+            "drafts_pay": backend.drafts_pay,
         }
 
     def _scratch(self, **limits: int) -> Reply:

@@ -1,0 +1,100 @@
+"""Speculative decoding from the context: what followed the last tokens once before is the draft of what follows now.
+
+Each drafted position is sampled as if it were the only one, and counts only if the draft before it was right. So drafts
+change the time that a reply takes, and never its bits.
+"""
+
+from array import array
+from collections.abc import Sequence
+
+from abreast.core.speculation import Speculation
+
+_PRIOR = (0.0, 0.1, 0.2, 0.35, 0.5, 0.55, 0.6, 0.65, 0.7, 0.75, 0.8, 0.8, 0.85, 0.85, 0.85, 0.85, 0.9)
+"""The chance that a match of each length goes on, before a sequence has shown its own."""
+_LONGEST = len(_PRIOR) - 1
+_PRIOR_WEIGHT, _MEMORY = 3.0, 0.95
+_MOST_SEQUENCES = 16
+"""A step of more is bound by arithmetic, and a draft could at best break even."""
+_MOST_ROWS = 32
+
+
+class Echo:
+    """Follows one sequence. Every guess is marked, drafted or not, so it learns at no cost how far to trust them."""
+
+    def __init__(self, settings: Speculation) -> None:
+        self._settings = settings
+        self._seen = self._source = self._run = 0
+        """The ``_run`` tokens before ``_seen`` equal those before ``_source``."""
+        self._hits, self._tries = [0.0] * len(_PRIOR), [0.0] * len(_PRIOR)
+
+    def chance(self, ahead: int) -> float:
+        """That the guess so many tokens ahead is right, if those before it are."""
+        run = min(self._run + ahead, _LONGEST) if self._run else 0
+        return (self._hits[run] + _PRIOR_WEIGHT * _PRIOR[run]) / (self._tries[run] + _PRIOR_WEIGHT)
+
+    def follow(self, tokens: "array[int]") -> None:
+        while self._run and self._seen < len(tokens):
+            run, hit = min(self._run, _LONGEST), tokens[self._source] == tokens[self._seen]
+            self._hits[run], self._tries[run] = self._hits[run] * _MEMORY + hit, self._tries[run] * _MEMORY + 1
+            self._seen, self._source, self._run = self._seen + 1, self._source + 1, (self._run + 1) * hit
+        if self._run < self._settings.prompt_lookup_max:
+            self._search(tokens)
+
+    def guess(self, tokens: "array[int]", count: int) -> "array[int]":
+        """A match that reaches the end of the tokens repeats itself."""
+        known = tokens[self._source : self._source + count]
+        return (known * (count // len(known) + 1))[:count]
+
+    def _search(self, tokens: "array[int]") -> None:
+        """For the latest of the longest matches."""
+        data, size, self._seen = tokens.tobytes(), tokens.itemsize, len(tokens)
+        length, end = max(self._run + 1, self._settings.prompt_lookup_min), len(data) - size
+        while length <= min(self._settings.prompt_lookup_max, len(tokens) - 1):
+            if (found := data.rfind(data[-length * size :], 0, end)) < 0:
+                return
+            if found % size:
+                end = found + length * size - 1
+                continue
+            self._source, self._run, end = found // size + length, length, found + length * size
+            length += 1
+
+
+class Drafter:
+    """Drafts as far as that raises the expected tokens for the time."""
+
+    def __init__(self, settings: Speculation) -> None:
+        self.settings = settings
+        self._row_cost = 0.2
+        """What one more row adds to a step, as a share of a step with one row. It is measured as drafts are tried."""
+        self._plain = 0, 0.0
+        """The sequences of the last plain steps, and their seconds."""
+
+    def counts(self, candidates: Sequence[tuple[Echo, "array[int]", int]], sequences: int) -> list[int]:
+        """For each echo, with its tokens and the most that it may draft, how many to draft."""
+        counts = [0] * len(candidates)
+        if sequences > _MOST_SEQUENCES:
+            return counts
+        expected, cost, left = float(sequences), self._cost(sequences), _MOST_ROWS
+        for index, (echo, tokens, most) in enumerate(candidates):
+            echo.follow(tokens)
+            chance = 1.0
+            while counts[index] < min(most, self.settings.num_speculative_tokens) and left:
+                chance *= echo.chance(counts[index])
+                if chance * cost <= self._row_cost * expected:
+                    break
+                expected, cost, left = expected + chance, cost + self._row_cost, left - 1
+                counts[index] += 1
+        return counts
+
+    def time(self, sequences: int, drafted: int, seconds: float) -> None:
+        """Takes the time of a step that only decoded."""
+        same, plain = self._plain[0] == sequences, self._plain[1]
+        if not drafted:
+            self._plain = sequences, (3 * plain + min(seconds, 2 * plain)) / 4 if same else seconds
+            self._row_cost -= 0.002 * max(0.0, self._row_cost - 0.2)  # or a slow spell would end drafts for good
+        elif same and plain > 0:
+            measured = (seconds / plain - 1) * self._cost(sequences) / drafted
+            self._row_cost = max(0.01, self._row_cost + 0.02 * min(drafted, 5) * (min(measured, 1.0) - self._row_cost))
+
+    def _cost(self, rows: int) -> float:
+        return 1 + (rows - 1) * self._row_cost

@@ -1,0 +1,114 @@
+"""Drafts change how many steps a reply takes, and nothing else."""
+
+import random
+from array import array
+
+import pytest
+
+from abreast import LLM, AbreastError, SamplingParams
+from abreast.core.speculation import Speculation
+from abreast.core.step import NOT_FINITE
+from abreast.scheduler.drafts import Drafter, Echo
+
+from support.engines import assert_idle, bits
+
+FEW = [97, 98, 99]
+"""A reply of so few tokens repeats itself often, and so has right drafts and wrong ones."""
+SETTINGS = [
+    {"temperature": 0},
+    {"temperature": 0, "allowed_token_ids": FEW, "logprobs": 2, "prompt_logprobs": 0},
+    {"seed": 1, "allowed_token_ids": FEW, "logprobs": 0, "n": 3},
+    {"seed": 2, "allowed_token_ids": FEW, "frequency_penalty": 0.3, "repetition_penalty": 1.2, "top_p": 0.9},
+    {"seed": 3, "allowed_token_ids": FEW, "stop": ["cabb", "aaaaaa"], "min_tokens": 20, "bad_words": ["ccc"]},
+    {"seed": 4, "allowed_token_ids": [97, 98], "stop_token_ids": [98], "min_tokens": 37},
+]
+
+
+@pytest.fixture(scope="module")
+def plain(tiny):
+    with LLM(tiny, device="cpu", speculative_config=False) as loaded:
+        yield loaded
+
+
+@pytest.fixture
+def eager(monkeypatch):
+    monkeypatch.setattr(Echo, "chance", lambda echo, ahead: float(echo._run > 0 and ahead < 6))
+    monkeypatch.setattr(Drafter, "time", lambda *_: None)
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {},
+        {"max_num_batched_tokens": 12},
+        {"max_model_len": 128, "kv_cache_memory_bytes": 70_000},
+        {"tensor_parallel_size": 2},
+    ],
+)
+def test_the_bits_are_those_of_plain_decoding(tiny, plain, eager, options):
+    rng = random.Random(0)
+    prompts = [rng.choices(FEW, k=rng.randint(1, 40)) for _ in SETTINGS]
+    params = [SamplingParams(max_tokens=rng.randint(60, 80), **each) for each in SETTINGS]
+    expected = [bits(output) for output in plain.generate(prompts, params)]
+    with LLM(tiny, device="cpu", **options) as llm:
+        assert [bits(output) for output in llm.generate(prompts, params)] == expected
+        assert [bits(llm.generate([it], own)[0]) for it, own in zip(prompts, params, strict=True)] == expected
+        longer = prompts[1] + expected[1][1][0][0]  # over pages that drafts were written to
+        assert bits(llm.generate([longer], params[1])[0])[0] == bits(plain.generate([longer], params[1])[0])[0]
+        scheduler = llm._engine.scheduler
+        assert 50 < scheduler.accepted < scheduler.drafted
+        assert_idle(llm)
+    assert plain._engine.scheduler.drafted == 0
+
+
+def test_a_reply_may_fill_the_context(tiny, eager):
+    with LLM(tiny, device="cpu", max_model_len=48) as llm:
+        (reply,) = llm.generate("aaa", SamplingParams(max_tokens=None, allowed_token_ids=[97]))[0].outputs
+        assert reply.text == "a" * 44 and llm._engine.scheduler.accepted > 30
+
+
+def test_a_draft_that_overflows_does_not_fail_its_request(llm, eager, monkeypatch):
+    backend = llm._engine.backend
+
+    def run(step, run=backend.run):
+        picked = run(step)
+        if len(step.picks) > 1:
+            picked.words[0] = NOT_FINITE
+        return picked
+
+    monkeypatch.setattr(backend, "run", run)
+    assert llm.generate("aaa", SamplingParams(max_tokens=30, allowed_token_ids=[97]))[0].outputs[0].text == "a" * 30
+    assert_idle(llm)
+
+
+def drafts(drafter, prompt, reply, sequences=1):
+    """The steps that a reply takes, and the rows drafted in vain."""
+    echo, tokens, steps, wasted = Echo(drafter.settings), array("i", prompt), 0, 0
+    while left := reply[len(tokens) - len(prompt) :]:
+        (count,) = drafter.counts([(echo, tokens, len(left) - 1)], sequences)
+        guess = echo.guess(tokens, count) if count else []
+        right = next((at for at, token in enumerate(guess) if token != left[at]), count)
+        tokens.extend(left[: right + 1])
+        steps, wasted = steps + 1, wasted + count - right
+    return steps, wasted
+
+
+def test_it_drafts_for_a_copy_and_backs_off_where_that_does_not_pay():
+    rng, drafter = random.Random(0), Drafter(Speculation())
+    text = rng.choices(range(1 << 20), k=400)
+    assert drafts(drafter, text, text)[0] < 60
+    assert drafts(drafter, text, text, sequences=17) == (400, 0)
+    assert drafts(drafter, rng.choices(range(12), k=400), rng.choices(range(12), k=400))[1] < 30
+    drafter.time(1, 0, 1.0)
+    for _ in range(100):  # a machine on which each row costs a whole step
+        drafter.time(1, 4, 5.0)
+    assert drafts(drafter, text, text) == (400, 0)
+
+
+def test_vllms_settings(tiny, capsys):
+    given = {"method": "eagle", "num_speculative_tokens": 2, "prompt_lookup_max": 1}
+    with LLM(tiny, device="cpu", speculative_config=given) as llm:
+        assert llm._engine.scheduler.drafter.settings == Speculation(2, 1, 1)
+    assert "method in speculative_config has no effect" in capsys.readouterr().err
+    with pytest.raises(AbreastError, match="num_speculative_tokens must be"):
+        LLM(tiny, speculative_config={"num_speculative_tokens": 0})
