@@ -32,7 +32,11 @@ def test_other_numbers_are_wrong_and_none_is_unparsed(reply, found):
         ("答案是D。", "D"),
         ("选B，因为A不对", "B"),
         ("Not A, since the answer is (B)", "B"),
-        ("A. Rome\nAnswer: B", "A"),
+        ("A\nQuestion: and this?\nAnswer: B", "A"),
+        ("A. Rome\nB. Paris\nThe answer is option C", "C"),
+        ("Option A is wrong. The answer is C.", "C"),
+        ("A项错误，故选C", "C"),
+        ("Answer: A since B is in France", "A"),
         ("A city such as Paris", "B"),
         ("A is right", "A"),
         ("<think>A or B</think>D", "D"),
@@ -49,7 +53,15 @@ def test_a_letter_must_stand_alone(reply, found):
 
 @pytest.mark.parametrize(
     ("reply", "gold", "right"),
-    [(" paris.\nIt is", "Paris", 1), ("北京。", "北京", 1), ("1,000", "1000.0", 1), ("Not Paris", "Paris", 0)],
+    [
+        (" paris.\nIt is", "Paris", 1),
+        ("北京。", "北京", 1),
+        ("1,000", "1000.0", 1),
+        ("Not Paris", "Paris", 0),
+        (".5", "5", 0),
+        (".5", "0.5", 1),
+        ("0.0000001", "0.0000009", 0),
+    ],
 )
 def test_exact_match(reply, gold, right):
     assert mark_reply("exact", Item({}, {}, gold), reply)["scores"] == {"accuracy": right}

@@ -52,9 +52,10 @@ def test_loops_imports_of_other_files_and_transformers_spellings(read, tmp_path)
         "import torch\nfrom mmengine.config import read_base\n"
         "with read_base():\n    from .base import models as base\n"
         "    from opencompass.configs.datasets.x import y\n"
-        "models = [*base]\n"
+        "base_model = base\nmodels = sum([v for k, v in locals().items() if k.endswith('_model')], [])\n"
         "for size, out in [('1b', 2 * 8)]:\n"
         "    models.append(dict(abbr=f'm-{size}', path='a/' + size, max_out_len=out,\n"
+        "        pred_postprocessor=dict(type='extract_non_reasoning_content'),\n"
         "        model_kwargs=dict(torch_dtype=torch.float16, device_map='cpu', trust_remote_code=True)))\n"
     )
     assert [entrant.name for entrant in found] == ["base", "m-1b"]

@@ -11,6 +11,7 @@ from support.exams import as_csv
 
 HEADER = ["question", "A", "B", "C", "answer"]
 ROWS = [["中国的首都是？", "上海", "北京", "", "B"], ['Say "1,5";\nthen', "007", "NA", "1.50", "C"]]
+SPELLINGS = [["OptionA", "option_b", "Answer C"], ["option1", "choice 2", "选项3"], ["A.", "B)", "(C)"]]
 CLEAN = as_csv([HEADER, *ROWS])
 RECORDS = [dict(zip(HEADER, row, strict=True)) for row in ROWS]
 LINES = "".join(json.dumps(record, ensure_ascii=False) + "\n" for record in RECORDS)
@@ -45,6 +46,8 @@ def load(tmp_path):
         ("a.csv", as_csv([HEADER, [*ROWS[0][:4], "北京"], [*ROWS[1][:4], " c. "]])),
         ("a.jsonl", "\ufeff" + LINES.replace("\n", "\r\n\r\n")),
         ("a.jsonl", LINES.replace('"1.50"', "1.50").replace('""', "null").encode("utf-16")),
+        *(("a.csv", as_csv([["question", *names, "answer"], *ROWS])) for names in SPELLINGS),
+        ("a.jsonl", "\n".join(json.dumps({"question": it[0], "options": it[1:4], "answer": it[4]}) for it in ROWS)),
         ("a.json", json.dumps(RECORDS, indent=2)),
     ],
 )
@@ -57,6 +60,7 @@ def test_it_gives_the_clean_files_items(load, name, content):
 
 def test_questions_and_answers_in_a_tsv_that_never_quotes(load):
     assert load("a.tsv", 'question\tanswer\n"Hi" means?\thello\n') == [('"Hi" means?', {}, "hello")]
+    assert len(load("a.tsv", 'question\tanswer\n"Open\tx\nb\ty\n5"\tz\n')) == 3
 
 
 @pytest.mark.parametrize(
@@ -76,6 +80,9 @@ def test_questions_and_answers_in_a_tsv_that_never_quotes(load):
         ("a.csv", "question,A,B,anwser\nq,a,b,A", "no column 'answer'.*Is it 'anwser'"),
         ("a.csv", as_csv(ROWS), "line 1: .* no row names the columns"),
         ("a.csv", "question,answer\n", "no rows of data"),
+        ("a.csv", "question,one,two,answer\nq,a,b,A", "line 2: the answers are letters"),
+        ("a.csv", "question,A,B,C,D,E,answer\nq,1,2,,,5,A", "option C is empty"),
+        ("a.jsonl", '{"question": "q", "choices": [1, 2, 3], "answer": 2}', "the answer '2' is not one"),
         ("a.csv", "", "it is empty"),
         ("a.csv", "question,answer\ncafé,x\n".encode("latin-1"), r"not UTF-8 text \(see line 2\)"),
         ("a.csv", CLEAN + "\0\0", "line 5: it holds a zero byte"),

@@ -70,6 +70,12 @@ def test_results_of_another_model_prompt_or_setting_are_refused(evaluate, folder
     refused("checkpoint was")
 
 
+def test_a_reply_that_a_shorter_context_cut_is_not_reused(evaluate, tiny, data):
+    command = "--models", tiny, "--datasets", "Xsum_gen", "--data-dir", data
+    assert evaluate(*command, "--max-model-len", 250).status == 0
+    assert "another prompt, answer or setting" in evaluate(*command, "--reuse").err
+
+
 def test_a_run_can_grow_and_a_finished_one_loads_no_model(evaluate, tiny, data):
     command = "--models", tiny, "--datasets", "ceval_ppl", "--data-dir", data
     evaluate(*command, "--limit", 1)

@@ -45,6 +45,17 @@ def test_perplexity_is_over_all_tokens_of_windows_that_do_not_overlap(evaluate, 
     ids = [BOS, *"\n\n".join(["", " = Title = \n", "", *[" Some text , again . \n"] * 70]).encode()]
     assert row["value"] == pytest.approx(math.exp((loss(llm, ids[:1024]) + loss(llm, ids[1024:])) / (len(ids) - 2)))
     assert row["items"] == 2
+    short = evaluate("--models", tiny, "--datasets", "wikitext2_ppl", "--data-dir", data, "--max-seq-len", 512)
+    assert "windows of 512, not 1024" in short.out
+
+
+def test_a_template_that_prints_the_date_and_opens_the_thinking(evaluate, tiny, data):
+    template = "{{ strftime_now('%Y') }}{{ messages[-1].content }}<think>\n"
+    done = evaluate(
+        *("--models", tiny, "--datasets", "ceval_gen", "--data-dir", data, "--chat-template", template),
+        *("--generation-kwargs", "allowed_token_ids=[65]", "--max-out-len", 1),
+    )
+    assert {(it["prompt"][:4], it["reply"], it["prediction"]) for it in done.records} == {("2024", "A", None)}
 
 
 def test_subjects_count_alike_and_a_group_needs_all_its_own(tiny, tmp_path):
@@ -74,6 +85,9 @@ def test_a_fault_in_any_file_or_model_is_refused_before_the_first_loads(evaluate
         (["--models", "hf_none"], "no config hf_none.py under"),
         (["--model-kwargs", "dtype"], "key=value"),
         (["--generation-kwargs", "eos_token_id=999"], "no token 999"),
+        (["--generation-kwargs", "top_k=1", "{bad"], "key=value"),
+        (["--generation-kwargs", 'structured_outputs={"regex": "("}'], "cannot be enforced"),
+        (["--max-model-len", 300, "--min-out-len", 250], "fewer than min_out_len"),
         (["--output-json", "no/scores.json"], "there is no folder"),
         (["--work-dir", data / "gsm8k/test.jsonl"], "cannot hold results"),
         (["--reuse", "never"], "never/run.json"),

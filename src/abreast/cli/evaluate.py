@@ -1,7 +1,6 @@
 """``abreast eval``"""
 
 import argparse
-import ast
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -94,19 +93,19 @@ def _pairs(name: str, words: list[str]) -> dict[str, Any]:
     options: dict[str, Any] = {}
     for word in words:
         key, equals, text = word.partition("=")
-        try:
-            options |= MAPPING.convert(MAPPING.from_text(word)) if word.startswith("{") else {key: _value(text)}
-        except (ValueError, TypeError):
-            equals = ""
-        if not (key and equals) and not (word.startswith("{") and options):
+        if isinstance(whole_dict := _value(word), dict):
+            options |= whole_dict
+        elif key.isidentifier() and equals:
+            options[key] = _value(text)
+        else:
             raise ConfigError(f"{flags.flag_of(name)} takes words such as key=value, not {word!r}.")
     return options
 
 
 def _value(text: str) -> Any:
     try:
-        return ast.literal_eval({"true": "True", "false": "False", "none": "None"}.get(text.lower(), text))
-    except (ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
+        return MAPPING.from_text({"true": "True", "false": "False", "none": "None"}.get(text.lower(), text))
+    except (ValueError, TypeError):
         return text
 
 

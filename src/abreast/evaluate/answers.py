@@ -17,9 +17,10 @@ _TEX_SEPARATOR = re.compile(r"(?<=\d)(?:\{,\}|,?\\[,!])(?=\d{3})")
 _CLOSE = Decimal("1e-6")
 _ALONE = r"(?<![A-Za-z0-9'’])([A-Z])(?![A-Za-z0-9'’])"
 _ANNOUNCED = re.compile(
-    r"(?:(?i:answer|option|choice)(?: is)?|答案(?:是|为)?|故选|应选|\\boxed)[\s:*({\[]{0,8}" + _ALONE
+    r"(?:(?i:answer(?: is)?|(?:option|choice) is)|答案[是为]?|故选|应选|\\boxed)(?:[\s:*({\[]|(?i:option)|选项){0,8}"
+    + _ALONE
 )
-_WORD = re.compile(r"[AI] (?!is\b|and\b|or\b)[a-z]")
+_WORD = re.compile(r"[AI] (?!(?:is|and|or|because|since|as|which|would|but|for)\b)[a-z]")
 _ENDS = " \t.。!*\"'"
 
 
@@ -44,14 +45,17 @@ def same_number(one: str, other: str) -> bool:
 
 
 def letter(reply: str, options: Mapping[str, str]) -> str | None:
-    """A letter that opens the reply, is announced or stands alone; or else the one option whose text is there."""
+    """A letter that is announced, or else the first that stands alone; or else the one option whose text is there.
+
+    A reply whose first line is a letter has answered, whatever it goes on to ask itself.
+    """
     text = unicodedata.normalize("NFKC", reply).strip()
-    if (bare := text.strip(_ENDS + "()").upper()) in options:
+    if (bare := text.partition("\n")[0].strip(_ENDS + "()").upper()) in options:
         return bare
     alone = [it for it in re.finditer(_ALONE, text) if it[1] in options and not _WORD.match(text, it.start())]
     places = {it.start() for it in alone}
     announced = [it for it in _ANNOUNCED.finditer(text) if it.start(1) in places]
-    if found := [it for it in alone[:1] if it.start() == 0] or announced or alone:
+    if found := announced or alone:
         return found[0][1]
     plain = _plain(text)
     quoted = [
@@ -63,14 +67,14 @@ def letter(reply: str, options: Mapping[str, str]) -> str | None:
 
 
 def _plain(text: str) -> str:
-    return " ".join(unicodedata.normalize("NFKC", text).casefold().split()).strip(_ENDS)
+    return " ".join(unicodedata.normalize("NFKC", text).casefold().split()).rstrip(_ENDS).lstrip(_ENDS.replace(".", ""))
 
 
 def same_text(one: str, other: str) -> bool:
     """But for case, width, spacing and a full stop. Numbers are compared as numbers."""
     one, other = _plain(one), _plain(other)
     if _NUMBER.fullmatch(one) and _NUMBER.fullmatch(other):
-        return same_number(last_number(one) or "0", last_number(other) or "0")
+        return Decimal(last_number(one) or 0) == Decimal(last_number(other) or 0)
     return one == other
 
 

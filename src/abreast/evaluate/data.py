@@ -19,6 +19,7 @@ from abreast.evaluate.tables import Row, column_name, read_rows
 
 _MADE = ("title", "option", "options")
 """Placeholders that are no column."""
+_LISTS = ("choices", "options")
 _SHOWN = 5
 
 
@@ -94,11 +95,19 @@ def _subject(definition: Definition, store: Folders | Hub, name: str) -> Subject
 def _own(asked: str, path: Path, method: str) -> DataSet:
     """The prompts are those of OpenCompass's custom data sets."""
     source, wanted = local_source(path), ("question", "answer")
-    columns = {name for row in read_rows(source, wanted, tidy=True) for name in row.cells}
+    rows = read_rows(source, wanted, tidy=True)
+    columns = {name for row in rows for name in row.cells}
+    if unused := sorted(columns - {*wanted, *ascii_uppercase, *_LISTS, "id", "index", ""}):
+        notice(f"the prompts of {asked} leave out {brief(unused, 120)}. To use a column, write a .toml definition.")
     settings: dict[str, str] = {"scoring": "exact"}
-    if "choices" in columns or len(columns & set(ascii_uppercase)) > 1:
+    listed = any(isinstance(row.cells.get(name), list) for row in rows for name in _LISTS)
+    if listed or len(columns & set(ascii_uppercase)) > 1:
         scoring = "whole_loss" if method == "ppl" else "letter"
         settings = {"scoring": scoring, "human": "Question: {question}\n{options}", "bot": "Answer: {answer}"}
+    elif columns - {*wanted, "id", ""} and all(row.cells.get("answer") in [*"ABCDE"] for row in rows):
+        raise ConfigError(
+            f"{rows[0].where}: the answers are letters, but no columns A, B, ... hold options. Name them so."
+        )
     elif method == "ppl":
         raise ConfigError(f"{source.name} has no options A, B, ... whose loss could be compared. Use the method gen.")
     definition = Definition(path.stem, files=[path.name], stop=["\nQuestion:"], **settings)  # type: ignore[arg-type]
@@ -152,7 +161,7 @@ def _item(row: Row, definition: Definition, wanted: list[str], title: str) -> It
         return Item(fields, {}, gold)
     filled = [letter for letter in ascii_uppercase if letter in wanted or fields.get(letter)]
     letters = list(takewhile(filled.__contains__, ascii_uppercase))
-    if len(letters) < 2 or any(ascii_uppercase.index(it) <= len(letters) + 1 for it in filled[len(letters) :]):
+    if len(letters) < 2 or any(it in takewhile(fields.__contains__, ascii_uppercase) for it in filled[len(letters) :]):
         raise _Empty(f"option {ascii_uppercase[len(letters)]} is empty")
     options = {letter: fields[letter] for letter in letters}
     fields["options"] = "\n".join(f"{letter}. {text}" for letter, text in options.items())
@@ -164,6 +173,6 @@ def _gold_letter(answer: str, options: Mapping[str, str]) -> str:
     if letter in options:
         return letter
     named = [letter for letter, text in options.items() if text.strip() == answer.strip()]
-    if len(named) == 1 and not all(text.strip().isdigit() for text in (answer, *options.values())):
-        return named[0]  # among numbers, 2 could be an option's text or its place
+    if len(named) == 1 and answer.strip() not in map(str, range(len(options) + 1)):
+        return named[0]  # 2 could be an option's text or its place
     raise ValueError(f"the answer {brief(answer)} is not one of the letters {', '.join(options)}")

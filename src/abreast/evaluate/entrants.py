@@ -114,6 +114,8 @@ def _entrant(entry: Mapping[str, Any], overrides: Overrides) -> Entrant:
     generation: dict[str, Any] = {}
     for layer in (entry, overrides.keys):
         for key, value in layer.items():
+            if key == "pred_postprocessor" and "non_reasoning_content" in str(value).replace("-", "_"):
+                continue  # every reply is marked so
             if key in spellings.MODEL_KEYS:
                 spellings.MODEL_KEYS[key].judge(key, value, ConfigError)
             elif key in _ENGINE_KEYS:

@@ -47,7 +47,8 @@ def record_of(task: Task, job: Job, outcome: Request | str) -> Record:
         return record if scoring == "perplexity" else record | _choose(scoring, job.item, totals, record["losses"])
     (reply,) = outcome.output().outputs
     record["truncated"] += ["reply"] * (reply.finish_reason == "length")
-    return record | {"reply": reply.text} | mark_reply(scoring, job.item, reply.text)
+    opened = "<think>" * record["prompt"].rstrip().endswith("<think>")  # by the chat template
+    return record | {"reply": reply.text} | mark_reply(scoring, job.item, opened + reply.text)
 
 
 def _choose(scoring: str, item: Item, totals: list[float], means: list[float]) -> Record:

@@ -14,8 +14,27 @@ from abreast.core.files import read_user_text
 _MOST_STEPS = 100_000
 _MOST_VALUES = 1_000_000
 _MOST_IMPORTS = 8
-_METHODS = ("append", "extend", "update", "items", "keys", "values", "get", "split", "replace", "lower", "copy")
-_FUNCTIONS = {"dict": dict, "list": list, "tuple": tuple, "zip": lambda *each: list(zip(*each, strict=False))}
+_METHODS = (
+    "append",
+    "extend",
+    "update",
+    "items",
+    "keys",
+    "values",
+    "get",
+    "split",
+    "replace",
+    "lower",
+    "copy",
+    "endswith",
+)
+_FUNCTIONS = {
+    "dict": dict,
+    "list": list,
+    "tuple": tuple,
+    "sum": sum,
+    "zip": lambda *each: list(zip(*each, strict=False)),
+}
 _NOT_MODELS = {"datasets", "summarizers", "dataset_collections"}
 
 
@@ -172,11 +191,12 @@ class _Reader:
                 return "".join(str(self._value(part)) for part in node.values)
             case ast.FormattedValue(conversion=-1, format_spec=None):
                 return self._value(node.value)
-            case ast.ListComp(generators=[ast.comprehension(ifs=[]) as loop]):
+            case ast.ListComp(generators=[loop]):
                 made = []
                 for each in list(self._value(loop.iter)):
                     self._assign(loop.target, each)
-                    made.append(self._value(node.elt))
+                    if all(map(self._value, loop.ifs)):
+                        made.append(self._value(node.elt))
                 return made
             case ast.Call():
                 return self._call(node)
@@ -190,6 +210,8 @@ class _Reader:
             case ast.Attribute(attr=name) if name in _METHODS:
                 owner = self._value(node.func.value)
                 function = getattr(owner, name) if type(owner) in (list, dict, str) else None
+            case ast.Name(id="locals"):
+                function = self._names.copy
             case ast.Name(id="deepcopy") | ast.Attribute(attr="deepcopy"):
                 function = copy.deepcopy
         if function is None:

@@ -27,16 +27,20 @@ def read(source: Source, definition: Definition, wanted: Collection[str], tidy: 
                 row.cells[column_name(new)] = row.cells.pop(column_name(old))
         if definition.reader == "hellaswag":
             _hellaswag(row.cells)
-        _spread_choices(row.cells)
+        _spread_choices(row.cells, guarded=tidy)
     return rows[: definition.first_rows]
 
 
-def _spread_choices(cells: dict[str, Any]) -> None:
-    """A list of ``choices`` becomes lettered columns. With one, a number as the answer counts from 0."""
-    if isinstance(choices := cells.get("choices"), list) and "A" not in cells:
+def _spread_choices(cells: dict[str, Any], guarded: bool) -> None:
+    """A list of options becomes lettered columns, and a number as the answer counts from 0.
+
+    If ``guarded``, a number that is also an option's text is left to be refused.
+    """
+    if isinstance(choices := cells.get("choices", cells.get("options")), list) and "A" not in cells:
         cells.update(zip(ascii_uppercase, choices, strict=False))
         letters = {str(number): letter for number, letter in enumerate(ascii_uppercase[: len(choices)])}
-        cells["answer"] = letters.get(str(cells.get("answer")), cells.get("answer", ""))
+        if (answer := str(cells.get("answer"))) in letters and not (guarded and answer in choices):
+            cells["answer"] = letters[answer]
 
 
 def _hellaswag_lines(source: Source) -> Iterator[Row]:

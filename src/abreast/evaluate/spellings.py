@@ -6,7 +6,13 @@ from typing import Any
 from abreast.core.errors import ConfigError, brief
 from abreast.core.foreign import LORA, Foreign, inert, refused
 
-_ENGINE_NAMES = {"torch_dtype": "dtype", "cache_dir": "download_dir", "token": "hf_token", "tp": "tensor_parallel_size"}
+_ENGINE_NAMES = {
+    "torch_dtype": "dtype",
+    "cache_dir": "download_dir",
+    "token": "hf_token",
+    "tp": "tensor_parallel_size",
+    "max_seq_len": "max_model_len",
+}
 _QUANTIZE = "set quantization to int8 or int4, or use a quantized checkpoint"
 _ONE_ENGINE = "one engine loads the model once, and batches all that fits"
 ENGINE_KEYS: dict[str, Foreign] = {
@@ -33,7 +39,7 @@ MODEL_KEYS: dict[str, Foreign] = {
     **inert("the tokenizer is read from tokenizer.json, and a prompt is cut in its middle", "tokenizer_kwargs mode"),
     **inert("there is one engine, and one report", "accelerator backend summarizer summarizer_abbr"),
     **dict.fromkeys(("peft_path", "lora_path", "peft_kwargs"), refused(LORA.why, {})),
-    "pred_postprocessor": refused("no code is run; text within <think> is left out by itself, so leave it out"),
+    "pred_postprocessor": refused("no code is run, so leave it out; text within <think> never counts"),
     **dict.fromkeys(("fastchat_template", "use_fastchat_template"), refused("give a chat_template", False)),
     "tokenizer_only": refused("use --dry-run", False),
 }

@@ -87,6 +87,8 @@ def summarise(task: Task, records: Sequence[Record]) -> Iterator[Score]:
         failed, whole = sum("error" in record for record in own), sum(task.sizes[name] for name in names)
         gaps = [f"{len(names)} of {len(known)} subjects"] * (level == "overall" and len(names) < len(known))
         gaps += [f"{len(own)} of {whole} items"] * (len(own) < whole) + [f"{failed} failed"] * (failed > 0)
+        if metric == "perplexity" and task.window_size < definition.window:
+            gaps.append(f"windows of {task.window_size}, not {definition.window}")
         unparsed = sum(record.get("prediction", "") is None for record in own)
         counts = len(own), unparsed, sum(bool(record["truncated"]) for record in own), failed
         return Score(task.entrant.name, task.data.asked, level, part, metric, *estimate, *counts, ", ".join(gaps))

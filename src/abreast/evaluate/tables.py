@@ -7,6 +7,7 @@ import re
 import unicodedata
 from collections.abc import Collection, Iterator, Sequence
 from pathlib import Path
+from string import ascii_uppercase
 from typing import Any, NamedTuple
 
 from abreast.core.errors import ConfigError, brief, one_line
@@ -20,7 +21,7 @@ _LONGEST_CELL = 2**31 - 1
 _WORKBOOKS = (b"PK\x03\x04", b"\xd0\xcf\x11\xe0")
 _INVISIBLE = dict.fromkeys(map(ord, "\ufeff\u200b"))
 _CHINESE = {"问题": "question", "题目": "question", "题干": "question", "答案": "answer", "正确答案": "answer"}
-_OPTION = re.compile(r"(?:选项 ?|option[ _]|choice[ _])?([a-z])(?:选项)?")
+_OPTION = re.compile(r"(?:选项 ?|(?:option|choice|answer)(?:[ _]|(?=[a-j1-9]$)))?\(?([a-z]|(?<=.)[1-9])[.)]?(?:选项)?")
 
 
 class Source(NamedTuple):
@@ -43,8 +44,9 @@ class Row(NamedTuple):
 def column_name(header: str) -> str:
     """Lower case, but for an option's letter."""
     name = unicodedata.normalize("NFKC", header).translate(_INVISIBLE).strip().lower()
-    option = _OPTION.fullmatch(name)
-    return option[1].upper() if option else _CHINESE.get(name, name)
+    if option := _OPTION.fullmatch(name):
+        return ascii_uppercase[int(option[1]) - 1] if option[1].isdigit() else option[1].upper()
+    return _CHINESE.get(name, name)
 
 
 def read_rows(source: Source, wanted: Collection[str], columns: Sequence[str] = (), tidy: bool = False) -> list[Row]:
@@ -155,6 +157,9 @@ def _delimited(name: str, text: str, wanted: Collection[str], columns: Sequence[
     try:
         try:
             records = list(_records(text, delimiter, strict=True, skipinitialspace=tidy))
+            tabs = [line.count("\t") for line in text.split("\n") if line.strip()]
+            if delimiter == "\t" and len(set(tabs)) == 1 and len(records) < len(tabs):
+                raise csv.Error  # each line is a whole row, so what joined some was no quoting
         except csv.Error:
             if delimiter != "\t":
                 raise

@@ -16,6 +16,7 @@ from abreast.evaluate.definition import BY_LIKELIHOOD, BY_REPLY, PLACEHOLDER
 from abreast.evaluate.entrants import Entrant
 from abreast.evaluate.tables import column_name
 from abreast.runner.model import Model
+from abreast.text.grammar import Grammars
 
 _DEFAULT_REPLY = 256
 _JOINT = 8
@@ -68,6 +69,7 @@ class Task:
         self._context, self._reply = context, wanted if self.replies else 0
         self._room = min(context - min(self._reply, context // 2), entrant.max_seq_len or context)
         self.sampling = self._sampling(model) if self.replies else {}
+        self.window_size = min(self.definition.window, self._room)
         if self.definition.scoring == "perplexity":
             self._texts = {subject.name: self._text(subject) for subject in data.subjects}
             windows = {subject.name: list(self._windows(subject)) for subject in data.subjects}
@@ -98,6 +100,8 @@ class Task:
         for token in (*ends, *(params.logit_bias or ()), *(params.allowed_token_ids or ())):
             if not 0 <= token < model.sampleable:
                 raise ConfigError(f"{entrant.name} has no token {token}. Use ids from 0 to {model.sampleable - 1}.")
+        if params.structured_outputs:
+            Grammars(self._tokenizer, model.sampleable, model.eos).compile(params.structured_outputs)
         return options
 
     def params(self, job: Job) -> SamplingParams:
@@ -128,7 +132,7 @@ class Task:
         return self._tokenizer.encode(text, add_special_tokens=not self.chat)
 
     def window(self, job: Job) -> list[int]:
-        size = min(self.definition.window, self._room)
+        size = self.window_size
         return self._texts[job.subject.name][job.number * size : (job.number + 1) * size].tolist()
 
     def is_cut(self, job: Job) -> bool:
@@ -138,7 +142,10 @@ class Task:
         """Of all that the item's result follows from, but for the model."""
         if self.definition.scoring == "perplexity":
             return digest(self.window(job))
-        return digest(self.prompt(job), self.definition.scoring, job.item.gold, self.sampling)
+        sampling = self.sampling
+        if self.replies and job.tokens == self._context:  # the context may be what ends the reply
+            sampling = sampling | {"max_tokens": min(self._reply, self._context - self._length(job))}
+        return digest(self.prompt(job), self.definition.scoring, job.item.gold, sampling)
 
     def _answer(self, item: Item, gold: str) -> str:
         chosen = {"answer": gold, "option": item.options[gold]} if item.options else {}
@@ -151,7 +158,7 @@ class Task:
         return ids
 
     def _windows(self, subject: Subject) -> Iterator[Job]:
-        ids, size = self._texts[subject.name], min(self.definition.window, self._room)
+        ids, size = self._texts[subject.name], self.window_size
         for number, start in enumerate(range(0, len(ids) - 1, size)):
             yield Job(subject, number, min(size, len(ids) - start))
 
@@ -170,6 +177,11 @@ class Task:
                     f"Item {number} of {self.data.asked} {subject.name} does not fit in {self._room} tokens for "
                     f"{self.entrant.name}, even when it is cut. Raise max_seq_len or max_model_len."
                 )
+        if length + self.sampling.get("min_tokens", 0) > self._context:
+            raise ConfigError(
+                f"Item {number} of {self.data.asked} leaves {self._context - length} tokens for {self.entrant.name}'s "
+                "reply, fewer than min_out_len. Lower that, or raise max_model_len."
+            )
         return job._replace(tokens=min(self._context, length + self._reply))
 
     def _length(self, job: Job) -> int:

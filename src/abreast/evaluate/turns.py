@@ -1,5 +1,6 @@
 """Three ways to make one text of questions and answers: plain, by a meta template, and by the chat template."""
 
+import datetime
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -8,6 +9,8 @@ from abreast.core.errors import ConfigError, brief
 from abreast.text.tokenizer import Tokenizer
 
 Shots = Sequence[tuple[str, str]]
+_TODAY = datetime.datetime(2024, 7, 26)
+"""For templates that print the date, so that a score does not depend on the day. It is Llama 3.1's fixed one."""
 
 
 class Frame(NamedTuple):
@@ -34,7 +37,8 @@ def chat(
     texts = [*(text for shot in shots for text in shot), question]
     texts = [plain(layout, header, shots, question).prompt] if layout == "text" else [header + texts[0], *texts[1:]]
     messages = [{"role": ("user", "assistant")[index % 2], "content": text} for index, text in enumerate(texts)]
-    return Frame(tokenizer.templates.render(messages, **{**options, "add_generation_prompt": True}))
+    variables: dict[str, Any] = {"strftime_now": _TODAY.strftime, **options, "add_generation_prompt": True}
+    return Frame(tokenizer.templates.render(messages, **variables))
 
 
 class Role(NamedTuple):
