@@ -34,6 +34,7 @@ def optimised_module(name: str, machine: Any) -> Any:
     compiled = numba.cfunc(signature, error_model="numpy", _nrt=False)(function)
 
     module = binding.parse_assembly(compiled.inspect_llvm())
+    module.triple, module.data_layout = machine.triple, str(machine.target_data)
     for symbol in (*module.functions, *module.global_variables):
         if symbol.name == compiled.native_name:
             symbol.name = name

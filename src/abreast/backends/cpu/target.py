@@ -40,11 +40,11 @@ class Target:
 
     @property
     def accumulators(self) -> int:
-        """How many 16-lane sums a tile keeps in registers, leaving a quarter of them for its operands.
+        """How many 16-lane sums a tile keeps in registers, leaving the rest for its operands.
 
         Such a sum takes 1 of AVX-512's 32 registers, 2 of AVX's 16, 4 of NEON's 32, and 4 of SSE's 16.
         """
-        return 24 if self.has("avx512f") else 6 if self.has("avx") or self.arm else 2
+        return 24 if self.has("avx512f") else 6 if self.has("avx") else 5 if self.arm else 2
 
     @property
     def label(self) -> str:

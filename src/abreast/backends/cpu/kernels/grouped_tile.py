@@ -45,7 +45,10 @@ def _lanes(b: Any, vector: Any, indices: range, other: Any = None) -> Any:
 
 
 def add_pair_products(b: Any, total: Any, x: Any, w: Any) -> Any:
-    """Adds to each lane its two products of 16-bit numbers. With VNNI, LLVM makes one instruction of that."""
+    """Adds to each lane its two products of 16-bit numbers. Every lane of ``x`` holds the same pair.
+
+    LLVM joins the products and the sum: into vpdpwssd with VNNI, and into smlal on Arm.
+    """
     if TARGET.has("avx512bw"):
         return b.add(total, call(b, "llvm.x86.avx512.pmaddw.d.512", WORDS, x, w))
     if TARGET.has("avx2"):
@@ -53,10 +56,10 @@ def add_pair_products(b: Any, total: Any, x: Any, w: Any) -> Any:
         result = ir.VectorType(I32, LANES // 2)
         low, high = (call(b, "llvm.x86.avx2.pmadd.wd", result, _lanes(b, x, it), _lanes(b, w, it)) for it in halves)
         return b.add(total, _lanes(b, low, range(LANES), high))
-    even, odd = (
-        b.mul(*(b.sext(_lanes(b, each, range(start, 2 * LANES, 2)), WORDS) for each in (x, w))) for start in (0, 1)
-    )
-    return b.add(b.add(total, even), odd)
+    for start in (0, 1):
+        one, other = broadcast(b, b.extract_element(x, I32(start))), _lanes(b, w, range(start, 2 * LANES, 2))
+        total = b.add(total, b.mul(b.sext(one, WORDS), b.sext(other, WORDS)))
+    return total
 
 
 @dataclass

@@ -1,0 +1,36 @@
+"""Prints the assembly of kernels for a CPU that this machine need not be. Takes the CPU's name, and the kernels'."""
+
+import json
+import os
+import sys
+
+from llvmlite import binding
+
+from abreast.backends.cpu import compiler
+from abreast.backends.cpu.target import Target
+
+AVX2 = "+avx,+avx2,+fma,+f16c"
+CPUS = {
+    "znver3": ("x86_64", AVX2),
+    "skylake-avx512": ("x86_64", f"{AVX2},+avx512f,+avx512bw"),
+    "znver4": ("x86_64", f"{AVX2},+avx512f,+avx512bw,+avx512vnni"),
+    "neoverse-n1": ("aarch64", "+neon"),
+}
+
+
+def main(cpu, *names):
+    architecture, features = CPUS[cpu]
+    os.environ.update(NUMBA_OPT="0", NUMBA_LOOP_VECTORIZE="0")
+    if architecture == "x86_64":  # Numba makes code of its own too, which is never run
+        os.environ.update(NUMBA_CPU_NAME=cpu, NUMBA_CPU_FEATURES=features)
+    binding.initialize_all_targets()
+    binding.initialize_all_asmprinters()
+    target = binding.Target.from_triple(f"{architecture}-unknown-linux-gnu")
+    machine = target.create_target_machine(cpu=cpu, features=features, opt=3)
+    Target.host = lambda: Target(cpu, features)
+    Target.x86, Target.arm = architecture == "x86_64", architecture == "aarch64"
+    print(json.dumps({name: machine.emit_assembly(compiler.optimised_module(name, machine)) for name in names}))
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])
