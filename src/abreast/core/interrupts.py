@@ -1,7 +1,7 @@
 """Keeps Ctrl-C out of bookkeeping that must not be left half done."""
 
+import _signal as signal  # type: ignore[import-not-found]  # the wrapper's enums cost 3% of a quick step
 import contextlib
-import signal
 import threading
 from collections.abc import Iterator
 from types import FrameType
