@@ -24,6 +24,11 @@ def pytest_configure(config):
         define_kernels()
 
 
+def pytest_collection_modifyitems(items):
+    """The folders with the longest files go first, so that the workers finish together."""
+    items.sort(key=lambda item: item.path.parent.name not in ("cuda", "ranks", "real"))
+
+
 @pytest.fixture
 def card(pytestconfig, monkeypatch):
     """The device of the Triton kernels: a real card, or the CPU under Triton's interpreter."""

@@ -25,13 +25,18 @@ def compiled(capability, dtype, dim, order):
     return {name for name, _ in launches}
 
 
-@pytest.mark.parametrize(("capability", "dtype"), [(80, "float16"), (90, "bfloat16"), ("gfx942", "bfloat16")])
+@pytest.mark.parametrize(
+    ("capability", "dtype"),
+    [(80, "float16"), (90, "bfloat16"), pytest.param("gfx942", "bfloat16", marks=pytest.mark.slow)],
+)
 def test_every_kernel_at_the_shapes_of_a_7b_model(capability, dtype):
     sources = Path(kernels.__file__).parent.glob("*.py")
     launched = {f"{path.stem}.{name}" for path in sources for name in re.findall(r" (_\w+)\[", path.read_text())}
     assert compiled(capability, dtype, 128, "free") == launched
 
 
-@pytest.mark.parametrize(("capability", "dtype"), [(80, "bfloat16"), (90, "float16")])
+@pytest.mark.parametrize(
+    ("capability", "dtype"), [(80, "bfloat16"), pytest.param(90, "float16", marks=pytest.mark.slow)]
+)
 def test_the_widest_heads_in_the_fixed_order(capability, dtype):
     assert compiled(capability, dtype, 256, "fixed") == {"attention._attend", "matmul._matmul"}

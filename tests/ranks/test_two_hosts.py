@@ -36,7 +36,7 @@ except AbreastError as error:
 """
 
 
-@pytest.mark.parametrize("through", ["ray", "nnodes"])
+@pytest.mark.parametrize("through", [pytest.param("ray", marks=pytest.mark.slow), "nnodes"])
 def test_one_model_runs_on_both_and_a_cut_link_is_named(llm, tiny, through):
     with contextlib.ExitStack() as stack:
         (alpha, beta), env = stack.enter_context(two_hosts()), stack.enter_context(ray_environment())

@@ -87,7 +87,7 @@ ON_RANKS = """
 """
 
 
-@pytest.mark.parametrize("through", ["mp", "ray"])
+@pytest.mark.parametrize("through", ["mp", pytest.param("ray", marks=pytest.mark.slow)])
 def test_smollm2_has_the_same_bits_on_one_to_four_ranks(through):
     with ray_environment() as env:
         assert python(ON_RANKS, SMOLLM2, TEXT, through, env=env).stdout == f"{[True] * 4}\n"
