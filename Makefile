@@ -4,13 +4,13 @@ BIN := $(VENV)/bin
 # The oracle of the tests. Set TORCH=torch to take another build.
 TORCH ?= torch==2.13.0
 
-.PHONY: chat test lint check-install two-hosts gpu-check docs
+.PHONY: chat test lint check-install two-hosts gpu-check bench docs
 
 chat: $(VENV)/.base
 	@$(BIN)/abreast chat $(MODEL) $(ARGS)
 
 test: $(VENV)/.dev
-	$(BIN)/pytest -q -n 2 --dist loadfile $(ARGS)
+	$(BIN)/pytest -q -n 2 --dist loadfile --no-loadscope-reorder $(ARGS)
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .
@@ -21,18 +21,22 @@ lint: $(VENV)/.dev
 # The test tools pin some of our dependencies, so only an install without them shows what a user gets.
 check-install:
 	set -e; env=$$(mktemp -d); trap 'rm -rf "$$env"' EXIT; \
-	$(PYTHON) -m venv $$env; $$env/bin/python -m pip install -q .; cd $$env; \
+	$(PYTHON) -m venv $$env; $$env/bin/python -m pip install -q --no-compile .; cd $$env; \
 	echo "What is the capital of France?" | PATH= bin/abreast chat --max-tokens 16 | grep Paris
 
 # Needs root and iproute2, and skips without them.
 two-hosts: $(VENV)/.dev
-	$(BIN)/pytest -q -rsP tests/ranks/test_two_hosts.py
+	$(BIN)/pytest -q -rsP -m "" tests/ranks/test_two_hosts.py
 
 # Installs nothing and needs no network: it runs on the Python whose torch sees the card.
 gpu-check:
 	PYTHONPATH=src $(PYTHON) -m pytest -q tests/backends tests/cuda --ignore tests/cuda/test_compiles.py --device cuda \
 		$$($(PYTHON) -c "import xdist; print('-n 6')" 2>/dev/null) $(ARGS)
 	PYTHONPATH=src $(PYTHON) benchmarks/card.py
+
+# Installs the peers into .bench, and rewrites the table and the chart of docs/benchmarks.md.
+bench: $(VENV)/.base
+	PYTHONPATH=benchmarks $(BIN)/python -m comparison --torch "$(TORCH)" $(ARGS)
 
 docs: $(VENV)/.base
 	$(BIN)/python -m abreast.cli.reference > docs/options.md
@@ -46,5 +50,5 @@ $(VENV)/.base: pyproject.toml | $(BIN)/python
 	@touch $@
 
 $(VENV)/.dev: pyproject.toml | $(BIN)/python
-	$(BIN)/python -m pip install -q "$(TORCH)" -e ".[dev]"
+	$(BIN)/python -m pip install -q --no-compile "$(TORCH)" -e ".[dev]"
 	@touch $@ $(VENV)/.base

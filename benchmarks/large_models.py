@@ -67,7 +67,7 @@ def llama(folder, cache):
     print(f"The first chat said {reply!r} after {time.perf_counter() - began:.0f} s. Peak: {format_size(peak)}.")
 
     began = time.perf_counter()
-    with LLM(folder, device="cpu", max_memory="2GiB", max_model_len=1024) as llm:
+    with LLM(folder, device="cpu", max_memory="2GiB", max_model_len=1024, speculative_config=False) as llm:
         print(f"A restart took {time.perf_counter() - began:.1f} s.")
         (packed,), rounds = cache.glob("weights/*/weights.bin"), []
         for _ in range(3):

@@ -1,8 +1,6 @@
-"""What quantizing at load costs in quality, and gives in speed.
+"""What quantizing at load costs in quality.
 
-    python benchmarks/quantization.py wiki.test.raw [--windows 40] [--rounds 5]
-
-Run nothing else meanwhile.
+python benchmarks/quantization.py wiki.test.raw [--windows 40]
 """
 
 import argparse
@@ -10,7 +8,6 @@ import statistics
 from pathlib import Path
 
 import numpy as np
-from speeds import CELLS, speeds
 
 from abreast import LLM, SamplingParams
 from abreast.backends.cpu.packing import packed_bytes
@@ -42,7 +39,6 @@ def main():
     parser.add_argument("text", type=Path)
     parser.add_argument("--model", default=DEFAULT_MODEL)
     parser.add_argument("--windows", type=int, default=40, help="spread evenly over the text")
-    parser.add_argument("--rounds", type=int, default=5)
     args = parser.parse_args()
     names = None, "int8", "int4"
     engines = [LLM(args.model, device="cpu", quantization=name, enable_prefix_caching=False) for name in names]
@@ -51,13 +47,11 @@ def main():
     for start in np.linspace(0, len(ids) - WINDOW, args.windows, dtype=int):
         exact, *others = (logprobs(llm, ids[start : start + WINDOW]) for llm in engines)
         divergences.append([0, *((np.exp(exact) * (exact - other)).sum(1).mean() for other in others)])
-    rounds = [[speeds(llm) for llm in engines] for _ in range(1 + args.rounds)][1:]
 
-    print(f"| | bits a weight | mean KL | {' | '.join(CELLS)} |\n{'|---' * 6}|")
+    print("| | bits a weight | mean KL |\n|---|---|---|")
     for row, (name, llm) in enumerate(zip(names, engines, strict=True)):
-        cells = (statistics.median(each[row][cell] for each in rounds) for cell in range(len(CELLS)))
         quality = f"{bits_a_weight(llm):.3g} | {statistics.mean(each[row] for each in divergences):.2g}"
-        print(f"| {name or '16-bit'} | {quality} | {' | '.join(f'{speed:.0f}' for speed in cells)} |")
+        print(f"| {name or '16-bit'} | {quality} |")
 
 
 if __name__ == "__main__":

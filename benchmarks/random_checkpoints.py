@@ -16,6 +16,14 @@ LLAMA_2_7B = {
     "vocab_size": 32000,
     "max_position_embeddings": 4096,
 }
+LLAMA_1B = {
+    "hidden_size": 1920,
+    "intermediate_size": 7680,
+    "num_hidden_layers": 16,
+    "num_attention_heads": 30,
+    "num_key_value_heads": 10,
+}
+"""In place of these settings of SmolLM2's, it makes 0.96B weights."""
 QWEN_1_5_32B_AWQ = {
     "model_type": "qwen2",
     "hidden_size": 5120,
@@ -38,7 +46,8 @@ def _tensors(config):
     attention = {"q": (hidden, hidden), "k": (kv, hidden), "v": (kv, hidden), "o": (hidden, hidden)}
     layers = {f"self_attn.{name}_proj": shape for name, shape in attention.items()}
     layers |= {"mlp.gate_proj": (mlp, hidden), "mlp.up_proj": (mlp, hidden), "mlp.down_proj": (hidden, mlp)}
-    yield from ((f"{name}.weight", (vocabulary, hidden), "normal") for name in ("model.embed_tokens", "lm_head"))
+    for name in ["model.embed_tokens", *["lm_head"] * (not config.get("tie_word_embeddings"))]:
+        yield f"{name}.weight", (vocabulary, hidden), "normal"
     yield "model.norm.weight", (hidden,), "ones"
     for stem in (f"model.layers.{index}" for index in range(config["num_hidden_layers"])):
         yield from ((f"{stem}.{name}_layernorm.weight", (hidden,), "ones") for name in ("input", "post_attention"))
@@ -61,10 +70,13 @@ def write(folder, config):
         "ones": np.ones(_POOL, "<f2"),
         "words": rng.integers(-(2**31), 2**31, _POOL).astype("<i4"),
     }
-    header, end = {}, 0
+    header, end, real = {"__metadata__": {"format": "pt"}}, 0, "F16"
+    if config.get("torch_dtype") == "bfloat16":
+        pools |= {kind: (pools[kind].astype("<f4").view("<u4") >> 16).astype("<u2") for kind in ("normal", "ones")}
+        real = "BF16"
     for name, shape, kind in _tensors(config):
         start, end = end, end + math.prod(shape) * pools[kind].itemsize
-        header[name] = {"dtype": "I32" if kind == "words" else "F16", "shape": shape, "data_offsets": [start, end]}
+        header[name] = {"dtype": "I32" if kind == "words" else real, "shape": shape, "data_offsets": [start, end]}
     folder.mkdir()
     with (folder / "model.safetensors").open("wb") as file:
         text = json.dumps(header).encode()

@@ -29,7 +29,9 @@ def main():
     }
     if args.ray:
         setups["2 ranks under Ray"] = {"tensor_parallel_size": 2, "distributed_executor_backend": "ray"}
-    engines = {name: LLM(args.model, device="cpu", **options) for name, options in setups.items()}
+    engines = {
+        name: LLM(args.model, device="cpu", speculative_config=False, **options) for name, options in setups.items()
+    }
     rounds = [[speeds(llm) for llm in engines.values()] for _ in range(1 + args.rounds)][1:]
 
     print(f"| tokens/s (share of one rank's) | {' | '.join(CELLS)} | largest rank's weights |\n{'|---' * 5}|")

@@ -55,8 +55,10 @@ def main():
     quiet = {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
     rounds = []
     with (
-        LLM(args.model) as llm,
-        subprocess.Popen([*COMMAND, "serve", args.model, "--port", str(port)], **quiet) as server,
+        LLM(args.model, speculative_config=False) as llm,
+        subprocess.Popen(
+            [*COMMAND, "serve", args.model, "--port", str(port), "--speculative-config", "false"], **quiet
+        ) as server,
     ):
         try:
             for seed in range(1 + args.rounds):
