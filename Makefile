@@ -9,7 +9,9 @@ TORCH ?= torch==2.13.0
 chat: $(VENV)/.base
 	@$(BIN)/abreast chat $(MODEL) $(ARGS)
 
+# The tests start hundreds of processes, each of which would compile the source if Python may not write bytecode.
 test: $(VENV)/.dev
+	$(BIN)/python -m compileall -q src
 	$(BIN)/pytest -q -n 2 --dist loadfile --no-loadscope-reorder $(ARGS)
 
 lint: $(VENV)/.dev
@@ -21,7 +23,7 @@ lint: $(VENV)/.dev
 # The test tools pin some of our dependencies, so only an install without them shows what a user gets.
 check-install:
 	set -e; env=$$(mktemp -d); trap 'rm -rf "$$env"' EXIT; \
-	$(PYTHON) -m venv $$env; $$env/bin/python -m pip install -q --no-compile .; cd $$env; \
+	$(PYTHON) -m venv $$env; $$env/bin/python -m pip install -q .; cd $$env; \
 	echo "What is the capital of France?" | PATH= bin/abreast chat --max-tokens 16 | grep Paris
 
 # Needs root and iproute2, and skips without them.
@@ -50,5 +52,5 @@ $(VENV)/.base: pyproject.toml | $(BIN)/python
 	@touch $@
 
 $(VENV)/.dev: pyproject.toml | $(BIN)/python
-	$(BIN)/python -m pip install -q --no-compile "$(TORCH)" -e ".[dev]"
+	$(BIN)/python -m pip install -q "$(TORCH)" -e ".[dev]"
 	@touch $@ $(VENV)/.base

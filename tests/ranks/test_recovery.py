@@ -1,5 +1,6 @@
 """A rank that dies or freezes costs a pause. The parent's death leaves nothing behind."""
 
+import gc
 import os
 import signal
 import subprocess
@@ -126,6 +127,7 @@ def test_ctrl_c_reaches_the_workers_too_and_harms_nothing(tiny, expected):
     with start(tiny) as llm:
         crew = workers()
         for delay in (0.011, 0.023, 0.037, 0.05):
+            gc.collect()  # Python drops an interrupt that lands in a finalizer, such as that of the last call's bar
             threading.Timer(delay, lambda: [it.send_signal(2) for it in (*crew.values(), psutil.Process())]).start()
             with pytest.raises(KeyboardInterrupt):
                 llm.generate(["a"] * 500, SamplingParams(max_tokens=1000, ignore_eos=True), use_tqdm=False)

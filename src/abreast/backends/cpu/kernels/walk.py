@@ -111,7 +111,8 @@ def _work(pool: Any, phase: int, thread: int) -> None:
 @inline
 def _fetch_ahead(pool: Any, phase: int, thread: int) -> None:
     """Until the next phase, fetches the weights that this thread will read next. Memory would otherwise stand idle."""
-    now = as_stage(pool.stages + min(pool.stage, pool.last_stage - 1) * STAGE_BYTES)
+    current = max(0, min(pool.stage, pool.last_stage - 1))  # the run may be over, or have no stage at all
+    now = as_stage(pool.stages + current * STAGE_BYTES)
     stage = as_stage(pool.stages + now.upcoming * STAGE_BYTES)
     lo, hi = stage.units * thread // pool.threads, stage.units * (thread + 1) // pool.threads
     for index in range(stage.first_op, stage.last_op):
