@@ -31,8 +31,6 @@ class Engine:
         self._changed: dict[Request, None] = {}
         self.stepped = 0
         """The tokens of the last step."""
-        self.gave_up = False
-        """Its ranks keep failing, and so will every request."""
         self._turn = threading.Condition()
         self._driver: object = None
         self._driving_thread = 0
@@ -62,7 +60,6 @@ class Engine:
             return
         except GaveUp as error:
             with interrupts_deferred():
-                self.gave_up = True
                 self.fail_all(str(error))
             return
         with interrupts_deferred():

@@ -111,7 +111,7 @@ def _outcomes(engine: Engine, task: Task, jobs: Sequence[Job]) -> Iterator[tuple
         nonlocal seats, room
         engine.wait(lambda: finished)
         request = finished.popleft()
-        if request.error and engine.gave_up:
+        if request.error and engine.backend.fault:
             raise BackendError(f"{request.error} What was finished is kept: add --reuse to go on.")
         job, size = open_jobs.pop(request)
         seats, room = seats - request.width, room - size
