@@ -1,6 +1,7 @@
 """One step's work and its result, as flat arrays. This is all that passes between the scheduler and a backend."""
 
 import functools
+import itertools
 from dataclasses import dataclass
 from typing import Any
 
@@ -42,6 +43,7 @@ NOT_FINITE = -1
 """In place of a token: the logits held NaN or infinity."""
 NOTHING_ALLOWED = -2
 """In place of a token: the mask and the edits left no token."""
+_SHORT = 512
 
 
 @dataclass(frozen=True)
@@ -63,38 +65,44 @@ class Step:
 
     def check(self, vocabulary: int, sampleable: int, context: int, pages: int, budget: int) -> None:
         """The last guard before kernels that check no bounds. Requests were checked already, so a failure is a bug."""
-        count, picks = len(self.tokens), self.picks
-        lengths = self.starts[1:] - self.starts[:-1]
+        # On lists: in a decoding step, each of NumPy's functions is fetched from memory, and costs more than all this.
+        starts, positions = self.starts.tolist(), self.positions.tolist()
+        count, edits, masks = len(self.tokens), len(self.edits), len(self.masks)
         holds = (
             0 < count <= budget
-            and len(picks) <= budget
-            and count == len(self.positions) == len(self.slots) == self.starts[-1]
-            and self.starts[0] == 0
-            and len(lengths) == len(self.tables)
-            and lengths.min() > 0
-            and _within(self.tokens, 0, vocabulary)
-            and _within(self.positions, 0, min(context, self.tables.shape[1] * PAGE))
-            and (self.positions[self.starts[1:] - 1] - self.positions[self.starts[:-1]] == lengths - 1).all()
-            and _within(self.slots, 0, pages * PAGE)
-            and _within(self.tables, 0, pages)
-            and _within(self.copies, 0, pages)
-            and _within(picks["row"], 0, count)
-            and _within(picks["target"], SAMPLE, vocabulary)
-            and _within(picks["top"], NO_LOGPROBS, sampleable + 1)
-            and _within(picks["mask"], NO_MASK, len(self.masks))
-            and _within(picks["first_edit"], 0, len(self.edits) + 1)
-            and _within(picks["first_edit"] + picks["edits"], 0, len(self.edits) + 1)
-            and _within(self.edits["token"], 0, sampleable)
-            and (len(self.masks) == 0 or self.masks.shape[1] * 32 >= sampleable)
+            and len(self.picks) <= budget
+            and count == len(positions) == len(self.slots) == starts[-1]
+            and starts[0] == 0
+            and len(starts) == len(self.tables) + 1
+            and all(
+                start < stop <= count and positions[stop - 1] - positions[start] == stop - 1 - start
+                for start, stop in itertools.pairwise(starts)
+            )
+            and _within(self.tokens, vocabulary)
+            and _within(self.positions, min(context, self.tables.shape[1] * PAGE))
+            and _within(self.slots, pages * PAGE)
+            and _within(self.tables, pages)
+            and _within(self.copies, pages)
+            and all(
+                0 <= row < count
+                and SAMPLE <= target < vocabulary
+                and NO_LOGPROBS <= top <= sampleable
+                and NO_MASK <= mask < masks
+                and 0 <= first_edit <= first_edit + own_edits <= edits
+                for row, target, top, first_edit, own_edits, mask, *_ in self.picks.tolist()
+            )
+            and (edits == 0 or _within(self.edits["token"], sampleable))
+            and (masks == 0 or self.masks.shape[1] * 32 >= sampleable)
         )
         if not holds:
             raise AssertionError("A step was out of bounds, and was not run. This is a bug in Abreast.")
 
 
-def _within(values: Array, low: int, high: int) -> bool:
-    if values.size == 1:  # the usual case in decoding, where NumPy's reductions cost more than the rest of the check
-        return bool(low <= values.item() < high)
-    return values.size == 0 or bool(low <= values.min() and values.max() < high)
+def _within(values: Array, limit: int) -> bool:
+    if values.size > _SHORT:
+        return bool(values.min() >= 0 and values.max() < limit)
+    listed = values.ravel().tolist()
+    return not listed or (min(listed) >= 0 and max(listed) < limit)
 
 
 @functools.cache
@@ -113,9 +121,8 @@ class Picked:
 
     @staticmethod
     def layout(picks: Array) -> Array:
-        starts = np.zeros(len(picks) + 1, np.int64)
-        np.add.accumulate(3 + 2 * np.maximum(picks["top"], 0), out=starts[1:], dtype=np.int64)
-        return starts
+        sizes = (3 + 2 * max(top, 0) for top in picks["top"].tolist())
+        return np.array([0, *itertools.accumulate(sizes)], np.int64)
 
     @classmethod
     def blank(cls, picks: Array) -> "Picked":
