@@ -29,9 +29,11 @@ def logprobs(llm, ids):
 
 
 def bits_a_weight(llm):
-    model = llm._engine.model
-    weights = [op.weight for op in model.program.body if isinstance(op, Linear)]
-    return 8 * sum(packed_bytes(it, model.source) for it in weights) / sum(len(it.rows) * it.columns for it in weights)
+    backend = llm._engine.backend
+    weights = [op.weight for op in backend.program.body if isinstance(op, Linear)]
+    return (
+        8 * sum(packed_bytes(it, backend.source) for it in weights) / sum(len(it.rows) * it.columns for it in weights)
+    )
 
 
 def main():

@@ -7,8 +7,9 @@ import numba
 from numba import types
 from numba.core import cgutils
 
-from abreast.backends.cpu.abi import LANES
-from abreast.backends.cpu.kernels import grouped_tile, intrinsics
+from abreast.backends.cpu.abi import FIXED, LANES
+from abreast.backends.cpu.fixed_point import FixedPoint, forms
+from abreast.backends.cpu.kernels import intrinsics, products
 from abreast.backends.cpu.kernels.intrinsics import FLOATS, TARGET, WORDS, at, floats, load, splat, total
 from abreast.backends.cpu.memory import address, allocate
 from abreast.backends.cpu.packing import packed_bytes
@@ -38,12 +39,13 @@ def _multiplier(layout, step):
 
 
 def _pairs(b, total):
-    codes = b.bitcast(total, grouped_tile.PAIRS)
-    return grouped_tile.add_pair_products(b, total, codes, codes)
+    codes = b.bitcast(total, products.PAIRS)
+    return products.add_pair_products(b, total, codes, codes)
 
 
 _floats = _multiplier(FLOATS, lambda b, total: intrinsics.multiply_add(b, total, total, total))
-_integers = _multiplier(WORDS, _pairs)
+_shorts = _multiplier(WORDS, _pairs)
+_bytes = _multiplier(WORDS, lambda b, total: products.add_byte_products(b, total, total, total))
 
 
 @numba.njit(nogil=True)
@@ -71,28 +73,28 @@ class Machine:
         return time.perf_counter() - began
 
     def peaks(self):
-        """Bytes a second, and multiplications a second in float32 and in int16. Each is the best of three tries."""
+        """Bytes a second, and multiplications a second in float32, int16 and int8. Each is the best of three tries."""
         share, work = _BYTES // self._threads // 4096 * 4096, self._threads * _TURNS * _CHAINS * LANES
-        return (
-            share * self._threads / min(self._seconds(_read, share, streams) for streams in (1, 2, 4)),
-            work / min(self._seconds(_floats, _TURNS) for _ in range(3)),
-            2 * work / min(self._seconds(_integers, _TURNS) for _ in range(3)),
-        )
+        bandwidth = share * self._threads / min(self._seconds(_read, share, streams) for streams in (1, 2, 4))
+        kinds = (_floats, 1), (_shorts, 2), (_bytes, 4) if TARGET.multiplies_bytes else (_shorts, 2)
+        return bandwidth, *(each * work / min(self._seconds(kind, _TURNS) for _ in range(3)) for kind, each in kinds)
 
 
 def allowed(folder, precision, peaks):
     """Tokens a second in each cell, if Abreast's bytes moved at full bandwidth or its products ran at the peak."""
     model = open_model(EngineConfig(str(folder), quantization=None if precision == "16-bit" else precision))
-    program, (bandwidth, real, whole) = model.program, peaks
+    program, (bandwidth, real, shorts, small) = model.program, peaks
+    source = FixedPoint(model.source, program, forms(TARGET))
     body, head = ([op.weight for op in part if isinstance(op, Linear)] for part in (program.body, program.head))
-    held = sum(packed_bytes(weight, model.source) for weight in body + head)
+    held = sum(packed_bytes(weight, source) for weight in body + head)
+    peak = small if precision != "16-bit" else shorts if source.dtype(head[0]) in FIXED else real
     each, last = (sum(len(it.rows) * it.columns for it in part) for part in (body, head))
     attending = 2 * sum(op.out.width for op in program.body if isinstance(op, Attend))
     cached = 4 * program.cache.layers * program.cache.heads * program.cache.head_dim
 
     def speed(rows, logits, depth, streams):
-        products = (rows * each + logits * last) / (real if precision == "16-bit" else whole)
-        return rows / max(products + rows * depth * attending / real, (held + streams * depth * cached) / bandwidth)
+        multiplying = (rows * each + logits * last) / peak
+        return rows / max(multiplying + rows * depth * attending / real, (held + streams * depth * cached) / bandwidth)
 
     decodes = {cell: speed(count, count, depth + REPLY / 2, count) for cell, (count, depth) in DECODES.items()}
     return {PREFILL: speed(PROMPT, 1, PROMPT / 2, 1), **decodes}

@@ -19,11 +19,12 @@ def _figure(speed):
 
 
 def table(run):
-    bandwidth, real, whole = (value / 1e9 for value in run["peaks"])
+    bandwidth, real, shorts, small = (value / 1e9 for value in run["peaks"])
     versions = ", ".join(f"{name} {version}" for name, version in run["versions"].items())
     lines = [
         f"{run['machine']}; medians of {run['rounds']} rounds. In the same run, memory gave {bandwidth:.0f} GB/s, "
-        f"and the cores {real:.0f} GMAC/s in float32 and {whole:.0f} in int16. Peers: {versions}."
+        f"and the cores {real:.0f} GMAC/s in float32, {shorts:.0f} in int16 and {small:.0f} in int8. "
+        f"Peers: {versions}."
     ]
     for model, precisions in run["speeds"].items():
         heads = [f"{model}, tokens/s", *ENGINES, "times llama.cpp", "of the limit", "target"]

@@ -103,6 +103,15 @@ def test_rope(start, dim):
     assert_allclose(outputs(backend, prompt_step(20)), expected, atol=2e-5)
 
 
+def test_rope_at_positions_that_come_up_in_any_order(start):
+    b = Builder()
+    b.select(b.rope(b.embed("x", 3, 2), rope.Rotation((0.25,))))
+    backend, w = start(b)
+    for first in (697, 254, 0, 511):
+        turned = w["x.weight"] @ [1, 1j] * np.exp(0.25j * np.arange(first, first + 3))
+        assert_allclose(outputs(backend, make_step([(range(3), first, range(1, 46))])) @ [1, 1j], turned, atol=2e-6)
+
+
 def attention(start, heads, kv_heads, dim, window=None, length=600, cap=None):
     """Weights are f16, so the cache holds them exactly. Token t at position t makes the expected rows."""
     b = Builder()

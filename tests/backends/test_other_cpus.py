@@ -9,7 +9,11 @@ from pathlib import Path
 
 import pytest
 
+from abreast.backends.cpu import target
+
 from support.processes import run
+
+FLOATS, GROUPED, SHORTS, BYTES = "linear.linear.bf16", "quantized.linear.i4", "fixed.linear.q16", "fixed.linear.q4"
 
 
 def loops(assembly):
@@ -20,21 +24,29 @@ def loops(assembly):
 
 @pytest.mark.skipif(platform.machine() != "x86_64", reason="Numba must be able to lower the x86 intrinsics")
 @pytest.mark.parametrize(
-    ("cpu", "real", "whole"),
+    ("cpu", "kernels"),
     [
-        ("skylake-avx512", r"vfmadd\d+ps\s.*zmm", r"vpmaddwd\s.*zmm"),
-        ("znver4", r"vfmadd\d+ps\s.*zmm", r"vpdpwssd\s.*zmm"),
-        ("neoverse-n1", r"fmla\s.*\.4s", r"smlal2?\s"),
+        ("skylake-avx512", {FLOATS: r"vfmadd\d+ps\s.*zmm", GROUPED: r"vpmaddwd\s.*zmm", SHORTS: r"vpmaddwd\s.*zmm"}),
+        ("icelake-server", {GROUPED: r"vpdpwssd\s.*zmm", SHORTS: r"vpdpwssd\s.*zmm", BYTES: r"vpdpbusd\s.*zmm"}),
+        ("alderlake", {SHORTS: r"vpdpwssd\s.*ymm", BYTES: r"vpdpbusd\s.*ymm"}),
+        ("neoverse-n1", {FLOATS: r"fmla\s.*\.4s", GROUPED: r"smlal2?\s", BYTES: r"sdot\s"}),
     ],
 )
-def test_the_widest_tile_is_mostly_products_and_keeps_its_sums_in_registers(pytestconfig, cpu, real, whole):
+def test_the_widest_tile_is_mostly_products_and_keeps_its_sums_in_registers(pytestconfig, cpu, kernels):
     if pytestconfig.getoption("--device") != "cpu":
         pytest.skip("this is no check of a card")
-    kernels = {"linear.linear.bf16": real, "quantized.linear.i4": whole}
     done = run([sys.executable, "-m", "support.other_cpus", cpu, *kernels], cwd=Path(__file__).parent.parent)
     assert done.returncode == 0, done.stderr
     for name, assembly in json.loads(done.stdout).items():
         loop = max(loops(assembly), key=lambda text: len(re.findall(kernels[name], text)))
         products, spills = len(re.findall(kernels[name], loop)), len(re.findall(r"\[sp|%rsp", loop))
         counts = Counter(line.split()[0] for line in loop.splitlines()[1:] if line.strip())
-        assert products >= 32 and products >= counts.total() / 4 and spills <= products / 10, counts
+        assert products >= 32 and products >= counts.total() / 4 and spills <= products / 10, (name, counts)
+
+
+@pytest.mark.parametrize(("listed", "found"), [("fp asimd asimddp ssbs", True), ("fp asimd cpuid", False)])
+def test_arms_dot_product_is_found_in_the_systems_own_list(monkeypatch, tmp_path, listed, found):
+    (tmp_path / "cpuinfo").write_text(f"processor\t: 0\nFeatures\t: {listed}\n")
+    monkeypatch.setattr(target, "_CPU_INFO", tmp_path / "cpuinfo")
+    monkeypatch.setattr(platform, "machine", lambda: "aarch64")
+    assert target.Target.host().has("dotprod") == found

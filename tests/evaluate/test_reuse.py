@@ -57,6 +57,7 @@ def test_results_of_another_model_prompt_or_setting_are_refused(evaluate, folder
     refused("does not ask for", model=tiny)
     refused("checkpoint was", "-q", "int8")
     refused("arithmetic was 'cpu'", "--backend", "torch")
+    refused("arithmetic was 'cpu'", "--dtype", "float32")
     refused("architecture was", "--hf-overrides", '{"rms_norm_eps": 0.1}')
     refused("leaves out", "--limit", 1)
     for more in (["--max-out-len", 5], ["--hf-type", "base"], ["--stop-words", "x"], ["--max-seq-len", 300]):

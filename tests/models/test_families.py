@@ -71,8 +71,12 @@ def test_logprobs_match_transformers(tmp_path, family, settings):
     expected = oracle_logprobs(tmp_path, IDS)[:-1, :TOKENS]
     assert np.abs(logprobs(tmp_path, backend="torch") - expected).max() < 3e-4
     # A key that lies on the edge between two halves may round the other way, so single values are a little further off.
-    error = np.abs(logprobs(tmp_path) - oracle_logprobs(tmp_path, IDS, half_cache=True)[:-1, :TOKENS])
+    in_floats = logprobs(tmp_path, dtype="float32")
+    error = np.abs(in_floats - oracle_logprobs(tmp_path, IDS, half_cache=True)[:-1, :TOKENS])
     assert error.max() < 1e-2 and error.mean() < 3e-4
+    # Fixed point adds little to what the cache's halves cost. Either can tip a router, so the worst 5% are left out.
+    fixed, floating = (np.quantile(np.abs(it - expected), [0.5, 0.95]) for it in (logprobs(tmp_path), in_floats))
+    assert (fixed < 1.5 * floating).all()
 
 
 def test_every_spelling_of_a_scaling_gives_the_same_bits(folder):
@@ -90,9 +94,10 @@ def test_every_spelling_of_a_scaling_gives_the_same_bits(folder):
         edit_json(folder / "config.json", drop=["rope_parameters", "rope_scaling", "rope_theta"], **spelling)
         results.append(logprobs(folder))
     results.append(logprobs(folder, hf_overrides={"rope_scaling": {"type": "yarn", **YARN}}))  # keeps the stored theta
-    assert np.abs(results[0] - oracle_logprobs(folder, IDS, half_cache=True)[:-1, :TOKENS]).max() < 1e-2
+    in_floats = logprobs(folder, dtype="float32")
+    assert np.abs(in_floats - oracle_logprobs(folder, IDS, half_cache=True)[:-1, :TOKENS]).max() < 1e-2
     assert np.abs(results[0] - plain).max() > 0.1
-    assert all(np.array_equal(result, results[0]) for result in results)
+    assert all(np.array_equal(result, results[0]) for result in [*results, logprobs(folder)])
     assert np.array_equal(logprobs(folder, hf_overrides={"rope_scaling": None, "rope_theta": 10000}), plain)
 
 

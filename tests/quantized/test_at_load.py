@@ -41,7 +41,7 @@ def test_both_backends_match_the_dequantized_model_in_transformers(tmp_path, fam
     folder, ids = write_checkpoint(tmp_path, family, torch.float32, tie_word_embeddings=True), random_ids(60)
     results = []
     for backend in ("cpu", "torch"):
-        with LLM(folder, device="cpu", backend=backend, quantization=name) as llm:
+        with LLM(folder, device="cpu", backend=backend, quantization=name, dtype="float32") as llm:
             results.append(own_logprobs(llm, ids))
     model, plain = open_model(EngineConfig(str(folder), quantization=name)), oracle_logprobs(folder, ids)[:-1, :TOKENS]
     weights = {weight.name: weight for weight in model.program.weights()}

@@ -36,6 +36,15 @@ def test_mean_kl_from_transformers(real):
     assert abs((np.exp(expected) * (expected - own_logprobs(llm, ids))).sum(1).mean()) < 1e-5
 
 
+@pytest.mark.parametrize(("quantization", "most"), [("int8", 0.003), ("int4", 0.3)])
+def test_mean_kl_when_quantized_at_load(quantization, most):
+    """This text loses more than WikiText-2, on which benchmarks/quantization.py measures."""
+    with LLM(SMOLLM2, device="cpu", quantization=quantization) as llm:
+        ids = llm.get_tokenizer().encode(TEXT)
+        expected = oracle_logprobs(llm._engine.model.folder, ids)[:-1]
+        assert most / 30 < (np.exp(expected) * (expected - own_logprobs(llm, ids))).sum(1).mean() < most
+
+
 def test_token_ids_and_text_equal_those_of_transformers(real):
     llm, folder = real
     ours, theirs = llm.get_tokenizer(), transformers.AutoTokenizer.from_pretrained(folder)

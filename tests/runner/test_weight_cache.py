@@ -101,9 +101,9 @@ def test_list_and_clear_also_under_a_running_model(tiny, folder, cache, capsys):
         assert main(["cache", *words]) == 0
         return capsys.readouterr().out
 
-    reply(folder, quantization="int4")
+    reply(folder, quantization="int4", dtype="float32")
     (cache / "mine.txt").write_text("not ours")
-    with LLM(tiny, device="cpu") as running:
+    with LLM(tiny, device="cpu", dtype="float32") as running:
         listed = command("list")
         assert f"{tiny}: packed bf16" in listed and f"{folder}: packed i4 and i8" in listed and "kernels" in listed
         assert command("clear", str(folder)).startswith("Freed") and len(entries(cache)) == 1

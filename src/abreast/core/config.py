@@ -65,7 +65,11 @@ class EngineConfig:
 
     backend: str = option("auto", choice("auto", "cpu", "torch"), "auto is cpu on a CPU, and torch on other devices.")
     device: str = option("auto", _DEVICE, "cpu, or a torch device such as cuda:1. auto takes a GPU if torch sees one.")
-    dtype: str = option("auto", _DTYPE, "The number type of the torch backend. auto is 16-bit on a GPU, else float32.")
+    dtype: str = option(
+        "auto",
+        _DTYPE,
+        "auto is 16-bit on a GPU, fixed point on the cpu backend, and float32 elsewhere.",
+    )
     deterministic: bool = option(
         False, SWITCH, "On a card, the same bits in any batch and on any number of ranks. The cpu backend always is."
     )

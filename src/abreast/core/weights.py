@@ -103,6 +103,10 @@ class WeightSource(ABC):
         """For a quantized weight: the input that each of its columns multiplies, unless that is the natural one."""
         return None
 
+    def unrounded(self) -> "WeightSource":
+        """What it quantizes as it reads, for a backend that has a rounding of its own."""
+        return self
+
     def fingerprint(self) -> str:
         """The same for copies of one model, on any host."""
         return ""
@@ -116,7 +120,29 @@ def reading_bytes(weight: Weight, source: WeightSource) -> int:
     """The most that a source and a backend hold of one block, with their copies of it."""
     count = len(weight.rows) * weight.columns
     block = min(count, rows_per_block(weight.shape[-1]) * weight.shape[-1])
-    return 8 * min(count, CODES_PER_BLOCK) + 64 * block if source.dtype(weight) in QUANTIZED else 12 * block
+    if source.dtype(weight) in STORAGE:
+        return 12 * block
+    return 64 * block + 8 * min(count, CODES_PER_BLOCK) * (source.dtype(weight) in QUANTIZED)
+
+
+def whole_rows(source: WeightSource, weight: Weight, multiple: int = 1) -> Iterator[tuple[int, Array]]:
+    """Blocks of float32, each with its first row, and with zeros up to a multiple of columns."""
+    # A tensor that is stored by inputs comes in blocks of columns, which must be joined.
+    each, width = rows_per_block(weight.columns), -(-weight.columns // multiple) * multiple
+    step = each * (8 if weight.transposed else 1)
+    for start in range(0, len(weight.rows), step):
+        part = weight.part(start, start + step)
+        values = np.zeros((len(part.rows), width), np.float32)
+        for row, column, stored, *_ in source.blocks(part):
+            values[row : row + len(stored), column : column + stored.shape[1]] = to_float32(stored)
+        for row in range(0, len(values), each):
+            yield start + row, values[row : row + each]
+
+
+def sum_down(x: Array) -> Array:
+    """Each column's sum, in the order of the rows, however many columns there are."""
+    total: Array = np.add.reduce(x) if x.shape[1] > 1 else np.add.accumulate(x)[-1]
+    return total
 
 
 def group_words(block: Block, grouping: Grouping) -> Array:
@@ -139,7 +165,8 @@ def code_bytes(block: Block, grouping: Grouping, dtype: str) -> Array:
 
 def to_float32(values: Array) -> Array:
     if values.dtype == STORAGE["bf16"]:
-        return (values.astype(np.uint32) << 16).view(np.float32)
+        wide: Array = np.left_shift(values, 16, dtype=np.uint32)
+        return wide.view(np.float32)
     return values.astype(np.float32)
 
 

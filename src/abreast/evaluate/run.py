@@ -7,6 +7,8 @@ from collections import deque
 from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import Any
 
+from abreast.backends.cpu.fixed_point import forms
+from abreast.backends.cpu.target import Target
 from abreast.core.config import EngineConfig
 from abreast.core.errors import BackendError, CheckpointError, ConfigError, NotAtHand, RequestError
 from abreast.core.files import read_json
@@ -53,9 +55,16 @@ def identity(config: EngineConfig, model: Model) -> dict[str, Any]:
         "checkpoint": model.source.fingerprint(),
         "architecture": digest(_settings(model, config)),
         "tokenizer": digest(sorted(model.tokenizer.get_vocab().items()), model.tokenizer.encode(""), sorted(model.eos)),
-        "arithmetic": f"torch on {device}, dtype {config.dtype}" if on_torch else "cpu",
+        "arithmetic": f"torch on {device}, dtype {config.dtype}" if on_torch else _cpu_arithmetic(config, model),
         "tp_compress": config.tp_compress if config.tensor_parallel_size > 1 else "none",
     }
+
+
+def _cpu_arithmetic(config: EngineConfig, model: Model) -> str:
+    """Differences in the last bits, as between two types of CPU, do not count."""
+    if model.source.unrounded() is model.source:
+        return "cpu, dtype float32" if config.dtype == "float32" else "cpu"
+    return "cpu, 8-bit activations" if config.tuned_kernels and "i8" in forms(Target.host(), config.dtype) else "cpu"
 
 
 def _settings(model: Model, config: EngineConfig) -> dict[str, Any]:

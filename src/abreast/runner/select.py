@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 from abreast.backends.base import Backend
 from abreast.backends.cpu.backend import CpuBackend
+from abreast.backends.cpu.fixed_point import FixedPoint, forms
 from abreast.backends.cpu.probe import probe
 from abreast.backends.cpu.target import PORTABLE, Target
 from abreast.backends.cuda.toolchain import interpreted
@@ -53,8 +54,8 @@ def select_backend(config: EngineConfig, share: Share) -> Backend:
         )
         return _torch_backend(config, share, device)
     _no_graphs(config)
-    if config.dtype != "auto":
-        notice("dtype has no effect: the cpu backend keeps weights as they are stored, and computes in float32.")
+    if config.dtype not in ("auto", "float32"):
+        notice(f"dtype has no effect: the cpu backend's own arithmetic is finer than {config.dtype}.")
     return backend
 
 
@@ -75,8 +76,9 @@ def _cpu_backend(config: EngineConfig, share: Share) -> Backend:
 
 def _proved(config: EngineConfig, share: Share, target: Target) -> Backend:
     threads = config.num_threads or host.default_threads()
-    backend = CpuBackend(share.program, share.source, share.sampleable, threads, target, share.transport)
-    for dtype in {share.source.dtype(weight) for weight in share.program.weights() if len(weight.shape) == 2}:
+    source = FixedPoint(share.source, share.program, forms(target, config.dtype))
+    backend = CpuBackend(share.program, source, share.sampleable, threads, target, share.transport)
+    for dtype in {source.dtype(weight) for weight in share.program.weights() if len(weight.shape) == 2}:
         probe(target, dtype)
     return backend
 

@@ -50,7 +50,7 @@ ALL_CHUNKS = -1
 STAGE = _record("first_op last_op axis units grain upcoming")
 """A stage has ``units`` of work for each count of its axis. A task takes at least ``grain`` of them.
 
-``upcoming`` is the next stage of linear layers, whose weights an idle thread may fetch meanwhile."""
+``upcoming`` is the next stage of resident linear layers, whose weights an idle thread may fetch meanwhile."""
 ONCE, BY_ROW, BY_QUERY_BLOCK = range(3)
 
 POOL = _record("threads stages ops frame words yield_core stage last_stage")
@@ -65,3 +65,16 @@ FUNCTIONS = ("silu", "gelu_tanh", "gelu", "relu")
 """The ``variant`` of an activation."""
 NARROWINGS = ("i8", "i4", "f8")
 """That of a narrowing: the weights that it serves."""
+
+FIXED = {"q16": 16, "q8": 8, "q4": 4}
+"""The fixed-point forms, and the bits in a code."""
+WEIGHT_LENGTH, INPUT_LENGTH = 32700.0, 65400.0
+"""The longest that a group of q16's codes is, as a vector. With rounding, their product is still under 2 ** 31."""
+TURN = 4 * LANES
+"""The inputs that q8 and q4 turn and scale together."""
+FLIPS = 0x1E3779B97F4A7C15
+"""The inputs that are negated first. Otherwise the turn would gather their mean into one outlier."""
+LEVELS = (-127, -104, -85, -68, -53, -39, -25, -12, 1, 14, 27, 41, 56, 73, 91, 113)
+"""The codes of q8 that those of q4 stand for. Lloyd's method fitted them to groups of normal numbers."""
+GROUP_NOTES = 8
+"""The bytes that a narrowed row has for each group, before all codes."""

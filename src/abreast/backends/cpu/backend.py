@@ -16,6 +16,7 @@ from abreast.backends.cpu.narrow import Narrow, narrowed
 from abreast.backends.cpu.native import load_kernels
 from abreast.backends.cpu.streamed import StreamedOps
 from abreast.backends.cpu.target import Target
+from abreast.backends.cpu.turns import Turns
 from abreast.backends.cpu.weights import PackedWeights
 from abreast.core.sizes import split
 from abreast.core.step import Array, Picked, Step
@@ -62,7 +63,7 @@ class CpuBackend(Backend):
     @property
     def overflow_advice(self) -> str:
         return (
-            "The cpu backend computes in float32 and keeps keys and values in float16, which ends at 65504. "
+            "The cpu backend keeps keys and values in float16, which ends at 65504. "
             "Use backend='torch' with dtype='float32' or 'bfloat16'."
         )
 
@@ -107,9 +108,7 @@ class CpuBackend(Backend):
         cache = self.program.cache
         shape = (cache.layers, limits.pages, cache.heads * head_bytes(cache))
         self._cache = allocate(limits.pages * self.page_bytes()).reshape(shape)
-        self._turns = [
-            (np.array(turn.frequencies, np.float32), turn.gain, out) for turn, out in self._workspace.turns.items()
-        ]
+        self._turns = Turns(self._workspace.turns)
         if self._shared:
             self._board = board.Board(self._shared, board.side_bytes(self.program, limits))
         memory = self._weights, self._workspace, self._cache
@@ -130,22 +129,38 @@ class CpuBackend(Backend):
         stream, starts = self._weights.stream, self._workspace.routing[0]
         self._streamed = stream and StreamedOps(stream, self._weights, self._tables, self._pool, starts)
 
-    def run_body(self, step: Step) -> None:
+    def _run(self, step: Step) -> Picked:
+        """A step that only decodes is one native call, since each call pushes Python's own memory out of the cache."""
+        rows, body, head = len(step.tokens), self._tables.body, self._tables.head
+        plain = len(body) == len(head) == self._calls(rows) == 1 and self.program.logits.width
+        if not (plain and rows == len(step.picks) <= self.limits.head_rows):
+            return super()._run(step)
+        picked = Picked.blank(step.picks)
+        self._begin(step)
+        self._frame["picks"] = address(step.picks)
+        self._aim(step, slice(rows), picked)
+        self._pool.run(0, head[0].last + 1)
+        self.moved = time.monotonic()
+        return picked
+
+    def _calls(self, rows: int) -> int:
+        return 1 + int(rows * self._multiplies / (MULTIPLIES_PER_CALL * self._threads))
+
+    def _begin(self, step: Step) -> None:
         for source, copy in step.copies.tolist():
             self._cache[:, copy] = self._cache[:, source]
-        for frequencies, gain, out in self._turns:
-            # The angle is rounded to float32, as in transformers.
-            angles = (step.positions.astype(np.float32)[:, None] * frequencies).astype(np.float64)
-            out[: len(angles), : 2 * len(frequencies)] = np.concatenate((np.cos(angles), np.sin(angles)), 1) * gain
-        blocks = query_blocks(step, self.program.cache.heads, self._threads, self._partials)
-        frame, rows = self._frame, len(step.tokens)
-        frame["rows"], frame["blocks"], frame["block_count"] = rows, address(blocks), len(blocks)
+        self._turns.cover(step.positions)
+        self._blocks = query_blocks(step, self.program.cache.heads, self._threads, self._partials)
+        frame, blocks = self._frame, self._blocks
+        frame["rows"], frame["blocks"], frame["block_count"] = len(step.tokens), address(blocks), len(blocks)
         frame["tokens"], frame["positions"], frame["slots"] = map(address, (step.tokens, step.positions, step.slots))
         frame["tables"], frame["table_row"] = address(step.tables), 4 * step.tables.shape[1]
-        legs = self._tables.body
+
+    def run_body(self, step: Step) -> None:
+        self._begin(step)
+        legs, rows = self._tables.body, len(step.tokens)
         if len(legs) == 1:
-            calls = min(legs[0].last, 1 + int(rows * self._multiplies / (MULTIPLIES_PER_CALL * self._threads)))
-            legs = [Leg(part.start, part.stop) for part in split(legs[0].last, calls)]
+            legs = [Leg(part.start, part.stop) for part in split(legs[0].last, min(legs[0].last, self._calls(rows)))]
         self._walk(legs, step, rows)
 
     def run_head(self, step: Step, picks: slice) -> None:
@@ -173,12 +188,15 @@ class CpuBackend(Backend):
         return self._workspace.values[value][: self._frame["rows"], : value.width].copy()
 
     def pick(self, step: Step, picks: slice, picked: Picked) -> None:
+        self._aim(step, picks, picked)
+        stage = self._tables.head[-1].last
+        self._pool.run(stage, stage + 1)
+
+    def _aim(self, step: Step, picks: slice, picked: Picked) -> None:
         frame = self._frame
         frame["edits"], frame["masks"] = address(step.edits), address(step.masks)
         frame["mask_row"] = 4 * step.masks.shape[1]
         frame["words"], frame["starts"] = address(picked.words), address(picked.starts[picks])
-        stage = self._tables.head[-1].last
-        self._pool.run(stage, stage + 1)
 
     def close(self) -> None:
         if hasattr(self, "_stop_pool"):

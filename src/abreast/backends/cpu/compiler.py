@@ -10,6 +10,11 @@ from typing import Any
 from abreast.backends.cpu.target import Target
 
 
+def features_of(target: Target) -> str:
+    """On Intel's CPUs LLVM would split each vpdpwssd in two, for a shorter latency that a tile has no use for."""
+    return target.features + ",+fast-dpwssd" * (target.x86 and target.multiplies_bytes)
+
+
 def target_machine(target: Target) -> Any:
     from llvmlite import binding
 
@@ -18,7 +23,7 @@ def target_machine(target: Target) -> Any:
     # The code and relocation models that Numba gives its own JIT.
     model = "static" if target.x86 else "pic" if binding.get_process_triple().startswith("p") else "default"
     return binding.Target.from_triple(binding.get_process_triple()).create_target_machine(
-        cpu=target.name, features=target.features, opt=3, reloc=model, codemodel="jitdefault", jit=True
+        cpu=target.name, features=features_of(target), opt=3, reloc=model, codemodel="jitdefault", jit=True
     )
 
 

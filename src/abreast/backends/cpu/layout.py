@@ -28,7 +28,7 @@ class Workspace:
 
     values: dict[ops.Value, Array]
     turns: dict[Rotation, Array]
-    """For each token of the step, the cosines and then the sines."""
+    """For each position, the cosines and then the sines."""
     routing: Array
     """As int32, a row for each of the frame's four fields."""
     scratch: Array
@@ -68,7 +68,7 @@ class Layout:
         return [
             *((depth * limits.tokens, row_floats(width)) for depth, width in body.shapes),
             *((limits.head_rows, row_floats(width)) for _, width in head.shapes),
-            *((limits.tokens, row_floats(rotation.head_dim)) for rotation in self._rotations),
+            *((limits.context, row_floats(rotation.head_dim)) for rotation in self._rotations),
             (4, row_floats(max((limits.tokens * op.out.depth + op.scores.width for op in self._routes), default=0))),
             (self.threads, self._scratch_floats),
             (self.program.cache.heads, self.partials(limits) * self._token_floats),

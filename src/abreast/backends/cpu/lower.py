@@ -15,7 +15,7 @@ from abreast.backends.cpu.narrow import Narrow, codes_start
 from abreast.backends.cpu.weights import PackedWeights
 from abreast.core.sizes import ceil_div
 from abreast.core.step import Array
-from abreast.core.weights import QUANTIZED, Weight, WeightSource
+from abreast.core.weights import QUANTIZED, STORAGE, Weight, WeightSource
 from abreast.program import ops
 from abreast.program.residence import matrices
 from abreast.program.stages import Stage, depth
@@ -36,24 +36,24 @@ _KERNELS = {
     ops.Route: ["experts.dispatch", "experts.route"],
     ops.Mix: ["experts.mix"],
     ops.Gather: [],
-    Narrow: ["quantized.narrow"],
 }
+_NARROWERS = {"q16": "fixed.to_shorts", "q8": "fixed.to_bytes"}
 _ONCE = abi.ONCE, 1, 1
-_TASK_COLUMNS = 8192
+_TASK_COLUMNS = 3072
 """A row-wise task writes at least this many values. Fewer are done sooner than another thread can be told."""
 
 
 def kernel_names(op: ops.Op, source: WeightSource) -> list[str]:
     """The op's own kernel, and any other that it needs."""
+    if isinstance(op, Narrow):
+        return [_NARROWERS.get(op.dtype, "quantized.narrow")]
     if not matrices(op):
         return _KERNELS[type(op)]
     dtype = source.dtype(matrices(op)[0])
+    module = "quantized" if dtype in QUANTIZED else "fixed" if dtype in abi.FIXED else "linear"
     if isinstance(op, ops.Embed):
-        return ["quantized.embed" if dtype in QUANTIZED else f"linear.embed.{dtype}"]
-    return [
-        *["experts.linear"] * isinstance(op, ops.Experts),
-        f"{'quantized' if dtype in QUANTIZED else 'linear'}.linear.{dtype}",
-    ]
+        return ["quantized.embed" if dtype in QUANTIZED else f"{module}.embed.{dtype}"]
+    return [*["experts.linear"] * isinstance(op, ops.Experts), f"{module}.linear.{dtype}"]
 
 
 class Leg(NamedTuple):
@@ -142,7 +142,8 @@ class Lowering:
             for row in rows:
                 row["first_unit"], row["units"] = units, ceil_div(int(row["width"]), abi.UNIT)
                 units += int(row["units"])
-            self._linear.extend([len(self._stages)] * isinstance(op, ops.Linear))
+            if isinstance(op, ops.Linear) and not self.weights.is_streamed(op.weight):
+                self._linear.append(len(self._stages))
             self._append(rows, (abi.ONCE, units, 1))
         else:
             if isinstance(op, ops.Route):
@@ -185,7 +186,8 @@ class Lowering:
             case ops.Mix():
                 row["group"] = op.x.depth
             case Narrow():
-                row |= _groups(op.x.width, op.group) | {"depth": op.x.width, "variant": abi.NARROWINGS.index(op.dtype)}
+                row |= _groups(op.x.width, op.group, op.dtype) | {"depth": op.x.width}
+                row["variant"] = op.dtype in abi.NARROWINGS and abi.NARROWINGS.index(op.dtype)
                 row |= self._order(op.ordered_like) if op.ordered_like else {}
             case ops.Norm():
                 row |= {"weight": place(op.gain), "bias": place(op.bias), "depth": len(op.gain.rows)}
@@ -205,9 +207,9 @@ class Lowering:
         panel = packing.panel_bytes(weight, self.source)
         row: Row = {"weight": self.weights.address(weight), "depth": weight.columns, "panel": panel}
         row["half"] = packing.units_of(weight) * panel
-        if self.source.dtype(weight) in QUANTIZED:
+        if (dtype := self.source.dtype(weight)) not in STORAGE:
             grouping = self.source.grouping(weight)
-            row |= _groups(weight.columns, grouping.size)
+            row |= _groups(weight.columns, grouping.size, dtype)
             row |= {"word_bytes": packing.word_bytes(weight, self.source), "scale": grouping.zero_step}
         return row
 
@@ -222,9 +224,9 @@ class Lowering:
         return {"cache": address(pages), **sizes}
 
 
-def _groups(columns: int, size: int) -> Row:
+def _groups(columns: int, size: int, dtype: str) -> Row:
     groups = ceil_div(columns, size)
-    return {"group": size, "groups": groups, "codes": codes_start(groups)}
+    return {"group": size, "groups": groups, "codes": codes_start(groups, dtype)}
 
 
 def _by_row(rows: list[Row], each: int) -> Share:

@@ -26,10 +26,15 @@ def allocate(size: int) -> Array:
             f"The system refused {format_size(size)} of memory ({error.strerror}). Raise the limit on address space "
             "(ulimit -v), or ask for less with kv_cache_memory_bytes."
         ) from None
+    return np.frombuffer(in_huge_pages(region), np.uint8)[:size]
+
+
+def in_huge_pages(region: mmap.mmap) -> mmap.mmap:
+    """If the system has them. Reading is then a few percent faster."""
     if hasattr(mmap, "MADV_HUGEPAGE"):
         with contextlib.suppress(OSError):
             region.madvise(mmap.MADV_HUGEPAGE)
-    return np.frombuffer(region, np.uint8)[:size]
+    return region
 
 
 def row_floats(width: int) -> int:

@@ -1,20 +1,23 @@
-"""The pass that gives each quantized layer its inputs as int16, in the order and the groups of its weights."""
+"""The pass that gives each integer layer its inputs as integers, in the order and the groups of its weights."""
 
 import itertools
 from dataclasses import dataclass, replace
 
-from abreast.backends.cpu.abi import LANES
+from abreast.backends.cpu.abi import FIXED, GROUP_NOTES, LANES
 from abreast.core.sizes import round_up
-from abreast.core.weights import QUANTIZED, Weight, WeightSource
+from abreast.core.weights import STORAGE, Weight, WeightSource
 from abreast.program.ops import Experts, Linear, Op, Program, Value
 from abreast.program.residence import matrices
+
+_CODE_BYTES = {"f8": 4, "q8": 1}
 
 
 @dataclass(frozen=True)
 class Narrow(Op):
     """A row becomes its scale, the sum of each group, and its codes. For f8 it stays float32, and is only laid out so.
 
-    The scale belongs to one token, and is taken on its whole row. So it depends on neither the batch nor the ranks.
+    For a fixed-point form it becomes the notes of each group, and its codes. Either way a scale belongs to one token,
+    and is taken when its row is whole. So it depends on neither the batch nor the ranks.
     """
 
     out: Value
@@ -25,9 +28,9 @@ class Narrow(Op):
     """The weight whose order the inputs take, or one for each expert. Empty for the natural order."""
 
 
-def codes_start(groups: int) -> int:
+def codes_start(groups: int, dtype: str) -> int:
     """In bytes, from the start of a narrowed row."""
-    return 4 * (LANES + round_up(groups, LANES))
+    return round_up(groups * GROUP_NOTES, 4 * LANES) if dtype in FIXED else 4 * (LANES + round_up(groups, LANES))
 
 
 def narrowed(program: Program, source: WeightSource) -> Program:
@@ -37,7 +40,8 @@ def narrowed(program: Program, source: WeightSource) -> Program:
         result: list[Op] = []
         made: dict[object, Value] = {}
         for op in part:
-            if isinstance(op, Linear | Experts) and (dtype := source.dtype(matrices(op)[0])) in QUANTIZED:
+            if isinstance(op, Linear | Experts) and (dtype := source.dtype(matrices(op)[0])) not in STORAGE:
+                dtype = "q8" if dtype == "q4" else dtype  # they take the same inputs
                 grouping, orders = (
                     source.grouping(matrices(op)[0]),
                     tuple(source.grouping(it).order for it in matrices(op)),
@@ -45,7 +49,7 @@ def narrowed(program: Program, source: WeightSource) -> Program:
                 key = op.x, dtype, grouping.size, orders
                 if key not in made:
                     groups = grouping.count(op.x.width)
-                    floats = codes_start(groups) // 4 + groups * grouping.size // (1 if dtype == "f8" else 2)
+                    floats = (codes_start(groups, dtype) + groups * grouping.size * _CODE_BYTES.get(dtype, 2)) // 4
                     made[key] = Value(next(ids), floats, op.x.depth)
                     result.append(Narrow(made[key], op.x, dtype, grouping.size, matrices(op) if any(orders) else ()))
                 op = replace(op, x=made[key])

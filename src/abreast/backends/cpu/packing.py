@@ -5,7 +5,9 @@ thread reads two long streams, which memory serves fastest. A panel holds its co
 
 - floats, for each input in turn. In bf16, a 32-bit lane holds two inputs, so a shift and a mask widen both;
 - quantized, for each group in turn: its words of scale and zero, then its codes. A 16-bit lane holds two inputs of 8
-  bits, signed in i8, and a 32-bit lane eight inputs of 4.
+  bits, signed in i8, and a 32-bit lane eight inputs of 4;
+- fixed-point, first each group's scale in bfloat16, and then all codes. A 32-bit lane holds as many inputs as fit. In
+  q4, the first four take the low halves of its bytes.
 
 A vector is small, and is widened to f32.
 """
@@ -14,7 +16,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from abreast.backends.cpu.abi import LANES, UNIT
+from abreast.backends.cpu.abi import FIXED, LANES, UNIT
 from abreast.core.sizes import MIB, ceil_div, round_up
 from abreast.core.step import Array
 from abreast.core.weights import (
@@ -24,6 +26,7 @@ from abreast.core.weights import (
     Weight,
     WeightSource,
     code_bytes,
+    from_float32,
     group_words,
     to_float32,
 )
@@ -54,7 +57,9 @@ def units_of(weight: Weight) -> int:
 
 
 def word_bytes(weight: Weight, source: WeightSource) -> int:
-    """Before each group's codes."""
+    """Before each group's codes, or in a fixed-point form before all."""
+    if source.dtype(weight) in FIXED:
+        return 2 * LANES * round_up(source.grouping(weight).count(weight.columns), 2)
     return 4 * LANES * (1 + source.grouping(weight).wide)
 
 
@@ -62,9 +67,11 @@ def panel_bytes(weight: Weight, source: WeightSource) -> int:
     dtype = source.dtype(weight)
     if len(weight.shape) == 1:
         return 4 * LANES
-    if dtype not in QUANTIZED:
+    if dtype in STORAGE:
         return LANES * round_up(weight.columns, 2) * STORAGE[dtype].itemsize
     grouping = source.grouping(weight)
+    if dtype in FIXED:
+        return word_bytes(weight, source) + LANES * round_up(weight.columns, grouping.size) * FIXED[dtype] // 8
     return grouping.count(weight.columns) * (word_bytes(weight, source) + LANES * grouping.size * QUANTIZED[dtype] // 8)
 
 
@@ -91,6 +98,8 @@ def pack(piece: Piece, source: WeightSource, memory: Array) -> Array:
         units = halves.reshape(2, -1, piece.panel)[:, block.row // UNIT :][:, : ceil_div(len(block.values), UNIT)]
         if dtype in QUANTIZED:
             _pack_groups(units, block, weight, source)
+        elif dtype in FIXED:
+            _pack_fixed(units, block, word_bytes(weight, source), dtype)
         else:
             _pack_floats(units, block, paired=dtype == "bf16")
     return halves
@@ -125,3 +134,12 @@ def _pack_groups(units: Array, block: Block, weight: Weight, source: WeightSourc
     )
     for place, values in parts:
         place.view(values.dtype).reshape(*groups.shape[:3], -1, LANES)[:] = _panels(values)
+
+
+def _pack_fixed(units: Array, block: Block, start: int, dtype: str) -> None:
+    assert block.scales is not None
+    scales = np.pad(from_float32(block.scales, "bf16"), ((0, 0), (0, block.scales.shape[1] % 2)))
+    codes: Array = np.ascontiguousarray(block.values).view(np.uint32)
+    codes = codes[:, ::2] | codes[:, 1::2] << 4 if dtype == "q4" else codes
+    for place, values in ((units[..., :start], scales), (units[..., start:], codes)):
+        place.view(values.dtype).reshape(*units.shape[:2], -1, LANES)[:] = _panels(values)

@@ -5,7 +5,9 @@ from collections.abc import Hashable, Iterator
 import numpy as np
 
 from abreast.backends.base import Limits
+from abreast.backends.cpu.abi import FIXED
 from abreast.backends.cpu.backend import CpuBackend
+from abreast.backends.cpu.fixed_point import FixedPoint
 from abreast.backends.cpu.target import Target
 from abreast.core.errors import BackendError
 from abreast.core.step import EDIT, PAGE, PICK, Array, Step
@@ -58,17 +60,18 @@ def probe(target: Target, dtype: str) -> None:
     b = Builder()
     x = b.embed("table", _WIDTH, _WIDTH)
     b.select(b.attention(b.linear(x, "matrix", _WIDTH), x, x, _WIDTH))
-    source = _ToyWeights(dtype)
-    backend = CpuBackend(b.program(_TOKENS), source, _WIDTH, 1, target)
+    toy, program = _ToyWeights("f32" if dtype in FIXED else dtype), b.program(_TOKENS)
+    source = FixedPoint(toy, program, {"f32": dtype} if dtype in FIXED else {})
+    backend = CpuBackend(program, source, _WIDTH, 1, target)
     try:
         backend.load(Limits(tokens=_TOKENS, head_rows=_TOKENS, context=_TOKENS, pages=3))
         step = _prompt_step()
         backend.run_body(step)
         backend.run_head(step, slice(0, _TOKENS))
-        error = np.abs(backend.logits() - _expected(source.table[:_TOKENS], source.matrix)).max()
+        error = np.abs(backend.logits() - _expected(toy.table[:_TOKENS], toy.matrix)).max()
     finally:
         backend.close()
-    if not error < 1e-2:
+    if not error < (3e-2 if dtype == "q4" else 1e-2):  # its own rounding makes 1e-2
         raise BackendError(f"the {dtype} kernels for {target.name} disagree with NumPy (by {error:.2g})")
 
 

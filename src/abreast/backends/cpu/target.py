@@ -1,8 +1,13 @@
 """The CPU that the kernels are compiled for."""
 
+import contextlib
 import os
 import platform
+import sys
 from dataclasses import dataclass
+from pathlib import Path
+
+_CPU_INFO = Path("/proc/cpuinfo")
 
 
 @dataclass(frozen=True)
@@ -21,6 +26,8 @@ class Target:
                 features = "" if name else binding.get_host_cpu_features().flatten()
             except RuntimeError:  # LLVM cannot list them on some systems
                 features = ""
+            if not name and "+dotprod" not in features and _has_arm_dot_product():
+                features = f"{features},+dotprod".lstrip(",")
         return cls(name or binding.get_host_cpu_name(), features)
 
     @property
@@ -39,6 +46,11 @@ class Target:
         return self.arm or self.has("f16c")
 
     @property
+    def multiplies_bytes(self) -> bool:
+        """Four to a lane, in one instruction."""
+        return any(map(self.has, ("avx512vnni", "avxvnni", "dotprod")))
+
+    @property
     def accumulators(self) -> int:
         """How many 16-lane sums a tile keeps in registers, leaving the rest for its operands.
 
@@ -50,6 +62,15 @@ class Target:
     def label(self) -> str:
         named = (("avx512f", "AVX-512"), ("avx2", "AVX2"), ("avx", "AVX"))
         return next((label for feature, label in named if self.has(feature)), "NEON" if self.arm else "portable code")
+
+
+def _has_arm_dot_product() -> bool:
+    """LLVM does not list it."""
+    if sys.platform == "darwin":
+        return platform.machine() == "arm64"
+    with contextlib.suppress(OSError):
+        return platform.machine() == "aarch64" and "asimddp" in _CPU_INFO.read_text(errors="replace").split()
+    return False
 
 
 PORTABLE = Target("generic", "")

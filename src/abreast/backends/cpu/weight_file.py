@@ -6,12 +6,14 @@ import hashlib
 import mmap
 import os
 import shutil
+import sys
 import weakref
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
+from abreast.backends.cpu.memory import in_huge_pages
 from abreast.backends.cpu.packing import Piece, pack
 from abreast.core import disk_cache
 from abreast.core.children import PACKAGE
@@ -23,9 +25,14 @@ from abreast.core.weights import WeightSource
 SECTOR = 4096
 SLACK = 4 * SECTOR
 """What a buffer needs beyond its piece, for reads of whole sectors."""
-_LAYOUT = ("backends/cpu/packing.py", "backends/cpu/abi.py", "core/weights.py", "checkpoint/quantized/*.py")
+_LAYOUT = (
+    *(f"backends/cpu/{name}.py" for name in ("packing", "fixed_point", "abi")),
+    "core/weights.py",
+    "checkpoint/quantized/*.py",
+)
 """The code that decides the file's bytes is its version."""
 _DATA = "weights.bin"
+_POPULATE_READ = 22
 
 Each = Callable[[str, Sequence[Piece], Callable[[Piece, Array], Any]], list[Any]]
 """Does something for each piece, with a buffer that can hold it, and shows the progress."""
@@ -53,7 +60,7 @@ class WeightFile:
         self._direct: int | None = None
         self._complained = False
 
-    def open(self, each: Each) -> None:
+    def open(self, each: Each, to_map: bool) -> None:
         """Builds it if need be. Raises OSError if the disk will not have it."""
         path = self._entry.folder / _DATA
         with self._entry.lock():
@@ -67,9 +74,12 @@ class WeightFile:
                         raise OSError(
                             errno.ENOSPC, f"they take {format_size(self._size)}, and {format_size(free)} is free"
                         )
-                    with (folder / _DATA).open("wb") as file:
+                    with (folder / _DATA).open("w+b") as file:
                         file.truncate(self._size)
                         self._file = file.fileno()
+                        if to_map and sys.platform == "linux":  # else each write would choose its own size of page
+                            with contextlib.suppress(OSError), self._mapping() as region:
+                                region.madvise(_POPULATE_READ)
                         sums = notes["sums"] = each("packing weights (once)", self._pieces, self._write)
             self._sums = {self._key(piece): each for piece, each in zip(self._pieces, sums or (), strict=True)}
             self._file = self._descriptor(os.O_RDWR if os.access(path, os.W_OK) else os.O_RDONLY)
@@ -84,13 +94,16 @@ class WeightFile:
 
     def map(self, each: Each) -> Array | None:
         """All of it, or None if it is damaged and cannot be mended."""
-        memory = np.frombuffer(mmap.mmap(self._file, self._size, prot=mmap.PROT_READ), np.uint8)
+        memory = np.frombuffer(self._mapping(), np.uint8)
 
         def sound(piece: Piece, buffer: Array) -> bool:
             halves = [memory[start : start + piece.half] for start in self._places(piece)]
             return _sums(*halves) == self._sums[self._key(piece)] or self._mend(piece, buffer)
 
         return memory if all(each("loading weights", self._pieces, sound)) else None
+
+    def _mapping(self) -> mmap.mmap:
+        return in_huge_pages(mmap.mmap(self._file, self._size, prot=mmap.PROT_READ))
 
     def read(self, piece: Piece, buffer: Array, whole: Piece | None = None) -> tuple[Array, Array]:
         """Its halves, in a page-aligned buffer. If it is part of a ``whole`` piece, that is what has a checksum."""

@@ -95,9 +95,10 @@ class PackedWeights:
         return dict(zip(identities, starts, strict=False))
 
     def _open_file(self, about: str) -> WeightFile | None:
-        file = WeightFile(self._source, self._offsets, [it for each in self._pieces.values() for it in each], about)
+        pieces = [it for each in self._pieces.values() for it in each]
+        file = WeightFile(self._source, self._offsets, pieces, about)
         try:
-            file.open(self._each)
+            file.open(self._each, to_map=not self.absent)
         except OSError as error:
             cost = "each step packs what it streams, which is slow" if self.absent else "each start packs them again"
             notice(

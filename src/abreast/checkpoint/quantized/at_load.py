@@ -6,7 +6,7 @@ import numpy as np
 
 from abreast.core.sizes import round_up
 from abreast.core.step import Array
-from abreast.core.weights import Block, Grouping, Weight, WeightSource, rows_per_block, to_float32
+from abreast.core.weights import Block, Grouping, Weight, WeightSource, sum_down, whole_rows
 
 _GROUPINGS = {"i8": Grouping(64), "i4": Grouping(64, zero_step=1 / 16)}
 _REFITS = {"i8": 0, "i4": 3}
@@ -27,6 +27,9 @@ class QuantizedAtLoad(WeightSource):
     def grouping(self, weight: Weight) -> Grouping:
         return _GROUPINGS[self._dtypes[weight.name]]
 
+    def unrounded(self) -> WeightSource:
+        return self._source
+
     def fingerprint(self) -> str:
         return f"{self._source.fingerprint()} as {' and '.join(sorted(set(self._dtypes.values())))}"
 
@@ -37,15 +40,8 @@ class QuantizedAtLoad(WeightSource):
         if weight.name not in self._dtypes:
             yield from self._source.blocks(weight)
             return
-        # A tensor that is stored by inputs comes in blocks of columns, which must be joined into whole rows.
-        step = 8 * rows_per_block(weight.columns)
-        for start in range(0, len(weight.rows), step):
-            part, dtype = weight.part(start, start + step), self._dtypes[weight.name]
-            values = np.empty((len(part.rows), weight.columns), np.float32)
-            for row, column, stored, *_ in self._source.blocks(part):
-                values[row : row + len(stored), column : column + stored.shape[1]] = to_float32(stored)
-            for row in range(0, len(values), step // 8):
-                yield Block(start + row, 0, *quantize(values[row : row + step // 8], dtype))
+        for row, values in whole_rows(self._source, weight):
+            yield Block(row, 0, *quantize(values, self._dtypes[weight.name]))
 
 
 def quantize(values: Array, dtype: str) -> tuple[Array, Array, Array]:
@@ -57,12 +53,12 @@ def quantize(values: Array, dtype: str) -> tuple[Array, Array, Array]:
     x = np.ascontiguousarray(padded.reshape(-1, grouping.size).T)
     low = np.minimum(x.min(0), 0)
     scale = np.maximum((np.maximum(x.max(0), 0) - low) / top, np.float32(1e-30))
-    count, sum_x = np.float32(grouping.size), _sum(x)
+    count, sum_x = np.float32(grouping.size), sum_down(x)
     for _ in range(_REFITS[dtype]):
         codes = _round(x, scale, -low / scale, top)
-        sum_q = _sum(codes)
-        spread = count * _sum(codes * codes) - sum_q * sum_q
-        fitted = (count * _sum(codes * x) - sum_q * sum_x) / np.maximum(spread, 1)
+        sum_q = sum_down(codes)
+        spread = count * sum_down(codes * codes) - sum_q * sum_q
+        fitted = (count * sum_down(codes * x) - sum_q * sum_x) / np.maximum(spread, 1)
         bottom = (sum_x - fitted * sum_q) / count
         sound = (fitted > 1e-30) & (bottom <= 0) & (-bottom <= 255 * grouping.zero_step * fitted)
         scale, low = np.where(sound, fitted, scale), np.where(sound, bottom, low)
@@ -70,11 +66,6 @@ def quantize(values: Array, dtype: str) -> tuple[Array, Array, Array]:
     zeros = np.clip(np.rint(-low / scale / np.float32(grouping.zero_step)), 0, 255)
     codes = _round(x, scale, zeros * np.float32(grouping.zero_step), top).astype(np.uint8)
     return codes.T.reshape(rows, -1)[:, :columns], scale.reshape(rows, -1), zeros.astype(np.uint8).reshape(rows, -1)
-
-
-def _sum(x: Array) -> Array:
-    total: Array = np.add.reduce(x) if x.shape[1] > 1 else np.add.accumulate(x)[-1]
-    return total
 
 
 def _round(x: Array, scale: Array, zero: Array, top: np.float32) -> Array:

@@ -16,50 +16,25 @@ from abreast.backends.cpu.kernels.intrinsics import (
     F32,
     FLOATS,
     I8,
-    I16,
     I32,
     I64,
     SHORTS,
-    TARGET,
     VECTOR,
     WORDS,
     ask_for,
     at,
     broadcast,
-    call,
     multiply_add,
     primitive,
     widen_half,
     words,
 )
+from abreast.backends.cpu.kernels.products import PAIRS, add_pair_products
 from abreast.backends.cpu.kernels.tile import each_shape, offset
 
 CHUNK = 8
 """Inputs in one turn of the inner loop."""
-PAIRS = ir.VectorType(I16, 2 * LANES)
 _WORD_BYTES = 4 * LANES
-
-
-def _lanes(b: Any, vector: Any, indices: range, other: Any = None) -> Any:
-    return b.shuffle_vector(vector, other or vector, ir.VectorType(I32, len(indices))(list(indices)))
-
-
-def add_pair_products(b: Any, total: Any, x: Any, w: Any) -> Any:
-    """Adds to each lane its two products of 16-bit numbers. Every lane of ``x`` holds the same pair.
-
-    LLVM joins the products and the sum: into vpdpwssd with VNNI, and into smlal on Arm.
-    """
-    if TARGET.has("avx512bw"):
-        return b.add(total, call(b, "llvm.x86.avx512.pmaddw.d.512", WORDS, x, w))
-    if TARGET.has("avx2"):
-        halves = (range(LANES), range(LANES, 2 * LANES))
-        result = ir.VectorType(I32, LANES // 2)
-        low, high = (call(b, "llvm.x86.avx2.pmadd.wd", result, _lanes(b, x, it), _lanes(b, w, it)) for it in halves)
-        return b.add(total, _lanes(b, low, range(LANES), high))
-    for start in (0, 1):
-        one, other = broadcast(b, b.extract_element(x, I32(start))), _lanes(b, w, range(start, 2 * LANES, 2))
-        total = b.add(total, b.mul(b.sext(one, WORDS), b.sext(other, WORDS)))
-    return total
 
 
 @dataclass
@@ -112,7 +87,7 @@ class _GroupedTile:
                 for panel in self.panels:
                     line = offset(b, offset(b, ahead, panel, w_panel), turn, a_step)
                     for part in range(code_bytes // 64):
-                        ask_for(b, offset(b, line, part, 64))
+                        ask_for(b, offset(b, line, part, 64), level=2)
                 codes = offset(b, b.add(start, word_bytes), chunk.index, code_bytes)
                 for pair in range(CHUNK // 2):
                     self._pair(offset(b, x, turn, x_bytes), x_row, codes, w_panel, pair)

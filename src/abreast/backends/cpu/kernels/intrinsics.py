@@ -175,6 +175,14 @@ def _pointer(element: Any, layout: Any) -> Any:
     return primitive(types.CPointer(element), _INT)(lambda b, address: at(b, address, layout))
 
 
+def _low_storer(element: Any) -> Any:
+    """Stores the low bits of each lane."""
+    layout = ir.VectorType(element, LANES)
+    return primitive(types.void, _INT, VECTOR)(
+        lambda b, address, values: b.store(b.trunc(b.bitcast(values, WORDS), layout), at(b, address, layout), align=1)
+    )
+
+
 def record(dtype: np.dtype[Any]) -> Any:
     """A function from an address to the record there."""
     layout = ir.ArrayType(I8, dtype.itemsize)
@@ -190,8 +198,10 @@ store = primitive(types.void, _POINTER, _INT, VECTOR)(
 store_halves = primitive(types.void, _INT, VECTOR)(
     lambda b, address, values: b.store(_narrow_half(b, values), at(b, address, SHORTS), align=2)
 )
+store_low_bytes, store_low_shorts = _low_storer(I8), _low_storer(I16)
 store_halves_strided = primitive(types.void, _INT, _INT, VECTOR, _INT)(_store_strided)
-prefetch = primitive(types.void, _INT)(lambda b, address: ask_for(b, address, 2))
+touch = primitive(types.void, _INT)(lambda b, address: b.load_atomic(at(b, address, I8), "monotonic", 1))
+"""A real load, whose value is dropped. A CPU drops most of a long run of mere prefetches."""
 from_half = primitive(_FLOAT, types.uint16)(
     lambda b, bits: b.extract_element(widen_half(b, broadcast(b, bits)), I32(0))
 )
@@ -227,6 +237,12 @@ to_bits = primitive(types.int32, _FLOAT)(lambda b, value: b.bitcast(value, I32))
 two_to_low_bits = primitive(VECTOR, VECTOR)(
     lambda b, values: b.bitcast(b.shl(b.add(b.bitcast(values, WORDS), words(127)), words(23)), FLOATS)
 )
+
+
+def partners(distance: int) -> Any:
+    """A function that swaps the lanes whose numbers differ in that one bit."""
+    order = WORDS([lane ^ distance for lane in range(LANES)])
+    return primitive(VECTOR, VECTOR)(lambda b, values: b.shuffle_vector(values, values, order))
 
 
 def _operator(function: Callable[..., Any], result: Any, emit: Callable[..., Any]) -> None:

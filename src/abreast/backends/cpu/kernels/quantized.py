@@ -1,10 +1,13 @@
 """Kernels for quantized weights."""
 
+from typing import Any
+
 from abreast.backends.cpu.abi import LANES, NARROWINGS, UNIT
 from abreast.backends.cpu.kernels.grouped_tile import CHUNK, grouped_product, store_codes
 from abreast.backends.cpu.kernels.intrinsics import (
     floats,
     from_bits,
+    inline,
     ints,
     largest,
     load,
@@ -14,16 +17,13 @@ from abreast.backends.cpu.kernels.intrinsics import (
     store,
     total,
 )
-from abreast.backends.cpu.kernels.linear import BLOCK_BYTES, Kernel
 from abreast.backends.cpu.kernels.maths import ROUNDER, load_first
 from abreast.backends.cpu.kernels.records import as_frame, as_op
-from abreast.backends.cpu.kernels.tile import TILE_ROWS
+from abreast.backends.cpu.kernels.sweep import Kernel, add_bias, sweep
 
 _I4, _F8 = NARROWINGS.index("i4"), NARROWINGS.index("f8")
 _LARGEST = 32767.0
 _F8_GAIN = 256.0
-_AHEAD_BYTES = 512
-"""Into the first level of the cache. Further, or into the second, was measured to be slower."""
 
 
 def narrow(op_at: int, frame_at: int, lo: int, hi: int, thread: int) -> None:
@@ -61,37 +61,24 @@ def narrow(op_at: int, frame_at: int, lo: int, hi: int, thread: int) -> None:
 def linear(dtype: str) -> Kernel:
     tile, x_bytes = grouped_product(dtype), 4 if dtype == "f8" else 2
 
+    @sweep
+    @inline
+    def multiply(op: Any, rows: int, out: int, x: int, w: int, first: int, steps: int, ahead: int, pace: int) -> None:
+        w += first * (op.panel // op.groups)
+        tile(
+            rows, out, op.out_row, first, x + op.codes + x_bytes * first * op.group, op.x_row, x + 4 * (LANES + first),
+            w, op.half, steps, op.group // CHUNK, op.word_bytes, ahead, pace, op.scale,
+        )  # fmt: skip
+
     def kernel(op_at: int, frame_at: int, lo: int, hi: int, thread: int) -> None:
-        """As the one for floats, in blocks of whole groups."""
         op, rows = as_op(op_at), as_frame(frame_at).rows
-        group_bytes, chunks = op.panel // op.groups, op.group // CHUNK
-        tiles = (rows + TILE_ROWS - 1) // TILE_ROWS
-        span = op.groups if tiles == 1 else max(1, BLOCK_BYTES // 2 // group_bytes)
-        pace = (group_bytes + chunks * tiles - 1) // (chunks * tiles)
         for unit in range(lo, hi):
-            out = op.out + 4 * UNIT * unit
-            group = 0
-            while group < op.groups:
-                groups = min(span, op.groups - group)
-                w = op.weight + op.panel * unit + group * group_bytes
-                ahead = w + (_AHEAD_BYTES * min(rows + 1, 4) if tiles == 1 else groups * group_bytes)
-                row = 0
-                for left in range(tiles, 0, -1):
-                    count = (rows - row + left - 1) // left
-                    x = op.x + row * op.x_row
-                    tile(
-                        count, out + row * op.out_row, op.out_row, group, x + op.codes + x_bytes * group * op.group,
-                        op.x_row, x + 4 * (LANES + group), w, op.half, groups, chunks, op.word_bytes, ahead, pace,
-                        op.scale,
-                    )  # fmt: skip
-                    row += count
-                    ahead += pace * groups * chunks
-                group += groups
+            multiply(op, rows, unit, op.groups, op.panel // op.groups, op.groups * op.group // CHUNK)
             for row in range(rows):
-                sums, scale = floats(out + row * op.out_row), floats(op.x + row * op.x_row)[0]
-                for j in range(0, UNIT, LANES):
-                    value = load(sums, j) * scale
-                    store(sums, j, value + load(floats(op.bias), UNIT * unit + j) if op.bias else value)
+                sums, scale = floats(op.out + row * op.out_row), floats(op.x + row * op.x_row)[0]
+                for j in range(UNIT * unit, UNIT * (unit + 1), LANES):
+                    store(sums, j, load(sums, j) * scale)
+            add_bias(op, rows, unit)
 
     return kernel
 

@@ -3,7 +3,19 @@
 import math
 
 from abreast.backends.cpu.abi import FUNCTIONS, LANES
-from abreast.backends.cpu.kernels.intrinsics import first, floats, fma, load, maximum, splat, sqrt, store, total, where
+from abreast.backends.cpu.kernels.intrinsics import (
+    first,
+    floats,
+    fma,
+    ints,
+    load,
+    maximum,
+    splat,
+    sqrt,
+    store,
+    total,
+    where,
+)
 from abreast.backends.cpu.kernels.maths import erf, exp, load_first, store_first
 from abreast.backends.cpu.kernels.records import PICK_BYTES, as_frame, as_op, as_pick
 
@@ -70,10 +82,11 @@ def activation(op_at: int, frame_at: int, lo: int, hi: int, thread: int) -> None
 
 
 def rope(op_at: int, frame_at: int, lo: int, hi: int, thread: int) -> None:
-    op = as_op(op_at)
+    op, positions = as_op(op_at), ints(as_frame(frame_at).positions)
     half = op.head_dim // 2
     for row in range(lo, hi):
-        x, turns, out = floats(op.x + row * op.x_row), floats(op.y + row * op.y_row), floats(op.out + row * op.out_row)
+        x, out = floats(op.x + row * op.x_row), floats(op.out + row * op.out_row)
+        turns = floats(op.y + positions[row] * op.y_row)
         for head in range(op.width // op.head_dim):
             for j in range(0, half, LANES):
                 at = head * op.head_dim + j

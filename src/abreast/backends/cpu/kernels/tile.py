@@ -4,7 +4,8 @@ Each lane owns one output and sums along the depth in order. So no tile shape, a
 resumed pieces, changes a bit.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
@@ -31,6 +32,7 @@ from abreast.backends.cpu.kernels.intrinsics import (
 )
 from abreast.core.step import PAGE
 
+Cells = dict[tuple[int, int], Any]
 TILE_ROWS = min(MOST_TILE_ROWS, TARGET.accumulators)
 INPUT_BYTES = {"bf16": 2 * LANES, "f16": 2 * LANES, "f32": 4 * LANES}
 """What a panel holds for one input."""
@@ -41,30 +43,32 @@ def offset(b: Any, base: Any, index: Any, stride: Any) -> Any:
     return b.add(base, b.mul(index, stride))
 
 
+@contextmanager
+def resumed_sums(b: Any, rows: int, panels: range, out: Any, out_row: Any, resume: Any) -> Iterator[Cells]:
+    """A register for each row and panel. It starts from 0, or if ``resume`` from ``out``, and ends up there."""
+    places = {
+        (row, panel): at(b, offset(b, offset(b, out, row, out_row), panel, 4 * LANES), FLOATS)
+        for row in range(rows)
+        for panel in panels
+    }
+    sums = {cell: cgutils.alloca_once_value(b, ir.Constant(FLOATS, None)) for cell in places}
+    with b.if_then(b.icmp_signed("!=", resume, I64(0))):
+        for cell, place in places.items():
+            b.store(b.load(place, align=4), sums[cell])
+    yield sums
+    for cell, place in places.items():
+        b.store(b.load(sums[cell]), place, align=4)
+
+
 @dataclass
 class _Tile:
-    """Emits one shape of tile, whose sums stay in registers from ``begin`` to ``end``."""
+    """Emits one shape of tile."""
 
     b: Any
     dtype: str
     rows: int
     panels: range
-
-    def begin(self, out: Any, out_row: Any, resume: Any) -> None:
-        b = self.b
-        self._places = {
-            (row, panel): at(b, offset(b, offset(b, out, row, out_row), panel, 4 * LANES), FLOATS)
-            for row in range(self.rows)
-            for panel in self.panels
-        }
-        self._sums = {cell: cgutils.alloca_once_value(b, ir.Constant(FLOATS, None)) for cell in self._places}
-        with b.if_then(b.icmp_signed("!=", resume, I64(0))):
-            for cell, place in self._places.items():
-                b.store(b.load(place, align=4), self._sums[cell])
-
-    def end(self) -> None:
-        for cell, place in self._places.items():
-            self.b.store(self.b.load(self._sums[cell]), place, align=4)
+    _sums: Cells
 
     def sum(self, x: Any, x_row: Any, w: Any, w_panel: Any, depth: Any, ahead: Any, a_panel: Any, a_step: Any) -> None:
         """Two inputs a turn. Each turn also asks for the cache line at ``ahead``, which moves on by ``a_step``.
@@ -106,11 +110,11 @@ class _Tile:
         return b.load(at(b, address, FLOATS), align=4)
 
 
-def each_shape(b: Any, rows: Any, widens: bool, emit: Callable[[int, range], None]) -> None:
+def each_shape(b: Any, rows: Any, widens: bool, emit: Callable[[int, range], None], most: int = TILE_ROWS) -> None:
     """Branches on the number of rows. Few rows take both panels at once, to have enough independent sums."""
     done = b.append_basic_block()
     switch = b.switch(rows, done)
-    for count in range(1, TILE_ROWS + 1):
+    for count in range(1, most + 1):
         block = b.append_basic_block()
         switch.add_case(I64(count), block)
         b.position_at_end(block)
@@ -124,10 +128,8 @@ def each_shape(b: Any, rows: Any, widens: bool, emit: Callable[[int, range], Non
 def _float_tiles(b: Any, dtype: str, rows: Any, out: Any, out_row: Any, resume: Any, fill: Callable[..., None]) -> None:
 
     def emit(count: int, panels: range) -> None:
-        tile = _Tile(b, dtype, count, panels)
-        tile.begin(out, out_row, resume)
-        fill(tile)
-        tile.end()
+        with resumed_sums(b, count, panels, out, out_row, resume) as sums:
+            fill(_Tile(b, dtype, count, panels, sums))
 
     each_shape(b, rows, dtype == "bf16", emit)
 

@@ -21,7 +21,7 @@ from abreast.backends.cpu.kernels.intrinsics import (
     compare_and_swap,
     inline,
     pause,
-    prefetch,
+    touch,
 )
 from abreast.backends.cpu.kernels.records import OP_BYTES, STAGE_BYTES, as_frame, as_op, as_pool, as_stage
 
@@ -33,8 +33,10 @@ _SPINS = 200
 """Then a waiting thread offers its core to others."""
 _IDLE_SPINS = 4000
 """A few milliseconds: a helper outwaits Python's part of a step, and then goes to sleep."""
-_FETCHED, _FETCH = 1 << 17, 512
-"""The bytes of each half of a matrix that a waiting thread fetches at most, and between two looks at the phase."""
+_FETCHED, _FETCHED_STAGES = 1 << 24, 64
+"""The most that all waiting threads read ahead. The bytes are half of a usual last-level cache."""
+_FETCH, _FETCH_A_YIELD = 256, 1 << 17
+"""The bytes of each half of a matrix between two looks at the phase, and all bytes between two offers of the core."""
 
 
 @inline
@@ -109,22 +111,40 @@ def _work(pool: Any, phase: int, thread: int) -> None:
 
 
 @inline
-def _fetch_ahead(pool: Any, phase: int, thread: int) -> None:
-    """Until the next phase, fetches the weights that this thread will read next. Memory would otherwise stand idle."""
-    current = max(0, min(pool.stage, pool.last_stage - 1))  # the run may be over, or have no stage at all
-    now = as_stage(pool.stages + current * STAGE_BYTES)
-    stage = as_stage(pool.stages + now.upcoming * STAGE_BYTES)
-    lo, hi = stage.units * thread // pool.threads, stage.units * (thread + 1) // pool.threads
+def _fetch(pool: Any, stage: Any, share: int, room: int, phase: int, thread: int) -> int:
+    """Reads at most ``room`` bytes of a share's weights. Returns the room that is left, or 0 once there is work."""
+    lo, hi = stage.units * share // pool.threads, stage.units * (share + 1) // pool.threads
     for index in range(stage.first_op, stage.last_op):
         op = as_op(pool.ops + index * OP_BYTES)
-        if op.weight and 0 <= lo - op.first_unit < op.units:
-            start = op.weight + (lo - op.first_unit) * op.panel
-            for place in range(start, start + min((hi - lo) * op.panel, _FETCHED), _FETCH):
-                if atomic_load(pool.words + PHASE) != phase or (thread == 0 and not atomic_load(pool.words + RUNNING)):
-                    return
-                for line in range(place, place + _FETCH, 64):
-                    prefetch(line)
-                    prefetch(line + op.half)
+        first, last = max(lo - op.first_unit, 0), min(hi - op.first_unit, op.units)
+        for place in range(op.weight + first * op.panel, op.weight + last * op.panel - _FETCH + 1, _FETCH):
+            waits = atomic_load(pool.words + PHASE) == phase and (thread or atomic_load(pool.words + RUNNING))
+            if not waits or room <= 0:
+                return 0
+            for line in range(place, place + _FETCH, 64):
+                touch(line)
+                touch(line + op.half)
+            room -= 2 * _FETCH
+            if room % _FETCH_A_YIELD < 2 * _FETCH:
+                call_function(pool.yield_core)
+    return room
+
+
+@inline
+def _fetch_ahead(pool: Any, phase: int, thread: int) -> None:
+    """Until the next phase, reads the coming weights into the cache. Memory would otherwise stand idle.
+
+    Thread 1 reads thread 0's share too, since thread 0 spends the time between two steps in Python.
+    """
+    current = max(0, min(pool.stage, pool.last_stage - 1))  # the run may be over, or have no stage at all
+    stage, room = as_stage(pool.stages + current * STAGE_BYTES), _FETCHED // pool.threads * (1 + (thread == 1))
+    room -= room % _FETCH_A_YIELD + 1
+    for _ in range(_FETCHED_STAGES):
+        stage = as_stage(pool.stages + stage.upcoming * STAGE_BYTES)
+        for turn in range(1 + (thread == 1)):
+            room = _fetch(pool, stage, thread - turn, room, phase, thread)
+            if room <= 0:
+                return
 
 
 @inline

@@ -1,0 +1,52 @@
+"""How a linear layer's tiles pass over its weights, whatever those are stored as."""
+
+from collections.abc import Callable
+from typing import Any
+
+from abreast.backends.cpu.abi import LANES, UNIT
+from abreast.backends.cpu.kernels.intrinsics import floats, inline, load, store
+from abreast.backends.cpu.kernels.tile import TILE_ROWS
+
+Kernel = Callable[[int, int, int, int, int], None]
+_BLOCK_BYTES = 32768
+"""Of each panel at a time, so that a block and the next stay in the core's own cache while all rows pass over."""
+_AHEAD_BYTES = 768
+"""For each row of a lone tile, and one more, up to four."""
+
+
+def sweep(tile: Callable[..., None], most_rows: int = TILE_ROWS) -> Callable[..., None]:
+    """``tile(op, rows, out, x, panel, first, steps, ahead, pace)`` adds some steps of a unit to some rows.
+
+    A step is an input, or a group of them. In each turn of its inner loop the tile asks for the weights at ``ahead``,
+    which moves on by ``pace``.
+    """
+
+    @inline
+    def multiply(op: Any, rows: int, unit: int, steps: int, step_bytes: int, turns: int) -> None:
+        """The panel ends with its steps, which take so many turns in all."""
+        out, panel = op.out + 4 * UNIT * unit, op.weight + op.panel * unit
+        tiles = (rows + most_rows - 1) // most_rows
+        span = steps if tiles == 1 else max(1, _BLOCK_BYTES // step_bytes)
+        # One tile waits on memory, and reads just ahead of itself. Several share out the next block's reads.
+        pace = (op.panel + turns * tiles - 1) // (turns * tiles)
+        first = 0
+        while first < steps:
+            some = min(span, steps - first)
+            ahead = panel + op.panel - (steps - first) * step_bytes
+            ahead += _AHEAD_BYTES * min(rows + 1, 4) if tiles == 1 else some * step_bytes
+            row, covered = 0, pace * turns * some // steps
+            for left in range(tiles, 0, -1):
+                count = (rows - row + left - 1) // left
+                tile(op, count, out + row * op.out_row, op.x + row * op.x_row, panel, first, some, ahead, pace)
+                row, ahead = row + count, ahead + covered
+            first += some
+
+    return multiply
+
+
+@inline
+def add_bias(op: Any, rows: int, unit: int) -> None:
+    for row in range(rows if op.bias else 0):
+        sums = floats(op.out + row * op.out_row)
+        for j in range(UNIT * unit, UNIT * (unit + 1), LANES):
+            store(sums, j, load(sums, j) + load(floats(op.bias), j))
