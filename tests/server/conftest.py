@@ -5,5 +5,5 @@ from support.server import serving
 
 @pytest.fixture(scope="module")
 def server(tiny):
-    with serving(tiny, {"dtype": "float32"}) as client:
+    with serving(tiny) as client:
         yield client

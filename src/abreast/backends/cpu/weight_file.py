@@ -77,10 +77,8 @@ class WeightFile:
                     with (folder / _DATA).open("w+b") as file:
                         file.truncate(self._size)
                         self._file = file.fileno()
-                        if to_map and sys.platform == "linux":  # else each write would choose its own size of page
-                            with contextlib.suppress(OSError), self._mapping() as region:
-                                region.madvise(_POPULATE_READ)
-                        sums = notes["sums"] = each("packing weights (once)", self._pieces, self._write)
+                        write = self._write_huge if to_map and sys.platform == "linux" else self._write
+                        sums = notes["sums"] = each("packing weights (once)", self._pieces, write)
             self._sums = {self._key(piece): each for piece, each in zip(self._pieces, sums or (), strict=True)}
             self._file = self._descriptor(os.O_RDWR if os.access(path, os.W_OK) else os.O_RDONLY)
 
@@ -142,6 +140,14 @@ class WeightFile:
                 return True
         self._entry.discard()
         return False
+
+    def _write_huge(self, piece: Piece, buffer: Array) -> list[int]:
+        """A write would choose its own size of page. Mapping the pages holds the GIL, so it goes a piece at a time."""
+        with contextlib.suppress(OSError), self._mapping() as region:
+            for start in self._places(piece) if piece.half else ():
+                lead = start % mmap.PAGESIZE
+                region.madvise(_POPULATE_READ, start - lead, lead + piece.half)
+        return self._write(piece, buffer)
 
     def _write(self, piece: Piece, buffer: Array) -> list[int]:
         halves = pack(piece, self._source, buffer)
