@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import tracemalloc
 
 import numpy as np
 import pytest
@@ -11,7 +12,7 @@ from abreast.backends.cpu.abi import FIXED, FLIPS, LEVELS, TURN
 from abreast.backends.cpu.backend import CpuBackend
 from abreast.backends.cpu.fixed_point import FixedPoint, forms
 from abreast.backends.cpu.target import PORTABLE, Target
-from abreast.core.weights import Weight
+from abreast.core.weights import Weight, reading_bytes
 from abreast.program.builder import Builder
 
 from support.programs import LIMITS, MemoryWeights, outputs, prompt_step
@@ -125,3 +126,23 @@ def test_a_table_that_is_tied_to_a_layer_gives_that_layers_rows(form):
 )
 def test_a_form_is_taken_only_where_its_products_are_faster(features, chosen):
     assert list(forms(Target("any", features))) == chosen.split()
+
+
+@pytest.mark.parametrize("form", FIXED)
+@pytest.mark.parametrize("transposed", [False, True])
+@pytest.mark.parametrize("shape", [(768, 3072), (3072, 768)])
+def test_rounding_stays_within_the_planned_memory(form, transposed, shape):
+    program, _, source = rounded(layer(4, *shape, transposed=transposed), form)
+    (weight,) = (it for it in program.weights() if it.name.startswith("w"))
+    tracemalloc.start()
+    try:
+        for _ in source.blocks(weight):
+            pass
+        assert tracemalloc.get_traced_memory()[1] <= reading_bytes(weight, source)
+    finally:
+        tracemalloc.stop()
+
+
+def test_cpus_that_round_otherwise_have_another_arithmetic():
+    targets = [Target("one name", it) for it in ("", "+avx2", "+avx2,+avxvnni", "+dotprod")]
+    assert len({it.arithmetic for it in targets}) == len({str(forms(it)) for it in targets}) == 4

@@ -16,6 +16,8 @@ QUANTIZED = {"i4": 4, "i8": 8, "f8": 8}
 CODES_PER_BLOCK = 1 << 22
 GROUP_GRAIN, LARGEST_GROUP = 16, 512
 """A longer group's sum of int8 weights times int16 activations could overflow 32 bits."""
+_JOINED = 8
+"""The blocks of rows that are read at once from a tensor that is stored by inputs."""
 
 
 @dataclass(frozen=True)
@@ -119,17 +121,18 @@ class WeightSource(ABC):
 def reading_bytes(weight: Weight, source: WeightSource) -> int:
     """The most that a source and a backend hold of one block, with their copies of it."""
     count = len(weight.rows) * weight.columns
-    block = min(count, rows_per_block(weight.shape[-1]) * weight.shape[-1])
+    block = min(count, max(rows_per_block(width) * width for width in (weight.shape[-1], weight.columns)))
     if source.dtype(weight) in STORAGE:
         return 12 * block
-    return 64 * block + 8 * min(count, CODES_PER_BLOCK) * (source.dtype(weight) in QUANTIZED)
+    joined = 8 * min(count, _JOINED * block) * weight.transposed  # one in use, and the next
+    return 64 * block + joined + 8 * min(count, CODES_PER_BLOCK) * (source.dtype(weight) in QUANTIZED)
 
 
 def whole_rows(source: WeightSource, weight: Weight, multiple: int = 1) -> Iterator[tuple[int, Array]]:
     """Blocks of float32, each with its first row, and with zeros up to a multiple of columns."""
     # A tensor that is stored by inputs comes in blocks of columns, which must be joined.
     each, width = rows_per_block(weight.columns), -(-weight.columns // multiple) * multiple
-    step = each * (8 if weight.transposed else 1)
+    step = each * (_JOINED if weight.transposed else 1)
     for start in range(0, len(weight.rows), step):
         part = weight.part(start, start + step)
         values = np.zeros((len(part.rows), width), np.float32)

@@ -69,7 +69,7 @@ class CpuBackend(Backend):
 
     @property
     def arithmetic(self) -> str:
-        return f"{self._target.name} ({self._target.label})"
+        return self._target.arithmetic
 
     @property
     def turns(self) -> int:

@@ -63,9 +63,14 @@ class Target:
         named = (("avx512f", "AVX-512"), ("avx2", "AVX2"), ("avx", "AVX"))
         return next((label for feature, label in named if self.has(feature)), "NEON" if self.arm else "portable code")
 
+    @property
+    def arithmetic(self) -> str:
+        """Equal for CPUs that give the same bits. A virtual machine may hide a feature and keep the name."""
+        return f"{self.name} ({self.label}{' with byte products' * self.multiplies_bytes})"
+
 
 def _has_arm_dot_product() -> bool:
-    """LLVM does not list it."""
+    """LLVM may not list it."""
     if sys.platform == "darwin":
         return platform.machine() == "arm64"
     with contextlib.suppress(OSError):

@@ -68,7 +68,7 @@ def host_facts(config: EngineConfig) -> Facts:
             target = Target.host()
         except (ImportError, OSError):  # preparing the kernels says what to do about that
             return facts
-        facts["CPU type"] = f"{platform.machine()} {target.name} ({target.label})"
+        facts["CPU type"] = f"{platform.machine()} {target.arithmetic}"
     return facts
 
 
