@@ -9,6 +9,8 @@ from pathlib import Path
 import filelock
 import pytest
 
+from abreast.backends.cpu.target import Target
+
 from support.checkpoints import edit_json, edit_tensors, write_config_only
 from support.exams import write_data
 from support.processes import COMMAND
@@ -45,6 +47,15 @@ def test_a_run_that_is_killed_again_and_again_gives_the_files_of_an_unbroken_one
     assert contents(resumed) == contents(unbroken)
 
 
+@pytest.mark.skipif(not Target.host().multiplies_bytes, reason="this CPU has one way to quantize")
+def test_results_of_another_quantizer_are_refused(evaluate, tiny, data):
+    command = ["--models", tiny, "--datasets", "ceval_ppl", "--data-dir", data, "--limit", 1, "-q", "int8"]
+    evaluate(*command)
+    for more in (["--dtype", "float32"], ["--no-tuned-kernels"]):
+        done = evaluate(*command, "--reuse", *more)
+        assert done.status == 1 and "arithmetic was 'cpu, 8-bit activations'" in done.err, done.err
+
+
 def test_results_of_another_model_prompt_or_setting_are_refused(evaluate, folder, tiny, data):
     command = ["--datasets", "ceval_gen", "--data-dir", data, "--max-out-len", 4, "--limit", 2]
     run = evaluate("--models", folder, *command).folder
@@ -57,7 +68,6 @@ def test_results_of_another_model_prompt_or_setting_are_refused(evaluate, folder
     refused("does not ask for", model=tiny)
     refused("checkpoint was", "-q", "int8")
     refused("arithmetic was 'cpu'", "--backend", "torch")
-    refused("arithmetic was 'cpu'", "--dtype", "float32")
     refused("architecture was", "--hf-overrides", '{"rms_norm_eps": 0.1}')
     refused("leaves out", "--limit", 1)
     for more in (["--max-out-len", 5], ["--hf-type", "base"], ["--stop-words", "x"], ["--max-seq-len", 300]):

@@ -68,10 +68,17 @@ def test_parse(server):
         assert server.json(COMPLETE, prompt="x", **form)["choices"][0]["text"] in ("a", "b")
 
 
+@pytest.fixture(scope="module")
+def float_server(tiny):
+    """With the arithmetic of the oracle."""
+    with serving(tiny, {"dtype": "float32"}) as client:
+        yield client
+
+
 @pytest.mark.parametrize("max_tokens", [0, 1])
 @pytest.mark.parametrize("prompt", ["a 你b", [[BOS, *"a 你b".encode()]] * 2])
-def test_echo_scores_the_prompt(server, tiny, prompt, max_tokens):
-    ids = [BOS, *"a 你b".encode()]
+def test_echo_scores_the_prompt(float_server, tiny, prompt, max_tokens):
+    server, ids = float_server, [BOS, *"a 你b".encode()]
     asked = {"prompt": prompt, "echo": True, "logprobs": 5, "max_tokens": max_tokens, "top_k": 1, "temperature": 1}
     choices = server.json(COMPLETE, **asked)["choices"]
     assert [choice["index"] for choice in choices] == list(range(1 if isinstance(prompt, str) else 2))

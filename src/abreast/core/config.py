@@ -68,14 +68,14 @@ class EngineConfig:
     dtype: str = option(
         "auto",
         _DTYPE,
-        "auto is 16-bit on a GPU, fixed point on the cpu backend, and float32 elsewhere.",
+        "auto is 16-bit on a GPU, fixed point where the cpu backend is faster for it, and otherwise float32.",
     )
     deterministic: bool = option(
         False, SWITCH, "On a card, the same bits in any batch and on any number of ranks. The cpu backend always is."
     )
     enforce_eager: bool = option(False, SWITCH, "On a card, do not replay decoding steps as CUDA graphs.")
     tuned_kernels: bool = option(
-        True, SWITCH, "Turn this off to run plain torch ops on a card, or portable code on a CPU. Both are slower."
+        True, SWITCH, "Turn this off for plain torch ops on a card, or portable code on a CPU: slower, with other bits."
     )
     num_threads: int | None = option(
         None,

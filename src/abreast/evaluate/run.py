@@ -61,10 +61,10 @@ def identity(config: EngineConfig, model: Model) -> dict[str, Any]:
 
 
 def _cpu_arithmetic(config: EngineConfig, model: Model) -> str:
-    """Differences in the last bits, as between two types of CPU, do not count."""
-    if model.source.unrounded() is model.source:
-        return "cpu, dtype float32" if config.dtype == "float32" else "cpu"
-    return "cpu, 8-bit activations" if config.tuned_kernels and "i8" in forms(Target.host(), config.dtype) else "cpu"
+    """Differences in the last bits, as between floats and 16-bit fixed point, do not count."""
+    at_load = model.source.unrounded() is not model.source
+    in_bytes = at_load and config.tuned_kernels and "i8" in forms(Target.host(), config.dtype)
+    return "cpu, 8-bit activations" if in_bytes else "cpu"
 
 
 def _settings(model: Model, config: EngineConfig) -> dict[str, Any]:

@@ -55,7 +55,7 @@ def select_backend(config: EngineConfig, share: Share) -> Backend:
         return _torch_backend(config, share, device)
     _no_graphs(config)
     if config.dtype not in ("auto", "float32"):
-        notice(f"dtype has no effect: the cpu backend's own arithmetic is finer than {config.dtype}.")
+        notice(f"dtype has no effect: the cpu backend has an arithmetic of its own, or float32, but no {config.dtype}.")
     return backend
 
 
