@@ -40,7 +40,7 @@ class ByCalls:
         if (streams, depth) not in self.contexts:
             self.contexts[streams, depth] = [tokens(depth) for _ in range(streams)]
             call(1)
-        return call(REPLY + 1) - call(1)
+        return call(REPLY + 1) - min(call(1), call(1))  # a stall in the short call would flatter the engine
 
 
 class Abreast(ByCalls):
