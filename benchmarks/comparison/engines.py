@@ -11,7 +11,7 @@ import statistics
 import sys
 import time
 
-from comparison.cells import DECODES, PREFILL, PROMPT, REPLY
+from comparison.cells import CACHED, DECODES, DEPTH, PREFILL, PROMPT, REPLY
 
 
 def tokens(count):
@@ -40,7 +40,8 @@ class ByCalls:
         if (streams, depth) not in self.contexts:
             self.contexts[streams, depth] = [tokens(depth) for _ in range(streams)]
             call(1)
-        return call(REPLY + 1) - min(call(1), call(1))  # a stall in the short call would flatter the engine
+        before, whole, after = call(1), call(REPLY + 1), call(1)
+        return whole - min(before, after)  # a stall in a short call would flatter the engine
 
 
 class Abreast(ByCalls):
@@ -48,10 +49,18 @@ class Abreast(ByCalls):
         import abreast
 
         super().__init__()
-        quantization = None if precision == "16-bit" else precision
+        with open(f"{path}/config.json") as file:
+            shape = json.load(file)
+        kv_width = shape["hidden_size"] // shape["num_attention_heads"] * shape["num_key_value_heads"]
         self.params = abreast.SamplingParams
         self.llm = abreast.LLM(
-            path, device="cpu", num_threads=threads, quantization=quantization, speculative_config=False
+            path,
+            device="cpu",
+            num_threads=threads,
+            quantization=None if precision == "16-bit" else precision,
+            speculative_config=False,
+            max_model_len=2 * DEPTH,
+            kv_cache_memory_bytes=4 * kv_width * shape["num_hidden_layers"] * CACHED,
         )
 
     def generate(self, prompts, reply):
