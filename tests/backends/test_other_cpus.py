@@ -28,6 +28,7 @@ def loops(assembly):
     [
         ("skylake-avx512", {FLOATS: r"vfmadd\d+ps\s.*zmm", GROUPED: r"vpmaddwd\s.*zmm", SHORTS: r"vpmaddwd\s.*zmm"}),
         ("icelake-server", {GROUPED: r"vpdpwssd\s.*zmm", SHORTS: r"vpdpwssd\s.*zmm", BYTES: r"vpdpbusd\s.*zmm"}),
+        ("znver5", {BYTES: r"vpdpbusd\s.*zmm"}),
         ("alderlake", {SHORTS: r"vpdpwssd\s.*ymm", BYTES: r"vpdpbusd\s.*ymm"}),
         ("neoverse-n1", {FLOATS: r"fmla\s.*\.4s", GROUPED: r"smlal2?\s", BYTES: r"sdot\s"}),
     ],
@@ -42,6 +43,7 @@ def test_the_widest_tile_is_mostly_products_and_keeps_its_sums_in_registers(pyte
         products, spills = len(re.findall(kernels[name], loop)), len(re.findall(r"\[sp|%rsp", loop))
         counts = Counter(line.split()[0] for line in loop.splitlines()[1:] if line.strip())
         assert products >= 32 and products >= counts.total() / 4 and spills <= products / 10, (name, counts)
+        assert ("prefetchnta" in assembly) == (cpu == "znver5") and "prefetchnta" not in loop
 
 
 @pytest.mark.parametrize(("listed", "found"), [("fp asimd asimddp ssbs", True), ("fp asimd cpuid", False)])

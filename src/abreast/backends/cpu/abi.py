@@ -24,13 +24,14 @@ def _record(whole: str, real: str = "") -> np.dtype[Any]:
 OP = _record(
     "kernel first_unit units x x_row y y_row out out_row weight bias width depth variant "
     "cache page_bytes head_bytes head_dim group window first count board "
-    "panel half groups codes word_bytes inner stride",
+    "panel half groups codes word_bytes inner stride passing",
     "scale cap",
 )
 """One op. ``width`` counts the columns that it writes, and ``depth`` those that it sums over.
 
 ``first`` and ``count`` place a rank's share in the whole: its ids, its columns or its heads.
-``panel`` and ``half`` are the bytes from one unit of a matrix to the next, and to the second panel of the same."""
+``panel`` and ``half`` are the bytes from one unit of a matrix to the next, and to the second panel of the same.
+Weights are ``passing`` if no cache would hold them until the next step."""
 
 FRAME = _record(
     "rows tokens positions slots blocks block_count tables table_row "

@@ -13,7 +13,7 @@ from abreast.backends.cpu.layout import Layout, Workspace, head_bytes
 from abreast.backends.cpu.memory import address, row_floats
 from abreast.backends.cpu.narrow import Narrow, codes_start
 from abreast.backends.cpu.weights import PackedWeights
-from abreast.core.sizes import ceil_div
+from abreast.core.sizes import MIB, ceil_div
 from abreast.core.step import Array
 from abreast.core.weights import QUANTIZED, STORAGE, Weight, WeightSource
 from abreast.program import ops
@@ -41,6 +41,8 @@ _NARROWERS = {"q16": "fixed.to_shorts", "q8": "fixed.to_bytes"}
 _ONCE = abi.ONCE, 1, 1
 _TASK_COLUMNS = 3072
 """A row-wise task writes at least this many values. Fewer are done sooner than another thread can be told."""
+_CACHE_A_THREAD = 32 * MIB
+"""The most of the last level that a thread may have to itself."""
 
 
 def kernel_names(op: ops.Op, source: WeightSource) -> list[str]:
@@ -207,6 +209,7 @@ class Lowering:
         panel = packing.panel_bytes(weight, self.source)
         row: Row = {"weight": self.weights.address(weight), "depth": weight.columns, "panel": panel}
         row["half"] = packing.units_of(weight) * panel
+        row["passing"] = self.weights.size > _CACHE_A_THREAD * self.layout.threads
         if (dtype := self.source.dtype(weight)) not in STORAGE:
             grouping = self.source.grouping(weight)
             row |= _groups(weight.columns, grouping.size, dtype)

@@ -51,6 +51,11 @@ class Target:
         return any(map(self.has, ("avx512vnni", "avxvnni", "dotprod")))
 
     @property
+    def reads_faster_once(self) -> bool:
+        """Zen 5 reads memory 5 to 10% faster when told not to keep the lines. No other CPU has been measured."""
+        return self.name == "znver5"
+
+    @property
     def accumulators(self) -> int:
         """How many 16-lane sums a tile keeps in registers, leaving the rest for its operands.
 

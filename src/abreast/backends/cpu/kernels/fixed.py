@@ -117,7 +117,7 @@ def linear(dtype: str) -> Kernel:
         codes, turns = w + op.word_bytes + first * op.group * input_bytes, op.group * x_bytes // ROW_BYTES
         tile(
             rows, out, op.out_row, first, x + op.codes + x_bytes * first * op.group, op.x_row, x + GROUP_NOTES * first,
-            codes, op.half, w + 2 * LANES * first, steps, turns, ahead, pace,
+            codes, op.half, w + 2 * LANES * first, steps, turns, ahead, pace, op.passing,
         )  # fmt: skip
 
     multiply = sweep(add_steps, most_rows(dtype))

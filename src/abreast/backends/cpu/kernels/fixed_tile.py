@@ -19,7 +19,6 @@ from abreast.backends.cpu.kernels.intrinsics import (
     SHORTS,
     TARGET,
     WORDS,
-    ask_for,
     at,
     broadcast,
     multiply_add,
@@ -27,7 +26,7 @@ from abreast.backends.cpu.kernels.intrinsics import (
     words,
 )
 from abreast.backends.cpu.kernels.products import BYTES_ARE_SIGNED, PAIRS, add_byte_products, add_pair_products, look_up
-from abreast.backends.cpu.kernels.tile import TILE_ROWS, each_shape, offset, resumed_sums
+from abreast.backends.cpu.kernels.tile import TILE_ROWS, ask_for_weights, each_shape, offset, resumed_sums
 
 ROW_BYTES = 16
 """Of each row's codes, in one turn of the inner loop."""
@@ -43,7 +42,7 @@ class _FixedTile:
     panels: range
 
     def emit(self, out: Any, out_row: Any, resume: Any, *operands: Any) -> None:
-        x, x_row, notes, w, w_panel, scales, groups, turns, ahead, a_step = operands
+        x, x_row, notes, w, w_panel, scales, groups, turns, ahead, a_step, passing = operands
         b, lines = self.b, _WORDS // (2 if self.dtype == "q4" else 1)
         with resumed_sums(b, self.rows, self.panels, out, out_row, resume) as results:
             self._sums = {cell: cgutils.alloca_once(b, WORDS) for cell in results}
@@ -55,9 +54,10 @@ class _FixedTile:
                     turn = offset(b, loop.index, group.index, turns)
                     for word in range(_WORDS):
                         line = word * lines // _WORDS
-                        for panel in self.panels if word * lines % _WORDS == 0 else ():
-                            first = offset(b, offset(b, ahead, panel, w_panel), turn, a_step)
-                            ask_for(b, offset(b, first, line, _LINE), level=2)
+                        if word * lines % _WORDS == 0:
+                            first = offset(b, offset(b, ahead, turn, a_step), line, _LINE)
+                            wanted = [offset(b, first, panel, w_panel) for panel in self.panels]
+                            ask_for_weights(b, self.rows, passing, wanted)
                         inputs = offset(b, offset(b, x, turn, ROW_BYTES), word, 4)
                         codes = offset(b, offset(b, w, turn, lines * _LINE), line, _LINE)
                         self._word(inputs, x_row, codes, w_panel, word % 2)
@@ -105,11 +105,12 @@ def most_rows(dtype: str) -> int:
 
 
 def fixed_product(dtype: str) -> Any:
-    """``(rows, out, out_row, resume, x, x_row, notes, w, w_panel, scales, groups, turns, ahead, ahead_step)``"""
+    """``(rows, out, out_row, resume, x, x_row, notes, w, w_panel, scales, groups, turns, ahead, ahead_step,
+    passing)``"""
 
     def emit(b: Any, rows: Any, *operands: Any) -> None:
         each_shape(
             b, rows, True, lambda count, panels: _FixedTile(b, dtype, count, panels).emit(*operands), most_rows(dtype)
         )
 
-    return primitive(types.void, *[types.int64] * 14)(emit)
+    return primitive(types.void, *[types.int64] * 15)(emit)

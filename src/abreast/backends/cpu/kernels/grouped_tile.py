@@ -21,7 +21,6 @@ from abreast.backends.cpu.kernels.intrinsics import (
     SHORTS,
     VECTOR,
     WORDS,
-    ask_for,
     at,
     broadcast,
     multiply_add,
@@ -30,7 +29,7 @@ from abreast.backends.cpu.kernels.intrinsics import (
     words,
 )
 from abreast.backends.cpu.kernels.products import PAIRS, add_pair_products
-from abreast.backends.cpu.kernels.tile import each_shape, offset
+from abreast.backends.cpu.kernels.tile import ask_for_weights, each_shape, offset
 
 CHUNK = 8
 """Inputs in one turn of the inner loop."""
@@ -60,6 +59,7 @@ class _GroupedTile:
         ahead: Any,
         a_step: Any,
         zero_step: Any,
+        passing: Any,
     ) -> None:
         b, cells = self.b, [(row, panel) for row in range(self.rows) for panel in self.panels]
         places = {
@@ -84,10 +84,9 @@ class _GroupedTile:
                 b.store(nothing, total)
             with cgutils.for_range(b, chunks) as chunk:
                 turn = b.add(before, chunk.index)
-                for panel in self.panels:
-                    line = offset(b, offset(b, ahead, panel, w_panel), turn, a_step)
-                    for part in range(code_bytes // 64):
-                        ask_for(b, offset(b, line, part, 64), level=2)
+                lines = [offset(b, offset(b, ahead, turn, a_step), part, 64) for part in range(code_bytes // 64)]
+                wanted = [offset(b, line, panel, w_panel) for panel in self.panels for line in lines]
+                ask_for_weights(b, self.rows, passing, wanted)
                 codes = offset(b, b.add(start, word_bytes), chunk.index, code_bytes)
                 for pair in range(CHUNK // 2):
                     self._pair(offset(b, x, turn, x_bytes), x_row, codes, w_panel, pair)
@@ -143,12 +142,12 @@ class _GroupedTile:
 
 def grouped_product(dtype: str) -> Any:
     """``(rows, out, out_row, resume, x, x_row, totals, w, w_panel, groups, chunks, word_bytes, ahead, ahead_step,
-    zero_step)``"""
+    zero_step, passing)``"""
 
     def emit(b: Any, rows: Any, *operands: Any) -> None:
         each_shape(b, rows, True, lambda count, panels: _GroupedTile(b, dtype, count, panels).emit(*operands))
 
-    return primitive(types.void, *[types.int64] * 14, types.float32)(emit)
+    return primitive(types.void, *[types.int64] * 14, types.float32, types.int64)(emit)
 
 
 def _store_codes(b: Any, address: Any, values: Any, interleaved: Any) -> None:

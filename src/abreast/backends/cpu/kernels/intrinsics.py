@@ -158,9 +158,9 @@ def _compare_and_swap(b: Any, address: Any, old: Any, new: Any) -> Any:
     return b.extract_value(b.cmpxchg(at(b, address, I64), old, new, "acq_rel", "acquire"), 1)
 
 
-def ask_for(b: Any, address: Any, level: int = 1) -> None:
-    """Starts to fetch a line into that level of the cache. Any address will do."""
-    call(b, "llvm.prefetch.p0", ir.VoidType(), at(b, address, I8), I32(0), I32(4 - level), I32(1))
+def ask_for(b: Any, address: Any, once: bool = False) -> None:
+    """Starts to fetch a line into the second level of the cache, or to be read ``once``. Any address will do."""
+    call(b, "llvm.prefetch.p0", ir.VoidType(), at(b, address, I8), I32(0), I32(0 if once else 2), I32(1))
 
 
 def _pause(b: Any) -> None:

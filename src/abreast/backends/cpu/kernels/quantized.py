@@ -67,7 +67,7 @@ def linear(dtype: str) -> Kernel:
         w += first * (op.panel // op.groups)
         tile(
             rows, out, op.out_row, first, x + op.codes + x_bytes * first * op.group, op.x_row, x + 4 * (LANES + first),
-            w, op.half, steps, op.group // CHUNK, op.word_bytes, ahead, pace, op.scale,
+            w, op.half, steps, op.group // CHUNK, op.word_bytes, ahead, pace, op.scale, op.passing,
         )  # fmt: skip
 
     def kernel(op_at: int, frame_at: int, lo: int, hi: int, thread: int) -> None:

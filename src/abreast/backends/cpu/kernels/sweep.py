@@ -4,14 +4,15 @@ from collections.abc import Callable
 from typing import Any
 
 from abreast.backends.cpu.abi import LANES, UNIT
-from abreast.backends.cpu.kernels.intrinsics import floats, inline, load, store
+from abreast.backends.cpu.kernels.intrinsics import TARGET, floats, inline, load, store
 from abreast.backends.cpu.kernels.tile import TILE_ROWS
 
 Kernel = Callable[[int, int, int, int, int], None]
 _BLOCK_BYTES = 32768
 """Of each panel at a time, so that a block and the next stay in the core's own cache while all rows pass over."""
 _AHEAD_BYTES = 768
-"""For each row of a lone tile, and one more, up to four."""
+"""For each row of a lone tile, and one more, up to four. Lines that are read once are best asked for from afar."""
+_ONCE = TARGET.reads_faster_once
 
 
 def sweep(tile: Callable[..., None], most_rows: int = TILE_ROWS) -> Callable[..., None]:
@@ -29,11 +30,11 @@ def sweep(tile: Callable[..., None], most_rows: int = TILE_ROWS) -> Callable[...
         span = steps if tiles == 1 else max(1, _BLOCK_BYTES // step_bytes)
         # One tile waits on memory, and reads just ahead of itself. Several share out the next block's reads.
         pace = (op.panel + turns * tiles - 1) // (turns * tiles)
-        first = 0
+        first, distance = 0, _AHEAD_BYTES * (4 if _ONCE and op.passing else min(rows + 1, 4))
         while first < steps:
             some = min(span, steps - first)
             ahead = panel + op.panel - (steps - first) * step_bytes
-            ahead += _AHEAD_BYTES * min(rows + 1, 4) if tiles == 1 else some * step_bytes
+            ahead += distance if tiles == 1 else some * step_bytes
             row, covered = 0, pace * turns * some // steps
             for left in range(tiles, 0, -1):
                 count = (rows - row + left - 1) // left

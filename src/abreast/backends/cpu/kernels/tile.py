@@ -43,6 +43,19 @@ def offset(b: Any, base: Any, index: Any, stride: Any) -> Any:
     return b.add(base, b.mul(index, stride))
 
 
+def ask_for_weights(b: Any, rows: int, passing: Any, lines: list[Any]) -> None:
+    """A tile of one or two rows has no other after it, so it alone reads its weights."""
+    if rows > 2 or not TARGET.reads_faster_once:
+        for line in lines:
+            ask_for(b, line)
+        return
+    with b.if_else(b.icmp_signed("!=", passing, I64(0))) as branches:
+        for branch, once in zip(branches, (True, False), strict=True):
+            with branch:
+                for line in lines:
+                    ask_for(b, line, once)
+
+
 @contextmanager
 def resumed_sums(b: Any, rows: int, panels: range, out: Any, out_row: Any, resume: Any) -> Iterator[Cells]:
     """A register for each row and panel. It starts from 0, or if ``resume`` from ``out``, and ends up there."""
@@ -81,7 +94,7 @@ class _Tile:
             for panel in self.panels:
                 line = offset(b, offset(b, ahead, panel, a_panel), loop.index, a_step)
                 for part in range(pair_bytes // 64):
-                    ask_for(b, offset(b, line, part, 64), level=2)
+                    ask_for(b, offset(b, line, part, 64))
             for odd in (0, 1):
                 self._input(offset(b, x, loop.index, 8), x_row, offset(b, w, loop.index, pair_bytes), w_panel, odd)
         with b.if_then(b.trunc(depth, ir.IntType(1))):
