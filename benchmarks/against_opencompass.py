@@ -68,7 +68,7 @@ def main():
         "--data-dir",
         "data",
     ]
-    ours = timed([*command, "--device", "cpu", "--work-dir", "ours"], work)
+    ours = timed([*command, "--device", "cpu", "--dtype", "float32", "--work-dir", "ours"], work)
 
     (path,) = max((work / "ours").iterdir()).glob("items/*/*.jsonl")
     records, prompts, choices, gap = [json.loads(line) for line in path.read_text().splitlines()], 0, 0, 0.0

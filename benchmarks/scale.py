@@ -7,9 +7,12 @@ import subprocess
 import sys
 import time
 
+import numpy as np
+
 from abreast import LLM, SamplingParams
 from abreast.core.names import DEFAULT_MODEL
 
+ROUNDS = 5
 ONE_LAYER = {"load_format": "dummy", "hf_overrides": {"num_hidden_layers": 1, "hidden_size": 144, "head_dim": 16}}
 CASES = {  # the engine's options, and for each size the prompts, their length and their reply's
     "queued prompts, on a model small enough to show the scheduler": (ONE_LAYER, (1000, 16, 4), (10_000, 16, 4)),
@@ -30,18 +33,23 @@ def measure(options, count, length, reply):
     body = sum(len(it.rows) * it.columns for op in program.body[1:] for it in op.weights)
     attention = 2 * program.cache.layers * program.head[0].x.width * tokens / 2
     work = count * (tokens * (body + attention) + reply * program.logits.width * program.head[0].x.width)
-    return work, seconds, grown / 1024
+    return work, work + count * tokens * attention, seconds, grown / 1024
 
 
 def main():
     if sys.argv[1:]:
         return print(json.dumps(measure(*json.loads(sys.argv[1]))))
-    print("| | multiplications | seconds | MiB added |\n|---|---|---|---|")
+    print("| | products | with attention's twice | seconds | MiB added |\n|---|---|---|---|---|")
     for name, (options, *sizes) in CASES.items():
         commands = [[sys.executable, __file__, json.dumps([options, *size])] for size in sizes]
-        small, large = (json.loads(subprocess.check_output(it, stderr=subprocess.DEVNULL)) for it in commands)
-        cells = [f"{a:.1f} to {b:.1f}: {b / max(a, 1e-9):.1f} times" for a, b in zip(small[1:], large[1:], strict=True)]
-        print(f"| {name} | {large[0] / small[0]:.1f} times | {' | '.join(cells)} |")
+        rounds = [
+            [json.loads(subprocess.check_output(it, stderr=subprocess.DEVNULL)) for it in commands]
+            for _ in range(ROUNDS)
+        ]
+        pairs = np.median(rounds, 0).T
+        cells = [f"{b / a:.1f} times" for a, b in pairs[:2]]
+        cells += [f"{a:.2f} to {b:.2f}: {b / max(a, 1e-9):.1f} times" for a, b in pairs[2:]]
+        print(f"| {name} | {' | '.join(cells)} |")
 
 
 if __name__ == "__main__":
