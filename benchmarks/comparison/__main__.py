@@ -62,15 +62,22 @@ def measure(args, python, folder, precision, machine, peaks):
             print(f"{folder.name}, {precision}, {cell}: {name} {float(answer):.1f} ({took})", file=sys.stderr)
             return float(answer)
 
-        rounds = []
+        def turn_of(cell, order):
+            """A shared machine's bandwidth can double within seconds, so the limit is taken on both sides of us."""
+            speeds = {}
+            for name in order:
+                peaks.extend([machine.peaks()] if name == "Abreast" else [])
+                speeds[name] = ask(name, cell)
+                peaks.extend([machine.peaks()] if name == "Abreast" else [])
+            limit = allowed([*map(statistics.mean, zip(*peaks[-2:], strict=True))])[cell]
+            return speeds | {"share": speeds["Abreast"] / limit}
+
+        rounds, allowed = [], limits.allowance(folder, precision)
         for turn in range(1 + args.rounds):
             order = names[turn % len(names) :] + names[: turn % len(names)]
-            rounds.append({cell: {name: ask(name, cell) for name in order} for cell in CELLS})
-            peaks.append(machine.peaks())
-    allowed = limits.allowed(folder, precision, [*map(statistics.median, zip(*peaks[-args.rounds :], strict=True))])
+            rounds.append({cell: turn_of(cell, order) for cell in CELLS})
     return {
-        cell: {name: statistics.median(each[cell][name] for each in rounds[1:]) for name in names}
-        | {"limit": allowed[cell]}
+        cell: {name: statistics.median(each[cell][name] for each in rounds[1:]) for name in (*names, "share")}
         for cell in CELLS
     }
 

@@ -80,21 +80,26 @@ class Machine:
         return bandwidth, *(each * work / min(self._seconds(kind, _TURNS) for _ in range(3)) for kind, each in kinds)
 
 
-def allowed(folder, precision, peaks):
-    """Tokens a second in each cell, if Abreast's bytes moved at full bandwidth or its products ran at the peak."""
+def allowance(folder, precision):
+    """From the peaks to each cell's tokens a second, were our bytes and products to move at them."""
     model = open_model(EngineConfig(str(folder), quantization=None if precision == "16-bit" else precision))
-    program, (bandwidth, real, shorts, small) = model.program, peaks
+    program = model.program
     source = FixedPoint(model.source, program, forms(TARGET))
     body, head = ([op.weight for op in part if isinstance(op, Linear)] for part in (program.body, program.head))
     held = sum(packed_bytes(weight, source) for weight in body + head)
-    peak = small if precision != "16-bit" else shorts if source.dtype(head[0]) in FIXED else real
     each, last = (sum(len(it.rows) * it.columns for it in part) for part in (body, head))
     attending = 2 * sum(op.out.width for op in program.body if isinstance(op, Attend))
     cached = 4 * program.cache.layers * program.cache.heads * program.cache.head_dim
 
-    def speed(rows, logits, depth, streams):
-        multiplying = (rows * each + logits * last) / peak
-        return rows / max(multiplying + rows * depth * attending / real, (held + streams * depth * cached) / bandwidth)
+    def allowed(peaks):
+        bandwidth, real, shorts, small = peaks
+        peak = small if precision != "16-bit" else shorts if source.dtype(head[0]) in FIXED else real
 
-    decodes = {cell: speed(count, count, depth + REPLY / 2, count) for cell, (count, depth) in DECODES.items()}
-    return {PREFILL: speed(PROMPT, 1, PROMPT / 2, 1), **decodes}
+        def speed(rows, logits, depth, streams):
+            multiplying = (rows * each + logits * last) / peak + rows * depth * attending / real
+            return rows / max(multiplying, (held + streams * depth * cached) / bandwidth)
+
+        decodes = {cell: speed(count, count, depth + REPLY / 2, count) for cell, (count, depth) in DECODES.items()}
+        return {PREFILL: speed(PROMPT, 1, PROMPT / 2, 1), **decodes}
+
+    return allowed

@@ -33,7 +33,7 @@ def table(run):
             for cell, speeds in cells.items():
                 best = max(speeds.get(name, 0) for name in ENGINES)
                 row = [f"**{_figure(best)}**" if speeds.get(it) == best else _figure(speeds.get(it)) for it in ENGINES]
-                ratio, share = speeds["Abreast"] / speeds["llama.cpp"], speeds["Abreast"] / speeds["limit"]
+                ratio, share = speeds["Abreast"] / speeds["llama.cpp"], speeds["share"]
                 target = TARGETS[model][cell][PRECISIONS.index(precision)]
                 verdict = f"{target}: {'met' if ratio >= target or share >= _SHARE else 'missed'}"
                 lines.append(f"| {precision}, {cell} | {' | '.join(row)} | {ratio:.2f} | {share:.0%} | {verdict} |")
