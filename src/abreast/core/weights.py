@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from abreast.core.sizes import ceil_div, round_up
 from abreast.core.step import Array
 
 STORAGE: dict[str, np.dtype[Any]] = {"bf16": np.dtype("<u2"), "f16": np.dtype("<f2"), "f32": np.dtype("<f4")}
@@ -60,7 +61,7 @@ class Grouping(NamedTuple):
     """Equal for weights whose inputs come in the same order. None for the natural one."""
 
     def count(self, columns: int) -> int:
-        return -(-columns // self.size)
+        return ceil_div(columns, self.size)
 
 
 class Block(NamedTuple):
@@ -131,7 +132,7 @@ def reading_bytes(weight: Weight, source: WeightSource) -> int:
 def whole_rows(source: WeightSource, weight: Weight, multiple: int = 1) -> Iterator[tuple[int, Array]]:
     """Blocks of float32, each with its first row, and with zeros up to a multiple of columns."""
     # A tensor that is stored by inputs comes in blocks of columns, which must be joined.
-    each, width = rows_per_block(weight.columns), -(-weight.columns // multiple) * multiple
+    each, width = rows_per_block(weight.columns), round_up(weight.columns, multiple)
     step = each * (_JOINED if weight.transposed else 1)
     for start in range(0, len(weight.rows), step):
         part = weight.part(start, start + step)

@@ -9,7 +9,7 @@ from typing import Any
 
 from abreast.core.errors import BackendError
 from abreast.core.notices import notice
-from abreast.core.sizes import MIB, format_size
+from abreast.core.sizes import MIB, format_size, round_up
 from abreast.distributed.network import chosen_interface, interface_of
 from abreast.distributed.store import torch_distributed
 from abreast.distributed.transport import Transport
@@ -60,7 +60,7 @@ class Cards(Transport):
         self._group = group
 
     def _gather(self, piece: Any, sizes: Sequence[int], root: int | None) -> list[Any]:
-        longest = -(-max(1, *sizes) // 16) * 16  # so that each piece can be viewed as any type
+        longest = round_up(max(1, *sizes), 16)  # so that each piece can be viewed as any type
         padded = piece
         if len(piece) < longest:
             padded = piece.new_empty(longest)
