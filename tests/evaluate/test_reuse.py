@@ -9,7 +9,9 @@ from pathlib import Path
 import filelock
 import pytest
 
-from abreast.backends.cpu.target import Target
+from abreast.backends.cpu.target import PORTABLE, Target
+from abreast.core.errors import BackendError
+from abreast.runner import select
 
 from support.checkpoints import edit_json, edit_tensors, write_config_only
 from support.exams import write_data
@@ -54,6 +56,21 @@ def test_results_of_another_quantizer_are_refused(evaluate, tiny, data):
     for more in (["--dtype", "float32"], ["--no-tuned-kernels"]):
         done = evaluate(*command, "--reuse", *more)
         assert done.status == 1 and "arithmetic was 'cpu, 8-bit activations'" in done.err, done.err
+
+
+@pytest.mark.parametrize(("working", "fix"), [([PORTABLE], "--dtype float32"), ([], "--backend torch --device cpu")])
+def test_a_fallback_gives_no_results_under_the_name_of_what_failed(evaluate, tiny, data, monkeypatch, working, fix):
+    def proved(config, share, target, real=select._proved):
+        if target not in working:
+            raise BackendError("the kernels disagree")
+        return real(config, share, target)
+
+    monkeypatch.setattr(select, "_proved", proved)
+    monkeypatch.setattr(Target, "multiplies_bytes", property(lambda target: target != PORTABLE))
+    command = ["--models", tiny, "--datasets", "ceval_ppl", "--data-dir", data, "--limit", 1, "-q", "int8"]
+    done = evaluate(*command)
+    assert (done.status, done.records) == (1, []) and "recorded as 'cpu, 8-bit activations'" in done.err, done.err
+    assert f"add {fix}," in done.err and evaluate(*command, *fix.split()).status == 0
 
 
 def test_results_of_another_model_prompt_or_setting_are_refused(evaluate, folder, tiny, data):

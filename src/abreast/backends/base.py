@@ -64,6 +64,11 @@ class Backend(ABC):
         """What decides its rounding, and so must be alike on all ranks."""
 
     @property
+    @abstractmethod
+    def method(self) -> str:
+        """As much of that as shows in more than the last digits, and so must be alike throughout an evaluation."""
+
+    @property
     def turns(self) -> int:
         """As ``Transport.turns``. Another thread may read it during a step."""
         return self.transport.turns if self.transport else 0

@@ -7,8 +7,6 @@ from collections import deque
 from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import Any
 
-from abreast.backends.cpu.fixed_point import forms
-from abreast.backends.cpu.target import Target
 from abreast.core.config import EngineConfig
 from abreast.core.errors import BackendError, CheckpointError, ConfigError, NotAtHand, RequestError
 from abreast.core.files import read_json
@@ -23,7 +21,7 @@ from abreast.evaluate.marking import Record, record_of, request_for
 from abreast.evaluate.tasks import Job, Task, digest
 from abreast.runner.model import Model, open_model
 from abreast.runner.plan import plan_memory
-from abreast.runner.select import choose_device
+from abreast.runner.select import intended_method
 from abreast.runner.start import prepared
 
 _ROUNDS_AHEAD = 2
@@ -49,22 +47,17 @@ def plan_tasks(entrants: Sequence[Entrant], data_sets: Sequence[DataSet], limit:
 def identity(config: EngineConfig, model: Model) -> dict[str, Any]:
     """What changes a model's numbers. Threads, ranks, memory and batching do not, and so may differ on a resume."""
     assert model.tokenizer is not None
-    device = choose_device(config).partition(":")[0]
-    on_torch = config.backend == "torch" or device != "cpu"
     return {
         "checkpoint": model.source.fingerprint(),
         "architecture": digest(_settings(model, config)),
         "tokenizer": digest(sorted(model.tokenizer.get_vocab().items()), model.tokenizer.encode(""), sorted(model.eos)),
-        "arithmetic": f"torch on {device}, dtype {config.dtype}" if on_torch else _cpu_arithmetic(config, model),
+        "arithmetic": _arithmetic(intended_method(config, model.program, model.source), config),
         "tp_compress": config.tp_compress if config.tensor_parallel_size > 1 else "none",
     }
 
 
-def _cpu_arithmetic(config: EngineConfig, model: Model) -> str:
-    """Differences in the last bits, as between floats and 16-bit fixed point, do not count."""
-    at_load = model.source.unrounded() is not model.source
-    in_bytes = at_load and config.tuned_kernels and "i8" in forms(Target.host(), config.dtype)
-    return "cpu, 8-bit activations" if in_bytes else "cpu"
+def _arithmetic(method: str, config: EngineConfig) -> str:
+    return f"{method}, dtype {config.dtype}" if method.startswith("torch") else method
 
 
 def _settings(model: Model, config: EngineConfig) -> dict[str, Any]:
@@ -91,13 +84,27 @@ class Evaluation:
         left = {task.entrant.name: None for task in self._tasks if len(done[task]) < len(task.jobs)}
         for name in list(left)[1:]:
             with prepared(self._configs[name], for_chat=False) as (_, backend, needs):
+                self._confirm(name, backend.method)
                 plan_memory(self._configs[name], needs)
                 backend.close()
         for name, config in self._configs.items():
             with contextlib.closing(Engine(config)) if name in left else contextlib.nullcontext() as engine:
+                if engine:
+                    self._confirm(name, engine.backend.method)
                 for task in self._tasks:
                     if task.entrant.name == name:
                         self._run_task(engine, task, done[task], folder)
+
+    def _confirm(self, name: str, method: str) -> None:
+        """A backend may have fallen back, and ranks may lie on other machines than this."""
+        recorded, found = self._identities[name]["arithmetic"], _arithmetic(method, self._configs[name])
+        if found != recorded:
+            on_torch, device = method.startswith("torch"), method.split()[-1]
+            named = f"--backend torch --device {device}" if on_torch else "--dtype float32"
+            raise BackendError(
+                f"{name} started as {found!r}, but its results would be recorded as {recorded!r}. Mend what a notice "
+                f"above names, if one does. Or add {named}, and leave out --reuse."
+            )
 
     def _run_task(self, engine: Engine | None, task: Task, done: Collection[Any], folder: WorkFolder) -> None:
         jobs = [job for job in task.jobs if job.key not in done]

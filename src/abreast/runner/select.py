@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from abreast.backends.base import Backend
 from abreast.backends.cpu.backend import CpuBackend
-from abreast.backends.cpu.fixed_point import FixedPoint, forms
+from abreast.backends.cpu.fixed_point import FixedPoint, forms, method_of
 from abreast.backends.cpu.probe import probe
 from abreast.backends.cpu.target import PORTABLE, Target
 from abreast.backends.cuda.toolchain import interpreted
@@ -40,6 +40,21 @@ def choose_device(config: EngineConfig, has_cards: Callable[[], object] = count_
     return device
 
 
+def intended_method(config: EngineConfig, program: Program, source: WeightSource) -> str:
+    """The ``method`` of the backend that would start on this machine, if nothing fell back."""
+    device = choose_device(config).partition(":")[0]
+    if config.backend == "torch" or device != "cpu":
+        return f"torch on {device}"
+    try:
+        return method_of(program, FixedPoint(source, program, forms(_target(config), config.dtype)))
+    except BackendError as error:
+        raise _cannot_start(error) from None
+
+
+def _cannot_start(cause: BackendError) -> BackendError:
+    return BackendError(f"The cpu backend cannot start: {cause}. {_REINSTALL}")
+
+
 def select_backend(config: EngineConfig, share: Share) -> Backend:
     device = choose_device(config)
     if config.backend == "torch" or device != "cpu":
@@ -48,7 +63,7 @@ def select_backend(config: EngineConfig, share: Share) -> Backend:
         backend = _cpu_backend(config, share)
     except BackendError as error:
         if config.backend == "cpu" or config.deterministic or not torch_works():
-            raise BackendError(f"The cpu backend cannot start: {error}. {_REINSTALL}") from None
+            raise _cannot_start(error) from None
         notice(
             f"the cpu backend is off, and torch runs instead, slower and without the same bits: {error}.", _REINSTALL
         )
@@ -59,11 +74,15 @@ def select_backend(config: EngineConfig, share: Share) -> Backend:
     return backend
 
 
-def _cpu_backend(config: EngineConfig, share: Share) -> Backend:
+def _target(config: EngineConfig) -> Target:
     try:
-        target = Target.host() if config.tuned_kernels else PORTABLE
+        return Target.host() if config.tuned_kernels else PORTABLE
     except (ImportError, OSError) as error:
         raise BackendError(f"llvmlite cannot be loaded ({one_line(error)})") from None
+
+
+def _cpu_backend(config: EngineConfig, share: Share) -> Backend:
+    target = _target(config)
     try:
         return _proved(config, share, target)
     except BackendError as error:

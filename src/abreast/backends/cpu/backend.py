@@ -8,6 +8,7 @@ import numpy as np
 from abreast.backends.base import Backend, Limits
 from abreast.backends.cpu import abi, board, pool
 from abreast.backends.cpu.blocks import query_blocks
+from abreast.backends.cpu.fixed_point import method_of
 from abreast.backends.cpu.gather import gather
 from abreast.backends.cpu.layout import Layout, head_bytes
 from abreast.backends.cpu.lower import PICK_KERNEL, Leg, Lowering, kernel_names
@@ -70,6 +71,10 @@ class CpuBackend(Backend):
     @property
     def arithmetic(self) -> str:
         return self._target.arithmetic
+
+    @property
+    def method(self) -> str:
+        return method_of(self.program, self.source)
 
     @property
     def turns(self) -> int:

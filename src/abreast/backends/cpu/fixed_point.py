@@ -40,6 +40,12 @@ def forms(target: Target, dtype: str = "auto") -> dict[str, str]:
     return pairs | ({"i8": "q8", "i4": "q4"} if target.multiplies_bytes else {})
 
 
+def method_of(program: Program, source: WeightSource) -> str:
+    """As ``Backend.method``. Work folders of evaluations store these words."""
+    in_bytes = any(source.dtype(weight) in ("q8", "q4") for weight in program.weights())
+    return "cpu, 8-bit activations" if in_bytes else "cpu"
+
+
 class FixedPoint(WeightSource):
     def __init__(self, source: WeightSource, program: Program, by_dtype: dict[str, str]) -> None:
         """A checkpoint that is stored quantized keeps its own codes."""

@@ -76,6 +76,10 @@ class TorchBackend(Backend):
     def arithmetic(self) -> str:
         return f"{self._device.type} ({self._dtype_name})"
 
+    @property
+    def method(self) -> str:
+        return f"torch on {self._device.type}"
+
     def device_memory(self) -> Memory | None:
         return None
 

@@ -91,6 +91,7 @@ class RankGroup:
         )
         self.sites = [_site(reply["site"], member.host) for member, reply in zip(crew.members, replies, strict=True)]
         self.summary = f"{len(replies)} rank{'s' * (len(replies) > 1)} of {replies[0]['summary']}"
+        self.method: str = replies[0]["method"]
         self.overflow_advice: str = replies[0]["overflow_advice"]
         self.drafts_pay: bool = replies[0]["drafts_pay"]
 

@@ -120,6 +120,7 @@ class Rank:
             "facts": {"arithmetic": backend.arithmetic},
             "site": dataclasses.asdict(Site.of(backend)),
             "summary": backend.summary,
+            "method": backend.method,
             "overflow_advice": backend.overflow_advice,
             "drafts_pay": backend.drafts_pay,
         }
