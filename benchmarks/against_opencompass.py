@@ -40,6 +40,20 @@ def timed(command, work):
     return time.perf_counter() - began
 
 
+def differences(work, ours):
+    (path,) = max((work / ours).iterdir()).glob("items/*/*.jsonl")
+    records, prompts, choices, gap = [json.loads(line) for line in path.read_text().splitlines()], 0, 0, 0.0
+    for record in records:
+        predictions = max((work / "theirs").iterdir()) / f"predictions/model/ceval-{record['subject']}.json"
+        other = json.loads(predictions.read_text())[str(record["index"])]
+        labels = [other[f"label: {letter}"] for letter in "ABCD"]
+        prompts += [record["prompt"] + ending for ending in record["endings"]] == [it["prompt"] for it in labels]
+        choices += record["prediction"] == other["prediction"]
+        for loss, count, label in zip(record["losses"], record["tokens"], labels, strict=True):
+            gap = max(gap, abs(loss * count / (count + 1) - label["PPL"]))  # it divides by the first token too
+    return f"Of {len(records)} items, {prompts} have the same prompts and {choices} the same choice", gap
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("opencompass")
@@ -56,33 +70,13 @@ def main():
         seconds = timed([args.opencompass, "config.py", "--debug", "-w", "theirs"], work)
         (work / "seconds.json").write_text(json.dumps(seconds))
     theirs = json.loads((work / "seconds.json").read_text())
-    command = [
-        sys.executable,
-        "-m",
-        "abreast",
-        "eval",
-        "--models",
-        model,
-        "--datasets",
-        "ceval_ppl",
-        "--data-dir",
-        "data",
-    ]
-    ours = timed([*command, "--device", "cpu", "--dtype", "float32", "--work-dir", "ours"], work)
-
-    (path,) = max((work / "ours").iterdir()).glob("items/*/*.jsonl")
-    records, prompts, choices, gap = [json.loads(line) for line in path.read_text().splitlines()], 0, 0, 0.0
-    for record in records:
-        predictions = max((work / "theirs").iterdir()) / f"predictions/model/ceval-{record['subject']}.json"
-        other = json.loads(predictions.read_text())[str(record["index"])]
-        labels = [other[f"label: {letter}"] for letter in "ABCD"]
-        prompts += [record["prompt"] + ending for ending in record["endings"]] == [it["prompt"] for it in labels]
-        choices += record["prediction"] == other["prediction"]
-        for loss, count, label in zip(record["losses"], record["tokens"], labels, strict=True):
-            gap = max(gap, abs(loss * count / (count + 1) - label["PPL"]))  # it divides by the first token too
-    print(f"Of {len(records)} items, {prompts} have the same prompts and {choices} the same choice.")
-    print(f"The losses differ by at most {gap:.1e}.")
-    print(f"OpenCompass took {theirs:.0f} s, and Abreast {ours:.1f} s: {theirs / ours:.1f} times faster.")
+    command = [sys.executable, "-m", "abreast", "eval", "--models", model, "--datasets", "ceval_ppl"]
+    print(f"OpenCompass took {theirs:.0f} s.")
+    for dtype in ("auto", "float32"):
+        ours = timed([*command, "--data-dir", "data", "--device", "cpu", "--dtype", dtype, "--work-dir", dtype], work)
+        agreement, gap = differences(work, dtype)
+        print(f"With --dtype {dtype}, Abreast took {ours:.1f} s: {theirs / ours:.1f} times faster.")
+        print(f"  {agreement}, and the losses differ by at most {gap:.1e}.")
 
 
 if __name__ == "__main__":
