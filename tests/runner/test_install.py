@@ -2,6 +2,7 @@
 
 import ctypes
 import os
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -55,6 +56,7 @@ def test_two_first_starts_at_once_and_then_a_damaged_cache(tiny, tmp_path, answe
     results = [process.communicate() for process in pair]
     assert [out.decode() for out, _ in results] == [answer] * 2
     assert sum(b"compiling" in err for _, err in results) == 1
+    assert len({total for _, err in results for total in re.findall(rb"\(once\): \d+/(\d+)", err)}) == 1, "one round"
     add, norm, rope = (next(tmp_path.glob(f"kernels/*/rows.{name}")) for name in ("add", "norm", "rope"))
     rope.write_bytes(add.read_bytes())
     add.write_bytes(add.read_bytes()[:-9])

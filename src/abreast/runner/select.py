@@ -6,7 +6,7 @@ from typing import NamedTuple
 from abreast.backends.base import Backend
 from abreast.backends.cpu.backend import CpuBackend
 from abreast.backends.cpu.fixed_point import FixedPoint, forms, method_of
-from abreast.backends.cpu.probe import probe
+from abreast.backends.cpu.probe import probe, probe_kernels
 from abreast.backends.cpu.target import PORTABLE, Target
 from abreast.backends.cuda.toolchain import interpreted
 from abreast.backends.cuda.wishes import Wishes
@@ -96,8 +96,10 @@ def _cpu_backend(config: EngineConfig, share: Share) -> Backend:
 def _proved(config: EngineConfig, share: Share, target: Target) -> Backend:
     threads = config.num_threads or host.default_threads()
     source = FixedPoint(share.source, share.program, forms(target, config.dtype))
-    backend = CpuBackend(share.program, source, share.sampleable, threads, target, share.transport)
-    for dtype in {source.dtype(weight) for weight in share.program.weights() if len(weight.shape) == 2}:
+    dtypes = {source.dtype(weight) for weight in share.program.weights() if len(weight.shape) == 2}
+    for_probes = {name for dtype in dtypes for name in probe_kernels(dtype)}
+    backend = CpuBackend(share.program, source, share.sampleable, threads, target, share.transport, for_probes)
+    for dtype in dtypes:
         probe(target, dtype)
     return backend
 

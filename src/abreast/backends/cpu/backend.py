@@ -2,6 +2,7 @@
 
 import time
 import weakref
+from collections.abc import Collection
 
 import numpy as np
 
@@ -30,6 +31,11 @@ MULTIPLIES_PER_CALL = 2e10
 """For each thread: about half a second. Python sees Ctrl-C only between calls, so a longer step is cut into several."""
 
 
+def kernels_of(program: Program, source: WeightSource) -> set[str]:
+    """All that one rank needs for a program that has been narrowed."""
+    return {PICK_KERNEL, *pool.KERNELS, *(name for op in program.ops for name in kernel_names(op, source))}
+
+
 class CpuBackend(Backend):
     drafts_pay = True
 
@@ -41,7 +47,9 @@ class CpuBackend(Backend):
         threads: int,
         target: Target,
         transport: Transport | None = None,
+        more_kernels: Collection[str] = (),
     ) -> None:
+        """``more_kernels`` are compiled with its own, since each round of compiling starts Numba anew."""
         super().__init__(program, source, sampleable, transport)
         compressed = any(op.compress for op in program.ops if isinstance(op, Gather))
         self._shared = transport if isinstance(transport, SharedMemory) and not compressed else None
@@ -53,9 +61,8 @@ class CpuBackend(Backend):
         self._multiplies = sum(
             op.x.width * op.out.width * op.out.depth for op in program.body if isinstance(op, Linear | Experts)
         )
-        names = {name for op in self._layout.program.ops for name in kernel_names(op, source)}
-        names.update(board.KERNELS if self._shared else ())
-        self._kernels = load_kernels({*names, PICK_KERNEL, *pool.KERNELS}, target)
+        names = kernels_of(self._layout.program, source).union(more_kernels, board.KERNELS if self._shared else ())
+        self._kernels = load_kernels(names, target)
 
     @property
     def summary(self) -> str:

@@ -6,13 +6,15 @@ import numpy as np
 
 from abreast.backends.base import Limits
 from abreast.backends.cpu.abi import FIXED
-from abreast.backends.cpu.backend import CpuBackend
+from abreast.backends.cpu.backend import CpuBackend, kernels_of
 from abreast.backends.cpu.fixed_point import FixedPoint
+from abreast.backends.cpu.narrow import narrowed
 from abreast.backends.cpu.target import Target
 from abreast.core.errors import BackendError
 from abreast.core.step import EDIT, PAGE, PICK, Array, Step
 from abreast.core.weights import QUANTIZED, Block, Grouping, Weight, WeightSource, from_float32, to_float32
 from abreast.program.builder import Builder
+from abreast.program.ops import Program
 
 _TOKENS, _WIDTH = 19, 40
 _GROUPING = Grouping(16)
@@ -55,13 +57,22 @@ def _float8(codes: Array) -> Array:
     return values
 
 
-def probe(target: Target, dtype: str) -> None:
-    """Covers the tuned code: the tiles of the linear layers and of attention, and the conversions that feed them."""
+def _toy(dtype: str) -> tuple[_ToyWeights, Program, WeightSource]:
     b = Builder()
     x = b.embed("table", _WIDTH, _WIDTH)
     b.select(b.attention(b.linear(x, "matrix", _WIDTH), x, x, _WIDTH))
     toy, program = _ToyWeights("f32" if dtype in FIXED else dtype), b.program(_TOKENS)
-    source = FixedPoint(toy, program, {"f32": dtype} if dtype in FIXED else {})
+    return toy, program, FixedPoint(toy, program, {"f32": dtype} if dtype in FIXED else {})
+
+
+def probe_kernels(dtype: str) -> set[str]:
+    _, program, source = _toy(dtype)
+    return kernels_of(narrowed(program, source), source)
+
+
+def probe(target: Target, dtype: str) -> None:
+    """Covers the tuned code: the tiles of the linear layers and of attention, and the conversions that feed them."""
+    toy, program, source = _toy(dtype)
     backend = CpuBackend(program, source, _WIDTH, 1, target)
     try:
         backend.load(Limits(tokens=_TOKENS, head_rows=_TOKENS, context=_TOKENS, pages=3))
