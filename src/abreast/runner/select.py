@@ -40,10 +40,14 @@ def choose_device(config: EngineConfig, has_cards: Callable[[], object] = count_
     return device
 
 
+def choose_backend(config: EngineConfig, device: str) -> str:
+    return "cpu" if device == "cpu" and config.backend != "torch" else "torch"
+
+
 def intended_method(config: EngineConfig, program: Program, source: WeightSource) -> str:
     """The ``method`` of the backend that would start on this machine, if nothing fell back."""
     device = choose_device(config).partition(":")[0]
-    if config.backend == "torch" or device != "cpu":
+    if choose_backend(config, device) == "torch":
         return f"torch on {device}"
     try:
         return method_of(program, FixedPoint(source, program, forms(_target(config), config.dtype)))
@@ -57,7 +61,7 @@ def _cannot_start(cause: BackendError) -> BackendError:
 
 def select_backend(config: EngineConfig, share: Share) -> Backend:
     device = choose_device(config)
-    if config.backend == "torch" or device != "cpu":
+    if choose_backend(config, device) == "torch":
         return _torch_backend(config, share, device)
     try:
         backend = _cpu_backend(config, share)

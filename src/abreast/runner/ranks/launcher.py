@@ -17,7 +17,7 @@ from abreast.runner.ranks.brief import Brief
 from abreast.runner.ranks.channel import Channel
 from abreast.runner.ranks.crew import Member
 from abreast.runner.ranks.process import WorkerProcess
-from abreast.runner.select import choose_device
+from abreast.runner.select import choose_backend, choose_device
 
 
 class Launcher(ABC):
@@ -43,8 +43,7 @@ def settle(config: EngineConfig, device: str) -> EngineConfig:
             f"Ranks take one card each, so device must be cpu or cuda, not {device!r}. Choose the cards with "
             "CUDA_VISIBLE_DEVICES."
         )
-    backend = "cpu" if device == "cpu" and config.backend != "torch" else "torch"
-    return replace(config, device=device, backend=backend)
+    return replace(config, device=device, backend=choose_backend(config, device))
 
 
 def worker_options(config: EngineConfig, card: int) -> dict[str, Any]:
