@@ -30,11 +30,11 @@ check-install:
 two-hosts: $(VENV)/.dev
 	$(BIN)/pytest -q -rsP -m "" tests/ranks/test_two_hosts.py
 
-# Installs nothing and needs no network: it runs on the Python whose torch sees the card.
+# Installs nothing and needs no network: it runs on the Python whose torch sees the GPU.
 gpu-check:
 	PYTHONPATH=src $(PYTHON) -m pytest -q tests/backends tests/cuda --ignore tests/cuda/test_compiles.py --device cuda \
 		$$($(PYTHON) -c "import xdist; print('-n 6')" 2>/dev/null) $(ARGS)
-	PYTHONPATH=src $(PYTHON) benchmarks/card.py
+	PYTHONPATH=src $(PYTHON) benchmarks/gpu.py
 
 # Installs the peers into .bench, and rewrites the table and the chart of docs/benchmarks.md.
 bench: $(VENV)/.base

@@ -15,8 +15,8 @@ import sys
 import time
 from pathlib import Path
 
-from abreast.core.config import EngineConfig
-from abreast.core.names import DEFAULT_MODEL
+from abreast.options.config import EngineConfig
+from abreast.options.names import DEFAULT_MODEL
 from abreast.runner.model import open_model
 
 SUBJECTS = ("computer_network", "operating_system")

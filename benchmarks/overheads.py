@@ -11,9 +11,9 @@ from os import environ
 from speeds import REPLY, STREAMS, seconds, slowdown_beside_a_busy_process, speeds
 
 from abreast import LLM
-from abreast.backends.cpu.pool import Pool
-from abreast.core import host
-from abreast.core.names import DEFAULT_MODEL
+from abreast.backends.cpu.runtime.pool import Pool
+from abreast.options.names import DEFAULT_MODEL
+from abreast.system import host
 
 
 def python_share(llm, streams):

@@ -10,8 +10,8 @@ from pathlib import Path
 import numpy as np
 
 from abreast import LLM, SamplingParams
-from abreast.backends.cpu.packing import packed_bytes
-from abreast.core.names import DEFAULT_MODEL
+from abreast.backends.cpu.weights.packing import packed_bytes
+from abreast.options.names import DEFAULT_MODEL
 from abreast.program.ops import Linear
 
 WINDOW = 512

@@ -11,8 +11,8 @@ import statistics
 from speeds import CELLS, slowdown_beside_a_busy_process, speeds
 
 from abreast import LLM
-from abreast.core import host
-from abreast.core.names import DEFAULT_MODEL
+from abreast.options.names import DEFAULT_MODEL
+from abreast.system import host
 
 
 def main():

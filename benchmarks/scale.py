@@ -10,7 +10,7 @@ import time
 import numpy as np
 
 from abreast import LLM, SamplingParams
-from abreast.core.names import DEFAULT_MODEL
+from abreast.options.names import DEFAULT_MODEL
 
 ROUNDS = 5
 ONE_LAYER = {"load_format": "dummy", "hf_overrides": {"num_hidden_layers": 1, "hidden_size": 144, "head_dim": 16}}

@@ -20,7 +20,7 @@ from speeds import PROMPT, REPLY, STREAMS
 
 from abreast import LLM, BeamSearchParams, SamplingParams
 from abreast.bench.workloads import WORDS
-from abreast.core.names import DEFAULT_MODEL
+from abreast.options.names import DEFAULT_MODEL
 
 COMMAND = [sys.executable, "-m", "abreast"]
 WIDTH = 4

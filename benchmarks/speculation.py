@@ -9,7 +9,7 @@ import time
 import speeds
 
 from abreast import LLM, SamplingParams
-from abreast.core.names import DEFAULT_MODEL
+from abreast.options.names import DEFAULT_MODEL
 
 CODE = "\n\n".join(map(inspect.getsource, (speeds.seconds, speeds.decode_speed, speeds.speeds)))
 EDIT = f"Rename the argument llm to engine in this code, and change nothing else.\n\n```python\n{CODE}```"

@@ -30,8 +30,8 @@ def pytest_collection_modifyitems(items):
 
 
 @pytest.fixture
-def card(pytestconfig, monkeypatch):
-    """The device of the Triton kernels: a real card, or the CPU under Triton's interpreter."""
+def gpu(pytestconfig, monkeypatch):
+    """The device of the Triton kernels: a real GPU, or the CPU under Triton's interpreter."""
     pytest.importorskip("triton")
     if (device := pytestconfig.getoption("--device")) == "cpu":
         monkeypatch.setenv("TRITON_INTERPRET", "1")

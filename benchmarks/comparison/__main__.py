@@ -13,11 +13,11 @@ from pathlib import Path
 
 import random_checkpoints
 
-from abreast.backends.cpu.target import Target
-from abreast.core import host
-from abreast.core.config import EngineConfig
-from abreast.core.names import DEFAULT_MODEL
+from abreast.backends.cpu.compiler.target import Target
+from abreast.options.config import EngineConfig
+from abreast.options.names import DEFAULT_MODEL
 from abreast.runner.model import open_model
+from abreast.system import host
 from comparison import limits, peers, report
 from comparison.cells import CELLS, PRECISIONS
 from comparison.engines import ENGINES

@@ -8,12 +8,12 @@ from numba import types
 from numba.core import cgutils
 
 from abreast.backends.cpu.abi import FIXED, LANES
-from abreast.backends.cpu.fixed_point import FixedPoint, forms
 from abreast.backends.cpu.kernels import intrinsics, products
 from abreast.backends.cpu.kernels.intrinsics import FLOATS, TARGET, WORDS, at, floats, load, splat, total
 from abreast.backends.cpu.memory import address, allocate
-from abreast.backends.cpu.packing import packed_bytes
-from abreast.core.config import EngineConfig
+from abreast.backends.cpu.weights.fixed_point import FixedPoint, forms
+from abreast.backends.cpu.weights.packing import packed_bytes
+from abreast.options.config import EngineConfig
 from abreast.program.ops import Attend, Linear
 from abreast.runner.model import open_model
 from comparison.cells import DECODES, PREFILL, PROMPT, REPLY

@@ -7,12 +7,12 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from abreast.core.beam_params import BeamSearchOutput, BeamSearchParams, BeamSearchSequence
+    from abreast.api.beam_params import BeamSearchOutput, BeamSearchParams, BeamSearchSequence
+    from abreast.api.outputs import CompletionOutput, Logprob, RequestOutput, ScoreOutput
+    from abreast.api.prompts import TextPrompt, TokensPrompt
+    from abreast.api.sampling_params import SamplingParams
+    from abreast.api.structured import StructuredOutputsParams
     from abreast.core.errors import AbreastError
-    from abreast.core.outputs import CompletionOutput, Logprob, RequestOutput, ScoreOutput
-    from abreast.core.prompts import TextPrompt, TokensPrompt
-    from abreast.core.sampling_params import SamplingParams
-    from abreast.core.structured import StructuredOutputsParams
     from abreast.engine.async_llm import AsyncLLM
     from abreast.engine.llm import LLM
 
@@ -38,17 +38,17 @@ _HOMES = {
     "LLM": "engine.llm",
     "AbreastError": "core.errors",
     "AsyncLLM": "engine.async_llm",
-    "BeamSearchOutput": "core.beam_params",
-    "BeamSearchParams": "core.beam_params",
-    "BeamSearchSequence": "core.beam_params",
-    "StructuredOutputsParams": "core.structured",
-    "CompletionOutput": "core.outputs",
-    "Logprob": "core.outputs",
-    "RequestOutput": "core.outputs",
-    "SamplingParams": "core.sampling_params",
-    "ScoreOutput": "core.outputs",
-    "TextPrompt": "core.prompts",
-    "TokensPrompt": "core.prompts",
+    "BeamSearchOutput": "api.beam_params",
+    "BeamSearchParams": "api.beam_params",
+    "BeamSearchSequence": "api.beam_params",
+    "StructuredOutputsParams": "api.structured",
+    "CompletionOutput": "api.outputs",
+    "Logprob": "api.outputs",
+    "RequestOutput": "api.outputs",
+    "SamplingParams": "api.sampling_params",
+    "ScoreOutput": "api.outputs",
+    "TextPrompt": "api.prompts",
+    "TokensPrompt": "api.prompts",
 }
 
 

@@ -1,8 +1,8 @@
 import pytest
 
 from abreast.backends.cpu.backend import CpuBackend
-from abreast.backends.cpu.target import PORTABLE, Target
-from abreast.backends.cuda.backend import CardBackend
+from abreast.backends.cpu.compiler.target import PORTABLE, Target
+from abreast.backends.cuda.backend import GpuBackend
 from abreast.backends.cuda.fusion import KERNELS
 from abreast.backends.cuda.probe import Probe
 from abreast.backends.cuda.wishes import Wishes
@@ -37,9 +37,9 @@ def start(kind, pytestconfig, request, monkeypatch):
         elif kind == "triton":
             # Without the start-up's own checks, which would hide a wrong kernel behind the plain op.
             monkeypatch.setattr(Probe, "choose", lambda *_: KERNELS)
-            monkeypatch.setattr(CardBackend, "_prove", lambda *_: None)
-            arguments = program, weights, sampleable, request.getfixturevalue("card"), "float32", None
-            backend = CardBackend(*arguments, wishes=Wishes(graphs=False))
+            monkeypatch.setattr(GpuBackend, "_prove", lambda *_: None)
+            arguments = program, weights, sampleable, request.getfixturevalue("gpu"), "float32", None
+            backend = GpuBackend(*arguments, wishes=Wishes(graphs=False))
         else:
             backend = CpuBackend(program, weights, sampleable, 3, Target.host() if kind == "cpu" else PORTABLE)
         backends.append(backend)

@@ -10,10 +10,10 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 from abreast.backends.cpu.abi import FIXED, FLIPS, LEVELS, TURN
 from abreast.backends.cpu.backend import CpuBackend
-from abreast.backends.cpu.fixed_point import FixedPoint, forms
-from abreast.backends.cpu.target import PORTABLE, Target
-from abreast.core.weights import Weight, reading_bytes
+from abreast.backends.cpu.compiler.target import PORTABLE, Target
+from abreast.backends.cpu.weights.fixed_point import FixedPoint, forms
 from abreast.program.builder import Builder
+from abreast.weights.source import Weight, reading_bytes
 
 from support.programs import LIMITS, MemoryWeights, outputs, prompt_step
 
@@ -27,7 +27,7 @@ INPUT_ERROR = {"q16": 1e-4, "q8": 7e-3, "q4": 7e-3}
 @pytest.fixture(autouse=True)
 def only_on_a_cpu(pytestconfig):
     if pytestconfig.getoption("--device") != "cpu":
-        pytest.skip("this is no check of a card")
+        pytest.skip("this is no check of a GPU")
 
 
 def rounded(b, form, given=None):

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 
-from abreast.backends.cpu import target
+from abreast.backends.cpu.compiler import target
 
 from support.processes import run
 
@@ -35,7 +35,7 @@ def loops(assembly):
 )
 def test_the_widest_tile_is_mostly_products_and_keeps_its_sums_in_registers(pytestconfig, cpu, kernels):
     if pytestconfig.getoption("--device") != "cpu":
-        pytest.skip("this is no check of a card")
+        pytest.skip("this is no check of a GPU")
     done = run([sys.executable, "-m", "support.other_cpus", cpu, *kernels], cwd=Path(__file__).parent.parent)
     assert done.returncode == 0, done.stderr
     for name, assembly in json.loads(done.stdout).items():

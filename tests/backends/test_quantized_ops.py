@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 import torch
 
-from abreast.core.weights import Block, Grouping
 from abreast.program.builder import Builder
+from abreast.weights.source import Block, Grouping
 
 from support.programs import LIMITS, MemoryWeights, outputs, prompt_step
 

@@ -35,13 +35,13 @@ def test_batched_decoding_with_forks_and_preemption_follows_transformers(tiny, p
 def test_two_ranks_match_transformers(tiny, pytestconfig):
     device, ids = pytestconfig.getoption("--device").partition(":")[0], random_ids(150)
     if device == "cuda" and torch.cuda.device_count() < 2:
-        pytest.skip("it takes two cards")
+        pytest.skip("it takes two GPUs")
     with LLM(tiny, backend="torch", device=device, dtype="float32", tensor_parallel_size=2) as llm:
         assert np.abs(own_logprobs(llm, ids) - oracle_logprobs(tiny, ids)[:-1, :TOKENS]).max() < 1e-4
 
 
-def test_nccl_gathers_on_one_card(pytestconfig, monkeypatch):
+def test_nccl_gathers_on_one_gpu(pytestconfig, monkeypatch):
     if not (device := pytestconfig.getoption("--device")).startswith("cuda"):
-        pytest.skip("it takes a card")
+        pytest.skip("it takes a GPU")
     monkeypatch.setenv("NCCL_SOCKET_IFNAME", "=lo")
-    assert prove(nccl.Cards(nccl.nccl_group(torch.distributed.HashStore(), "test", 0, 1, 60)), device)["wrong"] == []
+    assert prove(nccl.Nccl(nccl.nccl_group(torch.distributed.HashStore(), "test", 0, 1, 60)), device)["wrong"] == []

@@ -1,4 +1,4 @@
-"""Every kernel compiles for real cards, here and now, and fits in their shared memory."""
+"""Every kernel compiles for real GPUs, here and now, and fits in their shared memory."""
 
 import json
 import re

@@ -1,4 +1,4 @@
-"""Faults put into the card's path, and the fallback or the message that each must give."""
+"""Faults put into the GPU's path, and the fallback or the message that each must give."""
 
 import re
 
@@ -9,14 +9,14 @@ from torch.nn import functional
 
 from abreast import AbreastError, SamplingParams
 from abreast.backends.cuda import faults, probe, toolchain
-from abreast.backends.cuda.backend import CardBackend
+from abreast.backends.cuda.backend import GpuBackend
 from abreast.backends.cuda.graphs import Graphs
 from abreast.core.errors import MemoryPlanError
-from abreast.core.host import Memory
 from abreast.core.sizes import GIB, MIB
+from abreast.system.host import Memory
 
-from support.cards import on_card
 from support.checkpoints import oracle_logprobs, random_ids, write_checkpoint, write_config_only
+from support.gpus import on_gpu
 
 CUBLAS = "CUDA error: CUBLAS_STATUS_NOT_SUPPORTED when calling `cublasGemmEx(handle, opa, opb, m, n, k)`"
 
@@ -27,12 +27,12 @@ def small(tmp_path_factory):
 
 
 @pytest.fixture
-def start(small, card):
-    return lambda **options: on_card(small, card, **{"max_num_seqs": 1, "max_num_batched_tokens": 6} | options)
+def start(small, gpu):
+    return lambda **options: on_gpu(small, gpu, **{"max_num_seqs": 1, "max_num_batched_tokens": 6} | options)
 
 
 @pytest.fixture
-def kernels(card):
+def kernels(gpu):
     from abreast.backends.cuda import tuned
 
     return tuned
@@ -125,7 +125,7 @@ def test_and_without_triton_it_is_reported_as_what_it_is(start, monkeypatch):
     assert re.match(wanted + ".*not a shortage of memory", str(caught.value))
 
 
-def test_a_fault_that_kills_the_card_names_its_kernel(start, kernels, monkeypatch):
+def test_a_fault_that_kills_the_gpu_names_its_kernel(start, kernels, monkeypatch):
     monkeypatch.setattr(kernels.rows, "rope_store", raises(RuntimeError("CUDA error: an illegal memory access")))
     monkeypatch.setattr(probe.Probe, "_alive", lambda self: False)
     with pytest.raises(AbreastError, match=r"The rope kernel, for Rope \+ Rope \+ Store.*illegal.*tuned_kernels=False"):
@@ -134,7 +134,7 @@ def test_a_fault_that_kills_the_card_names_its_kernel(start, kernels, monkeypatc
 
 @pytest.mark.parametrize(("where", "doing"), [("_allocate", "loading the weights"), ("pick", "the worst-case step")])
 def test_memory_that_vanishes_after_the_plan_stops_the_start(start, monkeypatch, where, doing):
-    monkeypatch.setattr(CardBackend, where, raises(torch.OutOfMemoryError("CUDA out of memory. Tried to allocate")))
+    monkeypatch.setattr(GpuBackend, where, raises(torch.OutOfMemoryError("CUDA out of memory. Tried to allocate")))
     with pytest.raises(MemoryPlanError, match=f"ran out of memory in {doing}.*another program.*gpu_memory_utilization"):
         start(tuned_kernels=False)
 
@@ -156,33 +156,33 @@ def test_a_graph_that_fails_or_is_stale_gives_way(start, small, monkeypatch, cap
 def test_the_plan_follows_our_own_share_and_not_the_load_of_others(start, monkeypatch):
     plans = []
     for free in (23 * GIB, 9 * GIB):
-        monkeypatch.setattr(faults, "card_memory", lambda device, free=free: Memory(24 * GIB, free, "a card"))
+        monkeypatch.setattr(faults, "gpu_memory", lambda device, free=free: Memory(24 * GIB, free, "a GPU"))
         with start(tuned_kernels=False, gpu_memory_utilization=0.3, max_num_seqs=256, max_model_len=1024) as llm:
             plans.append(llm._engine.plan.limits)
     assert plans[0] == plans[1]
-    monkeypatch.setattr(faults, "card_memory", lambda device: Memory(24 * GIB, 300 * MIB, "a card"))
-    with pytest.raises(MemoryPlanError, match=r"300 MiB is free under the present load on a card"):
+    monkeypatch.setattr(faults, "gpu_memory", lambda device: Memory(24 * GIB, 300 * MIB, "a GPU"))
+    with pytest.raises(MemoryPlanError, match=r"300 MiB is free under the present load on a GPU"):
         start(tuned_kernels=False)
 
 
-def test_the_largest_step_that_the_scheduler_makes_fits_in_the_feed(tmp_path, card):
+def test_the_largest_step_that_the_scheduler_makes_fits_in_the_feed(tmp_path, gpu):
     folder = write_config_only(tmp_path, vocab_size=40_000, num_hidden_layers=1)
     options = {"load_format": "dummy", "skip_tokenizer_init": True, "tuned_kernels": False, "max_num_seqs": 40}
     heavy = {"logit_bias": dict.fromkeys(range(40_000), 1), "allowed_token_ids": [1, 2], "repetition_penalty": 2}
-    with on_card(folder, card, **options) as llm:
+    with on_gpu(folder, gpu, **options) as llm:
         assert len(llm.generate([[5]], SamplingParams(n=40, max_tokens=2, ignore_eos=True, **heavy))[0].outputs) == 40
 
 
-def test_on_a_real_card_the_worst_requests_stay_under_the_ceiling(tmp_path, card):
-    if card == "cpu":
-        pytest.skip("it takes a card")
+def test_on_a_real_gpu_the_worst_requests_stay_under_the_ceiling(tmp_path, gpu):
+    if gpu == "cpu":
+        pytest.skip("it takes a GPU")
     shape = {"hidden_size": 2048, "intermediate_size": 8192, "num_attention_heads": 16, "num_key_value_heads": 4}
     folder = write_config_only(tmp_path, vocab_size=152_064, max_position_embeddings=8192, num_hidden_layers=4, **shape)
     torch.cuda.empty_cache()
     before, ceiling = torch.cuda.memory_reserved(), 6 * GIB
     options = {"load_format": "dummy", "skip_tokenizer_init": True, "dtype": "auto", "max_model_len": 8192}
     options |= {"max_num_seqs": 256, "max_num_batched_tokens": None}
-    with on_card(folder, card, gpu_memory_utilization=ceiling / torch.cuda.mem_get_info()[1], **options) as llm:
+    with on_gpu(folder, gpu, gpu_memory_utilization=ceiling / torch.cuda.mem_get_info()[1], **options) as llm:
         prompts = np.random.default_rng(0).integers(0, 150_000, (16, 8000)).tolist()
         llm.generate(prompts, SamplingParams(n=16, max_tokens=8, prompt_logprobs=5, top_p=0.9, repetition_penalty=1.1))
         assert torch.cuda.max_memory_reserved() - before <= ceiling

@@ -11,9 +11,9 @@ from abreast import SamplingParams
 from abreast.backends.cuda import fusion
 from abreast.backends.cuda.graphs import Graphs
 
-from support.cards import on_card
 from support.checkpoints import TOKENS, oracle_logprobs, own_logprobs, random_ids, write_checkpoint
 from support.engines import assert_idle, bits
+from support.gpus import on_gpu
 
 FIXTURES = Path(__file__).parent.parent / "fixtures/quantized"
 PROMPTS = [random_ids(length, length) for length in (3, 45, 18)]
@@ -46,11 +46,11 @@ def assert_tuned(llm, *more):
         ("qwen3_moe", {"num_experts": 5, "num_experts_per_tok": 2, "moe_intermediate_size": 40}, "float32", 1e-4),
     ],
 )
-def test_logprobs_match_transformers(tmp_path, card, family, settings, dtype, tolerance):
-    if (card, dtype) == ("cpu", "bfloat16"):
+def test_logprobs_match_transformers(tmp_path, gpu, family, settings, dtype, tolerance):
+    if (gpu, dtype) == ("cpu", "bfloat16"):
         pytest.skip("Triton's interpreter is wrong in bfloat16")
     folder, ids = write_checkpoint(tmp_path, family, **settings), random_ids(23)
-    with on_card(folder, card, dtype=dtype, enforce_eager=True, max_num_batched_tokens=11) as llm:
+    with on_gpu(folder, gpu, dtype=dtype, enforce_eager=True, max_num_batched_tokens=11) as llm:
         assert_tuned(llm, *["experts", "routing"] * (family == "qwen3_moe"))
         assert np.abs(own_logprobs(llm, ids) - oracle_logprobs(folder, ids)[:-1, :TOKENS]).max() < tolerance
 
@@ -58,9 +58,9 @@ def test_logprobs_match_transformers(tmp_path, card, family, settings, dtype, to
 @pytest.mark.parametrize(
     ("case", "dtype"), [("awq", "float16"), ("gptq-desc-act", "float32"), ("ct-fp8-block", "float16")]
 )
-def test_quantized_checkpoints_match_the_dequantized_model(card, case, dtype):
+def test_quantized_checkpoints_match_the_dequantized_model(gpu, case, dtype):
     options = {"skip_tokenizer_init": True, "enforce_eager": True, "max_num_batched_tokens": 17, "dtype": dtype}
-    with on_card(FIXTURES / case, card, **options) as llm:
+    with on_gpu(FIXTURES / case, gpu, **options) as llm:
         assert_tuned(llm, fusion.QUANTIZED_MATMUL)
         logprobs = own_logprobs(llm, [(7 * index + 3) % 64 for index in range(24)])
     assert np.abs(logprobs - np.load(FIXTURES / case / "expected.npy")[:-1]).max() < (
@@ -69,7 +69,7 @@ def test_quantized_checkpoints_match_the_dequantized_model(card, case, dtype):
 
 
 class Crossings(TorchDispatchMode):
-    """Notes what would move data between the host and a card, or wait for one. The interpreter's own copies aside."""
+    """Notes what would move data between the host and a GPU, or wait for one. The interpreter's own copies aside."""
 
     def __init__(self):
         super().__init__()
@@ -81,8 +81,8 @@ class Crossings(TorchDispatchMode):
         return function(*arguments, **options or {})
 
 
-def test_padded_buckets_follow_transformers_with_one_transfer_each_way(small, card, monkeypatch):
-    with on_card(small, card) as llm:
+def test_padded_buckets_follow_transformers_with_one_transfer_each_way(small, gpu, monkeypatch):
+    with on_gpu(small, gpu) as llm:
         backend, replay, buckets, out = llm._engine.backend, Graphs.replay, [], []
 
         def watched(graphs, bucket):
@@ -113,14 +113,14 @@ def test_padded_buckets_follow_transformers_with_one_transfer_each_way(small, ca
             assert max(abs(row[token] - each.logprob) for token, each in entry.items()) < 1e-4
 
 
-def test_the_same_bits_in_any_batch_with_graphs_or_without_and_on_two_ranks(small, card):
-    options = {"deterministic": True, "dtype": "float16" if card == "cpu" else "bfloat16"}
-    with on_card(small, card, **options) as llm:
+def test_the_same_bits_in_any_batch_with_graphs_or_without_and_on_two_ranks(small, gpu):
+    options = {"deterministic": True, "dtype": "float16" if gpu == "cpu" else "bfloat16"}
+    with on_gpu(small, gpu, **options) as llm:
         assert_tuned(llm, fusion.MATMUL)
         together = list(map(bits, llm.generate(PROMPTS, PARAMS)))
-    with on_card(small, card, enforce_eager=True, max_num_batched_tokens=7, **options) as llm:
+    with on_gpu(small, gpu, enforce_eager=True, max_num_batched_tokens=7, **options) as llm:
         assert [bits(llm.generate([one], its)[0]) for one, its in zip(PROMPTS, PARAMS, strict=True)] == together
-    if card == "cpu" or torch.cuda.device_count() > 1:
-        with on_card(small, card, tensor_parallel_size=2, **options) as llm:
+    if gpu == "cpu" or torch.cuda.device_count() > 1:
+        with on_gpu(small, gpu, tensor_parallel_size=2, **options) as llm:
             assert "2 ranks" in llm._engine.backend.summary and "deterministic Triton" in llm._engine.backend.summary
             assert list(map(bits, llm.generate(PROMPTS, PARAMS))) == together

@@ -73,15 +73,15 @@ def test_paddles_flags_a_log_a_rank_and_the_scripts_own_arguments(tmp_path, monk
     assert sorted(done.stdout.splitlines()) == [f"[rank {rank}] {line}" for rank, line in enumerate(lines)]
 
 
-@pytest.mark.parametrize(("cards", "flags", "count"), [(0, [], 1), (4, [], 4), (4, ["--nproc_per_node", "2"], 2)])
-def test_by_default_one_process_a_card(monkeypatch, capsys, cards, flags, count):
+@pytest.mark.parametrize(("gpus", "flags", "count"), [(0, [], 1), (4, [], 4), (4, ["--nproc_per_node", "2"], 2)])
+def test_by_default_one_process_a_gpu(monkeypatch, capsys, gpus, flags, count):
     monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
-    monkeypatch.setattr(torch.cuda, "device_count", lambda: cards)
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: gpus)
     monkeypatch.setattr(supervise, "supervise", lambda command, variables, logs, share_memory: len(variables))
     assert main(["launch", *flags, script("")]) == count
-    if cards:
+    if gpus:
         assert main(["launch", "--nproc-per-node=5", "script.py"]) == 1
-        assert "need 5 cards, and torch sees 4" in capsys.readouterr().err
+        assert "need 5 GPUs, and torch sees 4" in capsys.readouterr().err
 
 
 def test_the_failing_ranks_error_comes_first_and_the_others_are_stopped():

@@ -98,7 +98,7 @@ def test_without_a_model_the_machine_is_checked(doctor, tmp_path, monkeypatch):
     assert "Leave out num_threads" in only(findings, "cpu", "warning")
 
 
-def test_assumed_cards(doctor, tmp_path):
+def test_assumed_gpus(doctor, tmp_path):
     model = write_config_only(tmp_path, **LLAMA_70B), "--load-format", "dummy"
     starts, findings = doctor(*model, "--assume", "8x24GB")
     assert starts and not only(findings, "plan", "warning")
@@ -107,12 +107,12 @@ def test_assumed_cards(doctor, tmp_path):
     starts, findings = doctor(*model, "--assume", "2x24GiB", "-q", "int4", "--max-model-len", 2048)
     assert starts and not only(findings, "plan", "warning")
     starts, findings = doctor(*model, "--assume", "1x2GiB")
-    assert not starts and "an assumed card" in only(findings, "plan", "failure")
+    assert not starts and "an assumed GPU" in only(findings, "plan", "failure")
 
 
 def test_assuming_needs_no_torch(tiny):
     script = "import sys; sys.modules['torch'] = None; from abreast.cli.main import main; sys.exit(main(sys.argv[1:]))"
-    assert python(script, "doctor", tiny, "--assume", "2x80GiB").stdout.endswith("would start on those cards.\n")
+    assert python(script, "doctor", tiny, "--assume", "2x80GiB").stdout.endswith("would start on those GPUs.\n")
 
 
 @pytest.mark.parametrize(

@@ -7,7 +7,7 @@ import pytest
 
 from abreast import LLM, SamplingParams
 from abreast.backends.cpu import backend as cpu
-from abreast.backends.cpu.pool import Pool
+from abreast.backends.cpu.runtime.pool import Pool
 
 from support.checkpoints import random_ids, write_checkpoint
 from support.engines import assert_idle, bits

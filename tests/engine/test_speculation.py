@@ -6,8 +6,8 @@ from array import array
 import pytest
 
 from abreast import LLM, AbreastError, SamplingParams
-from abreast.core.speculation import Speculation
 from abreast.core.step import NOT_FINITE
+from abreast.options.speculation import Speculation
 from abreast.scheduler.drafts import Drafter, Echo
 
 from support.engines import assert_idle, bits

@@ -39,7 +39,7 @@ def test_engine_options_reach_the_engine_whatever_the_type(read, kind):
     assert entrant.sampling({}) == {"temperature": 0, "stop": ["<|im_end|>"]} and "opencompass" not in sys.modules
 
 
-def test_num_gpus_counts_only_cards_and_flags_win(read):
+def test_num_gpus_counts_only_gpus_and_flags_win(read):
     text = "models = [dict(path='a/b', run_cfg=dict(num_gpus=4), model_kwargs=dict(seed=1, max_num_seqs=2))]"
     assert read(text, engine={"device": "cuda"})[0].config.tensor_parallel_size == 4
     config = read(text, {"model_kwargs": {"seed": 2, "max_num_seqs": 3}}, {"device": "cpu", "seed": 5})[0].config

@@ -9,7 +9,7 @@ from pathlib import Path
 import filelock
 import pytest
 
-from abreast.backends.cpu.target import PORTABLE, Target
+from abreast.backends.cpu.compiler.target import PORTABLE, Target
 from abreast.core.errors import BackendError
 from abreast.runner import select
 

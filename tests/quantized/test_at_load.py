@@ -6,7 +6,7 @@ import torch
 
 from abreast import LLM
 from abreast.checkpoint.quantized.at_load import quantize
-from abreast.core.config import EngineConfig
+from abreast.options.config import EngineConfig
 from abreast.runner.model import open_model
 
 from support.checkpoints import TOKENS, edit_tensors, oracle_logprobs, own_logprobs, random_ids, write_checkpoint

@@ -10,10 +10,10 @@ import pytest
 import torch
 
 from abreast import LLM, AbreastError, SamplingParams
-from abreast.core import host
 from abreast.core.sizes import GIB, MIB
 from abreast.distributed import nccl
 from abreast.runner.ranks.pinning import allot
+from abreast.system import host
 
 from support.checkpoints import edit_tensors, write_config_only
 from support.processes import abreast, python, refusal, run
@@ -90,11 +90,11 @@ def test_nccl_keeps_to_loopback_and_off_a_small_dev_shm(monkeypatch, capsys):
     assert "128 MiB" in (said := capsys.readouterr().err) and "--shm-size" in said
 
 
-def test_too_few_cards_are_refused_with_both_counts(tiny, monkeypatch):
+def test_too_few_gpus_are_refused_with_both_counts(tiny, monkeypatch):
     monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 2)
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "4,5")
-    with pytest.raises(AbreastError, match=r"need 3 cards, and torch sees 2 \(CUDA_VISIBLE_DEVICES=4,5\)"):
+    with pytest.raises(AbreastError, match=r"need 3 GPUs, and torch sees 2 \(CUDA_VISIBLE_DEVICES=4,5\)"):
         start(tiny, device="auto")
 
 

@@ -107,7 +107,7 @@ def test_in_the_users_own_session_more_ranks_than_cpus_recover_and_leave_nothing
     eventually(lambda: not workers(node), 10)
 
 
-def test_too_few_cards_give_what_is_needed_and_what_each_node_has(tiny, cluster):
+def test_too_few_gpus_give_what_is_needed_and_what_each_node_has(tiny, cluster):
     env, port, _ = cluster
     flags = "-p a -tp 2 --distributed-executor-backend ray --distributed-timeout-seconds 2".split()  # noqa: SIM905
     message = refusal(abreast("generate", tiny, *flags, env=env | {"RAY_ADDRESS": f"localhost:{port}"}))

@@ -13,8 +13,7 @@ import torch
 from abreast import LLM, AbreastError
 from abreast.backends.base import Limits
 from abreast.backends.torch.backend import TorchBackend
-from abreast.core.config import EngineConfig
-from abreast.distributed.nccl import Cards
+from abreast.options.config import EngineConfig
 from abreast.program.ops import Gather
 from abreast.program.shard import shard
 from abreast.runner.model import open_model
@@ -69,17 +68,15 @@ def test_the_torch_backend_over_gloo_equals_transformers(models, name, size):
 
 
 @pytest.mark.parametrize("compress", [False, True])
-def test_the_transport_of_the_cards_with_gloo_in_place_of_nccl(models, compress):
+def test_the_transport_of_the_gpus_with_gloo_in_place_of_nccl(models, compress):
     model, store = open_model(EngineConfig(str(models["odd widths"]))), torch.distributed.HashStore()
 
     def logits(rank, size):
         options = torch.distributed.ProcessGroupGloo._Options()
         options._devices = [torch.distributed.ProcessGroupGloo.create_device(hostname="127.0.0.1")]
         options._timeout = timedelta(seconds=30)
-        cards = Cards(torch.distributed.ProcessGroupGloo(store, rank, size, options)) if size > 1 else None
-        backend = TorchBackend(
-            shard(model.program, rank, size, compress), model.source, 260, "cpu", "auto", None, cards
-        )
+        gpus = Nccl(torch.distributed.ProcessGroupGloo(store, rank, size, options)) if size > 1 else None
+        backend = TorchBackend(shard(model.program, rank, size, compress), model.source, 260, "cpu", "auto", None, gpus)
         backend.load(Limits(200, 200, 200, 20))
         return outputs(backend, prompt_step(200))
 

@@ -11,8 +11,8 @@ import pytest
 import torch
 
 from abreast import LLM, AbreastError, SamplingParams
-from abreast.backends.cpu import native
-from abreast.backends.cpu.target import PORTABLE, Target
+from abreast.backends.cpu.compiler import load
+from abreast.backends.cpu.compiler.target import PORTABLE, Target
 from abreast.runner import select
 
 from support.processes import COMMAND, abreast, python, refusal
@@ -72,10 +72,10 @@ def test_a_cpu_without_avx_f16c_or_fma(tiny, answer):
 
 def test_a_kernel_that_gives_wrong_numbers_is_found_at_start(tiny, llm, monkeypatch, capsys):
     greedy = SamplingParams(temperature=0)
-    kernels = native._loaded[Target.host()]
+    kernels = load._loaded[Target.host()]
     does_nothing = ctypes.CFUNCTYPE(None)(lambda: None)
     idle = ctypes.cast(does_nothing, ctypes.c_void_p).value
-    monkeypatch.setitem(native._loaded, Target.host(), kernels | {"linear.linear.bf16": idle})
+    monkeypatch.setitem(load._loaded, Target.host(), kernels | {"linear.linear.bf16": idle})
     with LLM(tiny, device="cpu") as fallen:
         assert fallen._engine.backend._target == PORTABLE and "disagree" in capsys.readouterr().err
         assert fallen.generate("a", greedy)[0].outputs == llm.generate("a", greedy)[0].outputs

@@ -7,9 +7,9 @@ import re
 import pytest
 
 from abreast import LLM, AbreastError, SamplingParams
-from abreast.core import host
 from abreast.core.sizes import GIB, MIB
 from abreast.core.step import PAGE
+from abreast.system import host
 
 from support.checkpoints import random_ids, write_config_only
 from support.engines import assert_idle

@@ -9,13 +9,14 @@ import psutil
 import pytest
 
 from abreast import LLM, AbreastError, SamplingParams
-from abreast.backends.cpu import packing, weight_file
-from abreast.core import host
-from abreast.core.config import EngineConfig
+from abreast.backends.cpu.weights import file as weight_file
+from abreast.backends.cpu.weights import packing
 from abreast.core.sizes import GIB, MIB
+from abreast.options.config import EngineConfig
 from abreast.runner import start as starting
 from abreast.runner.ceilings import Site
 from abreast.runner.plan import Needs, plan_memory
+from abreast.system import host
 
 from support.checkpoints import write_checkpoint
 from support.engines import bits
@@ -28,7 +29,7 @@ def keep(monkeypatch):
     """Makes a tiny model keep only a share of its weights, and stream the rest in several pieces a matrix."""
     plan, share = starting.plan_memory, [1.0]
     monkeypatch.setattr(packing, "PIECE_BYTES", 16_000)
-    monkeypatch.setattr("abreast.backends.cpu.weights.MIB", 0)
+    monkeypatch.setattr("abreast.backends.cpu.weights.packed.MIB", 0)
     monkeypatch.setattr(
         starting,
         "plan_memory",
@@ -68,7 +69,7 @@ def test_without_a_cache_it_streams_from_the_checkpoint(tiny, keep, monkeypatch,
 
 def test_a_damaged_piece_is_found_before_it_is_used(tiny, keep, monkeypatch, tmp_path, capsys):
     monkeypatch.setenv("ABREAST_CACHE_DIR", str(tmp_path))
-    monkeypatch.setattr("abreast.backends.cpu.weights._SAMPLE_BYTES", 1)
+    monkeypatch.setattr("abreast.backends.cpu.weights.packed._SAMPLE_BYTES", 1)
     expected, _ = results(tiny)
     (path,) = tmp_path.glob("weights/*/weights.bin")
     sound = path.read_bytes()
@@ -140,15 +141,15 @@ def test_a_containers_limit_streams_too(large, monkeypatch, capsys):
         assert psutil.Process().memory_info().rss - before < 300 * MIB and "stay on disk" in capsys.readouterr().err
 
 
-def plan_on_a_card(card, ram, **options):
-    site = Site("m", host.Memory(ram, ram, "RAM"), host.Memory(card, card, "the card"), 0, 14 * GIB, GIB, 8 * MIB)
-    return plan_memory(EngineConfig("m", **options), Needs("a card", 4096, [site], lambda limits: [GIB]))
+def plan_on_a_gpu(gpu, ram, **options):
+    site = Site("m", host.Memory(ram, ram, "RAM"), host.Memory(gpu, gpu, "the GPU"), 0, 14 * GIB, GIB, 8 * MIB)
+    return plan_memory(EngineConfig("m", **options), Needs("a GPU", 4096, [site], lambda limits: [GIB]))
 
 
-def test_a_card_keeps_its_overflow_in_host_memory():
-    assert plan_on_a_card(24 * GIB, 64 * GIB).limits.resident == 1
-    assert plan_on_a_card(24 * GIB, 64 * GIB, cpu_offload_gb=4).weights[0] == pytest.approx(10 * GIB)
-    small = plan_on_a_card(8 * GIB, 64 * GIB)
+def test_a_gpu_keeps_its_overflow_in_host_memory():
+    assert plan_on_a_gpu(24 * GIB, 64 * GIB).limits.resident == 1
+    assert plan_on_a_gpu(24 * GIB, 64 * GIB, cpu_offload_gb=4).weights[0] == pytest.approx(10 * GIB)
+    small = plan_on_a_gpu(8 * GIB, 64 * GIB)
     assert small.weights[0] > 3 * GIB and sum(small.on_device([0]).values()) <= 0.9 * 8 * GIB
-    with pytest.raises(AbreastError, match=r"off the card need .* but 4.00 GiB is free under RAM"):
-        plan_on_a_card(8 * GIB, 4 * GIB)
+    with pytest.raises(AbreastError, match=r"off the GPU need .* but 4.00 GiB is free under RAM"):
+        plan_on_a_gpu(8 * GIB, 4 * GIB)

@@ -11,7 +11,7 @@ import pytest
 from abreast import LLM, SamplingParams
 from abreast.checkpoint.stored import StoredWeights
 from abreast.cli.main import main
-from abreast.core import disk_cache
+from abreast.system import disk_cache
 
 from support.checkpoints import edit_tensors
 from support.processes import COMMAND

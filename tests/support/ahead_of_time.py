@@ -1,4 +1,4 @@
-"""Compiles every launch of the start-up probe for a card that is not there, and prints each one's shared memory.
+"""Compiles every launch of the start-up probe for a GPU that is not there, and prints each one's shared memory.
 
     python -m support.ahead_of_time 80 bfloat16 128 free
 
@@ -20,9 +20,9 @@ from abreast.backends.cuda.feed import Feed
 from abreast.backends.cuda.probe import Probe
 from abreast.backends.cuda.results import Results
 from abreast.backends.worst_step import made_up_step
-from abreast.core.weights import Grouping, WeightSource
 from abreast.program import rope
 from abreast.program.builder import Builder
+from abreast.weights.source import Grouping, WeightSource
 
 META = torch.device("meta")
 FORMS = {"i4": Grouping(128), "i8": Grouping(64, wide=True), "f8": Grouping(128, wide=True)}
@@ -57,8 +57,8 @@ def program(dim):
     return b.program(4096)
 
 
-def main(card, dtype, dim, fixed):
-    target = GPUTarget("cuda", int(card), 32) if card.isdigit() else GPUTarget("hip", card, 64)
+def main(gpu, dtype, dim, fixed):
+    target = GPUTarget("cuda", int(gpu), 32) if gpu.isdigit() else GPUTarget("hip", gpu, 64)
     launches = {}
     triton.runtime.driver.set_active(
         SimpleNamespace(get_current_target=lambda: target, get_current_device=int, get_current_stream=int)
@@ -67,7 +67,7 @@ def main(card, dtype, dim, fixed):
 
     def compile_only(kernel, *arguments, warmup, **options):
         compiled = launch(kernel, *arguments, warmup=True, **options)
-        assert compiled.asm["cubin" if card.isdigit() else "hsaco"]
+        assert compiled.asm["cubin" if gpu.isdigit() else "hsaco"]
         launches[compiled.hash] = f"{kernel.fn.__module__.rpartition('.')[2]}.{compiled.name}", compiled.metadata.shared
 
     triton.JITFunction.run = compile_only

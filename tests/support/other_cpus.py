@@ -6,8 +6,8 @@ import sys
 
 from llvmlite import binding
 
-from abreast.backends.cpu import compiler
-from abreast.backends.cpu.target import Target
+from abreast.backends.cpu.compiler import build
+from abreast.backends.cpu.compiler.target import Target
 
 AVX2 = "+avx,+avx2,+fma,+f16c"
 CPUS = {
@@ -32,7 +32,7 @@ def hide_arm_from_numba():
         return call(b, other, *arguments)
 
     def restored(text, *arguments):
-        ours = sys._getframe(1).f_code is compiler.optimised_module.__code__
+        ours = sys._getframe(1).f_code is build.optimised_module.__code__
         return parse(text.replace("hidden.aarch64", "llvm.aarch64") if ours else text, *arguments)
 
     products.call, binding.parse_assembly = disguised, restored
@@ -48,9 +48,9 @@ def main(cpu, *names):
     target = binding.Target.from_triple(f"{architecture}-unknown-linux-gnu")
     Target.host = lambda: Target(cpu, features)
     Target.x86, Target.arm = architecture == "x86_64", architecture == "aarch64"
-    machine = target.create_target_machine(cpu=cpu, features=compiler.features_of(Target.host()), opt=3)
+    machine = target.create_target_machine(cpu=cpu, features=build.features_of(Target.host()), opt=3)
     hide_arm_from_numba()
-    print(json.dumps({name: machine.emit_assembly(compiler.optimised_module(name, machine)) for name in names}))
+    print(json.dumps({name: machine.emit_assembly(build.optimised_module(name, machine)) for name in names}))
 
 
 if __name__ == "__main__":

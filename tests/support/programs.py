@@ -6,7 +6,7 @@ import numpy as np
 
 from abreast.backends.base import Limits
 from abreast.core.step import EDIT, NO_LOGPROBS, NO_MASK, PAGE, PICK, SAMPLE, Step
-from abreast.core.weights import Block, WeightSource, from_float32, rows_per_block, to_float32
+from abreast.weights.source import Block, WeightSource, from_float32, rows_per_block, to_float32
 
 
 class MemoryWeights(WeightSource):

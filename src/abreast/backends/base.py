@@ -3,11 +3,11 @@
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
 
-from abreast.core.host import Memory
 from abreast.core.step import Array, Picked, Step
-from abreast.core.weights import WeightSource
 from abreast.distributed.transport import Transport
 from abreast.program.ops import Program
+from abreast.system.host import Memory
+from abreast.weights.source import WeightSource
 
 
 @dataclass(frozen=True)

@@ -3,14 +3,14 @@
 from collections.abc import Sequence
 from typing import Any, Protocol
 
+from abreast.api.beam_params import BeamSearchParams
+from abreast.api.sampling_params import SamplingParams
 from abreast.bench.workloads import Job
-from abreast.core.beam_params import BeamSearchParams
-from abreast.core.config import EngineConfig
 from abreast.core.errors import BackendError, ConfigError, one_line
 from abreast.core.notices import progress
-from abreast.core.sampling_params import SamplingParams
 from abreast.engine import calls
 from abreast.engine.engine import Engine
+from abreast.options.config import EngineConfig
 from abreast.runner.model import Model, open_model
 
 

@@ -7,8 +7,8 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from abreast.core.errors import ConfigError
-from abreast.core.files import read_user_text
 from abreast.core.notices import notice
+from abreast.system.files import read_user_text
 from abreast.text.tokenizer import Tokenizer
 
 # vLLM's filter on ShareGPT, so that the figures compare.

@@ -1,8 +1,8 @@
 """The turns of one chat, kept within the model's context."""
 
+from abreast.api.sampling_params import SamplingParams
 from abreast.core.errors import RequestError
 from abreast.core.notices import notice
-from abreast.core.sampling_params import SamplingParams
 from abreast.engine import calls
 from abreast.engine.engine import Engine
 from abreast.engine.request import Request

@@ -7,8 +7,8 @@ import sys
 from collections.abc import Iterator
 from typing import Any
 
-from abreast.core.files import unicode_encoding
 from abreast.core.notices import notice
+from abreast.system.files import unicode_encoding
 
 _HALF_CHARACTERS = re.compile("[\ud800-\udfff]+")
 

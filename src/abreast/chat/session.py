@@ -5,12 +5,12 @@ import re
 import sys
 import time
 
+from abreast.api.sampling_params import SamplingParams
 from abreast.chat import keyboard
 from abreast.chat.conversation import Conversation
 from abreast.chat.screen import show
 from abreast.core.errors import GenerationError, RequestError, did_you_mean
 from abreast.core.notices import notice
-from abreast.core.sampling_params import SamplingParams
 from abreast.engine import calls
 from abreast.engine.engine import Engine
 

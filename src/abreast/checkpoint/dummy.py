@@ -6,7 +6,7 @@ from collections.abc import Hashable, Iterator, Sequence
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
-from abreast.core.weights import Block, Weight, WeightSource, from_float32, rows_per_block
+from abreast.weights.source import Block, Weight, WeightSource, from_float32, rows_per_block
 
 _POOL = 1 << 17
 _STRIDE = 7919  # odd, so that rows start at distinct places in the pool

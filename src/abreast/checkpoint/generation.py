@@ -4,12 +4,12 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from abreast.api.sampling_params import SamplingParams
 from abreast.checkpoint.model_config import ModelConfig
-from abreast.core.config import EngineConfig
 from abreast.core.errors import CheckpointError, RequestError, UnknownOptionError
-from abreast.core.files import read_json
-from abreast.core.kinds import INTEGER, list_of
-from abreast.core.sampling_params import SamplingParams
+from abreast.options.config import EngineConfig
+from abreast.options.kinds import INTEGER, list_of
+from abreast.system.files import read_json
 
 _SAMPLING = {name: name for name in ("temperature", "top_p", "top_k", "min_p", "repetition_penalty")} | {
     "max_new_tokens": "max_tokens"

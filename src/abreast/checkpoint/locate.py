@@ -6,9 +6,9 @@ from pathlib import Path
 
 from abreast.checkpoint.hub import HubRepo
 from abreast.checkpoint.old_files import refuse_other_layouts
-from abreast.core.config import EngineConfig
 from abreast.core.errors import CheckpointError, did_you_mean
-from abreast.core.names import SHORT_NAMES
+from abreast.options.config import EngineConfig
+from abreast.options.names import SHORT_NAMES
 
 _HUB_ID = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*", re.ASCII)
 

@@ -6,8 +6,8 @@ from pathlib import Path
 from typing import Any
 
 from abreast.core.errors import CheckpointError, ConfigError, brief, did_you_mean
-from abreast.core.kinds import SWITCH, Kind, real, whole
 from abreast.core.notices import notice
+from abreast.options.kinds import SWITCH, Kind, real, whole
 
 REQUIRED: Any = dataclasses.MISSING
 _LARGEST = 2**31 - 1

@@ -11,11 +11,11 @@ from collections.abc import Collection
 from pathlib import Path
 
 from abreast.checkpoint.tensors import listed_files
-from abreast.core import disk_cache
-from abreast.core.children import python_command
 from abreast.core.errors import CheckpointError, NotAtHand, one_line
-from abreast.core.files import file_stamp, refuse_pointer, unreadable
 from abreast.core.notices import notice
+from abreast.system import disk_cache
+from abreast.system.children import python_command
+from abreast.system.files import file_stamp, refuse_pointer, unreadable
 
 BIN, BIN_INDEX = "pytorch_model.bin", "pytorch_model.bin.index.json"
 _TOKENIZERS = (("tokenizer.model",), ("vocab.json", "merges.txt"))

@@ -8,9 +8,9 @@ import numpy as np
 
 from abreast.checkpoint.quantized.matrix import Matrix, damaged
 from abreast.checkpoint.tensors import Tensor, read_part
-from abreast.core.files import file_stamp, unreadable
 from abreast.core.step import Array
-from abreast.core.weights import STORAGE, Block, Grouping, Weight, WeightSource, rows_per_block
+from abreast.system.files import file_stamp, unreadable
+from abreast.weights.source import STORAGE, Block, Grouping, Weight, WeightSource, rows_per_block
 
 _INFINITY = {"bf16": 0x7F80, "f16": 0x7C00, "f32": 0x7F800000}
 _STRETCH = 4096

@@ -11,9 +11,9 @@ from pathlib import Path
 import numpy as np
 
 from abreast.core.errors import CheckpointError
-from abreast.core.files import read_json, refuse_pointer, unreadable
 from abreast.core.step import Array
-from abreast.core.weights import STORAGE
+from abreast.system.files import read_json, refuse_pointer, unreadable
+from abreast.weights.source import STORAGE
 
 SINGLE = "model.safetensors"
 INDEX = "model.safetensors.index.json"

@@ -10,13 +10,13 @@ from abreast.chat.screen import show
 from abreast.cli.flags import reply_params
 from abreast.cli.prompt_file import PROMPT_KEYS, RESULT_KEYS, Item
 from abreast.core.errors import GenerationError, RequestError
-from abreast.core.interrupts import interrupts_deferred
 from abreast.core.notices import progress
 from abreast.engine import calls
 from abreast.engine.engine import Engine
 from abreast.engine.logprobs import LogprobTable
 from abreast.engine.request import Request
 from abreast.engine.results import Footprint
+from abreast.system.interrupts import interrupts_deferred
 
 _ROUNDS_AHEAD = 4
 """Times the seats: how many items are open at once, so that one long reply does not leave the others' seats empty."""

@@ -6,15 +6,15 @@ import random
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from abreast.api.beam_params import MAX_BEAMS
+from abreast.api.sampling_params import MAX_CHOICES
 from abreast.cli import bench_serve, flags
 from abreast.cli.destination import check_destination
-from abreast.core.beam_params import MAX_BEAMS
-from abreast.core.command import typed
 from abreast.core.errors import ConfigError
-from abreast.core.foreign import BENCH_OPTIONS
-from abreast.core.kinds import choice, real, whole
 from abreast.core.notices import notice
-from abreast.core.sampling_params import MAX_CHOICES
+from abreast.options.command import typed
+from abreast.options.foreign import BENCH_OPTIONS
+from abreast.options.kinds import choice, real, whole
 
 if TYPE_CHECKING:
     from abreast.bench.subjects import Subject

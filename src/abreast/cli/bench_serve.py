@@ -12,12 +12,12 @@ from typing import Any
 
 from abreast.cli import flags
 from abreast.cli.destination import check_destination
-from abreast.core.command import typed
-from abreast.core.config import EngineConfig
 from abreast.core.errors import BackendError, ConfigError
-from abreast.core.foreign import SERVE_BENCH_OPTIONS
-from abreast.core.kinds import MAPPING, Kind, choice, real, whole
 from abreast.core.notices import notice
+from abreast.options.command import typed
+from abreast.options.config import EngineConfig
+from abreast.options.foreign import SERVE_BENCH_OPTIONS
+from abreast.options.kinds import MAPPING, Kind, choice, real, whole
 
 _SAMPLING = ("temperature", "top_p", "top_k", "min_p", "logprobs", "ignore_eos")
 _PENALTIES = ("presence_penalty", "frequency_penalty", "repetition_penalty")

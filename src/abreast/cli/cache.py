@@ -8,10 +8,10 @@ import time
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from abreast.core import disk_cache
 from abreast.core.errors import ConfigError
 from abreast.core.notices import notice
 from abreast.core.sizes import format_size
+from abreast.system import disk_cache
 
 
 class _Item(NamedTuple):

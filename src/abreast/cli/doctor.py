@@ -7,9 +7,9 @@ import textwrap
 from typing import Any
 
 from abreast.cli import flags
-from abreast.core.command import typed
 from abreast.core.errors import ConfigError
 from abreast.doctor.findings import Finding, notices_as
+from abreast.options.command import typed
 
 _INDENT = " " * 22
 
@@ -18,15 +18,15 @@ def register(commands: Any) -> None:
     summary = "Say whether a model will run here, and if not, why. It downloads and loads no weights."
     parser = commands.add_parser("doctor", help=summary, description=summary)
     parser.add_argument("--json", action="store_true", help="print one JSON object")
-    parser.add_argument("--assume", metavar="4x24GiB", type=_cards, help="plan for these cards instead of this machine")
+    parser.add_argument("--assume", metavar="4x24GiB", type=_gpus, help="plan for these GPUs instead of this machine")
     flags.add_engine_flags(parser, default="none, which checks the machine alone")
     parser.set_defaults(run=run)
 
 
-def _cards(text: str) -> Any:
-    from abreast.doctor.assumed import CARDS
+def _gpus(text: str) -> Any:
+    from abreast.doctor.assumed import GPUS
 
-    return typed(CARDS)(text)
+    return typed(GPUS)(text)
 
 
 def run(args: argparse.Namespace) -> int:
@@ -52,7 +52,7 @@ def run(args: argparse.Namespace) -> int:
         print(json.dumps({"starts": starts, "findings": [finding._asdict() for finding in findings]}, indent=2))
     else:
         _show(findings)
-        subject, place = config.model if named else "A model that fits", "on those cards" if args.assume else "here"
+        subject, place = config.model if named else "A model that fits", "on those GPUs" if args.assume else "here"
         print(f"\n{subject} would {'' if starts else 'not '}start {place}.")
     return 0 if starts else 1
 

@@ -6,11 +6,11 @@ from typing import TYPE_CHECKING, Any
 
 from abreast.cli import flags
 from abreast.cli.destination import check_destination
-from abreast.core.command import typed
 from abreast.core.errors import ConfigError
-from abreast.core.foreign import EVAL_OPTIONS
-from abreast.core.kinds import MAPPING, whole
 from abreast.core.notices import each_once
+from abreast.options.command import typed
+from abreast.options.foreign import EVAL_OPTIONS
+from abreast.options.kinds import MAPPING, whole
 
 if TYPE_CHECKING:
     from abreast.evaluate.entrants import Entrant
@@ -24,7 +24,7 @@ _NUMBERS = {
     "max_out_len": "the most tokens in a reply (default: the data set's, the model file's, or 256)",
     "min_out_len": "the fewest tokens in a reply",
     "max_seq_len": "the most tokens in a prompt; shots are dropped to fit",
-    "hf_num_gpus": "the cards to use, unless -tp is given",
+    "hf_num_gpus": "the GPUs to use, unless -tp is given",
     **dict.fromkeys(("batch_size", "max_num_workers"), "accepted; the engine batches by itself"),
     **dict.fromkeys(("max_workers_per_gpu", "pad_token_id"), argparse.SUPPRESS),
 }

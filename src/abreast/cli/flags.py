@@ -6,13 +6,13 @@ import json
 from collections.abc import Collection, Mapping
 from typing import Any
 
-from abreast.core.command import typed
-from abreast.core.config import EngineConfig
+from abreast.api.sampling_params import SamplingParams
 from abreast.core.errors import ConfigError
-from abreast.core.foreign import ENGINE_OPTIONS, Foreign
-from abreast.core.kinds import SWITCH
-from abreast.core.names import DEFAULT_MODEL, SHORT_NAMES
-from abreast.core.sampling_params import SamplingParams
+from abreast.options.command import typed
+from abreast.options.config import EngineConfig
+from abreast.options.foreign import ENGINE_OPTIONS, Foreign
+from abreast.options.kinds import SWITCH
+from abreast.options.names import DEFAULT_MODEL, SHORT_NAMES
 
 REPLY_FLAGS = (
     *("temperature", "top_p", "top_k", "min_p", "presence_penalty", "frequency_penalty", "repetition_penalty"),

@@ -5,8 +5,8 @@ from collections.abc import Sequence
 
 from abreast import __version__
 from abreast.cli import bench, cache, chat, doctor, evaluate, generate, serve
-from abreast.core.command import Parser, run_command
 from abreast.distributed import launch
+from abreast.options.command import Parser, run_command
 
 
 def build_parser() -> Parser:

@@ -7,12 +7,12 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from abreast.api.sampling_params import SamplingParams
 from abreast.cli.flags import reply_params
 from abreast.core.errors import AbreastError, ConfigError, RequestError, brief, did_you_mean
-from abreast.core.files import read_user_text
-from abreast.core.foreign import SAMPLING_OPTIONS
 from abreast.core.notices import notice
-from abreast.core.sampling_params import SamplingParams
+from abreast.options.foreign import SAMPLING_OPTIONS
+from abreast.system.files import read_user_text
 
 PROMPT_KEYS = {"prompt": str, "messages": list, "prompt_token_ids": list}
 RESULT_KEYS = {"outputs", "num_prompt_tokens", "error"}

@@ -3,9 +3,13 @@
 import dataclasses
 from collections.abc import Mapping
 
-from abreast.core.beam_params import BeamSearchParams
-from abreast.core.config import EngineConfig
-from abreast.core.foreign import (
+from abreast.api.beam_params import BeamSearchParams
+from abreast.api.sampling_params import SamplingParams
+from abreast.api.structured import StructuredOutputsParams
+from abreast.evaluate import spellings
+from abreast.evaluate.definition import Definition
+from abreast.options.config import EngineConfig
+from abreast.options.foreign import (
     BENCH_OPTIONS,
     ENGINE_OPTIONS,
     EVAL_OPTIONS,
@@ -13,10 +17,6 @@ from abreast.core.foreign import (
     SERVE_BENCH_OPTIONS,
     Foreign,
 )
-from abreast.core.sampling_params import SamplingParams
-from abreast.core.structured import StructuredOutputsParams
-from abreast.evaluate import spellings
-from abreast.evaluate.definition import Definition
 from abreast.server.settings import MOST_LOGPROBS, SERVER_OPTIONS, ServerConfig
 
 _PAGE = """\

@@ -6,10 +6,10 @@ import os
 from typing import Any
 
 from abreast.cli import flags
-from abreast.core.cards import count_cards
 from abreast.core.errors import ConfigError, brief
 from abreast.core.notices import notice
 from abreast.server.settings import MOST_LOGPROBS, SERVER_OPTIONS, ServerConfig
+from abreast.system.gpus import count_gpus
 
 _OWN = [field.name for field in dataclasses.fields(ServerConfig)]
 _KEY_VARIABLES = ("ABREAST_API_KEY", "VLLM_API_KEY")
@@ -33,8 +33,8 @@ def run(args: argparse.Namespace) -> int:
     for name, value in flags.given(args, "other.").items():
         SERVER_OPTIONS[name].judge(flags.flag_of(name), value, ConfigError)
     _set_variables(args.environ)
-    if (ranks := flags.given(args, "engine.").get(_RANKS)) in (-1, 0):  # ZhiLight's words for all cards, and for off
-        setattr(args, f"engine.{_RANKS}", max(1, count_cards() if ranks else 1))
+    if (ranks := flags.given(args, "engine.").get(_RANKS)) in (-1, 0):  # ZhiLight's words for all GPUs, and for off
+        setattr(args, f"engine.{_RANKS}", max(1, count_gpus() if ranks else 1))
     keys = [os.environ.get(name, "") for name in _KEY_VARIABLES]
     config = ServerConfig(**{"api_key": keys, **flags.given(args, "server.")})
     if not config.allowed_origins and (config.allow_credentials or config.allowed_methods or config.allowed_headers):

@@ -1,1 +1,1 @@
-"""What every layer shares: options, errors, requests, outputs and the step."""
+"""What every layer shares: errors, notices, sizes and the step."""

@@ -20,8 +20,8 @@ _REDUCTIONS = {"sum": "add", "prod": "multiply", "max": "maximum", "min": "minim
 class _Shared:
     """What all groups of one process have in common."""
 
-    def __init__(self, join_cards: Callable[[Sequence[int]], Transport] | None) -> None:
-        self.join_cards = functools.cache(join_cards) if join_cards else None
+    def __init__(self, join_gpus: Callable[[Sequence[int]], Transport] | None) -> None:
+        self.join_gpus = functools.cache(join_gpus) if join_gpus else None
         self.lock = threading.Lock()
         self.broken: str | None = None
 
@@ -39,7 +39,7 @@ class Group:
         self.local_rank = local_rank
         """This process's number on its host, in any group."""
         self.device = device
-        """``cpu``, or this process's own card, such as ``cuda:1``."""
+        """``cpu``, or this process's own GPU, such as ``cuda:1``."""
         self._transport, self._shared = transport, shared
 
     def __repr__(self) -> str:
@@ -104,10 +104,10 @@ class Group:
         def move(calls: list[Call]) -> list[Any]:
             senders = [options["src"]] if "src" in options else range(self.size)
             forms = {rank: form for rank in senders if (form := calls[rank].form)}
-            join_cards = self._shared.join_cards
-            on_card = join_cards is not None and all(call.form and call.form.place == "cuda" for call in calls)
-            transport = join_cards(tuple(members)) if join_cards and on_card else self._transport
-            piece = np.empty(0, np.uint8) if value is None else values.to_bytes(value, on_card)
+            join_gpus = self._shared.join_gpus
+            on_gpu = join_gpus is not None and all(call.form and call.form.place == "cuda" for call in calls)
+            transport = join_gpus(tuple(members)) if join_gpus and on_gpu else self._transport
+            piece = np.empty(0, np.uint8) if value is None else values.to_bytes(value, on_gpu)
             sizes = [forms[rank].bytes if rank in forms else 0 for rank in range(self.size)]
             pieces = transport.gather(piece[: sizes[self.rank]], sizes)
             if value is None:  # it comes as its sender had it
@@ -117,7 +117,7 @@ class Group:
             return [values.from_bytes(pieces[rank], form, device) for rank, form in forms.items()]
 
         form = None if value is None else values.form_of(value)
-        if form and form.place == "cuda" and self._shared.join_cards is None:  # so that all go through the host
+        if form and form.place == "cuda" and self._shared.join_gpus is None:  # so that all go through the host
             form = dataclasses.replace(form, place="cpu")
         parts: list[Any] = self._run(Call(name, list(members), options, form, fault), move)
         return parts
@@ -147,9 +147,9 @@ def new_world(
     transport: HostTransport,
     local_rank: int,
     device: str,
-    join_cards: Callable[[Sequence[int]], Transport] | None = None,
+    join_gpus: Callable[[Sequence[int]], Transport] | None = None,
 ) -> Group:
-    return Group(transport, local_rank, device, _Shared(join_cards))
+    return Group(transport, local_rank, device, _Shared(join_gpus))
 
 
 def _check(value: Any) -> tuple[Any, str | None]:

@@ -7,11 +7,11 @@ import sys
 from pathlib import Path
 from typing import Any
 
-from abreast.core.cards import count_cards
-from abreast.core.command import Parser, run_command, typed
 from abreast.core.errors import ConfigError
-from abreast.core.kinds import ADDRESS, parse_address, whole
 from abreast.core.notices import notice
+from abreast.options.command import Parser, run_command, typed
+from abreast.options.kinds import ADDRESS, parse_address, whole
+from abreast.system.gpus import count_gpus
 
 SUMMARY = "Run a script once for each rank, with abreast.distributed.init() ready in it."
 _PORT = 29500
@@ -32,9 +32,9 @@ def add_arguments(parser: Any) -> None:
         "--nproc-per-node",
         type=_count,
         metavar="N",
-        help="processes on this host (default: one a visible card, else 1)",
+        help="processes on this host (default: one a visible GPU, else 1)",
     )
-    parser.add_argument("--devices", "--gpus", "--selected-gpus", metavar="0,1", help="the cards to use, one a process")
+    parser.add_argument("--devices", "--gpus", "--selected-gpus", metavar="0,1", help="the GPUs to use, one a process")
     parser.add_argument(
         "--log-dir", type=Path, default=Path("log"), metavar="DIR", help="for workerlog.N (default: log)"
     )
@@ -68,7 +68,7 @@ def run(args: argparse.Namespace) -> int:
     for flag, why in _INERT.items():
         if getattr(args, flag[2:].replace("-", "_")):
             notice(f"{flag} has no effect: {why}.")
-    count, on_cards = _processes(args)
+    count, on_gpus = _processes(args)
     nodes, node, master = _hosts(args)
     shared = {"WORLD_SIZE": nodes * count, "LOCAL_WORLD_SIZE": count, "PADDLE_TRAINERS_NUM": nodes * count}
     common = shared | {"MASTER_ADDR": master[0], "MASTER_PORT": master[1], "PYTHONUNBUFFERED": 1}
@@ -78,26 +78,26 @@ def run(args: argparse.Namespace) -> int:
     }
     python = [] if args.script.endswith(".sh") else [sys.executable, *["-m"] * args.module]
     command = [*(python or ["bash"]), args.script, *args.arguments]
-    return supervise(command, variables, args.log_dir, share_memory=nodes == 1 and not on_cards)
+    return supervise(command, variables, args.log_dir, share_memory=nodes == 1 and not on_gpus)
 
 
 def _processes(args: argparse.Namespace) -> tuple[int, bool]:
-    """How many run on this host, and whether each has a card."""
-    named = [card.strip() for card in args.devices.split(",") if card.strip()] if args.devices else []
+    """How many run on this host, and whether each has a GPU."""
+    named = [gpu.strip() for gpu in args.devices.split(",") if gpu.strip()] if args.devices else []
     if named and (visible := os.environ.get("CUDA_VISIBLE_DEVICES")) != "":
         if visible is not None and not set(named) <= set(visible.split(",")):
             raise ConfigError(f"--devices {args.devices} is not within CUDA_VISIBLE_DEVICES={visible}. Change either.")
         os.environ["CUDA_VISIBLE_DEVICES"] = ",".join(named)
-    cards = count_cards()
-    count = args.nproc_per_node or len(named) or cards or 1
-    if 0 < cards < count:
+    gpus = count_gpus()
+    count = args.nproc_per_node or len(named) or gpus or 1
+    if 0 < gpus < count:
         raise ConfigError(
-            f"{count} processes need {count} cards, and torch sees {cards}. Lower --nproc-per-node, or set "
+            f"{count} processes need {count} GPUs, and torch sees {gpus}. Lower --nproc-per-node, or set "
             "CUDA_VISIBLE_DEVICES= to run on the CPU."
         )
-    if named and not cards:
-        notice(f"torch sees no card among --devices {args.devices}, so the processes run on the CPU.")
-    return count, cards > 0
+    if named and not gpus:
+        notice(f"torch sees no GPU among --devices {args.devices}, so the processes run on the CPU.")
+    return count, gpus > 0
 
 
 def _hosts(args: argparse.Namespace) -> tuple[int, int, tuple[str, int]]:

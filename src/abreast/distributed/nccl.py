@@ -1,4 +1,4 @@
-"""The transport between cards: torch.distributed's NCCL."""
+"""The transport between GPUs: torch.distributed's NCCL."""
 
 import contextlib
 import os
@@ -44,13 +44,13 @@ def prepare_environment(host: str, neighbours: int) -> None:
 def nccl_group(store: Any, name: str, rank: int, size: int, timeout: float) -> Any:
     dist = torch_distributed()
     if not dist.is_nccl_available():
-        raise BackendError("This build of torch has no NCCL, which joins the cards. Install one for CUDA or ROCm.")
+        raise BackendError("This build of torch has no NCCL, which joins the GPUs. Install one for CUDA or ROCm.")
     options = dist.ProcessGroupNCCL.Options()
     options._timeout = timedelta(seconds=timeout)
     return dist.ProcessGroupNCCL(dist.PrefixStore(f"nccl/{name}", store), rank, size, options)
 
 
-class Cards(Transport):
+class Nccl(Transport):
     """Carries tensors that stay on their device. Its all-gather takes one size, so pieces are padded and trimmed."""
 
     name = "NCCL"

@@ -12,10 +12,10 @@ from pathlib import Path
 
 import psutil
 
-from abreast.core.children import die_with_parent, how_it_ended, reserve_standard_streams
 from abreast.core.errors import ConfigError
 from abreast.distributed.output import RankOutput
 from abreast.distributed.segment import LAUNCHED, SEGMENT, identify, mark_ended, new_segment
+from abreast.system.children import die_with_parent, how_it_ended, reserve_standard_streams
 
 _TICK = 0.05
 _GRACE = 1.0

@@ -47,13 +47,13 @@ def form_of(value: Any) -> Form:
     return Form(value.dtype.name, value.shape, value.itemsize, "numpy")
 
 
-def to_bytes(value: Any, on_card: bool) -> Any:
+def to_bytes(value: Any, on_gpu: bool) -> Any:
     if not is_tensor(value):
         return np.ascontiguousarray(value).reshape(-1).view(np.uint8)
     import torch
 
     flat = value.new_empty(value.shape).copy_(value).view(-1).view(torch.uint8)  # with plain strides, even if 1 long
-    return flat if on_card else flat.cpu().numpy()
+    return flat if on_gpu else flat.cpu().numpy()
 
 
 def from_bytes(data: Any, form: Form, device: Any) -> Any:

@@ -5,16 +5,16 @@ import os
 import threading
 from collections.abc import Mapping, Sequence
 
-from abreast.core.cards import count_cards
-from abreast.core.children import die_with_parent
 from abreast.core.errors import ConfigError
-from abreast.core.kinds import real, whole
 from abreast.core.step import Array
 from abreast.distributed import gloo, nccl, network, store
 from abreast.distributed.group import Group, new_world
 from abreast.distributed.segment import LAUNCHED, SEGMENT, identify
 from abreast.distributed.shared import SharedMemory
 from abreast.distributed.transport import HostTransport, Transport
+from abreast.options.kinds import real, whole
+from abreast.system.children import die_with_parent
+from abreast.system.gpus import count_gpus
 
 _JOIN_SECONDS = 120.0
 _lock = threading.Lock()
@@ -70,7 +70,7 @@ def _join(patience: float, timeout: float) -> Group:
                 "script, not in a process that the script starts."
             )
         transport: HostTransport = SharedMemory(descriptor, rank, size, patience)
-    elif count_cards() >= neighbours:
+    elif count_gpus() >= neighbours:
         import torch
 
         device = f"cuda:{local_rank}"
@@ -92,12 +92,12 @@ def _join(patience: float, timeout: float) -> Group:
     keys = store.torch_distributed().PrefixStore(f"abreast/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}", keys)
     own = store.roll_call(keys, rank, size, network.address_towards(master[0]), patience)
 
-    def join_cards(members: Sequence[int]) -> Transport:
-        return nccl.Cards(nccl.nccl_group(keys, str(members), members.index(rank), len(members), timeout))
+    def join_gpus(members: Sequence[int]) -> Transport:
+        return nccl.Nccl(nccl.nccl_group(keys, str(members), members.index(rank), len(members), timeout))
 
     if device != "cpu":
         nccl.prepare_environment(own, neighbours)
     transport = gloo.Gloo(keys, rank, size, own, timeout)
-    world = new_world(transport, local_rank, device, join_cards if device != "cpu" else None)
+    world = new_world(transport, local_rank, device, join_gpus if device != "cpu" else None)
     world.barrier()  # rank 0 holds the store, and must not end while others still need it
     return world

@@ -9,31 +9,31 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from abreast import __version__
-from abreast.backends.cpu.target import Target
+from abreast.backends.cpu.compiler.target import Target
 from abreast.backends.cuda import toolchain
-from abreast.core import cards, host
-from abreast.core.children import PACKAGE
-from abreast.core.config import EngineConfig
 from abreast.core.errors import ConfigError, one_line
 from abreast.core.sizes import format_size
 from abreast.distributed import gloo, nccl, network
 from abreast.doctor.findings import Finding, failure
+from abreast.options.config import EngineConfig
+from abreast.system import gpus, host
+from abreast.system.children import PACKAGE
 
 _LIBRARIES = ("torch", "triton", "numpy", "numba", "llvmlite", "tokenizers", "ray")
 
 
 def examine(config: EngineConfig) -> Iterator[Finding]:
-    on_cards = config.backend != "cpu" and config.device != "cpu"
+    on_gpus = config.backend != "cpu" and config.device != "cpu"
     yield from _package()
     yield _cpu(config)
     memory = host.memory()
     yield Finding(
         "memory", "ok", f"{format_size(memory.free)} of {format_size(memory.total)} is free in {memory.name}."
     )
-    yield _cards(on_cards)
-    on_cards = on_cards and cards.count_cards() > 0
-    yield _compiler(on_cards and config.tuned_kernels)
-    yield _shared_memory(config.tensor_parallel_size // config.nnodes if on_cards else 0)
+    yield _gpus(on_gpus)
+    on_gpus = on_gpus and gpus.count_gpus() > 0
+    yield _compiler(on_gpus and config.tuned_kernels)
+    yield _shared_memory(config.tensor_parallel_size // config.nnodes if on_gpus else 0)
     yield from _network()
 
 
@@ -75,28 +75,26 @@ def _cpu(config: EngineConfig) -> Finding:
     return Finding("cpu", "ok", detail)
 
 
-def _cards(wanted: bool) -> Finding:
+def _gpus(wanted: bool) -> Finding:
     if not wanted:
         return Finding("gpu", "ok", "The options ask for the CPU.")
-    if unused := cards.unused_card():
+    if unused := gpus.unused_gpu():
         return Finding("gpu", "warning", *unused)
-    if not (count := cards.count_cards()):
-        return Finding("gpu", "ok", "There is no NVIDIA or AMD card to use.")
+    if not (count := gpus.count_gpus()):
+        return Finding("gpu", "ok", "There is no NVIDIA or AMD GPU to use.")
     from abreast.backends.cuda.faults import versions
-    from abreast.backends.torch.device import card_name
+    from abreast.backends.torch.device import gpu_name
 
-    card, torch = cards.installed_card(), sys.modules["torch"]
-    names = ", ".join(card_name(torch.device("cuda", index)) for index in range(count))
+    gpu, torch = gpus.installed_gpu(), sys.modules["torch"]
+    names = ", ".join(gpu_name(torch.device("cuda", index)) for index in range(count))
     toolchain.triton_fault()  # imports it, for its version
-    return Finding(
-        "gpu", "ok", f"{names}, with {f'driver {card.driver}, ' if card and card.driver else ''}{versions()}."
-    )
+    return Finding("gpu", "ok", f"{names}, with {f'driver {gpu.driver}, ' if gpu and gpu.driver else ''}{versions()}.")
 
 
 def _compiler(needed: bool) -> Finding:
     if fault := toolchain.compiler_fault():
         return Finding("compiler", "warning", *fault) if needed else Finding("compiler", "ok", "None is needed.")
-    return Finding("compiler", "ok", "Triton has the C compiler and the Python headers that it needs on a card.")
+    return Finding("compiler", "ok", "Triton has the C compiler and the Python headers that it needs on a GPU.")
 
 
 def _shared_memory(ranks: int) -> Finding:
@@ -105,7 +103,7 @@ def _shared_memory(ranks: int) -> Finding:
     free = (
         f"{format_size(shutil.disk_usage('/dev/shm').free)} is free" if os.path.isdir("/dev/shm") else "There is none"
     )
-    return Finding("/dev/shm", "ok", f"{free}. Only ranks on several cards of one host use it.")
+    return Finding("/dev/shm", "ok", f"{free}. Only ranks on several GPUs of one host use it.")
 
 
 def _network() -> Iterator[Finding]:

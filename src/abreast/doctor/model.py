@@ -7,11 +7,11 @@ from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
 
-from abreast.core.config import EngineConfig
 from abreast.core.errors import AbreastError, CheckpointError, MemoryPlanError, NotAtHand, RankError
 from abreast.core.sizes import format_size
 from abreast.doctor.assumed import Assumed
 from abreast.doctor.findings import Finding, failure, notices_as
+from abreast.options.config import EngineConfig
 from abreast.runner.model import Model, open_model
 from abreast.runner.plan import Needs, plan_memory
 from abreast.runner.start import prepared

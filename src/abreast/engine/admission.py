@@ -8,12 +8,12 @@ from typing import Any
 
 import numpy as np
 
-from abreast.core.beam_params import BeamSearchParams
-from abreast.core.config import EngineConfig
+from abreast.api.beam_params import BeamSearchParams
+from abreast.api.sampling_params import SamplingParams
 from abreast.core.errors import RequestError, brief
-from abreast.core.sampling_params import SamplingParams
 from abreast.engine.beams import BeamRequest
 from abreast.engine.request import Choice, Request
+from abreast.options.config import EngineConfig
 from abreast.runner.model import Model
 from abreast.scheduler.draws import Draws
 from abreast.scheduler.sequence import Sequence

@@ -7,18 +7,18 @@ import weakref
 from collections.abc import AsyncGenerator, Callable, Mapping, Sequence
 from typing import Any
 
-from abreast.core.beam_params import BeamSearchOutput, BeamSearchParams
-from abreast.core.config import EngineConfig
+from abreast.api.beam_params import BeamSearchOutput, BeamSearchParams
+from abreast.api.outputs import CompletionOutput, RequestOutput
+from abreast.api.prompts import Message, Prompt
+from abreast.api.sampling_params import SamplingParams
 from abreast.core.errors import BackendError, GenerationError, RequestError
-from abreast.core.foreign import LORA
-from abreast.core.outputs import CompletionOutput, RequestOutput
-from abreast.core.prompts import Message, Prompt
-from abreast.core.sampling_params import SamplingParams
 from abreast.engine import calls
 from abreast.engine.engine import Engine
 from abreast.engine.news import Cursor, News
 from abreast.engine.pump import Pump
 from abreast.engine.request import Request
+from abreast.options.config import EngineConfig
+from abreast.options.foreign import LORA
 from abreast.text.tokenizer import Tokenizer
 
 Outputs = AsyncGenerator[RequestOutput, None]

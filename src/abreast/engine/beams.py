@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from abreast.core.beam_params import BeamSearchParams
+from abreast.api.beam_params import BeamSearchParams
 from abreast.core.step import Array, record_type
 from abreast.engine.request import Request
 from abreast.scheduler.scheduler import Progress, Scheduler

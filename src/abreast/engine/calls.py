@@ -4,11 +4,11 @@ import dataclasses
 from collections.abc import Callable, Generator, Sequence
 from typing import Any
 
-from abreast.core.beam_params import BeamSearchOutput, BeamSearchParams, BeamSearchSequence
+from abreast.api.beam_params import BeamSearchOutput, BeamSearchParams, BeamSearchSequence
+from abreast.api.outputs import RequestOutput
+from abreast.api.sampling_params import SamplingParams
 from abreast.core.errors import GenerationError, RequestError, brief
 from abreast.core.notices import progress
-from abreast.core.outputs import RequestOutput
-from abreast.core.sampling_params import SamplingParams
 from abreast.engine.engine import Engine
 from abreast.engine.request import Request
 from abreast.engine.results import Footprint, must_be_compact

@@ -7,17 +7,17 @@ from collections import deque
 from collections.abc import Callable
 
 from abreast.backends.worst_step import worst_step
-from abreast.core.config import EngineConfig
 from abreast.core.errors import BackendError
-from abreast.core.interrupts import interrupts_deferred
-from abreast.core.speculation import speculation
 from abreast.core.step import NOT_FINITE, NOTHING_ALLOWED
 from abreast.engine.admission import Admission
 from abreast.engine.request import Request
+from abreast.options.config import EngineConfig
+from abreast.options.speculation import speculation
 from abreast.runner.ranks.group import GaveUp, StepLost
 from abreast.runner.start import start
 from abreast.scheduler.drafts import Drafter
 from abreast.scheduler.scheduler import Progress, Scheduler
+from abreast.system.interrupts import interrupts_deferred
 
 
 class Engine:

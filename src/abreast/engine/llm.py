@@ -4,17 +4,17 @@ import os
 from collections.abc import Generator, Iterable, Mapping, Sequence
 from typing import Any, overload
 
-from abreast.core.beam_params import BeamSearchOutput, BeamSearchParams
-from abreast.core.config import EngineConfig
+from abreast.api.beam_params import BeamSearchOutput, BeamSearchParams
+from abreast.api.outputs import RequestOutput, ScoreOutput
+from abreast.api.prompts import Message, Prompt
+from abreast.api.sampling_params import SamplingParams
 from abreast.core.errors import RequestError, brief
-from abreast.core.foreign import ENGINE_OPTIONS, LORA
-from abreast.core.kinds import INTEGER, MAPPING, choice, list_of
-from abreast.core.outputs import RequestOutput, ScoreOutput
-from abreast.core.prompts import Message, Prompt
-from abreast.core.sampling_params import SamplingParams
 from abreast.engine import calls, scoring
 from abreast.engine.admission import is_token_list
 from abreast.engine.engine import Engine
+from abreast.options.config import EngineConfig
+from abreast.options.foreign import ENGINE_OPTIONS, LORA
+from abreast.options.kinds import INTEGER, MAPPING, choice, list_of
 from abreast.text.tokenizer import Tokenizer
 
 Params = SamplingParams | Sequence[SamplingParams] | None

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from abreast.core.outputs import Logprob
+from abreast.api.outputs import Logprob
 from abreast.core.step import Array
 
 DICT_BYTES, ENTRY_BYTES = 240, 230

@@ -8,8 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from abreast.core.outputs import CompletionOutput, RequestOutput
-from abreast.core.sampling_params import SamplingParams
+from abreast.api.outputs import CompletionOutput, RequestOutput
+from abreast.api.sampling_params import SamplingParams
 from abreast.core.step import Array, record_type
 from abreast.engine.logprobs import LogprobTable
 from abreast.scheduler.scheduler import Progress, Scheduler

@@ -3,8 +3,8 @@
 from collections.abc import Iterable
 from typing import NamedTuple
 
+from abreast.api.sampling_params import SamplingParams
 from abreast.core.errors import RequestError
-from abreast.core.sampling_params import SamplingParams
 from abreast.core.sizes import format_size
 from abreast.engine.logprobs import DICT_BYTES, ENTRY_BYTES
 

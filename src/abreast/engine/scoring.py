@@ -8,9 +8,9 @@ from typing import Any
 
 import numpy as np
 
+from abreast.api.outputs import ScoreOutput
+from abreast.api.sampling_params import SamplingParams
 from abreast.core.errors import RequestError, brief
-from abreast.core.outputs import ScoreOutput
-from abreast.core.sampling_params import SamplingParams
 from abreast.engine.admission import is_token_list
 from abreast.engine.engine import Engine
 from abreast.engine.request import Choice, Request

@@ -9,8 +9,8 @@ from pathlib import Path
 from typing import Any
 
 from abreast.core.errors import ConfigError, UnknownOptionError, did_you_mean, one_line
-from abreast.core.files import read_user_text
-from abreast.core.kinds import MAPPING, SWITCH, TEXT, Kind, check_options, choice, list_of, option, whole
+from abreast.options.kinds import MAPPING, SWITCH, TEXT, Kind, check_options, choice, list_of, option, whole
+from abreast.system.files import read_user_text
 
 if sys.version_info >= (3, 11):
     import tomllib

@@ -7,16 +7,16 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from abreast.core.config import EngineConfig
+from abreast.api.sampling_params import SamplingParams
 from abreast.core.errors import AbreastError, ConfigError, UnknownOptionError, brief, did_you_mean
-from abreast.core.foreign import ENGINE_OPTIONS
-from abreast.core.kinds import MAPPING, SWITCH, TEXT, Kind, list_of, whole
-from abreast.core.names import SHORT_NAMES
 from abreast.core.notices import notice
-from abreast.core.sampling_params import SamplingParams
 from abreast.evaluate import spellings
 from abreast.evaluate.model_files import config_files, config_folders, read_models
 from abreast.evaluate.turns import MetaTemplate
+from abreast.options.config import EngineConfig
+from abreast.options.foreign import ENGINE_OPTIONS
+from abreast.options.kinds import MAPPING, SWITCH, TEXT, Kind, list_of, whole
+from abreast.options.names import SHORT_NAMES
 from abreast.runner.select import choose_device
 
 _CONFIG_PREFIXES = ("hf_", "vllm_", "lmdeploy_", "ms_")
@@ -132,7 +132,7 @@ def _entrant(entry: Mapping[str, Any], overrides: Overrides) -> Entrant:
     engine = {**engine, **overrides.engine, "model": entry["path"]}
     if engine.get("tokenizer") == engine["model"]:
         del engine["tokenizer"]
-    config = _with_cards(EngineConfig.from_options(engine), get("run_cfg", MAPPING) or {}, engine)
+    config = _with_gpus(EngineConfig.from_options(engine), get("run_cfg", MAPPING) or {}, engine)
     if config.skip_tokenizer_init:
         raise ConfigError("Data sets are text, and need a tokenizer. Leave out skip_tokenizer_init.")
 
@@ -158,12 +158,12 @@ def _entrant(entry: Mapping[str, Any], overrides: Overrides) -> Entrant:
     )
 
 
-def _with_cards(config: EngineConfig, run: Mapping[str, Any], options: Mapping[str, Any]) -> EngineConfig:
-    """``num_gpus`` counts cards, so it gives the ranks only where there are any, and nothing else gives them."""
-    cards = whole(0).check("num_gpus", run.get("num_gpus") or 0, ConfigError)
-    if cards < 2 or options.get("tensor_parallel_size") is not None:
+def _with_gpus(config: EngineConfig, run: Mapping[str, Any], options: Mapping[str, Any]) -> EngineConfig:
+    """``num_gpus`` counts GPUs, so it gives the ranks only where there are any, and nothing else gives them."""
+    gpus = whole(0).check("num_gpus", run.get("num_gpus") or 0, ConfigError)
+    if gpus < 2 or options.get("tensor_parallel_size") is not None:
         return config
     if choose_device(config) == "cpu" and config.distributed_executor_backend != "ray":
-        notice(f"num_gpus={brief(cards)} has no effect: the model runs on the CPU.")
+        notice(f"num_gpus={brief(gpus)} has no effect: the model runs on the CPU.")
         return config
-    return dataclasses.replace(config, tensor_parallel_size=cards)
+    return dataclasses.replace(config, tensor_parallel_size=gpus)

@@ -12,10 +12,10 @@ from typing import Any
 import filelock
 
 from abreast.core.errors import ConfigError, brief
-from abreast.core.interrupts import interrupts_deferred
 from abreast.core.notices import notice
 from abreast.evaluate.marking import Record
 from abreast.evaluate.tasks import Task, digest
+from abreast.system.interrupts import interrupts_deferred
 
 FORMAT = 1
 MANIFEST = "run.json"

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from abreast.core.errors import ConfigError, brief, one_line
-from abreast.core.files import read_user_text
+from abreast.system.files import read_user_text
 
 _MOST_STEPS = 100_000
 _MOST_VALUES = 1_000_000

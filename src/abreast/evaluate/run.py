@@ -7,9 +7,7 @@ from collections import deque
 from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import Any
 
-from abreast.core.config import EngineConfig
 from abreast.core.errors import BackendError, CheckpointError, ConfigError, NotAtHand, RequestError
-from abreast.core.files import read_json
 from abreast.core.notices import progress
 from abreast.engine.engine import Engine
 from abreast.engine.request import Request
@@ -19,10 +17,12 @@ from abreast.evaluate.entrants import Entrant
 from abreast.evaluate.folder import WorkFolder
 from abreast.evaluate.marking import Record, record_of, request_for
 from abreast.evaluate.tasks import Job, Task, digest
+from abreast.options.config import EngineConfig
 from abreast.runner.model import Model, open_model
 from abreast.runner.plan import plan_memory
 from abreast.runner.select import intended_method
 from abreast.runner.start import prepared
+from abreast.system.files import read_json
 
 _ROUNDS_AHEAD = 2
 """Times the seats: how many sequences are open at once."""

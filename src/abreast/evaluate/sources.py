@@ -6,9 +6,9 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from abreast.core.errors import ConfigError, one_line
-from abreast.core.files import read_user_bytes
 from abreast.evaluate.definition import Definition
 from abreast.evaluate.tables import Source
+from abreast.system.files import read_user_bytes
 
 
 def local_source(path: Path) -> Source:

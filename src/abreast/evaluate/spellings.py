@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from abreast.core.errors import ConfigError, brief
-from abreast.core.foreign import LORA, Foreign, inert, refused
+from abreast.options.foreign import LORA, Foreign, inert, refused
 
 _ENGINE_NAMES = {
     "torch_dtype": "dtype",

@@ -11,8 +11,8 @@ from string import ascii_uppercase
 from typing import Any, NamedTuple
 
 from abreast.core.errors import ConfigError, brief, one_line
-from abreast.core.files import decode_user_text
 from abreast.evaluate.extras import need
+from abreast.system.files import decode_user_text
 
 _DELIMITERS = ",\t;|"
 _TITLE_ROWS = 20

@@ -7,9 +7,9 @@ from bisect import bisect_left
 from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
+from abreast.api.sampling_params import SamplingParams
 from abreast.core.errors import ConfigError, RequestError
 from abreast.core.notices import notice
-from abreast.core.sampling_params import SamplingParams
 from abreast.evaluate import turns
 from abreast.evaluate.data import DataSet, Item, Subject
 from abreast.evaluate.definition import BY_LIKELIHOOD, BY_REPLY, PLACEHOLDER

@@ -1,9 +1,9 @@
 """Qwen3's mixtures of experts. Some layers may keep a plain MLP."""
 
 from abreast.checkpoint.model_config import ModelConfig
-from abreast.core.kinds import list_of, whole
 from abreast.models.llama import decoder
 from abreast.models.settings import activation, expert_counts, one_window
+from abreast.options.kinds import list_of, whole
 from abreast.program.builder import Builder
 from abreast.program.ops import Program, Value
 

@@ -6,7 +6,7 @@ from typing import Any
 
 from abreast.checkpoint.model_config import ModelConfig
 from abreast.core.errors import CheckpointError
-from abreast.core.kinds import MAPPING, choice, list_of, whole
+from abreast.options.kinds import MAPPING, choice, list_of, whole
 from abreast.program import rope
 from abreast.program.ops import Function
 

@@ -3,7 +3,6 @@
 import itertools
 from typing import Literal
 
-from abreast.core.weights import Weight
 from abreast.program.ops import (
     Activation,
     Add,
@@ -24,6 +23,7 @@ from abreast.program.ops import (
     Value,
 )
 from abreast.program.rope import Rotation
+from abreast.weights.source import Weight
 
 
 class Builder:

@@ -5,8 +5,8 @@ from dataclasses import dataclass
 from typing import Literal
 
 from abreast.core.sizes import ceil_div
-from abreast.core.weights import Weight
 from abreast.program.rope import Rotation
+from abreast.weights.source import Weight
 
 Function = Literal["silu", "gelu", "gelu_tanh", "relu"]
 INT8_BLOCK = 32

@@ -4,8 +4,8 @@ from collections.abc import Callable, Hashable, Mapping
 
 from abreast.core.notices import notice
 from abreast.core.sizes import format_size
-from abreast.core.weights import Weight, WeightSource
 from abreast.program.ops import Embed, Experts, Linear, Op, Program
+from abreast.weights.source import Weight, WeightSource
 
 
 def matrices(op: Op) -> tuple[Weight, ...]:

@@ -5,10 +5,10 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from abreast.backends.base import Backend
-from abreast.core import host
-from abreast.core.config import EngineConfig
 from abreast.core.sizes import MIB, format_size, round_up
 from abreast.distributed.transport import name_ranks
+from abreast.options.config import EngineConfig
+from abreast.system import host
 
 PYTHON_BYTES = 24 * MIB
 """Python's objects in a step, the allocator's slack, and the rounding up to huge pages."""

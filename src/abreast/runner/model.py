@@ -13,16 +13,16 @@ from abreast.checkpoint.locate import locate
 from abreast.checkpoint.model_config import ModelConfig
 from abreast.checkpoint.quantized.schemes import read_scheme
 from abreast.checkpoint.tensors import choose_files
-from abreast.core.config import EngineConfig
 from abreast.core.errors import CheckpointError, ConfigError, NotAtHand
-from abreast.core.files import read_json
 from abreast.core.notices import notice
-from abreast.core.weights import WeightSource
 from abreast.models import build_program
+from abreast.options.config import EngineConfig
 from abreast.program.ops import Program
 from abreast.program.shard import most_ranks
 from abreast.runner.quantize import bits_at_load, quantized
+from abreast.system.files import read_json
 from abreast.text.tokenizer import Tokenizer
+from abreast.weights.source import WeightSource
 
 _STORED_TYPES = {"float16": "f16", "float32": "f32"}
 

@@ -9,13 +9,13 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from abreast.backends.base import Limits
-from abreast.core import host
-from abreast.core.config import EngineConfig
 from abreast.core.errors import MemoryPlanError
 from abreast.core.notices import notice
 from abreast.core.sizes import GIB, MIB, ceil_div, format_size
 from abreast.core.step import PAGE
+from abreast.options.config import EngineConfig
 from abreast.runner.ceilings import PYTHON_BYTES, Ceiling, Site, ceilings
+from abreast.system import host
 
 _STEPS = ((512, 48), (128, 12), (32, 6))
 """Tokens in a step and rows of logits at a time: the fastest first, then what saves memory."""
@@ -99,7 +99,7 @@ def _most_resident(config: EngineConfig, sites: Sequence[Site]) -> float:
 
 
 def _check_offloaded(config: EngineConfig, sites: Sequence[Site], plan: MemoryPlan) -> None:
-    """What a card cannot hold must fit on its host."""
+    """What a GPU cannot hold must fit on its host."""
     moved = [
         site.weights - kept + site.least if site.device and kept < site.weights else 0
         for site, kept in zip(sites, plan.weights, strict=True)
@@ -112,8 +112,8 @@ def _check_offloaded(config: EngineConfig, sites: Sequence[Site], plan: MemoryPl
                 (own, room, "max_memory") if own > room else (together, site.memory.free, site.memory.name)
             )
             raise MemoryPlanError(
-                f"The weights that stay off the card need {format_size(needed)} on {site.host or 'the host'}, but "
-                f"{format_size(max(0, free))} is free under {limit}. Use quantization, more cards, or more memory."
+                f"The weights that stay off the GPU need {format_size(needed)} on {site.host or 'the host'}, but "
+                f"{format_size(max(0, free))} is free under {limit}. Use quantization, more GPUs, or more memory."
             )
 
 

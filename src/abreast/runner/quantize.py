@@ -4,11 +4,11 @@ import math
 
 from abreast.checkpoint.quantized.at_load import QuantizedAtLoad
 from abreast.checkpoint.quantized.schemes import Scheme
-from abreast.core.config import EngineConfig
 from abreast.core.errors import CheckpointError, ConfigError
-from abreast.core.weights import QUANTIZED, WeightSource
+from abreast.options.config import EngineConfig
 from abreast.program.ops import Embed, Experts, Linear, Program, Route, Store, Value
 from abreast.program.residence import matrices
+from abreast.weights.source import QUANTIZED, WeightSource
 
 _AT_LOAD = {"int8": 8, "int4": 4}
 _SHARE_AT_8_BITS = 1 / 8

@@ -5,19 +5,19 @@ from typing import NamedTuple
 
 from abreast.backends.base import Backend
 from abreast.backends.cpu.backend import CpuBackend
-from abreast.backends.cpu.fixed_point import FixedPoint, forms, method_of
+from abreast.backends.cpu.compiler.target import PORTABLE, Target
 from abreast.backends.cpu.probe import probe, probe_kernels
-from abreast.backends.cpu.target import PORTABLE, Target
+from abreast.backends.cpu.weights.fixed_point import FixedPoint, forms, method_of
 from abreast.backends.cuda.toolchain import interpreted
 from abreast.backends.cuda.wishes import Wishes
-from abreast.core import host
-from abreast.core.cards import count_cards, install_advice, torch_works
-from abreast.core.config import EngineConfig
 from abreast.core.errors import BackendError, ConfigError, one_line
 from abreast.core.notices import notice
-from abreast.core.weights import WeightSource
 from abreast.distributed.transport import Transport
+from abreast.options.config import EngineConfig
 from abreast.program.ops import Program
+from abreast.system import host
+from abreast.system.gpus import count_gpus, install_advice, torch_works
+from abreast.weights.source import WeightSource
 
 _REINSTALL = "Run `pip install --force-reinstall numba llvmlite` to restore the fast kernels."
 
@@ -31,10 +31,10 @@ class Share(NamedTuple):
     transport: Transport | None = None
 
 
-def choose_device(config: EngineConfig, has_cards: Callable[[], object] = count_cards) -> str:
+def choose_device(config: EngineConfig, has_gpus: Callable[[], object] = count_gpus) -> str:
     device = config.device
     if device == "auto":
-        device = "cuda" if config.backend != "cpu" and has_cards() else "cpu"
+        device = "cuda" if config.backend != "cpu" and has_gpus() else "cpu"
     if config.backend == "cpu" and device != "cpu":
         raise ConfigError(f"backend='cpu' cannot run on device={device!r}. Leave out one of the two.")
     return device
@@ -110,7 +110,7 @@ def _proved(config: EngineConfig, share: Share, target: Target) -> Backend:
 
 def _torch_backend(config: EngineConfig, share: Share, device: str) -> Backend:
     try:
-        from abreast.backends.cuda.backend import CardBackend
+        from abreast.backends.cuda.backend import GpuBackend
         from abreast.backends.torch.backend import TorchBackend
     except (ImportError, OSError) as error:
         fix = "Run `pip install torch`." if device == "cpu" else install_advice()
@@ -120,11 +120,11 @@ def _torch_backend(config: EngineConfig, share: Share, device: str) -> Backend:
         ) from None
     arguments = share.program, share.source, share.sampleable, device, config.dtype, config.num_threads, share.transport
     if device.startswith("cuda") or (device == "cpu" and interpreted()):
-        return CardBackend(*arguments, wishes=Wishes.of(config))
+        return GpuBackend(*arguments, wishes=Wishes.of(config))
     if config.deterministic:
         raise ConfigError(
             f"deterministic=True cannot be kept by plain torch ops on {device}. Use the cpu backend, or a CUDA or ROCm "
-            "card."
+            "GPU."
         )
     _no_graphs(config)
     return TorchBackend(*arguments)
@@ -132,4 +132,4 @@ def _torch_backend(config: EngineConfig, share: Share, device: str) -> Backend:
 
 def _no_graphs(config: EngineConfig) -> None:
     if config.enforce_eager:
-        notice("enforce_eager has no effect: graphs are captured only on a card.")
+        notice("enforce_eager has no effect: graphs are captured only on a GPU.")

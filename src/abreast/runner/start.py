@@ -5,10 +5,9 @@ import sys
 from collections.abc import Iterator
 
 from abreast.backends.base import Backend
-from abreast.core.cards import unused_card
-from abreast.core.config import EngineConfig
 from abreast.core.errors import AbreastError, ConfigError, one_line
 from abreast.core.notices import notice
+from abreast.options.config import EngineConfig
 from abreast.runner.ceilings import Site
 from abreast.runner.model import Model, open_model
 from abreast.runner.plan import MemoryPlan, Needs, plan_memory
@@ -17,10 +16,11 @@ from abreast.runner.ranks.launcher import Launcher, LocalLauncher
 from abreast.runner.ranks.nodes import NodeLauncher, follow
 from abreast.runner.ranks.ray_cluster import RayLauncher
 from abreast.runner.select import Share, select_backend
+from abreast.system.gpus import unused_gpu
 
 
 def start(config: EngineConfig, for_chat: bool) -> tuple[Model, Backend | RankGroup, MemoryPlan]:
-    if config.device == "auto" and config.backend != "cpu" and (unused := unused_card()):
+    if config.device == "auto" and config.backend != "cpu" and (unused := unused_gpu()):
         notice(f"the GPU is not used, which is many times slower. {unused[0]}", f"{unused[1]} Or pass device='cpu'.")
     with prepared(config, for_chat) as (model, backend, needs):
         plan = plan_memory(config, needs)

@@ -7,7 +7,7 @@ change the time that a reply takes, and never its bits.
 from array import array
 from collections.abc import Sequence
 
-from abreast.core.speculation import Speculation
+from abreast.options.speculation import Speculation
 
 _PRIOR = (0.0, 0.1, 0.2, 0.35, 0.5, 0.55, 0.6, 0.65, 0.7, 0.75, 0.8, 0.8, 0.85, 0.85, 0.85, 0.85, 0.9)
 """The chance that a match of each length goes on, before a sequence has shown its own."""

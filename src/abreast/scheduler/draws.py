@@ -10,7 +10,7 @@ from typing import Protocol
 
 import numpy as np
 
-from abreast.core.sampling_params import SamplingParams
+from abreast.api.sampling_params import SamplingParams
 from abreast.core.sizes import ceil_div
 from abreast.core.step import EDIT, Array
 

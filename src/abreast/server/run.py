@@ -17,12 +17,12 @@ import uvicorn
 from starlette.middleware.cors import CORSMiddleware
 from starlette.types import ASGIApp
 
-from abreast.core.config import EngineConfig
 from abreast.core.errors import AbreastError, BackendError, ConfigError, one_line
 from abreast.core.notices import notice
 from abreast.distributed.network import show
 from abreast.engine.async_llm import AsyncLLM
 from abreast.engine.engine import Engine
+from abreast.options.config import EngineConfig
 from abreast.server.guard import Guard
 from abreast.server.routes import build_app
 from abreast.server.service import Service

@@ -3,8 +3,8 @@
 from collections.abc import Mapping
 from typing import Any
 
-from abreast.core.beam_params import BeamSearchParams
-from abreast.core.sampling_params import SamplingParams
+from abreast.api.beam_params import BeamSearchParams
+from abreast.api.sampling_params import SamplingParams
 from abreast.server.errors import ApiError
 from abreast.server.protocol import Generation, Sampled
 from abreast.server.settings import ServerConfig

@@ -7,9 +7,9 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, TypeVar
 
+from abreast.api.sampling_params import SamplingParams
 from abreast.core.errors import BackendError, RequestError, brief
 from abreast.core.notices import logger, notice
-from abreast.core.sampling_params import SamplingParams
 from abreast.core.sizes import format_size
 from abreast.engine.async_llm import AsyncLLM
 from abreast.engine.request import Request

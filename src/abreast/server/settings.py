@@ -4,11 +4,11 @@ import json
 from dataclasses import dataclass
 from typing import Any
 
-from abreast.core.beam_params import MAX_BEAMS
+from abreast.api.beam_params import MAX_BEAMS
 from abreast.core.errors import ConfigError
-from abreast.core.foreign import Foreign
-from abreast.core.kinds import PATH, SIZE, SWITCH, TEXT, Kind, check_options, choice, list_of, option, real, whole
 from abreast.core.sizes import MIB
+from abreast.options.foreign import Foreign
+from abreast.options.kinds import PATH, SIZE, SWITCH, TEXT, Kind, check_options, choice, list_of, option, real, whole
 
 MOST_CHOICES = 128
 MOST_SEQUENCES = 512

@@ -4,7 +4,7 @@ import importlib
 from typing import Any
 
 from abreast.core.errors import RequestError
-from abreast.core.kinds import choice, whole
+from abreast.options.kinds import choice, whole
 
 SHAPE_OPTIONS = ("truncation", "max_length", "padding", "return_tensors")
 _TENSORS = {"np": ("numpy", "array"), "pt": ("torch", "tensor")}

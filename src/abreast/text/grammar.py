@@ -11,10 +11,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from abreast.api.structured import StructuredOutputsParams
 from abreast.core.errors import RequestError, one_line
 from abreast.core.sizes import ceil_div
 from abreast.core.step import Array
-from abreast.core.structured import StructuredOutputsParams
 from abreast.text.grammar_trial import trial_fault
 from abreast.text.tokenizer import Tokenizer
 

@@ -4,7 +4,7 @@ import subprocess
 import sys
 import threading
 
-from abreast.core.children import die_with_parent, python_command
+from abreast.system.children import die_with_parent, python_command
 
 SECONDS = 5
 _CHILDREN = threading.Semaphore(2)

@@ -15,7 +15,7 @@ import jinja2.parser
 import jinja2.sandbox
 
 from abreast.core.errors import AbreastError, CheckpointError, ConfigError, RequestError, brief, one_line
-from abreast.core.files import read_json, read_text
+from abreast.system.files import read_json, read_text
 from abreast.text.messages import normalise
 
 _FIX = "Pass a Jinja template, or its file, as chat_template (--chat-template)."

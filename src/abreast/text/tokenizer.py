@@ -7,9 +7,9 @@ from typing import Any
 
 import tokenizers
 
+from abreast.api.prompts import Message
 from abreast.core.errors import CheckpointError, RequestError, brief, one_line
-from abreast.core.files import read_json, read_text
-from abreast.core.prompts import Message
+from abreast.system.files import read_json, read_text
 from abreast.text.encoding import SHAPE_OPTIONS, Encoding, arrange
 from abreast.text.pieces import Pieces
 from abreast.text.template import ChatTemplates

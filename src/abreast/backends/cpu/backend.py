@@ -7,25 +7,27 @@ from collections.abc import Collection
 import numpy as np
 
 from abreast.backends.base import Backend, Limits
-from abreast.backends.cpu import abi, board, pool
-from abreast.backends.cpu.blocks import query_blocks
-from abreast.backends.cpu.fixed_point import method_of
-from abreast.backends.cpu.gather import gather
-from abreast.backends.cpu.layout import Layout, head_bytes
-from abreast.backends.cpu.lower import PICK_KERNEL, Leg, Lowering, kernel_names
+from abreast.backends.cpu import abi
+from abreast.backends.cpu.compiler.load import load_kernels
+from abreast.backends.cpu.compiler.target import Target
 from abreast.backends.cpu.memory import address, allocate
 from abreast.backends.cpu.narrow import Narrow, narrowed
-from abreast.backends.cpu.native import load_kernels
-from abreast.backends.cpu.streamed import StreamedOps
-from abreast.backends.cpu.target import Target
-from abreast.backends.cpu.turns import Turns
-from abreast.backends.cpu.weights import PackedWeights
+from abreast.backends.cpu.runtime import exchange as board
+from abreast.backends.cpu.runtime import pool
+from abreast.backends.cpu.runtime.gather import gather
+from abreast.backends.cpu.runtime.layout import Layout, head_bytes
+from abreast.backends.cpu.runtime.query_blocks import query_blocks
+from abreast.backends.cpu.runtime.rope_tables import Turns
+from abreast.backends.cpu.runtime.streamed import StreamedOps
+from abreast.backends.cpu.runtime.tables import PICK_KERNEL, Leg, Lowering, kernel_names
+from abreast.backends.cpu.weights.fixed_point import method_of
+from abreast.backends.cpu.weights.packed import PackedWeights
 from abreast.core.sizes import split
 from abreast.core.step import Array, Picked, Step
-from abreast.core.weights import WeightSource
 from abreast.distributed.shared import SharedMemory
 from abreast.distributed.transport import Transport
 from abreast.program.ops import Experts, Gather, Linear, Program, Route
+from abreast.weights.source import WeightSource
 
 MULTIPLIES_PER_CALL = 2e10
 """For each thread: about half a second. Python sees Ctrl-C only between calls, so a longer step is cut into several."""

@@ -5,9 +5,9 @@ from dataclasses import dataclass, replace
 
 from abreast.backends.cpu.abi import FIXED, GROUP_NOTES, LANES
 from abreast.core.sizes import round_up
-from abreast.core.weights import STORAGE, Weight, WeightSource
 from abreast.program.ops import Experts, Linear, Op, Program, Value
 from abreast.program.residence import matrices
+from abreast.weights.source import STORAGE, Weight, WeightSource
 
 _CODE_BYTES = {"f8": 4, "q8": 1}
 

@@ -7,14 +7,14 @@ import numpy as np
 from abreast.backends.base import Limits
 from abreast.backends.cpu.abi import FIXED
 from abreast.backends.cpu.backend import CpuBackend, kernels_of
-from abreast.backends.cpu.fixed_point import FixedPoint
+from abreast.backends.cpu.compiler.target import Target
 from abreast.backends.cpu.narrow import narrowed
-from abreast.backends.cpu.target import Target
+from abreast.backends.cpu.weights.fixed_point import FixedPoint
 from abreast.core.errors import BackendError
 from abreast.core.step import EDIT, PAGE, PICK, Array, Step
-from abreast.core.weights import QUANTIZED, Block, Grouping, Weight, WeightSource, from_float32, to_float32
 from abreast.program.builder import Builder
 from abreast.program.ops import Program
+from abreast.weights.source import QUANTIZED, Block, Grouping, Weight, WeightSource, from_float32, to_float32
 
 _TOKENS, _WIDTH = 19, 40
 _GROUPING = Grouping(16)

@@ -33,7 +33,7 @@ class Tiling(NamedTuple):
     fixed: bool
     """Sums must take one order, whatever the batch and the shard."""
     processors: int
-    """Of the card. Small launches split their sums to keep this many busy."""
+    """Of the GPU. Small launches split their sums to keep this many busy."""
 
     def query_tile(self, decoding: bool) -> int:
         return 16 if decoding and not self.fixed else 64

@@ -1,4 +1,4 @@
-"""Runs a program on a card."""
+"""Runs a program on a GPU."""
 
 import contextlib
 import functools
@@ -15,34 +15,34 @@ from abreast.backends.cuda.feed import Fed, Feed
 from abreast.backends.cuda.graphs import Graphs, Work
 from abreast.backends.cuda.probe import Probe
 from abreast.backends.cuda.results import Results
-from abreast.backends.cuda.sizes import CardSizes, buckets
+from abreast.backends.cuda.sizes import GpuSizes, buckets
 from abreast.backends.cuda.wishes import Wishes
 from abreast.backends.torch import attention
 from abreast.backends.torch.backend import TorchBackend
-from abreast.backends.torch.device import card_name
+from abreast.backends.torch.device import gpu_name
 from abreast.backends.torch.ops import Frame
 from abreast.backends.worst_step import made_up_step, worst_step
-from abreast.core.host import Memory
 from abreast.core.notices import notice, progress
 from abreast.core.sizes import format_size
 from abreast.core.step import Picked, Step
 from abreast.program.ops import Attend, Experts, Op
 from abreast.program.stages import Stage
+from abreast.system.host import Memory
 
 _INTERPRETED_PROCESSORS = 4
 
 
-class CardBackend(TorchBackend):
+class GpuBackend(TorchBackend):
     """Making one proves its kernels. Loading it captures the graphs, and then proves the plan by the worst step."""
 
-    _sizes: CardSizes
+    _sizes: GpuSizes
 
     def __init__(self, *arguments: Any, wishes: Wishes) -> None:
         self._wishes = wishes
         super().__init__(*arguments)
-        self._on_card = self._device.type == "cuda"
+        self._on_gpu = self._device.type == "cuda"
         processors = _INTERPRETED_PROCESSORS
-        if self._on_card:
+        if self._on_gpu:
             processors = torch.cuda.get_device_properties(self._device).multi_processor_count
         self._tiling = abi.Tiling(wishes.deterministic, processors)
         self._stages = [stage for stage, _ in self._body + self._head]
@@ -60,33 +60,33 @@ class CardBackend(TorchBackend):
     def _group(self, ops: Sequence[Op]) -> list[Stage]:
         return fusion.fuse(ops, self.source)
 
-    def _measure(self) -> CardSizes:
-        return CardSizes(self.program, self.source, self._dtype.itemsize, self._wishes.graphs)
+    def _measure(self) -> GpuSizes:
+        return GpuSizes(self.program, self.source, self._dtype.itemsize, self._wishes.graphs)
 
     @property
     def summary(self) -> str:
         how = "deterministic Triton" if self._wishes.deterministic else "Triton" if self.kernels else "plain torch"
-        return f"{card_name(self._device)}, in {self._dtype_name} with {how}"
+        return f"{gpu_name(self._device)}, in {self._dtype_name} with {how}"
 
     @property
     def arithmetic(self) -> str:
-        card = f" on {card_name(self._device)}" * self._wishes.deterministic
-        return f"{super().arithmetic} with kernels for {', '.join(sorted(self.kernels)) or 'nothing'}{card}"
+        gpu = f" on {gpu_name(self._device)}" * self._wishes.deterministic
+        return f"{super().arithmetic} with kernels for {', '.join(sorted(self.kernels)) or 'nothing'}{gpu}"
 
     @property
     def loaded_bytes(self) -> int:
         return super().loaded_bytes + len(self._graphs)
 
     def device_memory(self) -> Memory | None:
-        return faults.card_memory(self._device)
+        return faults.gpu_memory(self._device)
 
     @contextlib.contextmanager
     def _doing(self, what: str) -> Iterator[None]:
-        """Triton launches on the current card, which each thread has for itself."""
+        """Triton launches on the current GPU, which each thread has for itself."""
         try:
             with (
                 torch.inference_mode(),
-                torch.cuda.device(self._device) if self._on_card else np.errstate(all="ignore"),
+                torch.cuda.device(self._device) if self._on_gpu else np.errstate(all="ignore"),
             ):
                 yield
         except Exception as error:
@@ -96,7 +96,7 @@ class CardBackend(TorchBackend):
 
     def _free_idle_memory(self) -> None:
         if self._device.type == "cuda":
-            with contextlib.suppress(RuntimeError):  # of a card that has failed
+            with contextlib.suppress(RuntimeError):  # of a GPU that has failed
                 torch.cuda.empty_cache()
 
     def load(self, limits: Limits) -> None:
@@ -119,12 +119,12 @@ class CardBackend(TorchBackend):
         planned = self.weight_bytes() + limits.pages * self.page_bytes() + self.scratch_bytes(limits)
         if taken > planned:
             notice(
-                f"the worst step ran, but took {format_size(taken - planned)} more of the card than was planned.",
-                "If the card is shared, lower gpu_memory_utilization by that much.",
+                f"the worst step ran, but took {format_size(taken - planned)} more of the GPU than was planned.",
+                "If the GPU is shared, lower gpu_memory_utilization by that much.",
             )
 
     def _peak(self, anew: bool = False) -> int:
-        if not self._on_card:
+        if not self._on_gpu:
             return 0
         torch.cuda.synchronize(self._device)
         if anew:
@@ -141,11 +141,11 @@ class CardBackend(TorchBackend):
         return needed <= self.kernels and whole and self.limits.resident == 1
 
     def _capture(self) -> None:
-        sizes, own = buckets(self.limits), weakref.proxy(self)  # a dropped engine must free the card at once
+        sizes, own = buckets(self.limits), weakref.proxy(self)  # a dropped engine must free the GPU at once
         with progress("capturing CUDA graphs", len(sizes), delay=2, leave=False) as bar:
             for bucket in reversed(sizes):
                 fed = self._feed.send(made_up_step([1], Limits(1, 1, 1, 1)), bucket)
-                work = functools.partial(CardBackend._decode, own, fed)
+                work = functools.partial(GpuBackend._decode, own, fed)
                 self._graphs.add(bucket, work, functools.partial(self._agree, bucket))
                 bar.update()
 

@@ -1,20 +1,20 @@
-"""Says what failed on a card, as what it is. Only a real shortage is blamed on memory."""
+"""Says what failed on a GPU, as what it is. Only a real shortage is blamed on memory."""
 
 import contextlib
 import sys
 
 import torch
 
-from abreast.backends.torch.device import card_name, out_of_memory
+from abreast.backends.torch.device import gpu_name, out_of_memory
 from abreast.core.errors import AbreastError, BackendError, MemoryPlanError, one_line
-from abreast.core.host import Memory
 from abreast.core.sizes import format_size
 from abreast.program.stages import Stage
+from abreast.system.host import Memory
 
-OTHER_BUILD = "Try another dtype, or install the newest torch that supports the card."
+OTHER_BUILD = "Try another dtype, or install the newest torch that supports the GPU."
 
 
-def card_memory(device: torch.device) -> Memory | None:
+def gpu_memory(device: torch.device) -> Memory | None:
     if device.type != "cuda":
         return None
     free, total = torch.cuda.mem_get_info(device)
@@ -50,9 +50,9 @@ def explain(
     if isinstance(error, AbreastError):
         return error
     name, free = str(device), ""
-    with contextlib.suppress(Exception):  # after some faults, a card answers nothing
-        name = card_name(device)
-        if memory := card_memory(device):
+    with contextlib.suppress(Exception):  # after some faults, a GPU answers nothing
+        name = gpu_name(device)
+        if memory := gpu_memory(device):
             ours = format_size(torch.cuda.memory_reserved(device))
             free = f" {format_size(memory.free)} of its {format_size(memory.total)} is free, and we hold {ours}."
     if out_of_memory(error):

@@ -1,4 +1,4 @@
-"""A step on the card. All of it crosses in one transfer, into one buffer that never moves."""
+"""A step on the GPU. All of it crosses in one transfer, into one buffer that never moves."""
 
 import math
 from dataclasses import dataclass

@@ -1,11 +1,11 @@
-"""The fusion pass for a card: groups ops into what one launch does, and names the kernel for each."""
+"""The fusion pass for a GPU: groups ops into what one launch does, and names the kernel for each."""
 
 from collections import Counter
 from collections.abc import Iterator, Sequence
 
-from abreast.core.weights import QUANTIZED, Weight, WeightSource
 from abreast.program.ops import Activation, Add, Attend, Experts, Linear, Mix, Norm, Op, Rope, Route, Store
 from abreast.program.stages import Stage
+from abreast.weights.source import QUANTIZED, Weight, WeightSource
 
 MATMUL, QUANTIZED_MATMUL, SAMPLING = "matmul", "quantized matmul", "sampling"
 ATTENTION, EXPERTS = "attention", "experts"

@@ -21,9 +21,9 @@ from abreast.core.errors import AbreastError, BackendError, ConfigError
 from abreast.core.notices import notice, progress
 from abreast.core.sizes import MIB
 from abreast.core.step import EDIT, SAMPLE, Picked
-from abreast.core.weights import QUANTIZED, Weight, WeightSource
 from abreast.program.ops import Attend, Experts, Gather, Linear, Program, Value
 from abreast.program.stages import Stage
+from abreast.weights.source import QUANTIZED, Weight, WeightSource
 
 _TOLERANCE = {torch.float32: 1e-3, torch.float16: 1e-2, torch.bfloat16: 5e-2}
 """As a share of the largest value. The plain ops round more often than the kernels do."""
@@ -40,7 +40,7 @@ class Probe:
     ) -> None:
         self._program, self._source, self._device, self._dtype, self._tiling = program, source, device, dtype, tiling
         self._no_plain: dict[str, AbreastError] = {}
-        """The kernels whose plain op fails on this card, with that failure."""
+        """The kernels whose plain op fails on this GPU, with that failure."""
 
     def choose(self, stages: Sequence[Stage], sampleable: int, tuned: bool) -> set[str]:
         """The kernels to run. Raises if an op works in neither form."""
@@ -177,7 +177,7 @@ class Probe:
             )
 
     def _alive(self) -> bool:
-        """An illegal address, for one, leaves the card unusable for the rest of the process."""
+        """An illegal address, for one, leaves the GPU unusable for the rest of the process."""
         try:
             return bool(torch.ones(1, device=self._device).add(1).item() == 2)
         except Exception:

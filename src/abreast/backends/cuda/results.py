@@ -1,4 +1,4 @@
-"""The sampler's results on the card, and their one transfer to the host."""
+"""The sampler's results on the GPU, and their one transfer to the host."""
 
 import numpy as np
 import torch

@@ -1,4 +1,4 @@
-"""What a run on a card takes beyond the plain ops. Like the rest of the plan, it needs no torch."""
+"""What a run on a GPU takes beyond the plain ops. Like the rest of the plan, it needs no torch."""
 
 from dataclasses import replace
 
@@ -8,8 +8,8 @@ from abreast.backends.cuda.fusion import fuse
 from abreast.backends.torch.sizes import Sizes
 from abreast.core.sizes import MIB, ceil_div
 from abreast.core.step import EDIT, PAGE, SAMPLER_BYTES
-from abreast.core.weights import WeightSource
 from abreast.program.ops import Gather, Program
+from abreast.weights.source import WeightSource
 
 _BUCKETS = (1, 2, 4, 8, 16, 24, 32, 48, 64, 96, 128, 192, 256, 384, 512)
 _ROUNDING = 2 * MIB
@@ -27,7 +27,7 @@ def buckets(limits: Limits) -> list[int]:
     return [*(rows for rows in _BUCKETS if rows < most), most]
 
 
-class CardSizes(Sizes):
+class GpuSizes(Sizes):
     library = 512 * MIB
 
     def __init__(self, program: Program, source: WeightSource, itemsize: int, graphs: bool) -> None:

@@ -12,7 +12,7 @@ REINSTALL = "Reinstall torch, which brings the Triton that suits it."
 
 
 def interpreted() -> bool:
-    """Triton's own switch. With it, the torch backend runs the card's path on a CPU, for tests."""
+    """Triton's own switch. With it, the torch backend runs the GPU's path on a CPU, for tests."""
     return os.environ.get("TRITON_INTERPRET") == "1"
 
 

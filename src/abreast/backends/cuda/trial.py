@@ -19,9 +19,9 @@ from abreast.backends.torch.weights import Quantized, TorchWeights
 from abreast.backends.worst_step import made_up_step
 from abreast.core.sizes import MIB, ceil_div
 from abreast.core.step import PAGE
-from abreast.core.weights import Weight, WeightSource
 from abreast.program.ops import Attend, Experts, Mix, Program, Route, Store, Value
 from abreast.program.stages import Stage
+from abreast.weights.source import Weight, WeightSource
 
 _POOL = 65521  # a prime, so that rows differ
 _CONTEXT = 150
@@ -103,5 +103,5 @@ class Trial:
         results = [frame.values[value] for value in made if value not in stored]
         results += [cache] * bool(stored) + list(frame.routing if isinstance(first, Route) and frame.routing else ())
         if self._device.type == "cuda":
-            torch.cuda.synchronize(self._device)  # a fault shows only when the card has caught up
+            torch.cuda.synchronize(self._device)  # a fault shows only when the GPU has caught up
         return results

@@ -1,8 +1,8 @@
-"""The options that shape a run on a card."""
+"""The options that shape a run on a GPU."""
 
 from typing import NamedTuple
 
-from abreast.core.config import EngineConfig
+from abreast.options.config import EngineConfig
 
 
 class Wishes(NamedTuple):

@@ -13,13 +13,13 @@ from abreast.backends.torch.device import choose_dtype, open_device
 from abreast.backends.torch.ops import Frame, frequencies, run_plain
 from abreast.backends.torch.sizes import Sizes
 from abreast.backends.torch.weights import TorchWeights
-from abreast.core.host import Memory
 from abreast.core.step import PAGE, Array, Picked, Step
-from abreast.core.weights import STORAGE, Weight, WeightSource
 from abreast.distributed.transport import Transport
 from abreast.program.buffers import assign_buffers
 from abreast.program.ops import Op, Program, Value
 from abreast.program.stages import Stage, stages
+from abreast.system.host import Memory
+from abreast.weights.source import STORAGE, Weight, WeightSource
 
 Walk = list[tuple[Stage, list[Value]]]
 """Each stage, with the values that die after it."""

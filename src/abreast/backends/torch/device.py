@@ -2,18 +2,18 @@
 
 import torch
 
-from abreast.core.cards import install_advice, unused_card
 from abreast.core.errors import BackendError, ConfigError, MemoryPlanError, one_line
+from abreast.system.gpus import install_advice, unused_gpu
 
 _OLDEST_TORCH = "2.5"
-"""Checked here and not by pip, which would replace a vendor's build with one that does not suit the card."""
+"""Checked here and not by pip, which would replace a vendor's build with one that does not suit the GPU."""
 
 
-def card_name(device: torch.device) -> str:
+def gpu_name(device: torch.device) -> str:
     if device.type != "cuda":
         return str(device)
-    card = torch.cuda.get_device_properties(device)
-    return f"{card.name} ({card.gcnArchName if torch.version.hip else f'sm_{card.major}{card.minor}'})"
+    gpu = torch.cuda.get_device_properties(device)
+    return f"{gpu.name} ({gpu.gcnArchName if torch.version.hip else f'sm_{gpu.major}{gpu.minor}'})"
 
 
 def out_of_memory(error: BaseException) -> bool:
@@ -34,7 +34,7 @@ def open_device(name: str) -> torch.device:
         fix = (
             "Check the driver and CUDA_VISIBLE_DEVICES" if built else "This torch is a CPU build: install one for CUDA"
         )
-        if unused := unused_card():
+        if unused := unused_gpu():
             fix = " ".join(unused).rstrip(".")
         raise BackendError(
             f"device={name!r} is not there: torch {torch.__version__} sees {torch.cuda.device_count()} GPUs. "
@@ -46,12 +46,12 @@ def open_device(name: str) -> torch.device:
         if device.type == "cuda" and "no kernel image" in str(error):
             raise BackendError(
                 f"torch {torch.__version__} has code for {', '.join(torch.cuda.get_arch_list())}, and none for "
-                f"{card_name(device)}. Install a build that has, from pytorch.org, or use device='cpu'."
+                f"{gpu_name(device)}. Install a build that has, from pytorch.org, or use device='cpu'."
             ) from None
         if out_of_memory(error):
             raise MemoryPlanError(
                 f"{name} has too little memory free even to start. End the programs that hold it (see nvidia-smi or "
-                "rocm-smi), or choose another card with CUDA_VISIBLE_DEVICES."
+                "rocm-smi), or choose another GPU with CUDA_VISIBLE_DEVICES."
             ) from None
         raise BackendError(
             f"torch {torch.__version__} cannot compute on {name!r} ({one_line(error, 160)}). Install a build of torch "

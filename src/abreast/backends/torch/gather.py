@@ -1,4 +1,4 @@
-"""A gather across ranks. Tensors on a card stay there."""
+"""A gather across ranks. Tensors on a GPU stay there."""
 
 import torch
 from torch import Tensor

@@ -1,12 +1,12 @@
-"""What the torch backend takes of a device's memory. It needs no torch, so cards that are not there can be planned."""
+"""What the torch backend takes of a device's memory. It needs no torch, so GPUs that are not there can be planned."""
 
 from abreast.backends.base import Limits
 from abreast.core.sizes import MIB, round_up
 from abreast.core.step import PAGE
-from abreast.core.weights import QUANTIZED, Weight, WeightSource, reading_bytes
 from abreast.program.buffers import assign_buffers
 from abreast.program.ops import Attend, Embed, Gather, Program
 from abreast.program.stages import stages
+from abreast.weights.source import QUANTIZED, Weight, WeightSource, reading_bytes
 
 MOST_SCORES = 1 << 21
 """For one piece of plain attention, unless a single token's are more."""

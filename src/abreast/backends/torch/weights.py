@@ -12,8 +12,8 @@ from torch.nn import functional
 from abreast.backends.torch.sizes import WIDENED, Sizes
 from abreast.core.notices import progress
 from abreast.core.sizes import MIB
-from abreast.core.weights import QUANTIZED, Grouping, Weight, WeightSource, code_bytes, group_words
 from abreast.program.residence import choose_absent, tell_speed
+from abreast.weights.source import QUANTIZED, Grouping, Weight, WeightSource, code_bytes, group_words
 
 
 @dataclass(frozen=True)
@@ -59,7 +59,7 @@ def linear(x: Tensor, weight: Tensor | Quantized, bias: Tensor | None = None) ->
 
 
 class TorchWeights:
-    """Those that do not fit on a card stay in the host's memory, and cross over each time that they are used."""
+    """Those that do not fit on a GPU stay in the host's memory, and cross over each time that they are used."""
 
     def __init__(self, sizes: Sizes, source: WeightSource, device: torch.device, dtype: torch.dtype) -> None:
         self._sizes, self._source, self.device, self._dtype = sizes, source, device, dtype

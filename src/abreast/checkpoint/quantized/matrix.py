@@ -11,7 +11,7 @@ from abreast.checkpoint.tensors import Tensor, read_part
 from abreast.core.errors import CheckpointError
 from abreast.core.sizes import ceil_div, round_up
 from abreast.core.step import Array
-from abreast.core.weights import CODES_PER_BLOCK, GROUP_GRAIN, LARGEST_GROUP, STORAGE, Block, Grouping, to_float32
+from abreast.weights.source import CODES_PER_BLOCK, GROUP_GRAIN, LARGEST_GROUP, STORAGE, Block, Grouping, to_float32
 
 FLOATS = tuple(STORAGE)
 

@@ -14,10 +14,10 @@ from abreast.checkpoint.quantized.gptq import GptqMatrix
 from abreast.checkpoint.quantized.matrix import Matrix, Misfit
 from abreast.checkpoint.tensors import Tensor
 from abreast.core.errors import CheckpointError, brief
-from abreast.core.files import read_json
-from abreast.core.kinds import MAPPING, TEXT, list_of, whole
 from abreast.core.notices import notice
-from abreast.core.weights import GROUP_GRAIN
+from abreast.options.kinds import MAPPING, TEXT, list_of, whole
+from abreast.system.files import read_json
+from abreast.weights.source import GROUP_GRAIN
 
 SIDE_FILES = {"quantize_config.json": "gptq", "quant_config.json": "awq"}
 """Where older checkpoints keep their settings."""

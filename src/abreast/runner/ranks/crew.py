@@ -7,9 +7,9 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from abreast.core.errors import RankError
-from abreast.core.interrupts import interrupts_deferred
 from abreast.runner.ranks import faults
 from abreast.runner.ranks.channel import Channel, Message
+from abreast.system.interrupts import interrupts_deferred
 
 _TICK = 0.1
 _BUSY_PATIENCE = 10

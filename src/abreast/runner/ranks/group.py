@@ -9,19 +9,19 @@ from typing import Any
 import numpy as np
 
 from abreast.backends.base import Limits
-from abreast.core.children import package_digest
-from abreast.core.config import EngineConfig
 from abreast.core.errors import AbreastError, RankError, one_line
-from abreast.core.host import Memory
 from abreast.core.notices import notice, progress
 from abreast.core.step import Picked, Step
 from abreast.distributed.transport import name_ranks
+from abreast.options.config import EngineConfig
 from abreast.runner.ceilings import Site
 from abreast.runner.model import Model
 from abreast.runner.ranks import preflight, steps
 from abreast.runner.ranks.crew import Crew, Phase, RankLate, RankLost
 from abreast.runner.ranks.faults import RemoteTraceback
 from abreast.runner.ranks.launcher import Launcher
+from abreast.system.children import package_digest
+from abreast.system.host import Memory
 
 MOST_RESTARTS = 3
 _FORGIVEN = 600.0

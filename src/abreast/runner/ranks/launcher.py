@@ -7,17 +7,17 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
-from abreast.core.cards import count_cards
-from abreast.core.children import reserve_standard_streams
-from abreast.core.config import EngineConfig
 from abreast.core.errors import BackendError, ConfigError
 from abreast.distributed.segment import new_segment
+from abreast.options.config import EngineConfig
 from abreast.runner.model import Model
 from abreast.runner.ranks.brief import Brief
 from abreast.runner.ranks.channel import Channel
 from abreast.runner.ranks.crew import Member
 from abreast.runner.ranks.process import WorkerProcess
 from abreast.runner.select import choose_backend, choose_device
+from abreast.system.children import reserve_standard_streams
+from abreast.system.gpus import count_gpus
 
 
 class Launcher(ABC):
@@ -40,14 +40,14 @@ def settle(config: EngineConfig, device: str) -> EngineConfig:
     """Every rank runs the same backend, so none may choose, or fall back, for itself."""
     if device not in ("cpu", "cuda"):
         raise ConfigError(
-            f"Ranks take one card each, so device must be cpu or cuda, not {device!r}. Choose the cards with "
+            f"Ranks take one GPU each, so device must be cpu or cuda, not {device!r}. Choose the GPUs with "
             "CUDA_VISIBLE_DEVICES."
         )
     return replace(config, device=device, backend=choose_backend(config, device))
 
 
-def worker_options(config: EngineConfig, card: int) -> dict[str, Any]:
-    return vars(config) | {"device": f"cuda:{card}" if config.device == "cuda" else config.device}
+def worker_options(config: EngineConfig, gpu: int) -> dict[str, Any]:
+    return vars(config) | {"device": f"cuda:{gpu}" if config.device == "cuda" else config.device}
 
 
 class HostWorkers:
@@ -58,14 +58,14 @@ class HostWorkers:
         self.processes: dict[int, WorkerProcess] = {}
         self._channels: list[Channel] = []
         self._environment = dict(os.environ)
-        """As it is now, so that a restart finds the same cards."""
+        """As it is now, so that a restart finds the same GPUs."""
         reserve_standard_streams()
-        if self.config.device == "cuda" and (cards := count_cards()) < len(ranks):
+        if self.config.device == "cuda" and (gpus := count_gpus()) < len(ranks):
             visible = os.environ.get("CUDA_VISIBLE_DEVICES")
             raise BackendError(
-                f"{len(ranks)} ranks on {socket.gethostname()} need {len(ranks)} cards, and torch sees {cards}"
+                f"{len(ranks)} ranks on {socket.gethostname()} need {len(ranks)} GPUs, and torch sees {gpus}"
                 f"{'' if visible is None else f' (CUDA_VISIBLE_DEVICES={visible})'}. Lower tensor_parallel_size, "
-                "make more cards visible, or use device='cpu'."
+                "make more GPUs visible, or use device='cpu'."
             )
 
     def spawn(self, rank: int, model: str, **how: Any) -> WorkerProcess:

@@ -8,20 +8,20 @@ import time
 from dataclasses import dataclass, field
 from typing import Any, NoReturn
 
-from abreast.core.children import package_digest
-from abreast.core.config import EngineConfig
 from abreast.core.errors import AbreastError, RankError, one_line
-from abreast.core.kinds import parse_address
 from abreast.core.notices import notice
 from abreast.core.sizes import split
 from abreast.distributed import network
 from abreast.distributed.transport import name_ranks
+from abreast.options.config import EngineConfig
+from abreast.options.kinds import parse_address
 from abreast.runner.model import Model
 from abreast.runner.ranks import preflight
 from abreast.runner.ranks.channel import Channel
 from abreast.runner.ranks.crew import LONGER, Member, RankLate
 from abreast.runner.ranks.door import Door
 from abreast.runner.ranks.launcher import HostWorkers, Launcher
+from abreast.system.children import package_digest
 
 _TICK = 0.1
 

@@ -6,8 +6,8 @@ from typing import NamedTuple
 
 import psutil
 
-from abreast.core import host
 from abreast.core.sizes import split
+from abreast.system import host
 
 
 class Allotment(NamedTuple):

@@ -10,11 +10,11 @@ from typing import Any
 
 import numpy as np
 
-from abreast.backends.cpu.target import Target
-from abreast.core.config import EngineConfig
+from abreast.backends.cpu.compiler.target import Target
 from abreast.core.errors import RankError
 from abreast.core.step import Array
 from abreast.distributed.transport import HostTransport, Transport
+from abreast.options.config import EngineConfig
 from abreast.runner.model import Model
 
 Facts = dict[str, str]
@@ -34,7 +34,7 @@ _FIXES = {
 }
 _SMALL, _LARGE, _ROUNDS = 1 << 10, 1 << 20, 9
 _BAD_LINK = {
-    "NCCL": "Set NCCL_P2P_DISABLE=1, or turn off PCIe ACS and the IOMMU, which can break copies between cards.",
+    "NCCL": "Set NCCL_P2P_DISABLE=1, or turn off PCIe ACS and the IOMMU, which can break copies between GPUs.",
     "gloo": "Check the network between the hosts, or choose another interface with GLOO_SOCKET_IFNAME.",
 }
 

@@ -7,10 +7,10 @@ import threading
 from collections import deque
 from collections.abc import Mapping
 
-from abreast.core.children import how_it_ended, python_command
 from abreast.core.errors import BackendError, one_line
 from abreast.core.notices import logger
 from abreast.runner.ranks.brief import Brief
+from abreast.system.children import how_it_ended, python_command
 
 WORKER = "abreast.runner.ranks.worker"
 ENVIRONMENT = {"OPENBLAS_NUM_THREADS": "1", "TOKENIZERS_PARALLELISM": "false"}

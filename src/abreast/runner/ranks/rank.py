@@ -8,11 +8,11 @@ from typing import Any
 import psutil
 
 from abreast.backends.base import Limits
-from abreast.core.config import EngineConfig
 from abreast.core.sizes import MIB
 from abreast.distributed import gloo, nccl, network, store
 from abreast.distributed.shared import SharedMemory
 from abreast.distributed.transport import Transport
+from abreast.options.config import EngineConfig
 from abreast.program.shard import shard
 from abreast.runner.ceilings import Site
 from abreast.runner.model import open_model
@@ -31,7 +31,7 @@ class Rank:
     def __init__(self, brief: Brief, address: str | None) -> None:
         self._brief, self._address = brief, address or network.LOOPBACK
         self._config = EngineConfig(**brief.options)
-        self._size, self._on_card = self._config.tensor_parallel_size, self._config.device != "cpu"
+        self._size, self._on_gpu = self._config.tensor_parallel_size, self._config.device != "cpu"
         self._timeout = _PATIENCE * self._config.distributed_timeout_seconds
         self._store: Any = None
         self._transport: Transport | None = None
@@ -58,8 +58,8 @@ class Rank:
         if self._command == "step":
             turns = self._backend.turns
             on_cpu = self._clocks[1] - before[1] > 0.02 * (self._clocks[0] - before[0])
-            # A card's work is waited for by spinning, so there only the turns tell.
-            return {"done": turns, "busy": self._size == 1 or (on_cpu and turns % 2 == 0 and not self._on_card)}
+            # A GPU's work is waited for by spinning, so there only the turns tell.
+            return {"done": turns, "busy": self._size == 1 or (on_cpu and turns % 2 == 0 and not self._on_gpu)}
         if self._command == "load":
             return {"done": self._backend.loaded_bytes}
         if self._command in ("connect", "prove"):
@@ -75,7 +75,7 @@ class Rank:
         self._allotment = allot(index, neighbours)
         self._model = open_model(dataclasses.replace(config, skip_tokenizer_init=True))
         if self._size > 1 and brief.segment is None:
-            if self._on_card:
+            if self._on_gpu:
                 nccl.prepare_environment(self._address, neighbours)
             else:
                 network.chosen_interface(gloo.INTERFACE)
@@ -92,11 +92,11 @@ class Rank:
         elif meeting:
             keys = self._store or store.join_store((meeting[0], meeting[1]), self._timeout)
             self._entered = 1
-            if self._on_card:
+            if self._on_gpu:
                 import torch
 
                 torch.cuda.set_device(self._config.device)
-                self._transport = nccl.Cards(nccl.nccl_group(keys, "engine", rank, size, self._timeout))
+                self._transport = nccl.Nccl(nccl.nccl_group(keys, "engine", rank, size, self._timeout))
             else:
                 self._transport = gloo.Gloo(keys, rank, size, self._address, self._timeout)
         return {"transport": self._transport and self._transport.name}
@@ -114,7 +114,7 @@ class Rank:
         share = Share(program, self._model.source, sampleable, self._transport)
         backend = self._backend = select_backend(dataclasses.replace(config, num_threads=threads), share)
         # After compiling, which may use every core; before loading, so that the memory comes from this NUMA node.
-        if own.cpus and not self._on_card:
+        if own.cpus and not self._on_gpu:
             pin(own.cpus)
         return {
             "facts": {"arithmetic": backend.arithmetic},

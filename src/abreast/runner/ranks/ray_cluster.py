@@ -10,11 +10,10 @@ import time
 from pathlib import Path
 from typing import Any
 
-from abreast.core.children import BOOTSTRAP
-from abreast.core.config import EngineConfig
 from abreast.core.errors import RankError, one_line
 from abreast.core.notices import notice
 from abreast.distributed import network
+from abreast.options.config import EngineConfig
 from abreast.runner.model import Model
 from abreast.runner.ranks import process
 from abreast.runner.ranks.brief import Brief
@@ -24,6 +23,7 @@ from abreast.runner.ranks.launcher import Launcher, settle, worker_options
 from abreast.runner.ranks.ray_session import ray_session
 from abreast.runner.ranks.ray_task import make_task, packed_package
 from abreast.runner.select import choose_device
+from abreast.system.children import BOOTSTRAP
 
 _PASSED_ON = ("NCCL_", "GLOO_", "NUMBA_CPU_", "HF_TOKEN", "HF_ENDPOINT", "HF_HUB_OFFLINE", "ABREAST_CACHE_DIR")
 """Variables that a rank takes from the caller, unless its own host sets them."""
@@ -42,7 +42,7 @@ class RayLauncher(Launcher):
         self._tasks: list[Any] = []
         with contextlib.ExitStack() as stack:
             self._ray = stack.enter_context(ray_session(self._timeout))
-            # The caller's own host may have no card.
+            # The caller's own host may have no GPU.
             self._config = settle(config, choose_device(config, lambda: "GPU" in self._ray.cluster_resources()))
             self._session = stack.pop_all()
 
@@ -51,7 +51,7 @@ class RayLauncher(Launcher):
         abroad = [host for host in hosts if network.interface_of(host) is None]
         self._door = Door((network.address_towards(abroad[0]) if abroad else network.LOOPBACK, 0), self._timeout)
         token = secrets.token_hex(16)
-        options = worker_options(self._config, 0)  # Ray shows each rank its own card alone
+        options = worker_options(self._config, 0)  # Ray shows each rank its own GPU alone
         if Path(self._config.model).expanduser().is_dir():
             options["model"] = str(model.folder)
         else:
@@ -69,10 +69,10 @@ class RayLauncher(Launcher):
 
     def _place(self) -> list[str]:
         """Reserves a bundle for each rank, and returns their hosts. Nodes are never asked for by name or address."""
-        ray, on_cards = self._ray, self._config.device == "cuda"
-        self._bundle = self._bundle or ({"GPU": 1.0} if on_cards else {"CPU": self._cpus_a_rank()})
-        # Ranks on cards talk fastest within a host. On CPUs, the point of several hosts is their memory and bandwidth.
-        self._group = ray.util.placement_group([self._bundle] * self._size, "PACK" if on_cards else "SPREAD")
+        ray, on_gpus = self._ray, self._config.device == "cuda"
+        self._bundle = self._bundle or ({"GPU": 1.0} if on_gpus else {"CPU": self._cpus_a_rank()})
+        # Ranks on GPUs talk fastest within a host. On CPUs, the point of several hosts is their memory and bandwidth.
+        self._group = ray.util.placement_group([self._bundle] * self._size, "PACK" if on_gpus else "SPREAD")
         began, told = time.monotonic(), False
         while (table := ray.util.placement_group_table(self._group))["state"] != "CREATED":
             waited = time.monotonic() - began

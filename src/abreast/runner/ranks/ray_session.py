@@ -9,10 +9,10 @@ from pathlib import Path
 from typing import Any
 
 from abreast.core.errors import BackendError, ConfigError, one_line
-from abreast.core.kinds import parse_address
 from abreast.core.notices import notice
 from abreast.core.sizes import MIB
 from abreast.distributed import network
+from abreast.options.kinds import parse_address
 
 _OBJECT_STORE = 80 * MIB
 """About the least that Ray takes. No tensor passes through it."""

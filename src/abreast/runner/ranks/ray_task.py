@@ -7,7 +7,7 @@ import io
 import zipfile
 from collections.abc import Callable
 
-from abreast.core.children import PACKAGE, package_sources
+from abreast.system.children import PACKAGE, package_sources
 
 
 def packed_package() -> bytes:

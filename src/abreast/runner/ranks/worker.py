@@ -12,13 +12,13 @@ import time
 from collections.abc import Callable
 from typing import Any, NoReturn
 
-from abreast.core import host
-from abreast.core.children import PACKAGE, die_with_parent, package_digest
 from abreast.core.errors import BackendError, one_line
 from abreast.core.notices import hide_bars, logger
 from abreast.runner.ranks import faults
 from abreast.runner.ranks.brief import Brief
 from abreast.runner.ranks.channel import Channel
+from abreast.system import host
+from abreast.system.children import PACKAGE, die_with_parent, package_digest
 
 _BEATS = 16
 """In the time-out, and at least one a second."""

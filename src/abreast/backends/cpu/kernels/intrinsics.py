@@ -16,7 +16,7 @@ from numba.core.typing.templates import AbstractTemplate, infer_global
 from numba.extending import intrinsic, lower_builtin, models, register_model
 
 from abreast.backends.cpu.abi import LANES
-from abreast.backends.cpu.target import Target
+from abreast.backends.cpu.compiler.target import Target
 
 TARGET = Target.host()
 I1, I8, I16, I32, I64 = (ir.IntType(bits) for bits in (1, 8, 16, 32, 64))

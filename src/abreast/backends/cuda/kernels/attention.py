@@ -12,7 +12,7 @@ from abreast.program.ops import Attend
 
 _MOST_SPLITS = 32
 _KEY_TILE_BYTES = 16384
-"""The tiles in flight then fit, with the queries, in the 99 KiB of the smaller Ampere and Ada cards."""
+"""The tiles in flight then fit, with the queries, in the 99 KiB of the smaller Ampere and Ada GPUs."""
 _LOWEST = tl.constexpr(-1e30)
 _HIDDEN = tl.constexpr(float("-inf"))
 _PAGE = tl.constexpr(PAGE)

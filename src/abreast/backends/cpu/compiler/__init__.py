@@ -1,0 +1,1 @@
+"""Compiles kernels for this CPU, caches them and loads them."""

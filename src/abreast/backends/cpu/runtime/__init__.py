@@ -1,0 +1,1 @@
+"""Runs compiled kernels: the buffers, the tables of work and the threads."""

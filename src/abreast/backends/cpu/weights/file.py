@@ -1,0 +1,169 @@
+"""Packed weights on disk, for quick restarts and for streaming. A piece is checked when it is first read."""
+
+import contextlib
+import errno
+import hashlib
+import mmap
+import os
+import shutil
+import sys
+import weakref
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from abreast.backends.cpu.memory import in_huge_pages
+from abreast.backends.cpu.weights.packing import Piece, pack
+from abreast.core.notices import notice
+from abreast.core.sizes import GIB, format_size, round_up
+from abreast.core.step import Array
+from abreast.system import disk_cache
+from abreast.system.children import PACKAGE
+from abreast.weights.source import WeightSource
+
+SECTOR = 4096
+SLACK = 4 * SECTOR
+"""What a buffer needs beyond its piece, for reads of whole sectors."""
+_LAYOUT = (
+    *(f"backends/cpu/{name}.py" for name in ("weights/packing", "weights/fixed_point", "abi")),
+    "weights/*.py",
+    "checkpoint/quantized/*.py",
+)
+"""The code that decides the file's bytes is its version."""
+_DATA = "weights.bin"
+_POPULATE_READ = 22
+
+Each = Callable[[str, Sequence[Piece], Callable[[Piece, Array], Any]], list[Any]]
+"""Does something for each piece, with a buffer that can hold it, and shows the progress."""
+
+
+def _sums(*halves: Array) -> list[int]:
+    return [int(half.view(np.uint64).sum()) for half in halves]
+
+
+class WeightFile:
+    def __init__(
+        self, source: WeightSource, offsets: Mapping[Hashable, int], pieces: Sequence[Piece], about: str
+    ) -> None:
+        """``about`` says which share this is, and for which CPU."""
+        self._source, self._offsets, self._pieces = source, offsets, pieces
+        self._size = round_up(sum(2 * piece.half for piece in pieces), SECTOR)
+        dtypes = " and ".join(sorted({source.dtype(piece.weight) for piece in pieces if len(piece.weight.shape) == 2}))
+        self._description = f"{source.origin}: packed {dtypes}, {about}"
+        shape = hashlib.sha256(repr([(*piece, source.dtype(piece.weight)) for piece in pieces]).encode()).hexdigest()
+        version = hashlib.sha256(f"{source.stamp()} {source.fingerprint()}".encode(errors="replace"))
+        for path in (path for pattern in _LAYOUT for path in sorted(PACKAGE.glob(pattern))):
+            version.update(path.read_bytes())
+        self._entry = disk_cache.Entry("weights", f"{self._description} {shape}", version.hexdigest())
+        self._checked: set[tuple[Hashable, int]] = set()
+        self._direct: int | None = None
+        self._complained = False
+
+    def open(self, each: Each, to_map: bool) -> None:
+        """Builds it if need be. Raises OSError if the disk will not have it."""
+        path = self._entry.folder / _DATA
+        with self._entry.lock():
+            sums = self._entry.notes()
+            sums = sums.get("sums") if isinstance(sums, dict) else None
+            whole = isinstance(sums, list) and len(sums) == len(self._pieces) and path.is_file()
+            if not (whole and path.stat().st_size == self._size):
+                with self._entry.building(self._description) as (folder, notes):
+                    free = shutil.disk_usage(folder).free
+                    if free < self._size + min(self._size, GIB):  # a cache must not be what fills the disk
+                        raise OSError(
+                            errno.ENOSPC, f"they take {format_size(self._size)}, and {format_size(free)} is free"
+                        )
+                    with (folder / _DATA).open("w+b") as file:
+                        file.truncate(self._size)
+                        self._file = file.fileno()
+                        write = self._write_huge if to_map and sys.platform == "linux" else self._write
+                        sums = notes["sums"] = each("packing weights (once)", self._pieces, write)
+            self._sums = {self._key(piece): each for piece, each in zip(self._pieces, sums or (), strict=True)}
+            self._file = self._descriptor(os.O_RDWR if os.access(path, os.W_OK) else os.O_RDONLY)
+
+    def bypass_page_cache(self) -> None:
+        """Where it could not hold the file anyway, it would only cost a copy, and push out what others need."""
+        with contextlib.suppress(AttributeError, OSError):
+            self._direct = self._descriptor(os.O_RDONLY | os.O_DIRECT)
+            if not os.path.sameopenfile(self._direct, self._file):
+                self._direct = None
+            os.fdatasync(self._file)
+
+    def map(self, each: Each) -> Array | None:
+        """All of it, or None if it is damaged and cannot be mended."""
+        memory = np.frombuffer(self._mapping(), np.uint8)
+
+        def sound(piece: Piece, buffer: Array) -> bool:
+            halves = [memory[start : start + piece.half] for start in self._places(piece)]
+            return _sums(*halves) == self._sums[self._key(piece)] or self._mend(piece, buffer)
+
+        return memory if all(each("loading weights", self._pieces, sound)) else None
+
+    def _mapping(self) -> mmap.mmap:
+        return in_huge_pages(mmap.mmap(self._file, self._size, prot=mmap.PROT_READ))
+
+    def read(self, piece: Piece, buffer: Array, whole: Piece | None = None) -> tuple[Array, Array]:
+        """Its halves, in a page-aligned buffer. If it is part of a ``whole`` piece, that is what has a checksum."""
+        key = self._key(whole or piece)
+        if whole and key not in self._checked:
+            self.read(whole, buffer)
+        with contextlib.suppress(OSError):
+            halves = self._read(piece, buffer)
+            if key in self._checked or _sums(*halves) == self._sums[key]:
+                self._checked.add(key)
+                return halves
+        self._mend(whole or piece, buffer)
+        first, second = pack(piece, self._source, buffer)
+        return first, second
+
+    def _read(self, piece: Piece, buffer: Array) -> tuple[Array, Array]:
+        halves = []
+        for start in self._places(piece):
+            lead = start % SECTOR
+            room, buffer = np.split(buffer, [round_up(lead + piece.half, SECTOR)])
+            try:
+                count = os.preadv(self._file if self._direct is None else self._direct, [room.data], start - lead)
+            except OSError:  # some file systems open a file for direct reads, and then refuse them
+                self._direct, count = None, os.preadv(self._file, [room.data], start - lead)
+            if count < lead + piece.half:
+                raise OSError
+            halves.append(room[lead : lead + piece.half])
+        return halves[0], halves[1]
+
+    def _mend(self, piece: Piece, buffer: Array) -> bool:
+        if not self._complained:
+            self._complained = True
+            notice(f"the packed weights in {self._entry.folder} were damaged, and are rebuilt from the checkpoint.")
+        with contextlib.suppress(OSError):
+            if self._write(piece, buffer) == self._sums[self._key(piece)]:
+                return True
+        self._entry.discard()
+        return False
+
+    def _write_huge(self, piece: Piece, buffer: Array) -> list[int]:
+        """A write would choose its own size of page. Mapping the pages holds the GIL, so it goes a piece at a time."""
+        with contextlib.suppress(OSError), self._mapping() as region:
+            for start in self._places(piece) if piece.half else ():
+                lead = start % mmap.PAGESIZE
+                region.madvise(_POPULATE_READ, start - lead, lead + piece.half)
+        return self._write(piece, buffer)
+
+    def _write(self, piece: Piece, buffer: Array) -> list[int]:
+        halves = pack(piece, self._source, buffer)
+        for start, half in zip(self._places(piece), halves, strict=True):
+            written = 0
+            while written < len(half):
+                written += os.pwrite(self._file, half[written:].data, start + written)
+        return _sums(*halves)
+
+    def _key(self, piece: Piece) -> tuple[Hashable, int]:
+        return self._source.identity(piece.weight), piece.units.start
+
+    def _places(self, piece: Piece) -> list[int]:
+        return [self._offsets[self._source.identity(piece.weight)] + offset for offset in piece.offsets]
+
+    def _descriptor(self, flags: int) -> int:
+        descriptor = os.open(self._entry.folder / _DATA, flags)
+        weakref.finalize(self, os.close, descriptor)
+        return descriptor

@@ -1,0 +1,1 @@
+"""Options: their kinds, the engine's own, other tools' spellings, and flags."""

@@ -1,0 +1,162 @@
+"""The engine's options, each defined once. Keywords, flags and the reference page all come from here."""
+
+import dataclasses
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from abreast.core.errors import ConfigError, UnknownOptionError
+from abreast.core.notices import notice
+from abreast.options.foreign import ENGINE_OPTIONS, translate
+from abreast.options.kinds import (
+    ADDRESS,
+    INTEGER,
+    MAPPING,
+    PATH,
+    SIZE,
+    SWITCH,
+    TEXT,
+    Kind,
+    check_options,
+    choice,
+    option,
+    real,
+    whole,
+)
+from abreast.options.speculation import SPECULATION
+
+_DTYPE = choice("auto", "float16", "bfloat16", "float32", half="float16", float="float32")
+_QUANTIZATION = choice(
+    *("int8", "int4", "awq", "gptq", "compressed-tensors", "fp8"),
+    **{"absmax": "int8", "autoint8": "int8", "autoint4": "int4"},  # ZhiLight's names
+    **{"awq_marlin": "awq", "gptq_marlin": "gptq", "compressed_tensors": "compressed-tensors"},  # vLLM's
+)
+_DEVICE = Kind("a device such as cpu, cuda or cuda:1", lambda value: str(value).lower())
+_TOKEN = Kind("a token, True or False", lambda value: value if isinstance(value, bool) else TEXT.convert(value))
+_LENGTH = Kind(whole(2).expects, lambda value: None if value in (-1, "auto") else whole(2).convert(value), int)
+
+
+@dataclass(frozen=True)
+class EngineConfig:
+    model: str = option(dataclasses.MISSING, PATH, "A Hugging Face Hub id, a short name such as llama2, or a folder.")
+    tokenizer: str | None = option(None, PATH, "Where the tokenizer is, if not with the model.")
+    revision: str | None = option(None, TEXT, "The model's branch, tag or commit on the Hub.")
+    tokenizer_revision: str | None = option(None, TEXT, "The tokenizer's branch, tag or commit on the Hub.")
+    download_dir: str | None = option(None, PATH, "The folder for downloads, in place of the Hub's own cache.")
+    hf_token: str | bool | None = option(None, _TOKEN, "The Hub token for a gated model, in place of HF_TOKEN.")
+    hf_overrides: Mapping[str, Any] | None = option(None, MAPPING, "Values that replace those of config.json.")
+    chat_template: str | None = option(None, PATH, "A Jinja chat template, or its file, in place of the model's.")
+    skip_tokenizer_init: bool = option(False, SWITCH, "Load no tokenizer: token ids in, token ids out.")
+    load_format: str = option(
+        "auto", choice("auto", "safetensors", "dummy"), "dummy makes random weights, and reads none."
+    )
+    quantization: str | None = option(
+        None,
+        _QUANTIZATION,
+        "int8 or int4 quantizes a 16-bit checkpoint as it loads. A quantized one is detected.",
+        "-q",
+    )
+    generation_config: str = option(
+        "auto", choice("auto", "vllm"), "auto takes sampling defaults from the model; vllm leaves them neutral."
+    )
+    override_generation_config: Mapping[str, Any] | None = option(
+        None, MAPPING, "Values that replace those of generation_config.json."
+    )
+
+    backend: str = option("auto", choice("auto", "cpu", "torch"), "auto is cpu on a CPU, and torch on other devices.")
+    device: str = option("auto", _DEVICE, "cpu, or a torch device such as cuda:1. auto takes a GPU if torch sees one.")
+    dtype: str = option(
+        "auto",
+        _DTYPE,
+        "auto is 16-bit on a GPU, fixed point where the cpu backend is faster for it, and otherwise float32.",
+    )
+    deterministic: bool = option(
+        False, SWITCH, "On a GPU, the same bits in any batch and on any number of ranks. The cpu backend always is."
+    )
+    enforce_eager: bool = option(False, SWITCH, "On a GPU, do not replay decoding steps as CUDA graphs.")
+    tuned_kernels: bool = option(
+        True, SWITCH, "Turn this off for plain torch ops on a GPU, or portable code on a CPU: slower, with other bits."
+    )
+    num_threads: int | None = option(
+        None,
+        whole(1, 1024),
+        "CPU threads of each rank. The default shares out the cores that affinity and the cgroup allow.",
+    )
+    seed: int | None = option(None, INTEGER, "Seeds the requests that bring no seed of their own.")
+
+    max_model_len: int | None = option(
+        None, _LENGTH, "The most tokens in a prompt and its reply. The default is the model's limit, or what fits."
+    )
+    max_num_seqs: int = option(256, whole(1), "The most sequences that run at once.")
+    max_num_batched_tokens: int | None = option(
+        None, whole(1), "The most tokens in one step. The default is 512 on a CPU, 2048 on a GPU, or what fits."
+    )
+    enable_prefix_caching: bool = option(True, SWITCH, "Reuse the cache of prompts that begin alike.")
+    speculative_config: bool | Mapping[str, Any] | None = option(
+        None,
+        SPECULATION,
+        "Draft tokens from n-grams of the context. It is on for the cpu backend; False turns it off. A dict may hold "
+        "num_speculative_tokens, prompt_lookup_min and prompt_lookup_max.",
+    )
+    max_logprobs: int = option(-1, whole(-1), "The most logprobs that a request may ask for a token. -1 is no limit.")
+
+    gpu_memory_utilization: float = option(
+        0.9, real(0, 1, above=True), "A ceiling, as a share of the device's memory, which is RAM on a CPU."
+    )
+    max_memory: int | None = option(None, SIZE, "A ceiling on the peak resident memory of one rank's process.")
+    cpu_offload_gb: float = option(
+        0.0,
+        real(0, 1e6),
+        "On a GPU, keep at least this many GiB of each rank's weights in host memory. More go if need be.",
+    )
+    kv_cache_memory_bytes: int | None = option(None, SIZE, "The size of a rank's cache, in place of the planned one.")
+
+    tensor_parallel_size: int = option(
+        1, whole(1), "Split the model over this many ranks, at most its query heads.", "-tp"
+    )
+    distributed_executor_backend: str = option(
+        "mp", choice("mp", "ray", uni="mp"), "mp starts the ranks itself; ray places them on a Ray cluster."
+    )
+    nnodes: int = option(1, whole(1), "Without Ray, how many hosts share the ranks. Each runs the same command.")
+    node_rank: int = option(0, whole(0), "Which of those hosts this is. Node 0 takes the prompts.")
+    dist_init_addr: str | None = option(None, ADDRESS, "The host:port of node 0, at which the other nodes join.")
+    tp_compress: str = option(
+        "none", choice("none", "int8"), "int8 sends under a third of the bytes between ranks, and changes the bits."
+    )
+    distributed_timeout_seconds: float = option(
+        60.0, real(1, 86400), "How long ranks may take to join, or make no progress. A silent one gets a quarter of it."
+    )
+
+    def __post_init__(self) -> None:
+        check_options(self, ConfigError)
+        if self.node_rank >= self.nnodes:
+            raise ConfigError(
+                f"node_rank is {self.node_rank}, and nnodes is {self.nnodes}. Hosts count from 0 to nnodes - 1."
+            )
+        if self.nnodes > 1 and self.distributed_executor_backend == "ray":
+            raise ConfigError("Ray finds the hosts itself. Leave out nnodes, or distributed_executor_backend.")
+        if self.nnodes > 1 and self.dist_init_addr is None:
+            raise ConfigError("Several hosts need dist_init_addr: the address of node 0 and a free port on it.")
+        if self.nnodes > self.tensor_parallel_size:
+            raise ConfigError(
+                f"{self.nnodes} hosts need at least as many ranks, and tensor_parallel_size is "
+                f"{self.tensor_parallel_size}. It counts the ranks of all hosts together; raise it."
+            )
+
+    def __repr__(self) -> str:
+        shown = {name: value for name, value in vars(self).items() if name != "hf_token"}
+        return f"EngineConfig({shown})"
+
+    @classmethod
+    def from_options(cls, options: Mapping[str, Any]) -> "EngineConfig":
+        """Takes our options, and those of other tools as far as they can be honoured."""
+        own = {field.name for field in dataclasses.fields(cls)}
+        for name in options:
+            if name not in own and name not in ENGINE_OPTIONS:
+                raise UnknownOptionError.among(name, [*own, *ENGINE_OPTIONS], "an engine option")
+        config = cls(**translate(options))
+        if config.tp_compress != "none" and config.tensor_parallel_size == 1:
+            notice("tp_compress has no effect: there is only one rank.")
+        if config.dist_init_addr and config.nnodes == 1:
+            notice("dist_init_addr has no effect: nnodes is 1.")
+        return config

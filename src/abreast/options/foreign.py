@@ -1,0 +1,163 @@
+"""Other tools' options. One that cannot change the result is accepted with a notice; one that would is refused."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from typing import Any
+
+from abreast.core.errors import AbreastError, ConfigError, brief
+from abreast.core.notices import notice
+from abreast.options.kinds import MAPPING
+
+
+@dataclass(frozen=True)
+class Foreign:
+    why: str
+    """Why it has no effect, or why it is refused and what to do."""
+    neutral: tuple[Any, ...] = ()
+    """Values that, like None, ask for nothing."""
+    refused: bool = False
+    switch: bool = False
+    """Its flag takes no value."""
+    flags: tuple[str, ...] = ()
+    """Its spellings besides ``--its-name``."""
+    harmless: tuple[Any, ...] = ()
+    """Values of a refused option that get a notice instead."""
+
+    def judge(self, name: str, value: Any, error: type[AbreastError]) -> None:
+        if value is None or value in self.neutral or (self.switch and value is False):
+            return
+        if self.refused and value not in self.harmless:
+            shown = name if value is True or name.startswith("-") else f"{name}={brief(value)}"
+            raise error(f"{shown} is not supported: {self.why}.")
+        notice(f"{name} has no effect: {self.why}.")
+
+
+def inert(why: str, values: str = "", switches: str = "") -> dict[str, Foreign]:
+    return {name: Foreign(why, neutral=(0,)) for name in values.split()} | {
+        name: Foreign(why, switch=True) for name in switches.split()
+    }
+
+
+def refused(why: str, *neutral: Any, switch: bool = False) -> Foreign:
+    return Foreign(why, neutral, refused=True, switch=switch)
+
+
+LORA = refused("merge the adapter into the model (PEFT's merge_and_unload) and load the merged folder", switch=True)
+_GENERATES = "Abreast only generates and scores text, so leave it out"
+_BY_TENSOR = refused("use tensor_parallel_size, which takes any number of ranks and hosts", 1)
+_MASTER_PORT = 29501
+_CONFIG_KEYS = ("rope_scaling", "rope_theta")
+
+ENGINE_OPTIONS: dict[str, Foreign] = {
+    **inert("code from a checkpoint is never run", switches="trust_remote_code"),
+    **inert(
+        "nothing goes through torch.compile, and CUDA graphs cover every batch and context",
+        "compilation_config max_seq_len_to_capture max_context_len_to_capture cuda_graph_sizes",
+    ),
+    **inert("a preempted request is recomputed, never swapped", "swap_space preemption_mode"),
+    **inert(
+        "the memory plan chooses the weights that leave the device",
+        "offload_backend offload_group_size offload_num_in_group offload_prefetch_step offload_params",
+    ),
+    **inert(
+        "the scheduler has one mode, with chunked prefill and pages of 16 tokens",
+        "block_size num_scheduler_steps scheduling_policy num_lookahead_slots prefix_caching_hash_algo "
+        "long_prefill_token_threshold max_num_partial_prefills num_gpu_blocks_override",
+        "enable_chunked_prefill use_v2_block_manager disable_async_output_proc async_scheduling",
+    ),
+    **inert("each backend has one attention kernel", "attention_config attention_backend", "disable_cascade_attn"),
+    **inert(
+        "drafts come from n-grams of the context, as speculative_config says",
+        "speculative_model num_speculative_tokens ngram_prompt_lookup_min ngram_prompt_lookup_max",
+    ),
+    **inert(
+        "ranks load only their own shares, and only all-gather",
+        "max_parallel_loading_workers",
+        "disable_custom_all_reduce",
+    ),
+    "worker_use_ray": Foreign("it becomes distributed_executor_backend='ray'", switch=True),
+    **dict.fromkeys(("master_addr", "master_port"), Foreign("the two become dist_init_addr")),
+    **inert("prompts are text only", "mm_processor_kwargs limit_mm_per_prompt allowed_local_media_path"),
+    **inert("grammars are enforced by llguidance", "structured_outputs_config guided_decoding_backend"),
+    **inert("no adapter is loaded", "max_loras max_lora_rank max_cpu_loras"),
+    **inert(
+        "only `abreast serve` names models, and logs requests and statistics",
+        "served_model_name",
+        "disable_log_stats disable_log_requests use_tqdm_on_load",
+    ),
+    **{key: Foreign("it becomes an entry of hf_overrides") for key in _CONFIG_KEYS},
+    "tokenizer_mode": refused("the tokenizer is read from tokenizer.json, so leave it out", "auto", "slow", "hf"),
+    "quantization_param_path": refused("the cache is not quantized, so leave it out"),
+    "kv_cache_dtype": replace(
+        refused("the cache is not quantized; use 'auto', and max_model_len to shrink it", "auto"),
+        harmless=("float16", "bfloat16"),
+    ),
+    "config_format": refused("the config is read from config.json, so leave it out", "auto", "hf"),
+    "model_impl": refused("each family has one implementation, so leave it out", "auto", "vllm"),
+    "pipeline_parallel_size": replace(_BY_TENSOR, flags=("-pp",)),
+    "data_parallel_size": refused("start one engine for each copy of the model", 1),
+    "enable_lora": LORA,
+    "task": refused(_GENERATES, "auto", "generate"),
+    "runner": refused(_GENERATES, "auto", "generate"),
+    "convert": refused(_GENERATES, "auto", "none"),
+    "logits_processors": refused("use logit_bias, allowed_token_ids or bad_words in SamplingParams", [], ()),
+    "logprobs_mode": refused("logprobs are always taken before penalties and temperature", "raw_logprobs"),
+    "disable_sliding_window": refused("change the window through hf_overrides", switch=True),
+}
+
+_NO_BEAMS = "call beam_search with BeamSearchParams"
+
+SAMPLING_OPTIONS: dict[str, Foreign] = {
+    "best_of": refused("ask for n choices with logprobs=0, and rank them by cumulative_logprob"),
+    "use_beam_search": refused(_NO_BEAMS, switch=True),
+    "length_penalty": refused(_NO_BEAMS, 1),
+    "early_stopping": refused(_NO_BEAMS, switch=True),
+    "logits_processors": ENGINE_OPTIONS["logits_processors"],
+    "extra_args": refused("no plug-in would read it, so leave it out", {}),
+}
+
+BENCH_OPTIONS: dict[str, Foreign] = {
+    **inert("there is one engine loop", switches="async_engine disable_frontend_multiprocessing"),
+    **inert("no profiler is built in; run the command under py-spy", "profile_result_dir", "profile"),
+    "lora_path": replace(LORA, switch=False),
+    **dict.fromkeys(("hf_subset", "hf_split"), refused("use random prompts or a ShareGPT file")),
+}
+
+SERVE_BENCH_OPTIONS: dict[str, Foreign] = {
+    **{name: BENCH_OPTIONS[name] for name in ("profile", "hf_subset", "hf_split")},
+    **{name: ENGINE_OPTIONS[name] for name in ("trust_remote_code", "tokenizer_mode")},
+    **inert("the server names its requests", "request_id_prefix"),
+    **dict.fromkeys(
+        ("ramp_up_strategy", "ramp_up_start_rps", "ramp_up_end_rps"), refused("run it once for each --request-rate")
+    ),
+    "lora_modules": refused("name the adapter with --model"),
+}
+
+_NO_LAUNCHER = "run this command inside the job, with tensor_parallel_size for its GPUs"
+
+EVAL_OPTIONS: dict[str, Foreign] = {
+    "mode": Foreign("a run does what is left to do, and then reports", neutral=("all",), flags=("-m",)),
+    **inert("every item, group and overall score is reported", "summarizer", "dump_eval_details dump_extract_rate"),
+    **inert("a file's columns tell its type", "custom_dataset_data_type"),
+    **inert("--reuse tries failed items again", "retry"),
+    **dict.fromkeys(("slurm", "dlc"), refused(_NO_LAUNCHER, switch=True)),
+    "custom_dataset_meta_path": refused("put the prompt into a .toml definition, and give that to --datasets"),
+    "dataset_num_runs": refused("run it once for each --seed", 1),
+}
+
+
+def translate(options: Mapping[str, Any]) -> dict[str, Any]:
+    """Our own options, once the foreign ones among them have been judged or respelled."""
+    own = {name: value for name, value in options.items() if name not in ENGINE_OPTIONS}
+    for name, value in options.items():
+        if name in _CONFIG_KEYS and value is not None:
+            overrides = MAPPING.check("hf_overrides", own.get("hf_overrides") or {}, ConfigError)
+            own["hf_overrides"] = {**overrides, name: value}
+        elif name == "worker_use_ray" and value:
+            own["distributed_executor_backend"] = "ray"
+        elif name in ("master_addr", "master_port") and value is not None:
+            address = f"{options.get('master_addr') or '127.0.0.1'}:{options.get('master_port') or _MASTER_PORT}"
+            own["dist_init_addr"] = options.get("dist_init_addr") or address
+        elif name in ENGINE_OPTIONS:
+            ENGINE_OPTIONS[name].judge(name, value, ConfigError)
+    return own

@@ -1,0 +1,1 @@
+"""The host system: its cores, memory, GPUs, files and processes."""

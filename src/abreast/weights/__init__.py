@@ -1,0 +1,1 @@
+"""How a program names a weight, and how a backend reads it."""
