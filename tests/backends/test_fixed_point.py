@@ -13,7 +13,8 @@ from abreast.backends.cpu.backend import CpuBackend
 from abreast.backends.cpu.compiler.target import PORTABLE, Target
 from abreast.backends.cpu.weights.fixed_point import FixedPoint, forms
 from abreast.program.builder import Builder
-from abreast.weights.source import Weight, reading_bytes
+from abreast.weights.source import reading_bytes
+from abreast.weights.view import Weight
 
 from support.programs import LIMITS, MemoryWeights, outputs, prompt_step
 

@@ -1,4 +1,4 @@
-"""Steps that no request asked for: to prove a kernel, a graph or the memory plan."""
+"""Steps that no request asked for: to test a kernel, a graph or the memory plan."""
 
 from collections.abc import Sequence
 
@@ -13,7 +13,7 @@ def made_up_step(counts: Sequence[int], limits: Limits, own_pages: bool = False,
     """Sequences of these many tokens. The first ``head_rows`` rows score token 0.
 
     All stand at the end of the context; or the first ``deep`` do, and the others at its start. Unless they have
-    pages of their own, all are in the null page, and so leave the cache as it was.
+    pages of their own, all are in the null page, and so leave the KV cache as it was.
     """
     width = ceil_div(limits.context, PAGE)
     tables = np.full((len(counts), width), NULL_PAGE, np.int32)
@@ -24,7 +24,8 @@ def made_up_step(counts: Sequence[int], limits: Limits, own_pages: bool = False,
     slots = tables[np.repeat(np.arange(len(counts)), counts), positions // PAGE] * PAGE + positions % PAGE
     picks = np.zeros(min(limits.head_rows, len(positions)), PICK)
     picks["row"], picks["mask"], picks["top_p"] = range(len(picks)), NO_MASK, 1
-    starts, nothing = np.cumsum([0, *counts], dtype=np.int32), np.zeros((0, 2), np.int32)
+    starts, nothing = np.cumsum([0, *counts], dtype=np.int32), np.zeros((0, 3), np.int32)
+    slots, tables = (np.stack([each] * len(limits.pages)) for each in (slots, tables))
     return Step(np.zeros_like(positions), positions, slots, starts, tables, nothing, picks, np.zeros(0, EDIT), nothing)
 
 
@@ -35,7 +36,7 @@ def worst_step(limits: Limits, sampleable: int, all_drawn: bool) -> Step:
     A sampler that takes a row at a time needs the same memory for one such row as for all.
     """
     whole, rest = divmod(limits.tokens - 1, limits.context)
-    counts = [1, *[limits.context] * whole, *[rest] * (rest > 0)]
+    counts = [1, *[limits.context] * whole, *([rest] if rest else [])]
     step = made_up_step(counts, limits, deep=1)
     drawn = step.picks if all_drawn else step.picks[:1]
     drawn["target"], drawn["temperature"], drawn["top_p"], drawn["noise"] = SAMPLE, 1, 0.9, 0.5

@@ -9,7 +9,8 @@ from abreast.checkpoint.quantized.schemes import Scheme
 from abreast.checkpoint.stored import StoredWeights, same_contents
 from abreast.checkpoint.tensors import Tensor, read_headers, read_part
 from abreast.core.errors import CheckpointError
-from abreast.weights.source import STORAGE, Weight, to_float32
+from abreast.weights.source import STORAGE, to_float32
+from abreast.weights.view import Weight
 
 _DERIVED = ("rotary_emb.inv_freq", "rotary_emb.cos_cached", "rotary_emb.sin_cached", ".attn.bias", ".attn.masked_bias")
 _PACKED = (".qweight", ".weight_packed")

@@ -6,7 +6,8 @@ from collections.abc import Hashable, Iterator, Sequence
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
-from abreast.weights.source import Block, Weight, WeightSource, from_float32, rows_per_block
+from abreast.weights.source import Block, WeightSource, from_float32, rows_per_block
+from abreast.weights.view import Weight
 
 _POOL = 1 << 17
 _STRIDE = 7919  # odd, so that rows start at distinct places in the pool
@@ -28,7 +29,7 @@ class DummyWeights(WeightSource):
         return f"random {self._dtype}"
 
     def blocks(self, weight: Weight) -> Iterator[Block]:
-        if len(weight.shape) == 1 and weight.name.endswith(".weight"):  # a norm's gain
+        if not weight.is_matrix and weight.name.endswith(".weight"):  # a norm's gain
             yield Block(0, 0, from_float32(np.ones((len(weight.rows), 1), np.float32), self._dtype))
             return
         windows = sliding_window_view(np.resize(self._pool, _POOL + weight.columns), weight.columns)

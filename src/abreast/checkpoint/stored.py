@@ -10,7 +10,8 @@ from abreast.checkpoint.quantized.matrix import Matrix, damaged
 from abreast.checkpoint.tensors import Tensor, read_part
 from abreast.core.step import Array
 from abreast.system.files import file_stamp, unreadable
-from abreast.weights.source import STORAGE, Block, Grouping, Weight, WeightSource, rows_per_block
+from abreast.weights.source import STORAGE, Block, Grouping, WeightSource, rows_per_block
+from abreast.weights.view import Weight
 
 _INFINITY = {"bf16": 0x7F80, "f16": 0x7C00, "f32": 0x7F800000}
 _STRETCH = 4096

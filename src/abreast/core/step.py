@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,9 +12,9 @@ from numpy.typing import NDArray
 Array = NDArray[Any]
 
 PAGE = 16
-"""Tokens in a page of the cache."""
+"""Tokens in a page of the KV cache."""
 NULL_PAGE = 0
-"""Pads page tables. No sequence ever holds it."""
+"""Pads page tables, and stands for pages that have left a window. No sequence ever holds it."""
 
 PICK = np.dtype(
     [
@@ -51,19 +52,23 @@ class Step:
     tokens: Array
     positions: Array
     slots: Array
-    """Where each token's key and value go: page * PAGE + offset."""
+    """For each group of the KV cache, where each token's key and value go: page * PAGE + offset."""
     starts: Array
     """Sequence i owns the tokens from starts[i] to starts[i + 1], which have consecutive positions."""
     tables: Array
-    """The pages of each sequence, padded with the null page to one width."""
+    """For each group, the pages of each sequence from its position 0, padded with the null page to one width."""
     copies: Array
-    """Pairs of pages, from and to, copied in order before anything is written."""
+    """Rows of a group and two of its pages, from and to. They are copied in order before anything is written."""
     picks: Array
     edits: Array
     masks: Array
     """Rows of 32-bit words. Bit t says that token t may be sampled."""
 
-    def check(self, vocabulary: int, sampleable: int, context: int, pages: int, budget: int) -> None:
+    @property
+    def sequences(self) -> int:
+        return len(self.starts) - 1
+
+    def check(self, vocabulary: int, sampleable: int, context: int, pages: Sequence[int], budget: int) -> None:
         """The last guard before kernels that check no bounds. Requests were checked already, so a failure is a bug."""
         # On lists: in a decoding step, each of NumPy's functions is fetched from memory, and costs more than all this.
         starts, positions = self.starts.tolist(), self.positions.tolist()
@@ -71,18 +76,24 @@ class Step:
         holds = (
             0 < count <= budget
             and len(self.picks) <= budget
-            and count == len(positions) == len(self.slots) == starts[-1]
+            and count == len(positions) == starts[-1]
+            and self.slots.shape == (len(pages), count)
             and starts[0] == 0
-            and len(starts) == len(self.tables) + 1
+            and self.tables.shape[:2] == (len(pages), len(starts) - 1)
             and all(
                 start < stop <= count and positions[stop - 1] - positions[start] == stop - 1 - start
                 for start, stop in itertools.pairwise(starts)
             )
             and _within(self.tokens, vocabulary)
-            and _within(self.positions, min(context, self.tables.shape[1] * PAGE))
-            and _within(self.slots, pages * PAGE)
-            and _within(self.tables, pages)
-            and _within(self.copies, pages)
+            and _within(self.positions, min(context, self.tables.shape[2] * PAGE))
+            and all(
+                _within(self.slots[group], limit * PAGE) and _within(self.tables[group], limit)
+                for group, limit in enumerate(pages)
+            )
+            and all(
+                0 <= group < len(pages) and 0 <= source < pages[group] and 0 <= copy < pages[group]
+                for group, source, copy in self.copies.tolist()
+            )
             and all(
                 0 <= row < count
                 and SAMPLE <= target < vocabulary

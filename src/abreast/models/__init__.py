@@ -6,7 +6,7 @@ from abreast.checkpoint.model_config import ModelConfig
 from abreast.core.errors import CheckpointError, brief
 from abreast.models import gpt2, llama, mistral, mixtral, qwen2, qwen3, qwen3_moe
 from abreast.models.settings import refuse_unknown_maths
-from abreast.program.ops import Program
+from abreast.program.program import Program
 
 FAMILIES: dict[str, Callable[[ModelConfig], Program]] = {
     "gpt2": gpt2.build,

@@ -3,7 +3,7 @@
 from abreast.checkpoint.model_config import ModelConfig
 from abreast.models.settings import MOST_LAYERS, activation, quotient
 from abreast.program.builder import Builder
-from abreast.program.ops import Program
+from abreast.program.program import Program
 
 
 def build(config: ModelConfig) -> Program:

@@ -5,7 +5,8 @@ from collections.abc import Callable, Sequence
 from abreast.checkpoint.model_config import ModelConfig
 from abreast.models.settings import MOST_LAYERS, activation, quotient, rotation_and_context
 from abreast.program.builder import Builder
-from abreast.program.ops import Program, Value
+from abreast.program.op import Value
+from abreast.program.program import Program
 
 
 def build(config: ModelConfig) -> Program:

@@ -4,7 +4,8 @@ from abreast.checkpoint.model_config import ModelConfig
 from abreast.models.llama import decoder
 from abreast.models.settings import activation, expert_counts, one_window
 from abreast.program.builder import Builder
-from abreast.program.ops import Program, Value
+from abreast.program.op import Value
+from abreast.program.program import Program
 
 
 def build(config: ModelConfig) -> Program:

@@ -3,7 +3,7 @@
 from abreast.checkpoint.model_config import ModelConfig
 from abreast.models.llama import decoder
 from abreast.models.settings import qwen_windows
-from abreast.program.ops import Program
+from abreast.program.program import Program
 
 
 def build(config: ModelConfig) -> Program:

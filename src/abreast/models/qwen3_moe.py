@@ -5,7 +5,8 @@ from abreast.models.llama import decoder
 from abreast.models.settings import activation, expert_counts, one_window
 from abreast.options.kinds import list_of, whole
 from abreast.program.builder import Builder
-from abreast.program.ops import Program, Value
+from abreast.program.op import Value
+from abreast.program.program import Program
 
 _NAMES = "gate_proj", "up_proj", "down_proj"
 

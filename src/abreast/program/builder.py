@@ -1,29 +1,14 @@
 """What a model file writes its program with."""
 
 import itertools
-from typing import Literal
+from collections.abc import Sequence
+from typing import Any, Literal
 
-from abreast.program.ops import (
-    Activation,
-    Add,
-    Attend,
-    CacheShape,
-    Embed,
-    Experts,
-    Function,
-    Linear,
-    Mix,
-    Norm,
-    Op,
-    Program,
-    Rope,
-    Route,
-    Select,
-    Store,
-    Value,
-)
+from abreast.program import formula, ops
+from abreast.program.op import Op, Paged, Routing, Value
+from abreast.program.program import Program
 from abreast.program.rope import Rotation
-from abreast.weights.source import Weight
+from abreast.weights.view import Weight
 
 
 class Builder:
@@ -31,51 +16,62 @@ class Builder:
 
     def __init__(self) -> None:
         self._ops: list[Op] = []
-        self._ids = itertools.count()
-        self._cache = CacheShape(0, 0, 0)
-        self._ties: list[tuple[str, str]] = []
+        self._ids, self._layers = itertools.count(), itertools.count()
 
-    def _value(self, width: int, depth: int = 1) -> Value:
-        return Value(next(self._ids), width, depth)
-
-    def _emit(self, op: Op) -> Value:
-        self._ops.append(op)
-        assert op.output is not None
-        return op.output
+    def emit(self, kind: type[Op], width: int, *fields: Any, depth: int = 1) -> Value:
+        """Appends an op of any kind. ``fields`` are those after its result."""
+        self._ops.append(kind(*(out := Value(next(self._ids), width, depth), *fields)))
+        return out
 
     def embed(self, name: str, rows: int, width: int, by: Literal["tokens", "positions"] = "tokens") -> Value:
-        return self._emit(Embed(self._value(width), Weight.whole(f"{name}.weight", rows, width), by))
+        return self.emit(ops.Embed, width, Weight.whole(f"{name}.weight", rows, width), by)
 
-    def rms_norm(self, x: Value, name: str, eps: float, width: int | None = None) -> Value:
-        """With a ``width``, each head is normed apart."""
-        gain = Weight.whole(f"{name}.weight", width or x.width)
-        return self._emit(Norm(self._value(x.width), x, gain, None, eps, centred=False))
+    def columns(self, x: Value, start: int, stop: int) -> Value:
+        assert 0 <= start < stop <= x.width
+        return self.emit(ops.Columns, stop - start, x, start, depth=x.depth)
+
+    def elementwise(self, expression: str, **operands: Value | float) -> Value:
+        """For example ``elementwise("cap * tanh(x / cap)", x=logits, cap=30.0)``."""
+        shapes = {(each.width, each.depth) for each in operands.values() if isinstance(each, Value)}
+        if len(shapes) != 1:
+            raise ValueError(f"The values in {expression!r} must have one shape, and not {sorted(shapes)}.")
+        (width, depth), text = shapes.pop(), formula.checked(tuple(operands), expression)
+        return self.emit(ops.Elementwise, width, tuple(operands.values()), text, depth=depth)
+
+    def add(self, x: Value, y: Value) -> Value:
+        return self.elementwise("x + y", x=x, y=y)
+
+    def rms_norm(self, x: Value, name: str, eps: float, width: int | None = None, plus: float = 0.0) -> Value:
+        """With a ``width``, each head is normed apart. The gain is the stored one ``plus`` a constant."""
+        gain = Weight.whole(f"{name}.weight", width or x.width).added(plus)
+        return self.emit(ops.Norm, x.width, x, gain, None, eps, False, depth=x.depth)
 
     def layer_norm(self, x: Value, name: str, eps: float) -> Value:
         gain, bias = (Weight.whole(f"{name}.{part}", x.width) for part in ("weight", "bias"))
-        return self._emit(Norm(self._value(x.width), x, gain, bias, eps, centred=True))
-
-    def add(self, x: Value, y: Value) -> Value:
-        return self._emit(Add(self._value(x.width), x, y))
+        return self.emit(ops.Norm, x.width, x, gain, bias, eps, True, depth=x.depth)
 
     def linear(self, x: Value, name: str, width: int, *, bias: bool = False, transposed: bool = False) -> Value:
         return self.linears(x, name, [width], bias=bias, transposed=transposed)[0]
 
-    def linears(self, x: Value, name: str, widths: list[int], *, bias: bool, transposed: bool) -> list[Value]:
-        """Several layers that the checkpoint stores side by side in one tensor."""
-        shape = (x.width, sum(widths)) if transposed else (sum(widths), x.width)
-        weight = Weight.whole(f"{name}.weight", *shape, transposed=transposed)
-        offsets = Weight.whole(f"{name}.bias", sum(widths))
-        return [
-            self._emit(Linear(self._value(b - a), x, weight.part(a, b), offsets.part(a, b) if bias else None))
-            for a, b in itertools.pairwise(itertools.accumulate(widths, initial=0))
-        ]
+    def linears(
+        self, x: Value, name: str, widths: Sequence[int], *, bias: bool, transposed: bool = False, repeats: int = 1
+    ) -> list[Value]:
+        """Layers that one tensor stores side by side. If they are fused by head, ``widths`` are those of one head."""
+        period = sum(widths)
+        shape = (x.width, period * repeats) if transposed else (period * repeats, x.width)
+        stored = [Weight.whole(f"{name}.weight", *shape, transposed=transposed)]
+        stored.append(Weight.whole(f"{name}.bias", period * repeats))
+        results = []
+        for a, b in itertools.pairwise(itertools.accumulate(widths, initial=0)):
+            weight, offsets = (
+                it.regrouped(tuple(range(a, b)), period) if repeats > 1 else it.part(a, b) for it in stored
+            )
+            results.append(self.emit(ops.Linear, len(weight.rows), x, weight, offsets if bias else None))
+        return results
 
-    def activation(self, function: Function, x: Value, times: Value | None = None) -> Value:
-        return self._emit(Activation(self._value(x.width, x.depth), x, times, function))
-
-    def rope(self, x: Value, rotation: Rotation) -> Value:
-        return self._emit(Rope(self._value(x.width), x, rotation))
+    def rope(self, x: Value, rotation: Rotation, head_dim: int) -> Value:
+        assert rotation.width <= head_dim and x.width % head_dim == 0
+        return self.emit(ops.Rope, x.width, x, rotation, head_dim)
 
     def attention(
         self,
@@ -88,45 +84,30 @@ class Builder:
         window: int | None = None,
         cap: float | None = None,
     ) -> Value:
-        """Stores ``k`` and ``v`` in a new layer of the cache, and attends to it."""
-        layer = self._cache.layers
-        self._cache = CacheShape(layer + 1, k.width // head_dim, head_dim)
-        self._ops.append(Store(k, v, layer))
-        scale = head_dim**-0.5 if scale is None else scale
-        return self._emit(Attend(self._value(q.width), q, layer, q.width // k.width, scale, window, cap=cap))
+        """Stores ``k`` and ``v`` in a new layer of the KV cache, and attends to it."""
+        assert k.width == v.width and k.width % head_dim == q.width % k.width == 0
+        cache, group = Paged(next(self._layers), k.width // head_dim, head_dim, window), q.width // k.width
+        self._ops.append(ops.Store(k, v, cache, group))
+        return self.emit(ops.Attend, q.width, q, cache, group, head_dim**-0.5 if scale is None else scale, cap)
 
-    def experts(
-        self,
-        x: Value,
-        name: str,
-        parts: tuple[str, str, str],
-        count: int,
-        top: int,
-        width: int,
-        function: Function,
-        normalise: bool,
-    ) -> Value:
-        """A mixture of gated MLPs. ``parts`` names an expert's gate, up and down layers."""
+    def route(self, scores: Value, top: int, **settings: Any) -> Routing:
+        self._ops.append(ops.Route(routing := Routing(next(self._ids), scores.width, top), scores, **settings))
+        return routing
 
-        def layer(rows: Value, part: str, outputs: int) -> Value:
-            names = (f"{name}.experts.{index}.{part}.weight" for index in range(count))
-            matrices = tuple(Weight.whole(each, outputs, rows.width) for each in names)
-            return self._emit(Experts(self._value(outputs, top), rows, matrices))
+    def dispatch(self, x: Value, routing: Routing) -> Value:
+        return self.emit(ops.Dispatch, x.width, x, routing, depth=routing.depth)
 
-        scores = self.linear(x, f"{name}.gate", count)
-        routed = self._emit(Route(self._value(x.width, top), x, scores, normalise))
-        inner = self.activation(function, layer(routed, parts[0], width), layer(routed, parts[1], width))
-        results = layer(inner, parts[2], x.width)
-        return self._emit(Mix(self._value(x.width), results))
+    def experts(self, x: Value, routing: Routing, matrices: Sequence[Weight]) -> Value:
+        return self.emit(ops.Experts, len(matrices[0].rows), x, routing, tuple(matrices), depth=routing.depth)
+
+    def mix(self, x: Value, routing: Routing) -> Value:
+        return self.emit(ops.Mix, x.width, x, routing)
 
     def select(self, x: Value) -> Value:
         """Ends the body and begins the head."""
-        return self._emit(Select(self._value(x.width), x))
+        return self.emit(ops.Select, x.width, x)
 
-    def tie(self, name: str, other: str) -> None:
-        self._ties.append((f"{name}.weight", f"{other}.weight"))
-
-    def program(self, context: int) -> Program:
+    def program(self, context: int, **settings: Any) -> Program:
         """The last value is the logits."""
-        cut = next(index for index, op in enumerate(self._ops) if isinstance(op, Select))
-        return Program(tuple(self._ops[:cut]), tuple(self._ops[cut:]), self._cache, context, tuple(self._ties))
+        cut = next(index for index, op in enumerate(self._ops) if isinstance(op, ops.Select))
+        return Program(tuple(self._ops[:cut]), tuple(self._ops[cut:]), context, **settings)

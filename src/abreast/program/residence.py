@@ -1,34 +1,32 @@
-"""Which matrices stay in the device's memory when not all fit."""
+"""Which matrices stay in the device's memory when not all fit. Vectors are small, and always stay."""
 
 from collections.abc import Callable, Hashable, Mapping
 
 from abreast.core.notices import notice
 from abreast.core.sizes import format_size
-from abreast.program.ops import Embed, Experts, Linear, Op, Program
-from abreast.weights.source import Weight, WeightSource
-
-
-def matrices(op: Op) -> tuple[Weight, ...]:
-    """Those that stay or go together. Vectors are small, and always stay."""
-    return tuple(weight for weight in op.weights if len(weight.shape) == 2)
+from abreast.program.op import Split
+from abreast.program.program import Program
+from abreast.weights.source import WeightSource
+from abreast.weights.view import Weight
 
 
 def choose_absent(program: Program, source: WeightSource, size: Callable[[Weight], int], room: int) -> set[Hashable]:
     """The identities of the matrices that do not get into ``room`` bytes.
 
-    Those that a token reads most of stay first. Where only some of a kind fit, they are spread over the layers, so that
-    there is always something to compute while the next is fetched.
+    Those that a token reads most of stay first: the head, dense layers, experts, and then embeddings. Where only some of
+    a kind fit, they are spread over the layers, so that there is always something to compute while the next is fetched.
     """
-    kinds: list[list[Op]] = [
-        [op for op in program.head if isinstance(op, Linear)],
-        [op for op in program.body if isinstance(op, Linear)],
-        [op for op in program.body if isinstance(op, Experts)],
-        [op for op in program.body if isinstance(op, Embed)],
+    layers = [op for op in program.body if op.matrices and op.split is not Split.IDS]
+    kinds = [
+        [op for op in program.head if op.matrices],
+        [op for op in layers if len(op.matrices) == 1],
+        [op for op in layers if len(op.matrices) > 1],
+        [op for op in program.body if op.split is Split.IDS],
     ]
     seen: set[Hashable] = set()
     absent: set[Hashable] = set()
     for kind in kinds:
-        slabs = [{source.identity(weight): size(weight) for weight in matrices(op)} for op in kind]
+        slabs = [{source.identity(weight): size(weight) for weight in op.matrices} for op in kind]
         slabs = [slab for slab in slabs if not seen & slab.keys()]
         seen.update(*slabs)
         left = sum(sum(slab.values()) for slab in slabs)
@@ -48,8 +46,8 @@ def tell_speed(program: Program, source: WeightSource, absent: Mapping[Hashable,
     """``absent`` gives their sizes, ``home`` where they are, and ``speed`` the bytes a second at which they come."""
     each = 0.0
     for op in program.ops:
-        if isinstance(op, Linear | Experts):
-            each += sum(absent.get(source.identity(it), 0) for it in matrices(op)) * op.out.depth / len(matrices(op))
+        if op.matrices and op.split is not Split.IDS:
+            each += sum(absent.get(source.identity(it), 0) for it in op.matrices) * op.depth / len(op.matrices)
     outlook = "A token needs next to none of that."
     if each:
         outlook = (

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from abreast.program.ops import Attend, Experts, Gather, Linear, Mix, Op, Route
+from abreast.program.op import Access, Axis, Op
 
 Stage = tuple[Op, ...]
 
@@ -19,12 +19,7 @@ def stages(ops: Sequence[Op]) -> list[Stage]:
 
 
 def _joins(last: Op, op: Op) -> bool:
-    if isinstance(last, Linear | Experts) and isinstance(op, Linear | Experts):
-        return last.x == op.x
-    if isinstance(op, Mix) or any(isinstance(each, Linear | Experts | Attend | Gather | Route) for each in (last, op)):
-        return False
-    return depth(last) == depth(op)
-
-
-def depth(op: Op) -> int:
-    return (op.output or op.inputs[0]).depth
+    if op.axis is Axis.OUTPUTS:
+        return last.axis is Axis.OUTPUTS and last.inputs == op.inputs
+    by_rows = op.axis is Axis.ROWS and last.axis in (Axis.ROWS, Axis.GATHERED_ROWS)
+    return by_rows and last.depth == op.depth and op.access is not Access.READS  # other rows may write that state

@@ -17,7 +17,7 @@ from abreast.core.errors import CheckpointError, ConfigError, NotAtHand
 from abreast.core.notices import notice
 from abreast.models import build_program
 from abreast.options.config import EngineConfig
-from abreast.program.ops import Program
+from abreast.program.program import Program
 from abreast.program.shard import most_ranks
 from abreast.runner.quantize import bits_at_load, quantized
 from abreast.system.files import read_json

@@ -6,8 +6,9 @@ from abreast.checkpoint.quantized.at_load import QuantizedAtLoad
 from abreast.checkpoint.quantized.schemes import Scheme
 from abreast.core.errors import CheckpointError, ConfigError
 from abreast.options.config import EngineConfig
-from abreast.program.ops import Embed, Experts, Linear, Program, Route, Store, Value
-from abreast.program.residence import matrices
+from abreast.program.op import Value
+from abreast.program.ops import Embed, Experts, Linear, Route, Store
+from abreast.program.program import Program
 from abreast.weights.source import QUANTIZED, WeightSource
 
 _AT_LOAD = {"int8": 8, "int4": 4}
@@ -40,13 +41,13 @@ def quantized(program: Program, source: WeightSource, bits: int | None) -> Weigh
     scores = {op.scores for op in program.body if isinstance(op, Route)}
     layers = [op for op in program.body if isinstance(op, Linear | Experts) and op.out not in scores]
     ends = [*program.head, *(op for op in program.body if isinstance(op, Embed) and op.by == "tokens")]
-    dtypes = {weight.name: f"i{bits}" for op in layers for weight in matrices(op)}
-    sizes = {weight.name: math.prod(weight.shape) for op in layers for weight in matrices(op)}
+    dtypes = {weight.name: f"i{bits}" for op in layers for weight in op.matrices}
+    sizes = {weight.name: math.prod(weight.shape) for op in layers for weight in op.matrices}
     room = _SHARE_AT_8_BITS * sum(sizes.values())
     for names in _values_and_keys(program):
         if (room := room - sum(sizes[name] for name in names)) >= 0:
             dtypes |= dict.fromkeys(names, "i8")
-    return QuantizedAtLoad(source, dtypes | {weight.name: "i8" for op in ends for weight in matrices(op)})
+    return QuantizedAtLoad(source, dtypes | {weight.name: "i8" for op in ends for weight in op.matrices})
 
 
 def _values_and_keys(program: Program) -> tuple[set[str], set[str]]:
@@ -63,7 +64,7 @@ def _values_and_keys(program: Program) -> tuple[set[str], set[str]]:
 
 def _check_uniform(program: Program, source: WeightSource) -> None:
     for op in program.body:
-        dtypes = [source.dtype(weight) for weight in matrices(op)]
+        dtypes = [source.dtype(weight) for weight in op.matrices]
         if isinstance(op, Embed) and dtypes[0] in QUANTIZED:
             raise CheckpointError(
                 f"{op.table.name} is stored quantized, which is not supported for an embedding. Use a checkpoint that "

@@ -14,7 +14,7 @@ from abreast.core.errors import BackendError, ConfigError, one_line
 from abreast.core.notices import notice
 from abreast.distributed.transport import Transport
 from abreast.options.config import EngineConfig
-from abreast.program.ops import Program
+from abreast.program.program import Program
 from abreast.system import host
 from abreast.system.gpus import count_gpus, install_advice, torch_works
 from abreast.weights.source import WeightSource
@@ -100,7 +100,7 @@ def _cpu_backend(config: EngineConfig, share: Share) -> Backend:
 def _proved(config: EngineConfig, share: Share, target: Target) -> Backend:
     threads = config.num_threads or host.default_threads()
     source = FixedPoint(share.source, share.program, forms(target, config.dtype))
-    dtypes = {source.dtype(weight) for weight in share.program.weights() if len(weight.shape) == 2}
+    dtypes = {source.dtype(weight) for weight in share.program.weights() if weight.is_matrix}
     for_probes = {name for dtype in dtypes for name in probe_kernels(dtype)}
     backend = CpuBackend(share.program, source, share.sampleable, threads, target, share.transport, for_probes)
     for dtype in dtypes:

@@ -1,14 +1,14 @@
-"""How a program names a weight, and how a backend reads it."""
+"""How a backend reads a weight: in blocks of floats, or of codes with scales."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Hashable, Iterator
-from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from abreast.core.sizes import ceil_div, round_up
 from abreast.core.step import Array
+from abreast.weights.view import Weight
 
 STORAGE: dict[str, np.dtype[Any]] = {"bf16": np.dtype("<u2"), "f16": np.dtype("<f2"), "f32": np.dtype("<f4")}
 """NumPy has no bfloat16, so those are carried as their bits."""
@@ -19,34 +19,6 @@ GROUP_GRAIN, LARGEST_GROUP = 16, 512
 """A longer group's sum of int8 weights times int16 activations could overflow 32 bits."""
 _JOINED = 8
 """The blocks of rows that are read at once from a tensor that is stored by inputs."""
-
-
-@dataclass(frozen=True)
-class Weight:
-    """Some rows of a checkpoint's tensor, seen as a matrix of outputs by inputs. A vector is one column."""
-
-    name: str
-    shape: tuple[int, ...]
-    """Of the whole tensor, as it is stored."""
-    rows: range
-    transposed: bool = False
-    """Stored as inputs by outputs."""
-
-    @classmethod
-    def whole(cls, name: str, *shape: int, transposed: bool = False) -> "Weight":
-        return cls(name, shape, range(shape[1 if transposed else 0]), transposed)
-
-    @property
-    def columns(self) -> int:
-        return 1 if len(self.shape) == 1 else self.shape[0 if self.transposed else 1]
-
-    @property
-    def outputs(self) -> int:
-        """Of the whole tensor."""
-        return self.shape[self.transposed]
-
-    def part(self, start: int, stop: int) -> "Weight":
-        return replace(self, rows=self.rows[start:stop])
 
 
 class Grouping(NamedTuple):
@@ -123,10 +95,12 @@ def reading_bytes(weight: Weight, source: WeightSource) -> int:
     """The most that a source and a backend hold of one block, with their copies of it."""
     count = len(weight.rows) * weight.columns
     block = min(count, max(rows_per_block(width) * width for width in (weight.shape[-1], weight.columns)))
+    if weight.period > 1:  # the stored rows between the view's own are read too
+        block += (block + 2 * len(weight.pattern) * weight.shape[-1]) * weight.period // len(weight.pattern)
     if source.dtype(weight) in STORAGE:
         return 12 * block
-    joined = 8 * min(count, _JOINED * block) * weight.transposed  # one in use, and the next
-    return 64 * block + joined + 8 * min(count, CODES_PER_BLOCK) * (source.dtype(weight) in QUANTIZED)
+    joined = 8 * min(count, _JOINED * block) if weight.transposed else 0  # one in use, and the next
+    return 64 * block + joined + (8 * min(count, CODES_PER_BLOCK) if source.dtype(weight) in QUANTIZED else 0)
 
 
 def whole_rows(source: WeightSource, weight: Weight, multiple: int = 1) -> Iterator[tuple[int, Array]]:

@@ -26,7 +26,8 @@ from abreast.core.sizes import split
 from abreast.core.step import Array, Picked, Step
 from abreast.distributed.shared import SharedMemory
 from abreast.distributed.transport import Transport
-from abreast.program.ops import Experts, Gather, Linear, Program, Route
+from abreast.program.ops import Experts, Gather, Linear, Route
+from abreast.program.program import Program
 from abreast.weights.source import WeightSource
 
 MULTIPLIES_PER_CALL = 2e10

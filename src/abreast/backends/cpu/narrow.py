@@ -5,9 +5,11 @@ from dataclasses import dataclass, replace
 
 from abreast.backends.cpu.abi import FIXED, GROUP_NOTES, LANES
 from abreast.core.sizes import round_up
-from abreast.program.ops import Experts, Linear, Op, Program, Value
-from abreast.program.residence import matrices
-from abreast.weights.source import STORAGE, Weight, WeightSource
+from abreast.program.op import Op, Value
+from abreast.program.ops import Experts, Linear
+from abreast.program.program import Program
+from abreast.weights.source import STORAGE, WeightSource
+from abreast.weights.view import Weight
 
 _CODE_BYTES = {"f8": 4, "q8": 1}
 
@@ -40,18 +42,18 @@ def narrowed(program: Program, source: WeightSource) -> Program:
         result: list[Op] = []
         made: dict[object, Value] = {}
         for op in part:
-            if isinstance(op, Linear | Experts) and (dtype := source.dtype(matrices(op)[0])) not in STORAGE:
+            if isinstance(op, Linear | Experts) and (dtype := source.dtype(op.matrices[0])) not in STORAGE:
                 dtype = "q8" if dtype == "q4" else dtype  # they take the same inputs
                 grouping, orders = (
-                    source.grouping(matrices(op)[0]),
-                    tuple(source.grouping(it).order for it in matrices(op)),
+                    source.grouping(op.matrices[0]),
+                    tuple(source.grouping(it).order for it in op.matrices),
                 )
                 key = op.x, dtype, grouping.size, orders
                 if key not in made:
                     groups = grouping.count(op.x.width)
                     floats = (codes_start(groups, dtype) + groups * grouping.size * _CODE_BYTES.get(dtype, 2)) // 4
                     made[key] = Value(next(ids), floats, op.x.depth)
-                    result.append(Narrow(made[key], op.x, dtype, grouping.size, matrices(op) if any(orders) else ()))
+                    result.append(Narrow(made[key], op.x, dtype, grouping.size, op.matrices if any(orders) else ()))
                 op = replace(op, x=made[key])
             result.append(op)
         return tuple(result)

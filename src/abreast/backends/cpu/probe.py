@@ -13,8 +13,9 @@ from abreast.backends.cpu.weights.fixed_point import FixedPoint
 from abreast.core.errors import BackendError
 from abreast.core.step import EDIT, PAGE, PICK, Array, Step
 from abreast.program.builder import Builder
-from abreast.program.ops import Program
-from abreast.weights.source import QUANTIZED, Block, Grouping, Weight, WeightSource, from_float32, to_float32
+from abreast.program.program import Program
+from abreast.weights.source import QUANTIZED, Block, Grouping, WeightSource, from_float32, to_float32
+from abreast.weights.view import Weight
 
 _TOKENS, _WIDTH = 19, 40
 _GROUPING = Grouping(16)

@@ -25,7 +25,8 @@ from abreast.backends.worst_step import made_up_step, worst_step
 from abreast.core.notices import notice, progress
 from abreast.core.sizes import format_size
 from abreast.core.step import Picked, Step
-from abreast.program.ops import Attend, Experts, Op
+from abreast.program.op import Op
+from abreast.program.ops import Attend, Experts
 from abreast.program.stages import Stage
 from abreast.system.host import Memory
 

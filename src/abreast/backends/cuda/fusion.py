@@ -3,9 +3,11 @@
 from collections import Counter
 from collections.abc import Iterator, Sequence
 
-from abreast.program.ops import Activation, Add, Attend, Experts, Linear, Mix, Norm, Op, Rope, Route, Store
+from abreast.program.op import Op
+from abreast.program.ops import Activation, Add, Attend, Experts, Linear, Mix, Norm, Rope, Route, Store
 from abreast.program.stages import Stage
-from abreast.weights.source import QUANTIZED, Weight, WeightSource
+from abreast.weights.source import QUANTIZED, WeightSource
+from abreast.weights.view import Weight
 
 MATMUL, QUANTIZED_MATMUL, SAMPLING = "matmul", "quantized matmul", "sampling"
 ATTENTION, EXPERTS = "attention", "experts"

@@ -21,9 +21,12 @@ from abreast.core.errors import AbreastError, BackendError, ConfigError
 from abreast.core.notices import notice, progress
 from abreast.core.sizes import MIB
 from abreast.core.step import EDIT, SAMPLE, Picked
-from abreast.program.ops import Attend, Experts, Gather, Linear, Program, Value
+from abreast.program.op import Value
+from abreast.program.ops import Attend, Experts, Gather, Linear
+from abreast.program.program import Program
 from abreast.program.stages import Stage
-from abreast.weights.source import QUANTIZED, Weight, WeightSource
+from abreast.weights.source import QUANTIZED, WeightSource
+from abreast.weights.view import Weight
 
 _TOLERANCE = {torch.float32: 1e-3, torch.float16: 1e-2, torch.bfloat16: 5e-2}
 """As a share of the largest value. The plain ops round more often than the kernels do."""

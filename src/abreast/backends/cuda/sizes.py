@@ -8,7 +8,8 @@ from abreast.backends.cuda.fusion import fuse
 from abreast.backends.torch.sizes import Sizes
 from abreast.core.sizes import MIB, ceil_div
 from abreast.core.step import EDIT, PAGE, SAMPLER_BYTES
-from abreast.program.ops import Gather, Program
+from abreast.program.ops import Gather
+from abreast.program.program import Program
 from abreast.weights.source import WeightSource
 
 _BUCKETS = (1, 2, 4, 8, 16, 24, 32, 48, 64, 96, 128, 192, 256, 384, 512)

@@ -19,9 +19,12 @@ from abreast.backends.torch.weights import Quantized, TorchWeights
 from abreast.backends.worst_step import made_up_step
 from abreast.core.sizes import MIB, ceil_div
 from abreast.core.step import PAGE
-from abreast.program.ops import Attend, Experts, Mix, Program, Route, Store, Value
+from abreast.program.op import Value
+from abreast.program.ops import Attend, Experts, Mix, Route, Store
+from abreast.program.program import Program
 from abreast.program.stages import Stage
-from abreast.weights.source import Weight, WeightSource
+from abreast.weights.source import WeightSource
+from abreast.weights.view import Weight
 
 _POOL = 65521  # a prime, so that rows differ
 _CONTEXT = 150

@@ -16,10 +16,12 @@ from abreast.backends.torch.weights import TorchWeights
 from abreast.core.step import PAGE, Array, Picked, Step
 from abreast.distributed.transport import Transport
 from abreast.program.buffers import assign_buffers
-from abreast.program.ops import Op, Program, Value
+from abreast.program.op import Op, Value
+from abreast.program.program import Program
 from abreast.program.stages import Stage, stages
 from abreast.system.host import Memory
-from abreast.weights.source import STORAGE, Weight, WeightSource
+from abreast.weights.source import STORAGE, WeightSource
+from abreast.weights.view import Weight
 
 Walk = list[tuple[Stage, list[Value]]]
 """Each stage, with the values that die after it."""

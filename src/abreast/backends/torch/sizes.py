@@ -4,9 +4,11 @@ from abreast.backends.base import Limits
 from abreast.core.sizes import MIB, round_up
 from abreast.core.step import PAGE
 from abreast.program.buffers import assign_buffers
-from abreast.program.ops import Attend, Embed, Gather, Program
+from abreast.program.ops import Attend, Embed, Gather
+from abreast.program.program import Program
 from abreast.program.stages import stages
-from abreast.weights.source import QUANTIZED, Weight, WeightSource, reading_bytes
+from abreast.weights.source import QUANTIZED, WeightSource, reading_bytes
+from abreast.weights.view import Weight
 
 MOST_SCORES = 1 << 21
 """For one piece of plain attention, unless a single token's are more."""
@@ -28,7 +30,7 @@ class Sizes:
         self.program, self._source, self._itemsize = program, source, itemsize
         self.distinct = {source.identity(weight): weight for weight in program.weights()}
         self.weights = sum(map(self.of, self.distinct.values()))
-        vectors = sum(self.of(weight) for weight in self.distinct.values() if len(weight.shape) == 1)
+        vectors = sum(self.of(weight) for weight in self.distinct.values() if not weight.is_matrix)
         crossing = (self.of(weight) for op in program.ops if not isinstance(op, Embed) for weight in op.weights)
         self.least = min(self.weights, vectors + 2 * max(crossing, default=0))
         """With every matrix on the host: room for one in use, and the next."""

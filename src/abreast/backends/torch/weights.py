@@ -13,7 +13,8 @@ from abreast.backends.torch.sizes import WIDENED, Sizes
 from abreast.core.notices import progress
 from abreast.core.sizes import MIB
 from abreast.program.residence import choose_absent, tell_speed
-from abreast.weights.source import QUANTIZED, Grouping, Weight, WeightSource, code_bytes, group_words
+from abreast.weights.source import QUANTIZED, Grouping, WeightSource, code_bytes, group_words
+from abreast.weights.view import Weight
 
 
 @dataclass(frozen=True)

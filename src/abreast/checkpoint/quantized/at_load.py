@@ -6,7 +6,8 @@ import numpy as np
 
 from abreast.core.sizes import round_up
 from abreast.core.step import Array
-from abreast.weights.source import Block, Grouping, Weight, WeightSource, sum_down, whole_rows
+from abreast.weights.source import Block, Grouping, WeightSource, sum_down, whole_rows
+from abreast.weights.view import Weight
 
 _GROUPINGS = {"i8": Grouping(64), "i4": Grouping(64, zero_step=1 / 16)}
 _REFITS = {"i8": 0, "i4": 3}

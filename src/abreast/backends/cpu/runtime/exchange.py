@@ -11,7 +11,8 @@ from abreast.backends.cpu import abi
 from abreast.backends.cpu.memory import address, row_floats
 from abreast.backends.cpu.runtime.pool import yield_function
 from abreast.distributed.shared import SharedMemory
-from abreast.program.ops import Gather, Program
+from abreast.program.ops import Gather
+from abreast.program.program import Program
 
 KERNELS = ("exchange.put", "exchange.meet", "exchange.take")
 _FUTEX = {"x86_64": 202, "aarch64": 98}

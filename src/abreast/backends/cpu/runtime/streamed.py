@@ -13,7 +13,8 @@ from abreast.backends.cpu.weights.packed import PackedWeights
 from abreast.backends.cpu.weights.packing import Piece
 from abreast.backends.cpu.weights.stream import Stream
 from abreast.core.step import Array, Step
-from abreast.program.ops import Embed, Experts, Linear, Op, Route
+from abreast.program.op import Op
+from abreast.program.ops import Embed, Experts, Linear, Route
 
 
 class StreamedOps:

@@ -17,9 +17,9 @@ from abreast.backends.cpu.weights.packed import PackedWeights
 from abreast.core.sizes import MIB, ceil_div
 from abreast.core.step import Array
 from abreast.program import ops
-from abreast.program.residence import matrices
 from abreast.program.stages import Stage, depth
-from abreast.weights.source import QUANTIZED, STORAGE, Weight, WeightSource
+from abreast.weights.source import QUANTIZED, STORAGE, WeightSource
+from abreast.weights.view import Weight
 
 Row = dict[str, float]
 """Fields of an op's record."""
@@ -50,9 +50,9 @@ def kernel_names(op: ops.Op, source: WeightSource) -> list[str]:
     """The op's own kernel, and any other that it needs."""
     if isinstance(op, Narrow):
         return [_NARROWERS.get(op.dtype, "quantized.narrow")]
-    if not matrices(op):
+    if not op.matrices:
         return _KERNELS[type(op)]
-    dtype = source.dtype(matrices(op)[0])
+    dtype = source.dtype(op.matrices[0])
     module = "quantized" if dtype in QUANTIZED else "fixed" if dtype in abi.FIXED else "linear"
     if isinstance(op, ops.Embed):
         return ["quantized.embed" if dtype in QUANTIZED else f"{module}.embed.{dtype}"]

@@ -49,7 +49,7 @@ class WeightFile:
         """``about`` says which share this is, and for which CPU."""
         self._source, self._offsets, self._pieces = source, offsets, pieces
         self._size = round_up(sum(2 * piece.half for piece in pieces), SECTOR)
-        dtypes = " and ".join(sorted({source.dtype(piece.weight) for piece in pieces if len(piece.weight.shape) == 2}))
+        dtypes = " and ".join(sorted({source.dtype(piece.weight) for piece in pieces if piece.weight.is_matrix}))
         self._description = f"{source.origin}: packed {dtypes}, {about}"
         shape = hashlib.sha256(repr([(*piece, source.dtype(piece.weight)) for piece in pieces]).encode()).hexdigest()
         version = hashlib.sha256(f"{source.stamp()} {source.fingerprint()}".encode(errors="replace"))

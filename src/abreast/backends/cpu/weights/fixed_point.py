@@ -18,9 +18,10 @@ from abreast.backends.cpu.abi import FIXED, FLIPS, LANES, LEVELS, TURN, WEIGHT_L
 from abreast.backends.cpu.compiler.target import Target
 from abreast.core.sizes import ceil_div, round_up
 from abreast.core.step import Array
-from abreast.program.ops import Experts, Linear, Program
-from abreast.program.residence import matrices
-from abreast.weights.source import STORAGE, Block, Grouping, Weight, WeightSource, sum_down, whole_rows
+from abreast.program.ops import Experts, Linear
+from abreast.program.program import Program
+from abreast.weights.source import STORAGE, Block, Grouping, WeightSource, sum_down, whole_rows
+from abreast.weights.view import Weight
 
 _LONGEST_GROUP = 256
 """Of q16. On SmolLM2, groups of 576 triple the KL."""
@@ -55,7 +56,7 @@ class FixedPoint(WeightSource):
         self._forms = {
             self._tensor(weight): by_dtype[source.dtype(weight)]
             for op in layers
-            for weight in matrices(op)
+            for weight in op.matrices
             if source.dtype(weight) in by_dtype and self._floats.dtype(weight) in STORAGE
         }
 

@@ -19,10 +19,11 @@ from abreast.backends.cpu.weights.stream import SLOTS, Halves, Stream
 from abreast.core.notices import notice, progress
 from abreast.core.sizes import MIB, round_up
 from abreast.core.step import Array
-from abreast.program.ops import Program
+from abreast.program.program import Program
 from abreast.program.residence import choose_absent, tell_speed
 from abreast.system import disk_cache, host
-from abreast.weights.source import Weight, WeightSource, reading_bytes
+from abreast.weights.source import WeightSource, reading_bytes
+from abreast.weights.view import Weight
 
 _MOST_READERS = 8
 _SAMPLE_BYTES = 512 * MIB
@@ -37,7 +38,7 @@ class PackedWeights:
         self._pieces = {identity: packing.pieces(weight, source) for identity, weight in weights.items()}
         self._sizes = {identity: packing.packed_bytes(weight, source) for identity, weight in weights.items()}
         self._slot = round_up(max(2 * it.half for each in self._pieces.values() for it in each), SECTOR) + SLACK
-        vectors = sum(self._sizes[identity] for identity, weight in weights.items() if len(weight.shape) == 1)
+        vectors = sum(self._sizes[identity] for identity, weight in weights.items() if not weight.is_matrix)
         self.size = allocated_size(sum(self._sizes.values()))
         self.least = min(self.size, vectors + allocated_size(SLOTS * self._slot) + 2 * MIB)
         """With every matrix streamed."""

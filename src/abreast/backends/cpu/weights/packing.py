@@ -23,13 +23,13 @@ from abreast.weights.source import (
     QUANTIZED,
     STORAGE,
     Block,
-    Weight,
     WeightSource,
     code_bytes,
     from_float32,
     group_words,
     to_float32,
 )
+from abreast.weights.view import Weight
 
 PIECE_BYTES = 8 * MIB
 
@@ -65,7 +65,7 @@ def word_bytes(weight: Weight, source: WeightSource) -> int:
 
 def panel_bytes(weight: Weight, source: WeightSource) -> int:
     dtype = source.dtype(weight)
-    if len(weight.shape) == 1:
+    if not weight.is_matrix:
         return 4 * LANES
     if dtype in STORAGE:
         return LANES * round_up(weight.columns, 2) * STORAGE[dtype].itemsize
@@ -81,7 +81,7 @@ def packed_bytes(weight: Weight, source: WeightSource) -> int:
 
 def pieces(weight: Weight, source: WeightSource) -> list[Piece]:
     panel, units = panel_bytes(weight, source), range(units_of(weight))
-    step = len(units) if len(weight.shape) == 1 else max(1, PIECE_BYTES // (2 * panel))
+    step = len(units) if not weight.is_matrix else max(1, PIECE_BYTES // (2 * panel))
     return [Piece(weight, units[start : start + step], panel) for start in range(0, len(units), step)]
 
 
@@ -89,10 +89,10 @@ def pack(piece: Piece, source: WeightSource, memory: Array) -> Array:
     """At the start of ``memory``. Returns its two halves."""
     weight = piece.weight.part(piece.units.start * UNIT, piece.units.stop * UNIT)
     dtype, halves = source.dtype(weight), memory[: 2 * piece.half].reshape(2, -1)
-    if len(weight.shape) == 1:
+    if not weight.is_matrix:
         halves[:] = 0
     for block in source.blocks(weight):
-        if len(weight.shape) == 1:
+        if not weight.is_matrix:
             halves.reshape(-1).view(np.float32)[block.row :][: len(block.values)] = to_float32(block.values[:, 0])
             continue
         units = halves.reshape(2, -1, piece.panel)[:, block.row // UNIT :][:, : ceil_div(len(block.values), UNIT)]

@@ -1,0 +1,72 @@
+"""A model as a flat list of ops."""
+
+import functools
+import itertools
+from collections.abc import Iterator
+from dataclasses import dataclass, fields
+
+from abreast.program.op import Op, Paged, Value
+from abreast.program.ops import Embed
+from abreast.weights.view import TensorNames, Weight
+
+
+@dataclass(frozen=True)
+class Program:
+    """The body runs once on all of a step's tokens. The head runs on a bounded chunk of rows at a time."""
+
+    body: tuple[Op, ...]
+    head: tuple[Op, ...]
+    context: int
+    """The most positions that the model knows."""
+    names: TensorNames = TensorNames()
+    overflows_float16: bool = False
+    """Its activations are known to pass 65504."""
+
+    @property
+    def ops(self) -> tuple[Op, ...]:
+        return self.body + self.head
+
+    @functools.cached_property
+    def caches(self) -> tuple[Paged, ...]:
+        return tuple(dict.fromkeys(op.state for op in self.body if op.state))
+
+    @functools.cached_property
+    def windows(self) -> tuple[int | None, ...]:
+        """Layers with the same window form a group, which has its own pages and page tables. The longest is first."""
+        windows = {cache.window for cache in self.caches} or {None}
+        return tuple(sorted(windows, key=lambda window: -(window or 2**63)))
+
+    def group(self, cache: Paged) -> int:
+        return self.windows.index(cache.window)
+
+    @property
+    def logits(self) -> Value:
+        last = self.head[-1].output
+        assert last is not None
+        return last
+
+    @functools.cached_property
+    def vocabulary(self) -> int:
+        """The rows of the embedding, padding included."""
+        return next(op.table.shape[0] for op in self.body if isinstance(op, Embed) and op.by == "tokens")
+
+    def weights(self) -> Iterator[Weight]:
+        return (weight for op in self.ops for weight in op.weights)
+
+    def new_ids(self) -> Iterator[int]:
+        """For the values that a pass adds."""
+        return itertools.count(1 + max(op.output.id for op in self.ops if op.output))
+
+    def __str__(self) -> str:
+        return "\n".join(["body:", *map(_line, self.body), "head:", *map(_line, self.head)])
+
+
+def _line(op: Op) -> str:
+    def shown(held: object) -> str:
+        if isinstance(held, tuple):
+            return ", ".join(map(shown, held[:4])) + (", ..." if len(held) > 4 else "")
+        return f"v{held.id}" if isinstance(held, Value) else held.name if isinstance(held, Weight) else repr(held)
+
+    given = [getattr(op, field.name) for field in fields(op) if field.name != "out"]
+    result = f"v{op.output.id}[{op.output.width}] = " if op.output else ""
+    return f"  {result}{type(op).__name__}({', '.join(shown(held) for held in given if held)})"
