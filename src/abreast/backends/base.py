@@ -102,9 +102,14 @@ class LocalExecutor(Executor):
         self.program, self.source, self.sampleable, self.transport = shard
 
     @property
-    def progress(self) -> int:
-        """Grows while it loads, and with each half of a gather. Another thread may read it."""
+    def gather_progress(self) -> int:
+        """Odd while it waits in a gather. Another thread may read it during a step."""
         return self.transport.turns if self.transport else 0
+
+    @property
+    @abstractmethod
+    def loaded_bytes(self) -> int:
+        """Grows while it loads. Another thread may read it."""
 
     def device_memory(self) -> Memory | None:
         """None if the device's memory is the process's own."""
