@@ -1,12 +1,9 @@
 import pytest
 
-from abreast.backends.cpu.backend import CpuBackend
+from abreast.backends.base import Shard
 from abreast.backends.cpu.compiler.target import PORTABLE, Target
-from abreast.backends.cuda.backend import GpuBackend
-from abreast.backends.cuda.fusion import KERNELS
-from abreast.backends.cuda.probe import Probe
-from abreast.backends.cuda.wishes import Wishes
-from abreast.backends.torch.backend import TorchBackend
+from abreast.backends.cpu.executor import CpuExecutor
+from abreast.options.config import EngineConfig
 
 from support.programs import LIMITS, MemoryWeights
 
@@ -14,7 +11,8 @@ from support.programs import LIMITS, MemoryWeights
 def pytest_generate_tests(metafunc):
     if "kind" in metafunc.fixturenames:
         on_cpu = metafunc.config.getoption("--device") == "cpu"
-        metafunc.parametrize("kind", ["cpu", "portable", "torch", "triton"] if on_cpu else ["torch", "triton"])
+        costly = [pytest.param(kind, marks=pytest.mark.slow) for kind in ("portable", "triton")]
+        metafunc.parametrize("kind", ["cpu", "torch", *costly] if on_cpu else ["torch", "triton"])
 
 
 @pytest.fixture
@@ -24,24 +22,26 @@ def slow(kind, pytestconfig):
 
 
 @pytest.fixture
-def start(kind, pytestconfig, request, monkeypatch):
+def start(kind, pytestconfig, request):
     """Loads a builder's program on each backend in turn. Returns the backend and its weights."""
     backends = []
 
     def load(builder, dtype="f32", given=None, sampleable=None, limits=LIMITS, source=None):
         program = builder.program(limits.context)
         weights = source(program) if source else MemoryWeights(program, dtype, given)
-        sampleable = sampleable or program.logits.width
+        shard = Shard(program, weights, sampleable or program.logits.width)
+        config = EngineConfig("made by hand", dtype="float32", enforce_eager=True)
         if kind == "torch":
-            backend = TorchBackend(program, weights, sampleable, pytestconfig.getoption("--device"), "float32", None)
+            from abreast.backends.torch.executor import TorchExecutor
+
+            backend = TorchExecutor(shard, config, pytestconfig.getoption("--device"))
         elif kind == "triton":
-            # Without the start-up's own checks, which would hide a wrong kernel behind the plain op.
-            monkeypatch.setattr(Probe, "choose", lambda *_: KERNELS)
-            monkeypatch.setattr(GpuBackend, "_prove", lambda *_: None)
-            arguments = program, weights, sampleable, request.getfixturevalue("gpu"), "float32", None
-            backend = GpuBackend(*arguments, wishes=Wishes(graphs=False))
+            from abreast.backends.cuda.executor import ALL_KERNELS, GpuExecutor
+
+            # Without the self-test, which would hide a wrong kernel behind the plain op.
+            backend = GpuExecutor(shard, config, request.getfixturevalue("gpu"), ALL_KERNELS)
         else:
-            backend = CpuBackend(program, weights, sampleable, 3, Target.host() if kind == "cpu" else PORTABLE)
+            backend = CpuExecutor(shard, 3, Target.host() if kind == "cpu" else PORTABLE)
         backends.append(backend)
         backend.load(limits)
         return backend, weights

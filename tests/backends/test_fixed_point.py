@@ -8,9 +8,10 @@ import numpy as np
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
-from abreast.backends.cpu.abi import FIXED, FLIPS, LEVELS, TURN
-from abreast.backends.cpu.backend import CpuBackend
+from abreast.backends.base import Shard
+from abreast.backends.cpu.abi import FIXED, FLIPS, HADAMARD, LEVELS
 from abreast.backends.cpu.compiler.target import PORTABLE, Target
+from abreast.backends.cpu.executor import CpuExecutor
 from abreast.backends.cpu.weights.fixed_point import FixedPoint, forms
 from abreast.program.builder import Builder
 from abreast.weights.source import reading_bytes
@@ -18,8 +19,8 @@ from abreast.weights.view import Weight
 
 from support.programs import LIMITS, MemoryWeights, outputs, prompt_step
 
-SIGNS = 1 - 2 * np.array([FLIPS >> bit & 1 for bit in range(TURN)])
-TURNING = SIGNS[:, None] * functools.reduce(np.kron, [np.array([[1.0, 1], [1, -1]])] * 6)
+SIGNS = 1 - 2 * np.array([FLIPS >> bit & 1 for bit in range(HADAMARD)])
+ROTATION = SIGNS[:, None] * functools.reduce(np.kron, [np.array([[1.0, 1], [1, -1]])] * 6)
 WEIGHT_ERROR = {"q16": 8e-5, "q8": 6.5e-3, "q4": 0.088}
 INPUT_ERROR = {"q16": 1e-4, "q8": 7e-3, "q4": 7e-3}
 """Root mean squares, relative to those of the values. Normal numbers come a little under them."""
@@ -34,13 +35,15 @@ def only_on_a_cpu(pytestconfig):
 def rounded(b, form, given=None):
     program = b.program(LIMITS.context)
     weights = MemoryWeights(program, "bf16", given)
-    return program, weights, FixedPoint(weights, program, {"bf16": form})
+    return program, weights, FixedPoint.of(weights, program, {"bf16": form})
 
 
 @contextlib.contextmanager
 def running(b, form, given=None, target=None):
     program, weights, source = rounded(b, form, given)
-    with contextlib.closing(CpuBackend(program, source, program.logits.width, 3, target or Target.host())) as backend:
+    with contextlib.closing(
+        CpuExecutor(Shard(program, source, program.logits.width), 3, target or Target.host())
+    ) as backend:
         backend.load(LIMITS)
         yield backend, weights
 
@@ -56,7 +59,7 @@ def restored(source, weight):
     codes, scales = (np.concatenate([getattr(it, name) for it in blocks]) for name in ("values", "scales"))
     codes = np.array(LEVELS)[codes] if form == "q4" else codes - 128.0 * (form == "q8")
     groups = codes.reshape(*scales.shape, -1) * scales[..., None].astype(np.float64)
-    return (groups if form == "q16" else groups @ TURNING.T).reshape(len(codes), -1)[:, : weight.columns]
+    return (groups if form == "q16" else groups @ ROTATION.T).reshape(len(codes), -1)[:, : weight.columns]
 
 
 def size(values, axis=None):
@@ -80,7 +83,7 @@ def test_weights_lose_little_whatever_a_group_holds_and_whatever_lies_beside_it(
 
 @pytest.mark.parametrize("form", FIXED)
 @pytest.mark.parametrize(("depth", "width", "transposed"), [(37, 70, 0), (4300, 70, 1)])
-@pytest.mark.parametrize("target", [None, PORTABLE], ids=["host", "portable"])
+@pytest.mark.parametrize("target", [None, pytest.param(PORTABLE, marks=pytest.mark.slow)], ids=["host", "portable"])
 def test_a_layer_has_the_same_bits_in_every_shape_of_tile(form, depth, width, transposed, target):
     with running(layer(40, depth, width, bias=True, transposed=transposed), form, None, target) as (backend, w):
         products = w["x.weight"] @ restored(backend.source, backend.program.body[-1].weight).T
@@ -113,9 +116,8 @@ def test_odd_activations_spoil_only_their_own_row(form):
 @pytest.mark.parametrize("form", ["q16", "q8"])
 def test_a_table_that_is_tied_to_a_layer_gives_that_layers_rows(form):
     b = Builder()
-    x = b.embed("w", 300, 300)
-    b.linear(x, "w", 300)
-    b.select(x)
+    rows = b.select(b.embed("w", 300, 300))
+    b.elementwise("x + 0 * logits", x=rows, logits=b.linear(rows, "w", 300))
     with running(b, form) as (backend, _):
         expected = restored(backend.source, backend.program.body[0].table)
         assert_allclose(outputs(backend, prompt_step(300)), expected, atol=2e-6)

@@ -1,16 +1,17 @@
 """One suite for every backend: each op against NumPy in float64, at sizes that fill no vector evenly."""
 
 import math
+from dataclasses import replace
 
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
-from abreast.core.step import PAGE
+from abreast.core.step import NULL_PAGE, PAGE
 from abreast.program import rope
 from abreast.program.builder import Builder
 
-from support.programs import make_picks, make_step, outputs, prompt_step
+from support.programs import LIMITS, in_groups, make_picks, make_step, outputs, prompt_step
 
 DTYPES = ["bf16", "f16", "f32"]
 
@@ -85,17 +86,81 @@ def test_layer_norm_with_a_large_mean(start):
 )
 def test_activation(start, name, function, gated):
     b = Builder()
-    b.select(b.activation(name, b.embed("x", 3, 333), b.embed("y", 3, 333) if gated else None))
+    operands = {name: b.embed(name, 3, 333) for name in ("xy" if gated else "x")}
+    b.select(b.elementwise(f"{name}(x) * y" if gated else f"{name}(x)", **operands))
     backend, w = start(b, given={"x.weight": np.linspace(-1, 1, 333) * [[1], [8], [300]]})
     expected = function(w["x.weight"]) * (w["y.weight"] if gated else 1)
     assert_allclose(outputs(backend, prompt_step(3)), expected, rtol=2e-6, atol=3e-6)
+
+
+@pytest.mark.parametrize(
+    ("formula", "function"),
+    [
+        ("cap * tanh(x / cap) + y", lambda x, y, cap: cap * np.tanh(x / cap) + y),
+        (
+            "(maximum(minimum(y, cap), 0 - cap) + 1) * minimum(x, cap) * sigmoid(1.702 * x)",
+            lambda x, y, cap: (y.clip(-cap, cap) + 1) * x.clip(max=cap) / (1 + np.exp(-1.702 * x)),
+        ),
+    ],
+    ids=["soft cap", "clamps"],
+)
+def test_a_formula_with_numbers_on_views_of_columns(start, formula, function):
+    b = Builder()
+    whole = b.embed("x", 3, 101)
+    x, y = b.columns(whole, 3, 40), b.columns(b.columns(whole, 50, 101), 7, 44)
+    b.select(b.elementwise(formula, x=x, y=y, cap=1.5))
+    backend, w = start(b)
+    expected = function(w["x.weight"][:, 3:40], w["x.weight"][:, 57:94], 1.5)
+    assert_allclose(outputs(backend, prompt_step(3)), expected, atol=3e-6)
+
+
+@pytest.mark.parametrize("formula", ["minimum(x, y)", "minimum(y, x)", "maximum(x, y)", "maximum(y, x)", "tanh(x) + y"])
+def test_a_formula_passes_nan_on(start, formula):
+    b = Builder()
+    b.select(b.elementwise(formula, x=b.embed("x", 1, 20), y=1.0))
+    backend, _ = start(b, given={"x.weight": np.full((1, 20), np.nan)})
+    assert np.isnan(outputs(backend, prompt_step(1))).all()
+
+
+def test_a_view_keeps_its_buffer_and_feeds_any_op(start):
+    b = Builder()
+    x = b.embed("x", 9, 60)
+    view = b.columns(b.linear(x, "first", 60), 5, 45)
+    later = b.linear(b.linear(b.linear(x, "w", 60), "w", 60), "last", 40)  # these would reuse the first one's buffer
+    b.select(b.add(b.add(b.linear(view, "square", 40), b.rms_norm(view, "n", 0.01)), later))
+    backend, w = start(b)
+    part = (w["x.weight"] @ w["first.weight"].T)[:, 5:45]
+    expected = part @ w["square.weight"].T + part / np.sqrt((part**2).mean(1, keepdims=True) + 0.01) * w["n.weight"]
+    expected += w["x.weight"] @ w["w.weight"].T @ w["w.weight"].T @ w["last.weight"].T
+    assert_allclose(outputs(backend, prompt_step(9)), expected, atol=2e-3)
+
+
+def test_linears_fused_by_head(start):
+    b = Builder()
+    first, _, third = b.linears(b.embed("x", 9, 24), "w", [7, 2, 7], bias=True, repeats=5)
+    b.select(b.elementwise("x - y", x=first, y=third))
+    backend, w = start(b)
+    heads = (w["x.weight"] @ w["w.weight"].T + w["w.bias"]).reshape(9, 5, 16)
+    assert_allclose(outputs(backend, prompt_step(9)), (heads[..., :7] - heads[..., 9:]).reshape(9, -1), atol=1e-4)
+
+
+@pytest.mark.parametrize(("dim", "width"), [(7, 2), (64, 16), (80, 20)])
+def test_partial_rope_copies_the_rest_of_each_head(start, dim, width):
+    rotation = rope.Rotation(rope.linear(width, 1000).frequencies, gain=1.25)
+    b = Builder()
+    b.select(b.rope(b.embed("x", 20, 3 * dim), rotation, dim))
+    backend, w = start(b)
+    real, imaginary, rest = np.split(w["x.weight"].reshape(20, 3, dim), [width // 2, width], -1)
+    pairs = (real + 1j * imaginary) * 1.25 * np.exp(1j * np.arange(20)[:, None, None] * rotation.frequencies)
+    expected = np.concatenate([pairs.real, pairs.imag, rest], -1).reshape(20, -1)
+    assert_allclose(outputs(backend, prompt_step(20)), expected, atol=2e-5)
 
 
 @pytest.mark.parametrize("dim", [6, 40, 64])
 def test_rope(start, dim):
     rotation = rope.Rotation(rope.linear(dim, 1000).frequencies, gain=1.25)
     b = Builder()
-    b.select(b.rope(b.embed("x", 20, 3 * dim), rotation))
+    b.select(b.rope(b.embed("x", 20, 3 * dim), rotation, dim))
     backend, w = start(b)
     x = w["x.weight"].reshape(20, 3, 2, -1)
     turned = (x[:, :, 0] + 1j * x[:, :, 1]) * 1.25 * np.exp(1j * np.arange(20)[:, None, None] * rotation.frequencies)
@@ -105,29 +170,37 @@ def test_rope(start, dim):
 
 def test_rope_at_positions_that_come_up_in_any_order(start):
     b = Builder()
-    b.select(b.rope(b.embed("x", 3, 2), rope.Rotation((0.25,))))
+    b.select(b.rope(b.embed("x", 3, 2), rope.Rotation((0.25,)), 2))
     backend, w = start(b)
     for first in (697, 254, 0, 511):
         turned = w["x.weight"] @ [1, 1j] * np.exp(0.25j * np.arange(first, first + 3))
         assert_allclose(outputs(backend, make_step([(range(3), first, range(1, 46))])) @ [1, 1j], turned, atol=2e-6)
 
 
+def attention_layer(b, name, length, heads, kv_heads, dim, window=None, cap=None):
+    """Its value, and a function from the weights to the rows that token t at position t makes."""
+    counts = zip("qkv", (heads, kv_heads, kv_heads), strict=True)
+    value = b.attention(*(b.embed(name + it, length, count * dim) for it, count in counts), dim, window=window, cap=cap)
+
+    def expected(w):
+        q, k, v = (w[f"{name}{part}.weight"].reshape(length, -1, dim) for part in "qkv")
+        k, v = (np.repeat(each, heads // kv_heads, 1) for each in (k, v))
+        distance = np.arange(length)[:, None] - np.arange(length)
+        scores = np.einsum("qhd,khd->hqk", q, k) / dim**0.5
+        seen = (distance >= 0) & (distance < (window or length))
+        weights = np.exp(cap * np.tanh(scores / cap) if cap else scores) * seen
+        return np.einsum("hqk,khd->qhd", weights / weights.sum(-1, keepdims=True), v).reshape(length, -1)
+
+    return value, expected
+
+
 def attention(start, heads, kv_heads, dim, window=None, length=600, cap=None):
-    """Weights are f16, so the cache holds them exactly. Token t at position t makes the expected rows."""
+    """Weights are f16, so the cache holds them exactly."""
     b = Builder()
-    q, k, v = (
-        b.embed(name, length, count * dim) for name, count in zip("qkv", (heads, kv_heads, kv_heads), strict=True)
-    )
-    b.select(b.attention(q, k, v, dim, window=window, cap=cap))
+    value, expected = attention_layer(b, "", length, heads, kv_heads, dim, window, cap)
+    b.select(value)
     backend, w = start(b, "f16")
-    q, k, v = (w[f"{name}.weight"].reshape(length, -1, dim) for name in "qkv")
-    k, v = (np.repeat(each, heads // kv_heads, 1) for each in (k, v))
-    distance = np.arange(length)[:, None] - np.arange(length)
-    scores = np.einsum("qhd,khd->hqk", q, k) / dim**0.5
-    weights = np.exp(cap * np.tanh(scores / cap) if cap else scores) * (
-        (distance >= 0) & (distance < (window or length))
-    )
-    return backend, np.einsum("hqk,khd->qhd", weights / weights.sum(-1, keepdims=True), v).reshape(length, -1)
+    return backend, expected(w)
 
 
 @pytest.mark.parametrize("window", [None, 1, 21, 300])
@@ -138,6 +211,39 @@ def test_attention_in_chunks_over_scattered_pages(start, heads, kv_heads, dim, w
     for first, last in [(0, 1), (1, 250), (250, 251), (251, 270), (270, 599), (599, 600)][: 4 if slow else 6]:
         result = outputs(backend, make_step([(range(first, last), first, pages)]))
         assert_allclose(result, expected[first:last], atol=1e-5)
+
+
+def test_layers_differ_in_heads_head_size_and_window(start):
+    b = Builder()
+    shapes = {"a": (6, 2, 16, 21), "b": (2, 1, 48), "c": (12, 4, 8), "d": (4, 4, 24, 21)}
+    values, expected = zip(*(attention_layer(b, name, 300, *shape) for name, shape in shapes.items()), strict=True)
+    b.select(b.elementwise("a + b + c + d", **dict(zip(shapes, values, strict=True))))
+    backend, w = start(b, "f16", limits=replace(LIMITS, pages=(30, 45)))
+    expected, tables = sum(each(w) for each in expected), [list(range(1, 20)), list(range(43, 24, -1))]
+    for first, last in [(0, 270), (270, 271), (271, 299), (299, 300)]:
+        moves = [[(table[first // PAGE], 20 + first % 5)] for table in tables]
+        for table in tables:
+            table[first // PAGE] = 20 + first % 5
+        steps = (
+            make_step([(range(first, last), first, it)], copies=move) for it, move in zip(tables, moves, strict=True)
+        )
+        assert_allclose(outputs(backend, in_groups(*steps)), expected[first:last], atol=2e-5)
+
+
+def test_attention_never_uses_a_page_that_has_left_the_window(start):
+    b = Builder()
+    x = b.embed("x", 301, 16)
+    b.select(b.attention(x, x, x, 16, window=20))
+    rows = np.random.default_rng(0).normal(size=(301, 16))
+    rows[300] = np.nan
+    backend, _ = start(b, "f16", {"x.weight": rows})
+    expected = outputs(backend, prompt_step(300))
+    outputs(backend, make_step([([300] * PAGE, 0, [NULL_PAGE])]))
+    for first, last in [(35, 36), (51, 90), (270, 300), (291, 292)]:
+        pages = [NULL_PAGE if page < (first - 19) // PAGE else page + 1 for page in range(19)]
+        assert_allclose(
+            outputs(backend, make_step([(range(first, last), first, pages)])), expected[first:last], atol=1e-5
+        )
 
 
 def test_attention_with_a_soft_cap(start):

@@ -22,6 +22,7 @@ def loops(assembly):
             yield block[: back.end()]
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(platform.machine() != "x86_64", reason="Numba must be able to lower the x86 intrinsics")
 @pytest.mark.parametrize(
     ("cpu", "kernels"),

@@ -20,7 +20,7 @@ def run(start):
     def pick(picks, logits=LOGITS, **options):
         b = Builder()
         b.select(b.embed("x", WIDTH, WIDTH))
-        limits = Limits(tokens=WIDTH, head_rows=7, context=16, pages=2)
+        limits = Limits(tokens=WIDTH, head_rows=7, context=16, pages=(2,))
         backend, _ = start(b, given={"x.weight": np.resize(logits, (WIDTH, WIDTH))}, sampleable=REAL, limits=limits)
         return backend.run(prompt_step(len(logits), picks=picks, **options))
 

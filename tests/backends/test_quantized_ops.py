@@ -8,6 +8,7 @@ import torch
 
 from abreast.program.builder import Builder
 from abreast.weights.source import Block, Grouping
+from abreast.weights.view import Weight
 
 from support.programs import LIMITS, MemoryWeights, outputs, prompt_step
 
@@ -69,7 +70,16 @@ def test_a_quantized_layer_for_every_shape_of_tile(start, dtype, grouping, colum
 @pytest.mark.parametrize("normalise", [False, True])
 def test_experts_with_ties_going_to_the_lowest_id(start, normalise, resident, slow):
     b = Builder()
-    b.select(b.experts(b.embed("x", 40, 300), "m", ("g", "u", "d"), 21, 3, 70 if slow else 700, "relu", normalise))
+    x, width = b.embed("x", 40, 300), 70 if slow else 700
+    routing = b.route(b.linear(x, "m.gate", 21), 3, normalise=normalise)
+
+    def layer(rows, part, outputs):
+        names = (f"m.experts.{index}.{part}.weight" for index in range(21))
+        return b.experts(rows, routing, [Weight.whole(name, outputs, rows.width) for name in names])
+
+    rows = b.dispatch(x, routing)
+    inner = b.elementwise("relu(gate) * up", gate=layer(rows, "g", width), up=layer(rows, "u", width))
+    b.select(b.mix(layer(inner, "d", 300), routing))
     rng = np.random.default_rng(0)
     router, table = rng.integers(-2, 3, (21, 300)) / 16, rng.integers(-2, 3, (40, 300))  # so that sums are exact
     router[14:] = router[:7]
@@ -85,3 +95,31 @@ def test_experts_with_ties_going_to_the_lowest_id(start, normalise, resident, sl
     for rows in (1, 40):
         assert np.abs(outputs(backend, prompt_step(rows)) - expected[:rows]).max() < 1e-5 * np.abs(expected).max()
     assert bool(backend._weights.absent) == (resident == 0)
+
+
+@pytest.mark.parametrize("normalise", [False, True])
+@pytest.mark.parametrize(
+    ("scoring", "biased", "groups", "kept"),
+    [("sigmoid", False, 1, 1), ("sigmoid", True, 4, 2), ("softmax", False, 4, 2), ("softmax", True, 1, 1)],
+)
+def test_routing_by_scoring_bias_and_groups(start, scoring, biased, groups, kept, normalise):
+    """Expert e gives the unit vector e, so the result is each expert's share. A second routing is alive meanwhile."""
+    b = Builder()
+    scores, ones = b.embed("scores", 30, 20), b.embed("ones", 30, 1)
+    settings = {"scoring": scoring, "groups": groups, "kept_groups": kept, "normalise": normalise}
+    routing = b.route(scores, 3, bias=Weight.whole("bias", 20) if biased else None, **settings)
+    other = b.route(b.embed("other", 30, 20), 3, normalise=True)
+    units = [Weight.whole(f"unit {expert}", 20, 1) for expert in range(20)]
+    shares, one = b.mix(b.experts(b.dispatch(ones, routing), routing, units), routing), b.dispatch(scores, other)
+    b.select(b.elementwise("x + y - z", x=shares, y=b.mix(one, other), z=scores))
+    given = {unit.name: np.eye(20)[:, [expert]] for expert, unit in enumerate(units)}
+    backend, w = start(b, given=given | {"ones.weight": np.ones((30, 1))})
+    expected = np.zeros((30, 20))
+    for row, score in zip(expected, w["scores.weight"], strict=True):
+        share = 1 / (1 + np.exp(-score)) if scoring == "sigmoid" else np.exp(score) / np.exp(score).sum()
+        merit = share + w["bias"] if biased else share
+        best = [sum(sorted(part)[-2:]) if biased else max(part) for part in np.split(merit, groups)]
+        allowed = [expert for expert in range(20) if best[expert * groups // 20] >= sorted(best)[-kept]]
+        chosen = sorted(allowed, key=lambda expert: -merit[expert])[:3]
+        row[chosen] = share[chosen] / (share[chosen].sum() if normalise else 1)
+    assert np.abs(outputs(backend, prompt_step(30)) - expected).max() < 1e-5

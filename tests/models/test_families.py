@@ -1,14 +1,19 @@
 """Every family and RoPE scaling against transformers, by value."""
 
 import json
+import re
 
 import numpy as np
 import pytest
 import torch
 
 from abreast import LLM, AbreastError
+from abreast.models import FAMILIES
 
 from support.checkpoints import (
+    EOS,
+    ROWS,
+    SHAPE,
     TOKENS,
     edit_json,
     edit_tensors,
@@ -23,6 +28,9 @@ LLAMA3 = {"factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0, "origi
 YARN = {"factor": 4.0, "original_max_position_embeddings": 256}
 WINDOW = {"use_sliding_window": True, "sliding_window": 40, "max_window_layers": 1}
 MOE = {"num_experts": 19, "num_experts_per_tok": 3, "moe_intermediate_size": 40, "head_dim": 24}
+FULL, SLIDING = "full_attention", "sliding_attention"
+GEMMA = {"num_hidden_layers": 3, "head_dim": 24, "sliding_window": 40, "query_pre_attn_scalar": 30}
+GEMMA3_ROPE = {"rope_scaling": {"rope_type": "linear", "factor": 8.0}, "rope_theta": 5e4, "rope_local_base_freq": 500.0}
 
 
 def scaled(kind, **settings):
@@ -52,6 +60,16 @@ CASES = {
         "qwen3_moe",
         {**MOE, "num_hidden_layers": 4, "decoder_sparse_step": 2, "mlp_only_layers": [3]},
     ),
+    "mistral mixed layers": ("ministral", {"sliding_window": 40, "head_dim": 16, "layer_types": [FULL, SLIDING]}),
+    "gemma2": ("gemma2", {**GEMMA, "attn_logit_softcapping": 3.0, "final_logit_softcapping": 5.0}),
+    "gemma2 without caps": ("gemma2", {**GEMMA, "attn_logit_softcapping": None, "final_logit_softcapping": None}),
+    "gemma3_text": ("gemma3_text", {**GEMMA, "sliding_window_pattern": 2, "final_logit_softcapping": 5.0}),
+    "gemma3": ("gemma3", {**GEMMA, **GEMMA3_ROPE, "layer_types": [SLIDING, SLIDING, FULL]}),
+    "gpt_neox": ("gpt_neox", {"dtype": torch.float16}),
+    "gpt_neox serial tied": (
+        "gpt_neox",
+        {"use_parallel_residual": False, "attention_bias": False, "rotary_pct": 0.5, "tie_word_embeddings": True},
+    ),
     "gpt2": ("gpt2", {"dtype": torch.float32}),
     "gpt2 bf16 variant": (
         "gpt2",
@@ -77,6 +95,72 @@ def test_logprobs_match_transformers(tmp_path, family, settings):
     # Fixed point adds little to what the cache's halves cost. Either can tip a router, so the worst 5% are left out.
     fixed, floating = (np.quantile(np.abs(it - expected), [0.5, 0.95]) for it in (logprobs(tmp_path), in_floats))
     assert (fixed < 1.5 * floating).all()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["gemma2", "gemma3", "gpt_neox", "mistral mixed layers"])
+def test_ranks_give_the_bits_of_one_and_torch_follows(tmp_path, name):
+    write_checkpoint(tmp_path, CASES[name][0], **CASES[name][1])
+    for options, sizes in (({}, (2, 3, 5)), ({"quantization": "int8"}, (2,))):
+        whole = logprobs(tmp_path, **options)
+        assert all(np.array_equal(logprobs(tmp_path, tensor_parallel_size=size, **options), whole) for size in sizes)
+    expected = oracle_logprobs(tmp_path, IDS)[:-1, :TOKENS]
+    assert np.abs(logprobs(tmp_path, backend="torch", tensor_parallel_size=3) - expected).max() < 3e-4
+
+
+@pytest.mark.parametrize("name", ["gemma2", "gemma3", "gpt_neox"])
+def test_the_bits_follow_neither_the_steps_nor_the_threads_nor_the_size_of_the_kv_cache(tmp_path, name):
+    write_checkpoint(tmp_path, CASES[name][0], **CASES[name][1])
+    small = {"max_num_batched_tokens": 23, "num_threads": 3, "max_num_seqs": 1, "max_model_len": 320}
+    assert np.array_equal(logprobs(tmp_path, **small), logprobs(tmp_path))
+
+
+def test_gemma3_as_published_and_as_saved_now(tmp_path):
+    """The published config is sparse and spells RoPE the old way. The vision tower is not even read."""
+    write_checkpoint(tmp_path, "gemma3", **CASES["gemma3"][1])
+    expected = logprobs(tmp_path)
+    text = SHAPE | GEMMA | GEMMA3_ROPE | {"vocab_size": ROWS, "sliding_window_pattern": 3, "model_type": "gemma3_text"}
+    edit_json(tmp_path / "config.json", drop=["tie_word_embeddings"], text_config=text)
+
+    def rename(tensors):
+        for name in list(tensors):
+            value = tensors.pop(name)
+            if "language_model" in name:
+                tensors[re.sub(r"^.*language_model\.(model\.)?", prefix, name)] = value
+            else:
+                tensors[name] = value * torch.nan
+
+    for prefix in ("model.language_model.", "language_model.model."):  # noqa: B007
+        edit_tensors(tmp_path, rename)
+        assert np.array_equal(logprobs(tmp_path), expected)
+    with LLM(tmp_path, device="cpu") as llm:
+        assert llm._engine.model.program.context == 1024 and EOS in llm._engine.model.eos
+    wider = [
+        logprobs(tmp_path, hf_overrides=it) for it in ({"sliding_window": 99}, {"text_config": {"sliding_window": 99}})
+    ]
+    assert np.array_equal(*wider) and not np.array_equal(wider[0], expected)
+    edit_tensors(tmp_path, lambda tensors: tensors.update({f"audio_tower.{len(tensors)}": torch.ones(1)}))
+    with pytest.raises(AbreastError, match="audio_tower"):
+        LLM(tmp_path)
+
+
+def test_gpt_neox_as_first_published(tmp_path):
+    write_checkpoint(tmp_path, "gpt_neox", shards=1, rotary_pct=0.5, rotary_emb_base=500)
+    expected = logprobs(tmp_path)
+    edit_json(tmp_path / "config.json", drop=["rope_parameters", "attention_bias"], rotary_pct=0.5, rotary_emb_base=500)
+    extras = {"bias": torch.ones(1, 1, 8, 8, dtype=torch.uint8), "masked_bias": torch.tensor(-1e9)}
+    edit_tensors(tmp_path, lambda it: it.update({f"gpt_neox.layers.0.attention.{k}": v for k, v in extras.items()}))
+    assert np.array_equal(logprobs(tmp_path), expected)
+    assert not np.array_equal(logprobs(tmp_path, hf_overrides={"rotary_pct": 0.25}), expected)
+
+
+def test_mistral_takes_mixed_layers_under_its_own_model_type(tmp_path):
+    write_checkpoint(tmp_path, "ministral", **CASES["mistral mixed layers"][1])
+    assert np.array_equal(logprobs(tmp_path, hf_overrides={"model_type": "mistral"}), logprobs(tmp_path))
+
+
+def test_every_family_has_a_case():
+    assert {family for family, _ in CASES.values()} == FAMILIES.keys()
 
 
 def test_every_spelling_of_a_scaling_gives_the_same_bits(folder):
@@ -118,7 +202,7 @@ def test_every_spelling_of_a_scaling_gives_the_same_bits(folder):
         ({"num_key_value_heads": 4}, "no multiple"),
         ({"num_hidden_layers": 10**9}, "num_hidden_layers"),
         ({"head_dim": 10**9}, "head_dim"),
-        ({"model_type": "chatglm"}, "chatglm.*llama, mistral, mixtral, qwen2"),
+        ({"model_type": "chatglm"}, "chatglm.*llama, ministral, mistral, mixtral, qwen2"),
     ],
 )
 def test_a_config_that_cannot_be_honoured_is_refused(folder, settings, named):

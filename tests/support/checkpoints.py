@@ -1,6 +1,7 @@
 """Tiny random checkpoints, written by transformers, which is also the oracle for them."""
 
 import json
+import sys
 
 import numpy as np
 import tokenizers
@@ -22,6 +23,8 @@ SHAPE = {
     "num_key_value_heads": 2,
     "max_position_embeddings": 1024,
 }
+VISION = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
+VISION |= {"image_size": 8, "patch_size": 2}
 GPT2_SHAPE = {"n_embd": 96, "n_layer": 2, "n_head": 4, "n_positions": 1024}
 
 
@@ -42,6 +45,8 @@ def write_tokenizer(folder):
 def write_checkpoint(folder, family="llama", dtype=torch.bfloat16, shards=2, **settings):
     shape = GPT2_SHAPE if family == "gpt2" else SHAPE
     settings = {**shape, "vocab_size": ROWS, "bos_token_id": BOS, "eos_token_id": EOS, **settings}
+    if family == "gemma3":
+        settings = {"text_config": settings, "vision_config": VISION, "mm_tokens_per_image": 4, "eos_token_id": EOS}
     torch.manual_seed(0)
     model = transformers.AutoModelForCausalLM.from_config(transformers.AutoConfig.for_model(family, **settings))
     with torch.no_grad():
@@ -83,17 +88,17 @@ def edit_tensors(folder, change):
 
 
 def _attend_to_halves(module, query, key, value, *arguments, **options):
-    attend = transformers.AttentionInterface()["sdpa"]
+    attend = sys.modules[type(module).__module__].eager_attention_forward
     return attend(module, query, key.half().float(), value.half().float(), *arguments, **options)
 
 
 transformers.AttentionInterface.register("halves", _attend_to_halves)
-transformers.AttentionMaskInterface.register("halves", transformers.AttentionMaskInterface()["sdpa"])
+transformers.AttentionMaskInterface.register("halves", transformers.AttentionMaskInterface()["eager"])
 
 
 def oracle_logprobs(folder, ids, half_cache=False):
     """Row i is the distribution after token i. ``half_cache`` rounds keys and values as the cpu backend does."""
-    attention = "halves" if half_cache else "sdpa"
+    attention = "halves" if half_cache else "eager"  # sdpa would leave out a soft cap
     model = transformers.AutoModelForCausalLM.from_pretrained(
         folder, dtype=torch.float32, attn_implementation=attention
     )

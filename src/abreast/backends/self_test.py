@@ -175,7 +175,7 @@ _PEAKS = [1, 3, 4, 7]
 
 
 def sampler_case(real: WeightSource, width: int, sampleable: int) -> Shard:
-    logits, table = Value(0, max(width, 8)), Weight.whole(_INPUT, 1, max(width, 8))
+    logits, table = Value(0, max(width, 8)), Weight.whole(_INPUT, 8, max(width, 8))
     program = Program((Embed(logits, table, "tokens"),), (Select(replace(logits, id=1), logits),), 4)
     return Shard(program, _Logits(real), max(sampleable, 8))
 

@@ -1,7 +1,8 @@
 """Matches a program's weights to a checkpoint's tensors, before anything is allocated."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping
+from fnmatch import fnmatchcase
 from pathlib import Path
 
 from abreast.checkpoint.quantized.matrix import Matrix, Misfit
@@ -10,19 +11,18 @@ from abreast.checkpoint.stored import StoredWeights, same_contents
 from abreast.checkpoint.tensors import Tensor, read_headers, read_part
 from abreast.core.errors import CheckpointError
 from abreast.weights.source import STORAGE, to_float32
-from abreast.weights.view import Weight
+from abreast.weights.view import TensorNames, Weight
 
-_DERIVED = ("rotary_emb.inv_freq", "rotary_emb.cos_cached", "rotary_emb.sin_cached", ".attn.bias", ".attn.masked_bias")
+_DERIVED = ("rotary_emb.inv_freq", "rotary_emb.cos_cached", "rotary_emb.sin_cached")
 _PACKED = (".qweight", ".weight_packed")
 _SAME_MODEL = "Check that config.json belongs to these weights."
 _SHOWN = 3
 
 
-def audit(
-    folder: Path, weights: Iterable[Weight], ties: Sequence[tuple[str, str]], scheme: Scheme | None
-) -> StoredWeights:
+def audit(folder: Path, weights: Iterable[Weight], names: TensorNames, scheme: Scheme | None) -> StoredWeights:
     """Fills every weight once and accounts for every tensor, or reports all faults together."""
-    tensors, faults = read_headers(folder)
+    stored, faults = read_headers(folder)
+    tensors = {_own_name(name, names): tensor for name, tensor in stored.items()}
     named = {weight.name: weight for weight in weights}
     matrices, misfits = _quantized(named, tensors, scheme) if scheme else ({}, {})
     shapes = {name: weight.shape for name, weight in named.items() if name not in matrices and name not in misfits}
@@ -31,7 +31,7 @@ def audit(
     bound = {name: tensor for name, tensor in found.items() if tensor}
     used = {tensor.name for tensor in bound.values()}
     used.update(tensor.name for matrix in matrices.values() for tensor in matrix.tensors)
-    for pair in ties:
+    for pair in names.ties:
         held = [bound[name] for name in pair if name in bound]
         # Two copies that differ were trained apart, whatever the config says. transformers keeps both too.
         if len(held) == 1 or (held and same_contents(*held)):
@@ -56,16 +56,22 @@ def audit(
     for misfit in misfits.values():
         if misfit.tensor:
             by_file[misfit.tensor.path, _SAME_MODEL].append(misfit.problem)
-    for name, tensor in tensors.items():
+    for tensor in stored.values():
+        name = _own_name(tensor.name, names)
         owner = f"{name.rpartition('.')[0]}.weight"
         spare = scheme and (name.rpartition(".")[2] in scheme.unused or (owner in matrices and _is_blank_bias(tensor)))
-        if name not in used and not name.endswith(_DERIVED) and owner not in misfits and not spare:
+        unused = name.endswith(_DERIVED) or any(fnmatchcase(name, pattern) for pattern in names.unused)
+        if tensor.name not in used and not unused and owner not in misfits and not spare:
             fix = "The model that config.json describes has no place for that; check that they belong together."
-            by_file[tensor.path, fix].append(f"the extra tensor {name}")
+            by_file[tensor.path, fix].append(f"the extra tensor {tensor.name}")
     faults += [f"{path} holds {_some(list(dict.fromkeys(items)))}. {fix}" for (path, fix), items in by_file.items()]
     if faults:
         raise CheckpointError(" ".join(faults))
     return StoredWeights(bound, matrices)
+
+
+def _own_name(stored: str, names: TensorNames) -> str:
+    return next((own + stored[len(start) :] for start, own in names.prefixes if stored.startswith(start)), stored)
 
 
 def _quantized(
@@ -76,7 +82,7 @@ def _quantized(
         module = name.removesuffix(".weight")
         if len(weight.shape) == 2 and scheme.quantizes(module, tensors):
             try:
-                matrices[name] = scheme.reader(module, tensors, weight.outputs, weight.columns)
+                matrices[name] = scheme.reader(module, tensors, len(weight.stored.rows), weight.stored.columns)
             except Misfit as misfit:
                 misfits[name] = misfit
     return matrices, misfits

@@ -20,20 +20,21 @@ class DummyWeights(WeightSource):
         self._pool = from_float32(np.random.default_rng(0).standard_normal(_POOL, np.float32) * 0.02, dtype)
 
     def dtype(self, weight: Weight) -> str:
-        return self._dtype
+        return "f32" if weight.plus else self._dtype
 
     def identity(self, weight: Weight) -> Hashable:
-        return self._ties.get(weight.name, weight.name), weight.rows
+        return weight.under(self._ties.get(weight.name, weight.name))
 
     def fingerprint(self) -> str:
         return f"random {self._dtype}"
 
     def blocks(self, weight: Weight) -> Iterator[Block]:
         if not weight.is_matrix and weight.name.endswith(".weight"):  # a norm's gain
-            yield Block(0, 0, from_float32(np.ones((len(weight.rows), 1), np.float32), self._dtype))
+            yield Block(0, 0, from_float32(np.ones((len(weight.rows), 1), np.float32), self.dtype(weight)))
             return
         windows = sliding_window_view(np.resize(self._pool, _POOL + weight.columns), weight.columns)
         salt = zlib.crc32(self._ties.get(weight.name, weight.name).encode())
+        salt += weight.inputs.start + weight.pattern[0] + (weight.expert or 0)  # views of one tensor differ
         step = rows_per_block(weight.columns)
         for start in range(0, len(weight.rows), step):
             rows = np.array(weight.rows[start : start + step], np.int64)

@@ -7,10 +7,11 @@ from typing import Any
 
 from abreast.core.errors import CheckpointError, ConfigError, brief, did_you_mean
 from abreast.core.notices import notice
-from abreast.options.kinds import SWITCH, Kind, real, whole
+from abreast.options.kinds import MAPPING, SWITCH, Kind, real, whole
 
 REQUIRED: Any = dataclasses.MISSING
 _LARGEST = 2**31 - 1
+_OF_THE_WHOLE_MODEL = "model_type", "eos_token_id", "tie_word_embeddings", "dtype", "torch_dtype"
 
 
 class ModelConfig:
@@ -18,19 +19,43 @@ class ModelConfig:
         self.stored = values
         self.overrides = overrides or {}
         self.origin = origin
-        self._read: set[str] = set()
+        self.read: set[str] = set()
+        self.defaults: dict[str, Any] = {}
+
+    @classmethod
+    def flattened(cls, values: Mapping[str, Any], origin: Path, overrides: Mapping[str, Any] | None) -> "ModelConfig":
+        """A model that also takes images nests its language model's settings. An override may be nested or not."""
+
+        def nested(layer: Mapping[str, Any], home: Path | str) -> tuple[dict[str, Any], dict[str, Any]]:
+            outer = dict(layer)
+            return outer, dict(
+                MAPPING.check(f"text_config in {home}", outer.pop("text_config", {}) or {}, CheckpointError)
+            )
+
+        (outer, inner), (flat, own) = nested(values, origin), nested(overrides or {}, "hf_overrides")
+        shared = {key: outer[key] for key in _OF_THE_WHOLE_MODEL if outer.get(key) is not None}
+        return cls(outer | inner | shared, origin, own | flat)
+
+    def with_defaults(self, **values: Any) -> "ModelConfig":
+        """A family's own, which come before those that shared code gives."""
+        self.defaults |= values
+        return self
 
     def raw(self, key: str) -> Any:
-        self._read.add(key)
+        self.read.add(key)
         return self.overrides[key] if key in self.overrides else self.stored.get(key)
 
     def get(self, key: str, kind: Kind, default: Any = REQUIRED) -> Any:
         value = self.raw(key)
         if value is not None:
             return kind.check(f"{key} in {self._home(key)}", value, CheckpointError)
-        if default is REQUIRED:
+        if (default := self.defaults.get(key, default)) is REQUIRED:
             raise CheckpointError(f"{self.origin} lacks {key}. Add it there, or pass it in hf_overrides.")
         return default
+
+    def nullable(self, key: str, kind: Kind, default: Any) -> Any:
+        """A null turns it off, and only a missing key means the default."""
+        return self.get(key, kind, None if key in self.stored or key in self.overrides else default)
 
     def count(self, key: str, default: int = REQUIRED, most: int = _LARGEST) -> int:
         return int(self.get(key, whole(1, most), default))
@@ -51,14 +76,14 @@ class ModelConfig:
             )
 
     def unread(self) -> list[str]:
-        return [key for key, value in self.stored.items() if key not in self._read and value is not None]
+        return [key for key, value in self.stored.items() if key not in self.read and value is not None]
 
     def check_overrides(self) -> None:
         """Call it once everything has been read."""
-        for key in self.overrides.keys() - self._read:
+        for key in self.overrides.keys() - self.read:
             if key not in self.stored:
                 raise ConfigError(
-                    f"hf_overrides sets {key!r}, which this model does not have.{did_you_mean(key, self._read)}"
+                    f"hf_overrides sets {key!r}, which this model does not have.{did_you_mean(key, self.read)}"
                 )
             notice(f"{key} in hf_overrides has no effect: it plays no part in inference.")
 

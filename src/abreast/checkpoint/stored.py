@@ -3,6 +3,7 @@
 import hashlib
 import io
 from collections.abc import Hashable, Iterator, Mapping
+from dataclasses import replace
 
 import numpy as np
 
@@ -10,7 +11,7 @@ from abreast.checkpoint.quantized.matrix import Matrix, damaged
 from abreast.checkpoint.tensors import Tensor, read_part
 from abreast.core.step import Array
 from abreast.system.files import file_stamp, unreadable
-from abreast.weights.source import STORAGE, Block, Grouping, WeightSource, rows_per_block
+from abreast.weights.source import STORAGE, Block, Grouping, WeightSource, rows_per_block, to_float32
 from abreast.weights.view import Weight
 
 _INFINITY = {"bf16": 0x7F80, "f16": 0x7C00, "f32": 0x7F800000}
@@ -26,10 +27,10 @@ class StoredWeights(WeightSource):
         self._stamp = " ".join(file_stamp(path) for path in sorted({tensor.path for _, tensor in self._all}))
 
     def dtype(self, weight: Weight) -> str:
-        return (self._matrices.get(weight.name) or self._tensors[weight.name]).dtype
+        return "f32" if weight.plus else (self._matrices.get(weight.name) or self._tensors[weight.name]).dtype
 
     def identity(self, weight: Weight) -> Hashable:
-        return (self._tensors.get(weight.name) or weight).name, weight.rows
+        return weight.under((self._tensors.get(weight.name) or weight).name)
 
     def grouping(self, weight: Weight) -> Grouping:
         return self._matrices[weight.name].grouping
@@ -39,14 +40,21 @@ class StoredWeights(WeightSource):
 
     def blocks(self, weight: Weight) -> Iterator[Block]:
         if weight.name in self._matrices:
-            yield from self._matrices[weight.name].blocks(weight.rows)
+            yield from self._matrices[weight.name].blocks(weight)
             return
-        tensor, rows = self._tensors[weight.name], weight.rows
-        wanted = (range(tensor.shape[0]), rows) if weight.transposed else (rows, None)
-        for start, values in _stored_rows(tensor, *wanted):
+        tensor = self._tensors[weight.name]
+        if weight.expert is not None:
+            size = tensor.size // tensor.shape[0]
+            tensor = replace(tensor, shape=tensor.shape[1:], offset=tensor.offset + weight.expert * size, size=size)
+        step = rows_per_block(tensor.shape[-1] if weight.is_matrix else 1)
+        for start in range(0, weight.columns if weight.transposed else len(weight.rows), step):
+            part = weight.of_inputs(start, start + step) if weight.transposed else weight.part(start, start + step)
+            stored, own = part.stored_rows()
+            values = read_part(tensor, *((part.inputs, stored) if weight.transposed else (stored, part.inputs)))
             if not _finite(values, tensor.dtype):
                 raise damaged(tensor)
-            yield Block(0, start, values.T) if weight.transposed else Block(start - rows.start, 0, values)
+            values = to_float32(values) + np.float32(weight.plus) if weight.plus else values
+            yield Block(0, start, values.T[own]) if weight.transposed else Block(start, 0, values[own])
 
     def fingerprint(self) -> str:
         """Of three short stretches of each tensor. That tells checkpoints apart without reading them."""
@@ -72,15 +80,11 @@ class StoredWeights(WeightSource):
 def same_contents(one: Tensor, other: Tensor) -> bool:
     if (one.dtype, one.shape) != (other.dtype, other.shape) or one.dtype not in STORAGE or len(one.shape) != 2:
         return False
-    rows = range(one.shape[0])
-    pairs = zip(_stored_rows(one, rows), _stored_rows(other, rows), strict=True)
-    return all(np.array_equal(a.view(np.uint16), b.view(np.uint16)) for (_, a), (_, b) in pairs)
-
-
-def _stored_rows(tensor: Tensor, rows: range, columns: range | None = None) -> Iterator[tuple[int, Array]]:
-    step = rows_per_block(tensor.shape[1] if len(tensor.shape) > 1 else 1)
-    for start in range(rows.start, rows.stop, step):
-        yield start, read_part(tensor, range(start, min(start + step, rows.stop)), columns)
+    rows, step = range(one.shape[0]), rows_per_block(one.shape[1])
+    return all(
+        np.array_equal(*(read_part(each, rows[start : start + step]).view(np.uint16) for each in (one, other)))
+        for start in rows[::step]
+    )
 
 
 def _finite(values: Array, dtype: str) -> bool:

@@ -4,13 +4,18 @@ from collections.abc import Callable
 
 from abreast.checkpoint.model_config import ModelConfig
 from abreast.core.errors import CheckpointError, brief
-from abreast.models import gpt2, llama, mistral, mixtral, qwen2, qwen3, qwen3_moe
+from abreast.models import gemma2, gemma3, gpt2, gpt_neox, llama, mistral, mixtral, qwen2, qwen3, qwen3_moe
 from abreast.models.settings import refuse_unknown_maths
 from abreast.program.program import Program
 
 FAMILIES: dict[str, Callable[[ModelConfig], Program]] = {
+    "gemma2": gemma2.build,
+    "gemma3": gemma3.build,
+    "gemma3_text": gemma3.build,
     "gpt2": gpt2.build,
+    "gpt_neox": gpt_neox.build,
     "llama": llama.build,
+    "ministral": mistral.build,
     "mistral": mistral.build,
     "mixtral": mixtral.build,
     "qwen2": qwen2.build,

@@ -1,9 +1,10 @@
 """GPT-2: learned positions, layer norms, and matrices stored as inputs by outputs."""
 
 from abreast.checkpoint.model_config import ModelConfig
-from abreast.models.settings import MOST_LAYERS, activation, quotient
+from abreast.models.settings import activation, layer_count, quotient
 from abreast.program.builder import Builder
 from abreast.program.program import Program
+from abreast.weights.view import TensorNames
 
 
 def build(config: ModelConfig) -> Program:
@@ -18,7 +19,7 @@ def build(config: ModelConfig) -> Program:
     b = Builder()
     h = b.embed("transformer.wte", vocabulary, hidden)
     h = b.add(h, b.embed("transformer.wpe", context, hidden, by="positions"))
-    for index in range(config.count("n_layer", most=MOST_LAYERS)):
+    for index in range(layer_count(config, "n_layer")):
         layer = f"transformer.h.{index}"
         x = b.layer_norm(h, f"{layer}.ln_1", eps)
         q, k, v = b.linears(x, f"{layer}.attn.c_attn", [hidden] * 3, bias=True, transposed=True)
@@ -26,9 +27,9 @@ def build(config: ModelConfig) -> Program:
         h = b.add(h, b.linear(x, f"{layer}.attn.c_proj", hidden, bias=True, transposed=True))
 
         x = b.linear(b.layer_norm(h, f"{layer}.ln_2", eps), f"{layer}.mlp.c_fc", mlp, bias=True, transposed=True)
-        h = b.add(h, b.linear(b.activation(function, x), f"{layer}.mlp.c_proj", hidden, bias=True, transposed=True))
+        x = b.elementwise(f"{function}(x)", x=x)
+        h = b.add(h, b.linear(x, f"{layer}.mlp.c_proj", hidden, bias=True, transposed=True))
 
     b.linear(b.layer_norm(b.select(h), "transformer.ln_f", eps), "lm_head", vocabulary)
-    if config.flag("tie_word_embeddings", True):
-        b.tie("lm_head", "transformer.wte")
-    return b.program(context)
+    ties = (("lm_head.weight", "transformer.wte.weight"),) if config.flag("tie_word_embeddings", True) else ()
+    return b.program(context, names=TensorNames(ties, unused=("*.attn.bias", "*.attn.masked_bias")))

@@ -1,10 +1,15 @@
-"""Mistral: Llama with a sliding window."""
+"""Mistral: Llama with a sliding window, in all layers or in some."""
 
 from abreast.checkpoint.model_config import ModelConfig
-from abreast.models.llama import decoder
-from abreast.models.settings import one_window
+from abreast.models.blocks import Blocks
+from abreast.models.settings import windows
 from abreast.program.program import Program
 
 
 def build(config: ModelConfig) -> Program:
-    return decoder(config, qkv_bias=False, out_bias=False, windows=one_window(config, 4096), default_context=131072)
+    b = Blocks(config.with_defaults(max_position_embeddings=131072))
+    h = b.embedding()
+    for layer, window in zip(b.layers, windows(config, 4096), strict=True):
+        h = b.add(h, b.self_attention(b.norm(h, f"{layer}.input_layernorm"), f"{layer}.self_attn", window=window))
+        h = b.add(h, b.gated_mlp(b.norm(h, f"{layer}.post_attention_layernorm"), f"{layer}.mlp"))
+    return b.finish(h)

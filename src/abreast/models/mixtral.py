@@ -1,30 +1,18 @@
 """Mixtral: Mistral with a mixture of experts in place of each MLP."""
 
 from abreast.checkpoint.model_config import ModelConfig
-from abreast.models.llama import decoder
-from abreast.models.settings import activation, expert_counts, one_window
-from abreast.program.builder import Builder
-from abreast.program.op import Value
+from abreast.models.blocks import Blocks
+from abreast.models.settings import one_window
 from abreast.program.program import Program
 
 
 def build(config: ModelConfig) -> Program:
-    counts, width = expert_counts(config, 8, 2), config.count("intermediate_size")
-    function = activation(config, "hidden_act", "silu")
-
-    def experts(b: Builder, x: Value, index: int) -> Value:
-        return b.experts(
-            x, f"model.layers.{index}.block_sparse_moe", ("w1", "w3", "w2"), *counts, width, function, True
-        )
-
-    windows = one_window(config, None)
-    return decoder(
-        config,
-        qkv_bias=False,
-        out_bias=False,
-        windows=windows,
-        mixture=experts,
-        default_context=131072,
-        default_eps=1e-5,
-        default_theta=1e6,
-    )
+    config.with_defaults(num_experts=8, num_experts_per_tok=2)
+    b = Blocks(config.with_defaults(max_position_embeddings=131072, rms_norm_eps=1e-5, rope_theta=1e6))
+    window, width = one_window(config, None), config.count("intermediate_size")
+    h = b.embedding()
+    for layer in b.layers:
+        h = b.add(h, b.self_attention(b.norm(h, f"{layer}.input_layernorm"), f"{layer}.self_attn", window=window))
+        x = b.norm(h, f"{layer}.post_attention_layernorm")
+        h = b.add(h, b.gated_experts(x, f"{layer}.block_sparse_moe", ("w1", "w3", "w2"), width, normalise=True))
+    return b.finish(h)

@@ -1,28 +1,28 @@
 """Qwen3's mixtures of experts. Some layers may keep a plain MLP."""
 
 from abreast.checkpoint.model_config import ModelConfig
-from abreast.models.llama import decoder
-from abreast.models.settings import activation, expert_counts, one_window
+from abreast.models.blocks import Blocks
+from abreast.models.settings import one_window
 from abreast.options.kinds import list_of, whole
-from abreast.program.builder import Builder
-from abreast.program.op import Value
 from abreast.program.program import Program
 
-_NAMES = "gate_proj", "up_proj", "down_proj"
+_PARTS = "gate_proj", "up_proj", "down_proj"
 
 
 def build(config: ModelConfig) -> Program:
-    counts, width = expert_counts(config, 128, 8), config.count("moe_intermediate_size", 768)
-    function, normalise = activation(config, "hidden_act", "silu"), config.flag("norm_topk_prob", False)
+    b = Blocks(config.with_defaults(max_position_embeddings=32768, num_experts=128, num_experts_per_tok=8))
+    width, normalise = config.count("moe_intermediate_size", 768), config.flag("norm_topk_prob", False)
     plain = config.get("mlp_only_layers", list_of(whole(0), "a list of layers"), [])
     every, bias = config.count("decoder_sparse_step", 1), config.flag("attention_bias", False)
-
-    def experts(b: Builder, x: Value, index: int) -> Value | None:
+    window = one_window(config, 4096) if config.flag("use_sliding_window", False) else None
+    h = b.embedding()
+    for index, layer in enumerate(b.layers):
+        x = b.norm(h, f"{layer}.input_layernorm")
+        x = b.self_attention(x, f"{layer}.self_attn", qkv_bias=bias, out_bias=bias, qk_norm=True, window=window)
+        h = b.add(h, x)
+        x = b.norm(h, f"{layer}.post_attention_layernorm")
         if index in plain or (index + 1) % every:
-            return None
-        return b.experts(x, f"model.layers.{index}.mlp", _NAMES, *counts, width, function, normalise)
-
-    windows = one_window(config, 4096) if config.flag("use_sliding_window", False) else ()
-    return decoder(
-        config, qkv_bias=bias, out_bias=bias, qk_norm=True, windows=windows, mixture=experts, default_context=32768
-    )
+            h = b.add(h, b.gated_mlp(x, f"{layer}.mlp"))
+        else:
+            h = b.add(h, b.gated_experts(x, f"{layer}.mlp", _PARTS, width, normalise=normalise))
+    return b.finish(h)

@@ -13,8 +13,8 @@ from abreast.weights.view import Weight
 def choose_absent(program: Program, source: WeightSource, size: Callable[[Weight], int], room: int) -> set[Hashable]:
     """The identities of the matrices that do not get into ``room`` bytes.
 
-    Those that a token reads most of stay first: the head, dense layers, experts, and then embeddings. Where only some of
-    a kind fit, they are spread over the layers, so that there is always something to compute while the next is fetched.
+    Those that a token reads most of stay first: the head, dense layers, experts, and then embeddings. Where only some
+    of a kind fit, they are spread over the layers, so that there is something to compute while the next is fetched.
     """
     layers = [op for op in program.body if op.matrices and op.split is not Split.IDS]
     kinds = [

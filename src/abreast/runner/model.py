@@ -75,12 +75,12 @@ def open_model(config: EngineConfig, for_chat: bool = False, fetch: bool = True)
         faults.append(str(error))
     if config.load_format == "dummy":
         return Model(
-            folder, program, quantized(program, DummyWeights(stored_type, program.ties), bits), tokenizer, defaults
+            folder, program, quantized(program, DummyWeights(stored_type, program.names.ties), bits), tokenizer, defaults
         )
     if isinstance(place, HubRepo):
         place.fetch_weights(folder, fetch)
     try:
-        stored = audit(_weights_folder(folder, fetch), program.weights(), program.ties, scheme)
+        stored = audit(_weights_folder(folder, fetch), program.weights(), program.names, scheme)
         stored.origin = str(folder)
         source = quantized(program, stored, bits)
     except CheckpointError as error:
@@ -115,7 +115,7 @@ def _read_config(folder: Path, config: EngineConfig) -> ModelConfig:
         raise CheckpointError(
             f"{folder} holds no config.json. Give the folder of a model in the Hugging Face format.{hint}"
         )
-    return ModelConfig(read_json(path), path, config.hf_overrides)
+    return ModelConfig.flattened(read_json(path), path, config.hf_overrides)
 
 
 def open_tokenizer(config: EngineConfig, folder: Path | None, for_chat: bool) -> Tokenizer | None:

@@ -6,8 +6,8 @@ from abreast.checkpoint.quantized.at_load import QuantizedAtLoad
 from abreast.checkpoint.quantized.schemes import Scheme
 from abreast.core.errors import CheckpointError, ConfigError
 from abreast.options.config import EngineConfig
-from abreast.program.op import Value
-from abreast.program.ops import Embed, Experts, Linear, Route, Store
+from abreast.program.op import Split, Value
+from abreast.program.ops import Embed, Experts, Linear, Store
 from abreast.program.program import Program
 from abreast.weights.source import QUANTIZED, WeightSource
 
@@ -38,8 +38,8 @@ def quantized(program: Program, source: WeightSource, bits: int | None) -> Weigh
     if bits is None:
         _check_uniform(program, source)
         return source
-    scores = {op.scores for op in program.body if isinstance(op, Route)}
-    layers = [op for op in program.body if isinstance(op, Linear | Experts) and op.out not in scores]
+    scores = {value for op in program.body if op.split is Split.REPLICATED for value in op.inputs}
+    layers = [op for op in program.body if op.split is Split.OUTPUTS and op.output not in scores]
     ends = [*program.head, *(op for op in program.body if isinstance(op, Embed) and op.by == "tokens")]
     dtypes = {weight.name: f"i{bits}" for op in layers for weight in op.matrices}
     sizes = {weight.name: math.prod(weight.shape) for op in layers for weight in op.matrices}

@@ -4,7 +4,7 @@ import contextlib
 import sys
 from collections.abc import Iterator
 
-from abreast.backends.base import Backend
+from abreast.backends.base import Executor, Shard
 from abreast.core.errors import AbreastError, ConfigError, one_line
 from abreast.core.notices import notice
 from abreast.options.config import EngineConfig
@@ -15,45 +15,41 @@ from abreast.runner.ranks.group import RankGroup
 from abreast.runner.ranks.launcher import Launcher, LocalLauncher
 from abreast.runner.ranks.nodes import NodeLauncher, follow
 from abreast.runner.ranks.ray_cluster import RayLauncher
-from abreast.runner.select import Share, select_backend
+from abreast.runner.select import select_executor
 from abreast.system.gpus import unused_gpu
 
 
-def start(config: EngineConfig, for_chat: bool) -> tuple[Model, Backend | RankGroup, MemoryPlan]:
+def start(config: EngineConfig, for_chat: bool) -> tuple[Model, Executor, MemoryPlan]:
     if config.device == "auto" and config.backend != "cpu" and (unused := unused_gpu()):
         notice(f"the GPU is not used, which is many times slower. {unused[0]}", f"{unused[1]} Or pass device='cpu'.")
-    with prepared(config, for_chat) as (model, backend, needs):
+    with prepared(config, for_chat) as (model, executor, needs):
         plan = plan_memory(config, needs)
-        backend.load(plan.limits)
-    return model, backend, plan
+        executor.load(plan.limits)
+    return model, executor, plan
 
 
 @contextlib.contextmanager
-def prepared(config: EngineConfig, for_chat: bool) -> Iterator[tuple[Model, Backend | RankGroup, Needs]]:
-    """A backend whose kernels and links are proved, and which holds no weight yet. An error closes it."""
+def prepared(config: EngineConfig, for_chat: bool) -> Iterator[tuple[Model, Executor, Needs]]:
+    """An executor whose kernels and links have been tested, and which holds no weight yet. An error closes it."""
     on_ranks = config.tensor_parallel_size > 1 or config.distributed_executor_backend == "ray"
     with (_on_ranks if on_ranks else _here)(config, for_chat) as parts:
         yield parts
 
 
 @contextlib.contextmanager
-def _here(config: EngineConfig, for_chat: bool) -> Iterator[tuple[Model, Backend | RankGroup, Needs]]:
+def _here(config: EngineConfig, for_chat: bool) -> Iterator[tuple[Model, Executor, Needs]]:
     model = open_model(config, for_chat)
-    backend = select_backend(config, Share(model.program, model.source, model.sampleable))
+    executor = select_executor(config, Shard(model.program, model.source, model.sampleable))
     try:
-        sites = [Site.of(backend)]
-        yield (
-            model,
-            backend,
-            Needs(backend.summary, model.program.context, sites, lambda it: [backend.scratch_bytes(it)]),
-        )
+        sites, footprint = [Site.of(executor)], executor.footprint
+        yield model, executor, Needs(executor.info.summary, model.program, sites, lambda it: [footprint.scratch(it)])
     except BaseException:
-        backend.close()
+        executor.close()
         raise
 
 
 @contextlib.contextmanager
-def _on_ranks(config: EngineConfig, for_chat: bool) -> Iterator[tuple[Model, Backend | RankGroup, Needs]]:
+def _on_ranks(config: EngineConfig, for_chat: bool) -> Iterator[tuple[Model, Executor, Needs]]:
     if sys.platform == "win32":
         raise ConfigError("Several ranks need Linux or macOS. Use WSL, or leave out tensor_parallel_size.")
     if config.node_rank > 0:
@@ -65,7 +61,7 @@ def _on_ranks(config: EngineConfig, for_chat: bool) -> Iterator[tuple[Model, Bac
         model = open_model(config, for_chat)
         owner = group = RankGroup(config, model, launcher)
         group.start()
-        yield model, group, Needs(group.summary, model.program.context, group.sites, group.scratch_bytes)
+        yield model, group, Needs(group.info.summary, model.program, group.sites, group.scratch_bytes)
     except BaseException as error:
         owner.close(str(error) if isinstance(error, AbreastError) else f"{type(error).__name__}: {one_line(error)}.")
         raise

@@ -1,5 +1,6 @@
 """How a program names a weight: as a view of a checkpoint's tensor."""
 
+from collections.abc import Hashable
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
@@ -46,6 +47,10 @@ class Weight:
     def stored(self) -> "Weight":
         """The whole matrix or vector of which this is a view."""
         return Weight.whole(self.name, *self.shape, transposed=self.transposed, expert=self.expert)
+
+    def under(self, name: str) -> Hashable:
+        """A key that is equal for the same view of the tensor with that name."""
+        return name, self.rows, self.inputs, self.expert, self.pattern, self.period, self.plus
 
     def part(self, start: int, stop: int) -> "Weight":
         return replace(self, rows=self.rows[start:stop])

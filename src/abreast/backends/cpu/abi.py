@@ -4,6 +4,8 @@ from typing import Any
 
 import numpy as np
 
+from abreast.core.step import Array
+
 LANES = 16
 """The width of every vector, on every CPU. A narrower CPU splits it, which changes no sum's order."""
 UNIT = 2 * LANES
@@ -17,65 +19,75 @@ LINE = 128
 """Words that different threads write lie this far apart."""
 
 
-def _record(whole: str, real: str = "") -> np.dtype[Any]:
-    return np.dtype([(name, "i8") for name in whole.split()] + [(name, "f8") for name in real.split()])
+class Record:
+    """A struct of 64-bit integers and floats. It may begin with the fields of a ``base``."""
+
+    def __init__(self, integers: str, floats: str = "", base: "Record | None" = None) -> None:
+        own = [(name, kind) for names, kind in ((integers, "<i8"), (floats, "<f8")) for name in names.split()]
+        self.dtype: np.dtype[Any] = np.dtype([*(base.dtype.descr if base else ()), *own])
+        self.names, self.size = self.dtype.names or (), self.dtype.itemsize
+
+    def __call__(self, **fields: Any) -> Array:
+        """Every field must be given, and no other."""
+        if wrong := fields.keys() ^ self.names:
+            raise TypeError(f"The fields {sorted(wrong)} are missing from a record, or are not in it.")
+        return np.array([tuple(fields[name] for name in self.names)], self.dtype)
 
 
-OP = _record(
-    "kernel first_unit units x x_row y y_row out out_row weight bias width depth variant "
-    "cache page_bytes head_bytes head_dim group window first count board "
-    "panel half groups codes word_bytes inner stride passing",
-    "scale cap",
+CALL = Record("kernel record first_unit units")
+"""A kernel, and the record of its op. The records that only one kernel reads are in ``registry.py``."""
+
+PACKED = Record("weight panel half depth group groups codes word_bytes passing", "zero_step")
+"""A matrix of ``depth`` inputs. ``panel`` and ``half`` lead to the next unit, and to the second panel of the same.
+
+``codes`` is where those of a quantized input row begin. Weights are ``passing`` if no cache would hold them until the
+next step."""
+MATMUL = Record("x x_row out out_row bias", base=PACKED)
+ROUTING = Record("starts places shares owners sources")
+"""Arrays of 32 bits: each expert's first row; each token's rows, and their shares; each row's expert, and its token."""
+SAMPLER = Record("x x_row width sampleable")
+
+FRAME = Record(
+    "rows tokens positions slots blocks block_count tables table_row sequences "
+    "picks edits masks mask_row words starts scratch scratch_row"
 )
-"""One op. ``width`` counts the columns that it writes, and ``depth`` those that it sums over.
-
-``first`` and ``count`` place a rank's share in the whole: its ids, its columns or its heads.
-``panel`` and ``half`` are the bytes from one unit of a matrix to the next, and to the second panel of the same.
-Weights are ``passing`` if no cache would hold them until the next step."""
-
-FRAME = _record(
-    "rows tokens positions slots blocks block_count tables table_row "
-    "picks edits masks mask_row words starts scratch scratch_row partials partial_head arrivals "
-    "expert_starts places shares owners"
-)
-"""What changes from step to step, and each thread's row of scratch.
-
-The last four are the routing: each expert's first row, each token's rows, their shares, and each row's expert."""
+"""What changes from step to step, and each thread's row of scratch."""
 
 QUERIES = np.dtype([(name, "i4") for name in ("row", "count", "sequence", "chunk", "partial")])
 """Some tokens of a sequence, and the one chunk of keys that they attend to, or ALL_CHUNKS.
 
-Their results for chunk c then lie at ``partial + c * count`` among the frame's ``partials``, counted in tokens."""
+Their results for chunk c then lie at ``partial + c * count`` among the op's ``partials``, counted in tokens."""
 ALL_CHUNKS = -1
 
-STAGE = _record("first_op last_op axis units grain upcoming")
+STAGE = Record("first_call last_call axis units grain upcoming")
 """A stage has ``units`` of work for each count of its axis. A task takes at least ``grain`` of them.
 
-``upcoming`` is the next stage of resident linear layers, whose weights an idle thread may fetch meanwhile."""
+``upcoming`` is the next stage of resident linear layers, whose weights an idle thread may fetch meanwhile, or -1."""
 ONCE, BY_ROW, BY_QUERY_BLOCK = range(3)
 
-POOL = _record("threads stages ops frame words yield_core stage last_stage")
+POOL = Record("threads stages calls frame words yield_core stage last_stage")
 """``words`` holds one atomic word a line: the four below, then each thread's claims."""
 PHASE, DONE, RUNNING, ABORT, CLAIMS = (index * LINE for index in range(5))
 
-BOARD = _record("words turns ranks sides side_bytes spins futex system_call yield_core")
-"""One rank's view of the memory that ranks share. ``words`` holds the two below, then each rank's turns."""
-ARRIVED, SLEEPERS, TURNS = (index * LINE for index in range(3))
+EXCHANGE = Record("words progress ranks sides side_bytes spins futex system_call yield_core")
+"""One rank's view of the memory that ranks share. ``words`` holds the two below, then each rank's progress."""
+ARRIVED, SLEEPERS, PROGRESS = (index * LINE for index in range(3))
+GATHER = Record("exchange x x_row out out_row shared_row sent received first count by")
+"""The rank's columns begin at ``first``. With ``by`` (1: tokens, 2: positions) it owns ``count`` ids from there."""
 
-FUNCTIONS = ("silu", "gelu_tanh", "gelu", "relu")
-"""The ``variant`` of an activation."""
-NARROWINGS = ("i8", "i4", "f8")
-"""That of a narrowing: the weights that it serves."""
-
+STORED_FORMS = ("i8", "i4", "f8")
+"""Those of a checkpoint's own quantized weights."""
 FIXED = {"q16": 16, "q8": 8, "q4": 4}
 """The fixed-point forms, and the bits in a code."""
 WEIGHT_LENGTH, INPUT_LENGTH = 32700.0, 65400.0
 """The longest that a group of q16's codes is, as a vector. With rounding, their product is still under 2 ** 31."""
-TURN = 4 * LANES
-"""The inputs that q8 and q4 turn and scale together."""
+LONGEST_FIXED_GROUP = 256
+"""Of q16. On SmolLM2, groups of 576 triple the KL."""
+HADAMARD = 4 * LANES
+"""The inputs that q8 and q4 rotate by a Hadamard matrix, and scale, together."""
 FLIPS = 0x1E3779B97F4A7C15
-"""The inputs that are negated first. Otherwise the turn would gather their mean into one outlier."""
+"""The inputs that are negated first. Otherwise the rotation would gather their mean into one outlier."""
 LEVELS = (-127, -104, -85, -68, -53, -39, -25, -12, 1, 14, 27, 41, 56, 73, 91, 113)
 """The codes of q8 that those of q4 stand for. Lloyd's method fitted them to groups of normal numbers."""
-GROUP_NOTES = 8
-"""The bytes that a narrowed row has for each group, before all codes."""
+GROUP_HEADER = 8
+"""The bytes that a quantized row has for each group, before all codes."""

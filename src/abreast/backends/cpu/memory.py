@@ -8,7 +8,7 @@ import numpy as np
 from abreast.backends.cpu import abi
 from abreast.core.errors import MemoryPlanError
 from abreast.core.sizes import MIB, format_size, round_up
-from abreast.core.step import Array
+from abreast.core.step import PAGE, Array
 
 _HUGE_PAGE = 2 * MIB
 
@@ -40,6 +40,11 @@ def in_huge_pages(region: mmap.mmap) -> mmap.mmap:
 def row_floats(width: int) -> int:
     """Kernels may run a vector past a row's end. The odd cache line also spreads rows over the cache's sets."""
     return round_up(width, abi.UNIT) + abi.LANES
+
+
+def head_bytes(head_dim: int) -> int:
+    """One KV head's part of a page, in f16: a panel of keys, then panels of values, padded to whole units."""
+    return 2 * PAGE * (head_dim + round_up(head_dim, abi.UNIT))
 
 
 def address(array: Array) -> int:

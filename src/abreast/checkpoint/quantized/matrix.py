@@ -12,6 +12,7 @@ from abreast.core.errors import CheckpointError
 from abreast.core.sizes import ceil_div, round_up
 from abreast.core.step import Array
 from abreast.weights.source import CODES_PER_BLOCK, GROUP_GRAIN, LARGEST_GROUP, STORAGE, Block, Grouping, to_float32
+from abreast.weights.view import Weight
 
 FLOATS = tuple(STORAGE)
 
@@ -93,17 +94,19 @@ class Matrix(ABC):
     def order(self) -> Array | None:
         return None if self._index is None else np.argsort(read_part(self._index)[:, 0], kind="stable")
 
-    def blocks(self, rows: range) -> Iterator[Block]:
-        order = self.order()
-        groups = np.arange(0, self._inputs, self.grouping.size) // self._group
-        step = 32 * max(1, CODES_PER_BLOCK // 32 // self._inputs)
-        for start in range(0, len(rows), step):
-            codes, scales, zeros = self._read(rows[start : start + step])
+    def blocks(self, weight: Weight) -> Iterator[Block]:
+        order, inputs, size = self.order(), weight.inputs, self.grouping.size
+        assert inputs.start % size == 0 and (order is None or len(inputs) == self._inputs), "a view cuts a group"
+        groups = np.arange(inputs.start, inputs.stop, size) // self._group
+        step = 32 * max(1, CODES_PER_BLOCK // 32 // self._inputs * len(weight.pattern) // weight.period)
+        for start in range(0, len(weight.rows), step):
+            stored, own = weight.part(start, start + step).stored_rows()
+            codes, scales, zeros = self._read(stored)
             scales = to_float32(scales)
             if not np.isfinite(scales).all():
                 raise damaged(self._scales)
-            codes = codes[:, : self._inputs] if order is None else codes.take(order, 1)
-            yield Block(start, 0, codes, scales[:, groups], np.broadcast_to(zeros, scales.shape)[:, groups])
+            codes = codes[own, inputs.start : inputs.stop] if order is None else codes[own].take(order, 1)
+            yield Block(start, 0, codes, scales[own][:, groups], np.broadcast_to(zeros, scales.shape)[own][:, groups])
 
     @abstractmethod
     def _read(self, rows: range) -> tuple[Array, Array, Array]:

@@ -133,7 +133,7 @@ def _compressed_tensors(settings: ModelConfig) -> Scheme:
     if settings.get("sparsity_config", MAPPING, {}).get("format", "dense") != "dense":
         _refuse(settings, "sparsity_config")
     if settings.raw("kv_cache_scheme"):
-        notice("the checkpoint's kv_cache_scheme has no effect: the cache is kept in 16 bits.")
+        notice("the checkpoint's kv_cache_scheme has no effect: the KV cache is kept in 16 bits.")
     targets: dict[str, Arguments] = {}
     for name, entry in settings.get("config_groups", MAPPING).items():
         group = ModelConfig(MAPPING.check(name, entry, CheckpointError), f"{name} of {settings.origin}")
@@ -148,10 +148,11 @@ def _compressed_tensors(settings: ModelConfig) -> Scheme:
 
     def reader(module: str, tensors: Mapping[str, Tensor], outputs: int, inputs: int) -> Matrix:
         """A name wins over a pattern, and a pattern over the class."""
-        matches = [module, *(target for target, pattern in patterns.items() if pattern.match(module)), "Linear"]
+        tensor = tensors.get(f"{module}.weight_packed") or tensors[f"{module}.weight"]
+        stored = tensor.name.rpartition(".")[0]
+        matches = [stored, *(target for target, pattern in patterns.items() if pattern.match(stored)), "Linear"]
         how = next((targets[target] for target in matches if target in targets), None)
         if how is None:
-            tensor = tensors.get(f"{module}.weight_packed") or tensors[f"{module}.weight"]
             raise Misfit(tensor, f"{tensor.name}, which is quantized although no config group names it")
         return CompressedMatrix(module, tensors, outputs, inputs, how)
 

@@ -28,11 +28,11 @@ def target_machine(target: Target) -> Any:
 
 
 def optimised_module(name: str, machine: Any) -> Any:
-    """``module.function``, or ``module.function.dtype`` for one that a factory makes, as a module with one symbol."""
+    """``module.function``, or ``module.function.argument`` for one from a factory, as a module with one symbol."""
     import numba
     from llvmlite import binding
 
-    module_name, function_name, *arguments = name.split(".")
+    module_name, function_name, *arguments = name.split(".", 2)
     function = getattr(importlib.import_module(f"abreast.backends.cpu.kernels.{module_name}"), function_name)
     function = function(*arguments) if arguments else function
     signature = numba.void(*[numba.int64] * function.__code__.co_argcount)
@@ -65,4 +65,4 @@ def main() -> None:
     machine = target_machine(Target(cpu, features))
     for name in names:
         code = machine.emit_object(optimised_module(name, machine))
-        print("kernel", name, base64.b64encode(code).decode(), flush=True)
+        print("kernel", base64.b64encode(code).decode(), flush=True)

@@ -15,7 +15,12 @@ from abreast.core.notices import notice
 from abreast.system import disk_cache
 from abreast.system.children import PACKAGE
 
-_SOURCES = ("backends/cpu/kernels/*.py", "backends/cpu/abi.py", "backends/cpu/compiler/[bt]*.py")
+_SOURCES = (
+    "backends/cpu/kernels/*.py",
+    "backends/cpu/abi.py",
+    "backends/cpu/registry.py",
+    "backends/cpu/compiler/[bt]*.py",
+)
 _LOCK_SECONDS = 60
 
 
@@ -25,15 +30,19 @@ class KernelCache:
         for library in ("numba", "llvmlite"):
             with contextlib.suppress(importlib.metadata.PackageNotFoundError):
                 key.update(importlib.metadata.version(library).encode())
-        for pattern in (*_SOURCES, "core/step.py"):
+        for pattern in (*_SOURCES, "core/step.py", "program/formula.py"):
             for path in sorted(PACKAGE.glob(pattern)):
                 key.update(path.read_bytes())
         self.folder = disk_cache.root() / "kernels" / key.hexdigest()[:24]
         self._writable = True
 
+    def _path(self, name: str) -> Path:
+        """A name may end in a formula."""
+        return self.folder / ".".join([*name.split(".")[:2], hashlib.sha256(name.encode()).hexdigest()[:16]])
+
     def read(self, name: str) -> bytes | None:
         try:
-            data = (self.folder / name).read_bytes()
+            data = self._path(name).read_bytes()
         except OSError:
             return None
         return data[32:] if _digest(name, data[32:]) == data[:32] else None
@@ -44,8 +53,8 @@ class KernelCache:
         try:
             self.folder.mkdir(parents=True, exist_ok=True)
             with tempfile.TemporaryDirectory(dir=self.folder) as scratch:
-                (Path(scratch) / name).write_bytes(_digest(name, code) + code)
-                os.replace(Path(scratch) / name, self.folder / name)
+                (Path(scratch) / "new").write_bytes(_digest(name, code) + code)
+                os.replace(Path(scratch) / "new", self._path(name))
         except OSError as error:
             self._writable = False
             notice(

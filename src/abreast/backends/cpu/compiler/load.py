@@ -63,8 +63,7 @@ def _compile(names: list[str], target: Target, keep: Callable[[str, bytes], None
         ) as child:
             for line in child.stdout or ():
                 if line.startswith(b"kernel ") and line.endswith(b"\n"):
-                    _, name, code = line.split()
-                    keep(name.decode(), base64.b64decode(code))
+                    keep(names[done], base64.b64decode(line.split()[1]))
                     done += 1
                 elif line.strip():
                     said = line.decode(errors="replace")

@@ -7,7 +7,7 @@ columns each). Both products are then the tile of the linear layers, and all que
 import math
 from typing import Any
 
-from abreast.backends.cpu.abi import ALL_CHUNKS, KEY_CHUNK, LANES, UNIT
+from abreast.backends.cpu.abi import ALL_CHUNKS, KEY_CHUNK, LANES, QUERIES, UNIT
 from abreast.backends.cpu.kernels.intrinsics import (
     atomic_add,
     atomic_store,
@@ -19,6 +19,7 @@ from abreast.backends.cpu.kernels.intrinsics import (
     largest,
     load,
     maximum,
+    record,
     splat,
     store,
     store_halves,
@@ -27,10 +28,13 @@ from abreast.backends.cpu.kernels.intrinsics import (
     where,
 )
 from abreast.backends.cpu.kernels.maths import Pointer, exp, load_first
-from abreast.backends.cpu.kernels.records import QUERIES_BYTES, as_frame, as_op, as_queries
+from abreast.backends.cpu.kernels.records import as_frame
 from abreast.backends.cpu.kernels.tile import TILE_ROWS, paged_product, product
+from abreast.backends.cpu.registry import ATTEND, STORE
 from abreast.core.step import PAGE
 
+as_store, as_attend, as_queries = record(STORE.dtype), record(ATTEND.dtype), record(QUERIES)
+QUERIES_BYTES = QUERIES.itemsize
 _score = product("f16")
 _SCORE_ROW = 4 * (KEY_CHUNK + LANES)
 _CHUNK_PAGES = KEY_CHUNK // PAGE
@@ -39,11 +43,11 @@ _LOWEST = -3e38
 
 
 def write(op_at: int, frame_at: int, lo: int, hi: int, thread: int) -> None:
-    op, slots = as_op(op_at), ints(as_frame(frame_at).slots)
-    dim = op.head_dim
+    op, frame = as_store(op_at), as_frame(frame_at)
+    dim, slots = op.head_dim, ints(frame.slots + 4 * op.table * frame.rows)
     for row in range(lo, hi):
         page, slot = op.cache + slots[row] // PAGE * op.page_bytes, slots[row] % PAGE
-        k, v = floats(op.x + row * op.x_row), floats(op.y + row * op.y_row)
+        k, v = floats(op.keys + row * op.keys_row), floats(op.values + row * op.values_row)
         for head in range(op.width // dim):
             keys = page + head * op.head_bytes
             values = keys + 2 * PAGE * dim
@@ -112,14 +116,14 @@ def attend(op_at: int, frame_at: int, lo: int, hi: int, thread: int) -> None:
     Each chunk of keys has a result of its own, and these are merged in order. So a block may also be cut into a unit
     for each chunk, of which the last to finish merges them all.
     """
-    op, frame = as_op(op_at), as_frame(frame_at)
-    dim = op.head_dim
+    op, frame = as_attend(op_at), as_frame(frame_at)
+    dim, tables = op.head_dim, frame.tables + op.table * frame.sequences * frame.table_row
     width = (dim + UNIT - 1) // UNIT * UNIT
     stride = 4 * (width + LANES)
     for unit in range(lo, hi):
         head = unit // frame.block_count
-        query = max(0, head * op.group - op.first)
-        group = min(op.width // dim, (head + 1) * op.group - op.first) - query  # the part of it that is on this rank
+        query = max(0, head * op.group - op.skip)
+        group = min(op.width // dim, (head + 1) * op.group - op.skip) - query  # the part of it that is on this rank
         block = as_queries(frame.blocks + unit % frame.block_count * QUERIES_BYTES)
         rows, position = block.count * group, ints(frame.positions)[block.row]
         keys, alone = op.cache + head * op.head_bytes, block.chunk == ALL_CHUNKS
@@ -130,7 +134,7 @@ def attend(op_at: int, frame_at: int, lo: int, hi: int, thread: int) -> None:
         parts = scores + TILE_ROWS * _SCORE_ROW
         queries = parts + TILE_ROWS * stride
         sums = queries + rows * stride
-        partials = frame.partials + head * frame.partial_head + block.partial * op.group * stride
+        partials = op.partials + head * op.partials_row + block.partial * op.group * stride
 
         for row in range(rows):
             q = floats(op.x + (block.row + row // group) * op.x_row + 4 * dim * (query + row % group))
@@ -140,32 +144,35 @@ def attend(op_at: int, frame_at: int, lo: int, hi: int, thread: int) -> None:
 
         tiles = (rows + TILE_ROWS - 1) // TILE_ROWS
         for chunk in range(begin if alone else block.chunk, end if alone else block.chunk + 1):
-            pages = frame.tables + block.sequence * frame.table_row + 4 * chunk * _CHUNK_PAGES
+            pages = tables + block.sequence * frame.table_row + 4 * chunk * _CHUNK_PAGES
             # The keys that this thread will most likely want next: those of the next chunk, or of the next block.
             later, later_last = pages + 4 * _CHUNK_PAGES, frame.table_row // 4 - 1 - (chunk + 1) * _CHUNK_PAGES
             if chunk + 1 == end:
                 after = as_queries(frame.blocks + (unit + 1) % frame.block_count * QUERIES_BYTES)
-                later, later_last = frame.tables + after.sequence * frame.table_row, frame.table_row // 4 - 1
+                later, later_last = tables + after.sequence * frame.table_row, frame.table_row // 4 - 1
             seen, row = position + 1 - chunk * KEY_CHUNK, 0
             for left in range(tiles, 0, -1):
                 count = (rows - row + left - 1) // left
                 span = max(1, min(KEY_CHUNK, seen + (row + count - 1) // group))
                 out = parts if alone else partials + (chunk * rows + row) * stride
-                _score_keys(op, count, queries + row * stride, stride, keys, pages, span, scores)
+                # Pages before the window have been freed. A weight of 0 would not hide an infinity in one.
+                skipped = min(max(0, seen + row // group - op.window), span - 1) // PAGE
+                held, held_span, held_scores = pages + 4 * skipped, span - skipped * PAGE, scores + 4 * skipped * PAGE
+                _score_keys(op, count, queries + row * stride, stride, keys, held, held_span, held_scores)
                 for r in range(count):
                     stop, state = seen + (row + r) // group, floats(out + r * stride + 4 * width)
                     _weigh(floats(scores + r * _SCORE_ROW), max(0, stop - op.window), stop, span, state)
                 for j in range(0, dim, UNIT):
                     paged_product(
-                        count, out + 4 * j, stride, scores, _SCORE_ROW, keys + 2 * PAGE * (dim + j), pages,
-                        op.page_bytes, span, keys + 2 * PAGE * j, later, later_last,
+                        count, out + 4 * j, stride, held_scores, _SCORE_ROW, keys + 2 * PAGE * (dim + j), held,
+                        op.page_bytes, held_span, keys + 2 * PAGE * j, later, later_last,
                     )  # fmt: skip
-                for r in range(count * alone):
+                for r in range(count if alone else 0):
                     _merge(floats(sums + (row + r) * stride), floats(out + r * stride), width)
                 row += count
 
         if not alone:
-            arrivals = frame.arrivals + 8 * (unit - block.chunk)
+            arrivals = op.arrivals + head * op.arrivals_row + 8 * (unit % frame.block_count - block.chunk)
             if atomic_add(arrivals, 1) < end - begin:
                 continue
             atomic_store(arrivals, 0)

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from abreast.backends.cpu.abi import FIXED, FLIPS, GROUP_NOTES, INPUT_LENGTH, LANES, TURN, UNIT
+from abreast.backends.cpu.abi import FIXED, FLIPS, GROUP_HEADER, HADAMARD, INPUT_LENGTH, LANES, UNIT
 from abreast.backends.cpu.kernels.fixed_tile import ROW_BYTES, fixed_product, most_rows
 from abreast.backends.cpu.kernels.intrinsics import (
     floats,
@@ -15,6 +15,7 @@ from abreast.backends.cpu.kernels.intrinsics import (
     load,
     maximum,
     partners,
+    record,
     shorts,
     splat,
     sqrt,
@@ -24,10 +25,12 @@ from abreast.backends.cpu.kernels.intrinsics import (
     total,
     where,
 )
-from abreast.backends.cpu.kernels.maths import ROUNDER, Pointer, Vector, load_first
-from abreast.backends.cpu.kernels.records import as_frame, as_op
-from abreast.backends.cpu.kernels.sweep import Kernel, add_bias, sweep
+from abreast.backends.cpu.kernels.maths import ROUNDER, Kernel, Pointer, Vector, load_first
+from abreast.backends.cpu.kernels.records import as_frame, as_matmul
+from abreast.backends.cpu.kernels.sweep import add_bias, sweep
+from abreast.backends.cpu.registry import EMBED, QUANTIZE
 
+as_quantize, as_embed = record(QUANTIZE.dtype), record(EMBED.dtype)
 _LEAST_SCALE = 1e-22
 """Under it, the squares of a group's activations underflow."""
 _SWAP_1, _SWAP_2, _SWAP_4, _SWAP_8 = map(partners, (1, 2, 4, 8))
@@ -39,7 +42,7 @@ def _signs(bits: int) -> Vector:
 
 
 @inline
-def _turn_lanes(x: Vector) -> Vector:
+def _rotate_lanes(x: Vector) -> Vector:
     x = fma(x, _signs(0xAAAA), _SWAP_1(x))
     x = fma(x, _signs(0xCCCC), _SWAP_2(x))
     x = fma(x, _signs(0xF0F0), _SWAP_4(x))
@@ -47,10 +50,10 @@ def _turn_lanes(x: Vector) -> Vector:
 
 
 @inline
-def _turn(a: Vector, b: Vector, c: Vector, d: Vector) -> tuple[Vector, Vector, Vector, Vector]:
-    """Sylvester's Hadamard matrix, which is its own inverse but for a factor of TURN."""
+def _rotate(a: Vector, b: Vector, c: Vector, d: Vector) -> tuple[Vector, Vector, Vector, Vector]:
+    """Sylvester's Hadamard matrix, which is its own inverse but for a factor of HADAMARD."""
     a, b, c, d = a + b, a - b, c + d, c - d
-    return _turn_lanes(a + c), _turn_lanes(b + d), _turn_lanes(a - c), _turn_lanes(b - d)
+    return _rotate_lanes(a + c), _rotate_lanes(b + d), _rotate_lanes(a - c), _rotate_lanes(b - d)
 
 
 @inline
@@ -72,27 +75,27 @@ def _put_bytes(address: int, x: Vector, gain: float) -> Vector:
 
 
 def to_bytes(op_at: int, frame_at: int, lo: int, hi: int, thread: int) -> None:
-    """A group's notes are its scale, and what a sum over it starts from.
+    """A group's header is its scale, and what a sum over it starts from.
 
-    The turn spreads a NaN or an infinity over the whole group, so it goes on in the scale.
+    The rotation spreads a NaN or an infinity over the whole group, so it goes on in the scale.
     """
-    op = as_op(op_at)
+    op = as_quantize(op_at)
     n = op.depth
     for row in range(lo, hi):
         x, out = floats(op.x + row * op.x_row), op.out + row * op.out_row
         for group in range(op.groups):
-            j, notes, codes = group * TURN, out + group * GROUP_NOTES, out + op.codes + group * TURN
-            a, b, c, d = _turn(_flipped(x, j, n, 0), _flipped(x, j, n, 1), _flipped(x, j, n, 2), _flipped(x, j, n, 3))
+            j, header, codes = group * HADAMARD, out + group * GROUP_HEADER, out + op.codes + group * HADAMARD
+            a, b, c, d = _rotate(_flipped(x, j, n, 0), _flipped(x, j, n, 1), _flipped(x, j, n, 2), _flipped(x, j, n, 3))
             top = largest(maximum(_LEAST_SCALE, maximum(maximum(_size(a), _size(b)), maximum(_size(c), _size(d)))))
             gain = 127.0 / top
             first = _put_bytes(codes, a, gain) + _put_bytes(codes + LANES, b, gain)
             whole = int(total(first + _put_bytes(codes + 2 * LANES, c, gain) + _put_bytes(codes + 3 * LANES, d, gain)))
-            floats(notes)[0], ints(notes)[1] = top * (1 / 127), -128 * whole
+            floats(header)[0], ints(header)[1] = top * (1 / 127), -128 * whole
 
 
 def to_shorts(op_at: int, frame_at: int, lo: int, hi: int, thread: int) -> None:
-    """A group's one note is its scale, in which a NaN or an infinity goes on."""
-    op = as_op(op_at)
+    """A group's header is just its scale, in which a NaN or an infinity goes on."""
+    op = as_quantize(op_at)
     n, size = op.depth, op.group
     for row in range(lo, hi):
         x, out = floats(op.x + row * op.x_row), op.out + row * op.out_row
@@ -102,9 +105,9 @@ def to_shorts(op_at: int, frame_at: int, lo: int, hi: int, thread: int) -> None:
                 values = load_first(x, j, n - j, 0.0)
                 highest, squares = maximum(_size(values), highest), fma(values, values, squares)
             least, by_length = max(largest(highest) * (1 / 32767), _LEAST_SCALE), sqrt(total(squares)) / INPUT_LENGTH
-            floats(out + group * GROUP_NOTES)[0] = least if least > by_length else by_length
+            floats(out + group * GROUP_HEADER)[0] = least if least > by_length else by_length
         for group in range(op.groups):
-            gain = splat(1.0 / floats(out + group * GROUP_NOTES)[0])
+            gain = splat(1.0 / floats(out + group * GROUP_HEADER)[0])
             for j in range(group * size, (group + 1) * size, LANES):
                 store_low_shorts(out + op.codes + 2 * j, fma(load_first(x, min(j, n), n - j, 0.0), gain, ROUNDER))
 
@@ -114,16 +117,16 @@ def linear(dtype: str) -> Kernel:
 
     @inline
     def add_steps(op: Any, rows: int, out: int, x: int, w: int, first: int, steps: int, ahead: int, pace: int) -> None:
-        codes, turns = w + op.word_bytes + first * op.group * input_bytes, op.group * x_bytes // ROW_BYTES
+        codes, iterations = w + op.word_bytes + first * op.group * input_bytes, op.group * x_bytes // ROW_BYTES
         tile(
-            rows, out, op.out_row, first, x + op.codes + x_bytes * first * op.group, op.x_row, x + GROUP_NOTES * first,
-            codes, op.half, w + 2 * LANES * first, steps, turns, ahead, pace, op.passing,
+            rows, out, op.out_row, first, x + op.codes + x_bytes * first * op.group, op.x_row, x + GROUP_HEADER * first,
+            codes, op.half, w + 2 * LANES * first, steps, iterations, ahead, pace, op.passing,
         )  # fmt: skip
 
     multiply = sweep(add_steps, most_rows(dtype))
 
     def kernel(op_at: int, frame_at: int, lo: int, hi: int, thread: int) -> None:
-        op, rows = as_op(op_at), as_frame(frame_at).rows
+        op, rows = as_matmul(op_at), as_frame(frame_at).rows
         for unit in range(lo, hi):
             multiply(op, rows, unit, op.groups, op.group * input_bytes, op.groups * op.group * x_bytes // ROW_BYTES)
             add_bias(op, rows, unit)
@@ -132,11 +135,11 @@ def linear(dtype: str) -> Kernel:
 
 
 def embed(dtype: str) -> Kernel:
-    turned = dtype == "q8"
+    rotated = dtype == "q8"
 
     def kernel(op_at: int, frame_at: int, lo: int, hi: int, thread: int) -> None:
         """From a table that is tied to the head."""
-        op, frame = as_op(op_at), as_frame(frame_at)
+        op, frame = as_embed(op_at), as_frame(frame_at)
         work = floats(frame.scratch + thread * frame.scratch_row)
         for row in range(lo, hi):
             index = ints(frame.tokens)[row] - op.first
@@ -148,13 +151,13 @@ def embed(dtype: str) -> Kernel:
             for group in range(op.groups):
                 scale, start = from_bits(shorts(panel)[group * LANES + lane] << 16), group * op.group
                 for j in range(start, start + op.group):
-                    if turned:
+                    if rotated:
                         work[j - start] = ((codes[j // 4 * LANES] >> 8 * (j % 4) & 0xFF) - 128) * scale
                     else:
                         work[j - start] = (((codes[j // 2 * LANES] >> 16 * (j % 2) & 0xFFFF) ^ 0x8000) - 0x8000) * scale
-                if turned:
-                    a, b, c, d = _turn(load(work, 0), load(work, LANES), load(work, 2 * LANES), load(work, 3 * LANES))
-                    for j in range(0, TURN, LANES):
+                if rotated:
+                    a, b, c, d = _rotate(load(work, 0), load(work, LANES), load(work, 2 * LANES), load(work, 3 * LANES))
+                    for j in range(0, HADAMARD, LANES):
                         store(work, j, a * _signs(FLIPS >> j))
                         a, b, c = b, c, d
                 for j in range(start, min(op.width, start + op.group), LANES):

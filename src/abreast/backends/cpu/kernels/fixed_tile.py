@@ -1,4 +1,4 @@
-"""The register tile for fixed-point weights: out[rows, UNIT] (+)= narrowed x @ two panels, a group at a time.
+"""The register tile for fixed-point weights: out[rows, UNIT] (+)= quantized x @ two panels, a group at a time.
 
 A group's sum is an exact integer. Groups are scaled and added in order, in float32, each lane for its own output. So
 here too, no tile shape changes a bit.
@@ -10,7 +10,7 @@ from typing import Any
 from numba import types
 from numba.core import cgutils
 
-from abreast.backends.cpu.abi import GROUP_NOTES, LANES, LEVELS
+from abreast.backends.cpu.abi import GROUP_HEADER, LANES, LEVELS
 from abreast.backends.cpu.kernels.intrinsics import (
     F32,
     FLOATS,
@@ -47,7 +47,7 @@ class _FixedTile:
         with resumed_sums(b, self.rows, self.panels, out, out_row, resume) as results:
             self._sums = {cell: cgutils.alloca_once(b, WORDS) for cell in results}
             with cgutils.for_range(b, groups) as group:
-                note = [offset(b, offset(b, notes, row, x_row), group.index, GROUP_NOTES) for row in range(self.rows)]
+                note = [offset(b, offset(b, notes, row, x_row), group.index, GROUP_HEADER) for row in range(self.rows)]
                 for (row, _), total in self._sums.items():
                     b.store(self._start(note[row]), total)
                 with cgutils.for_range(b, turns) as loop:

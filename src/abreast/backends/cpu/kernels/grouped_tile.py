@@ -1,4 +1,4 @@
-"""The register tile for quantized weights: out[rows, UNIT] (+)= narrowed x @ two panels, a group at a time.
+"""The register tile for quantized weights: out[rows, UNIT] (+)= quantized x @ two panels, a group at a time.
 
 Within a group, int16 activations meet the codes and the sum is an exact integer. Groups are added in order, in float32,
 each lane for its own output. So here too, no tile shape changes a bit.

@@ -3,10 +3,14 @@
 from typing import Any
 
 from abreast.backends.cpu.abi import LANES, UNIT
-from abreast.backends.cpu.kernels.intrinsics import floats, from_bits, from_half, inline, ints, shorts
-from abreast.backends.cpu.kernels.records import as_frame, as_op
-from abreast.backends.cpu.kernels.sweep import Kernel, add_bias, sweep
+from abreast.backends.cpu.kernels.intrinsics import floats, from_bits, from_half, inline, ints, record, shorts
+from abreast.backends.cpu.kernels.maths import Kernel
+from abreast.backends.cpu.kernels.records import as_frame, as_matmul
+from abreast.backends.cpu.kernels.sweep import add_bias, sweep
 from abreast.backends.cpu.kernels.tile import INPUT_BYTES, product
+from abreast.backends.cpu.registry import EMBED
+
+as_embed = record(EMBED.dtype)
 
 
 def linear(dtype: str) -> Kernel:
@@ -20,7 +24,7 @@ def linear(dtype: str) -> Kernel:
         tile(rows, out, op.out_row, first, x + 4 * first, op.x_row, w, op.half, steps, ahead, op.half, pace)
 
     def kernel(op_at: int, frame_at: int, lo: int, hi: int, thread: int) -> None:
-        op, rows = as_op(op_at), as_frame(frame_at).rows
+        op, rows = as_matmul(op_at), as_frame(frame_at).rows
         for unit in range(lo, hi):
             multiply(op, rows, unit, op.depth, input_bytes, (op.depth + 1) // 2)
             add_bias(op, rows, unit)
@@ -33,8 +37,8 @@ def embed(dtype: str) -> Kernel:
 
     def kernel(op_at: int, frame_at: int, lo: int, hi: int, thread: int) -> None:
         """Reads one lane of a panel, so that a tied head and embedding are held once."""
-        op, frame = as_op(op_at), as_frame(frame_at)
-        ids = ints(frame.positions if op.variant else frame.tokens)
+        op, frame = as_embed(op_at), as_frame(frame_at)
+        ids = ints(frame.positions if op.by_position else frame.tokens)
         for row in range(lo, hi):
             index = ids[row] - op.first
             if not 0 <= index < op.count:

@@ -1,6 +1,7 @@
 """Functions of vectors. They call no C library, whose results differ between systems."""
 
 import math
+from collections.abc import Callable
 from typing import Any
 
 from abreast.backends.cpu.kernels.intrinsics import (
@@ -18,11 +19,14 @@ from abreast.backends.cpu.kernels.intrinsics import (
 
 Vector = Any
 Pointer = Any
+Kernel = Callable[[int, int, int, int, int], None]
 ROUNDER = 1.5 * 2**23  # adding it leaves the nearest whole number in a float's low bits
 _LN2_HIGH = 0.693359375  # short enough that its product with an exponent is exact
 _LN2_LOW = math.log(2) - _LN2_HIGH
 _LOG2_E = 1 / math.log(2)
 _LN2 = math.log(2)
+_TANH_SLOPE = 2 * math.sqrt(2 / math.pi)
+_ROOT_HALF = math.sqrt(0.5)
 
 
 @inline
@@ -67,3 +71,19 @@ def log(x: float) -> float:
         series = series * z * z + 1.0 / power
     result: float = exponent * _LN2 + 2.0 * z * series
     return result
+
+
+_FUNCTIONS: dict[str, Callable[..., Vector]] = {
+    "sigmoid": lambda x: 1.0 / (1.0 + exp(0.0 - x)),
+    "silu": lambda x: x / (1.0 + exp(0.0 - x)),
+    "gelu": lambda x: 0.5 * x * (1.0 + erf(x * _ROOT_HALF)),
+    # (1 + tanh z) / 2 is the sigmoid of 2z.
+    "gelu_tanh": lambda x: x / (1.0 + exp(x * fma(x * x, -0.044715 * _TANH_SLOPE, -_TANH_SLOPE))),
+    "relu": lambda x: maximum(0.0, x),
+    "tanh": lambda x: 2.0 / (1.0 + exp(x * -2.0)) - 1.0,
+    # If neither comparison holds, one of the two is NaN, and the sum passes it on.
+    "minimum": lambda x, y: where(x < y, x, where(x >= y, y, x + y)),
+    "maximum": lambda x, y: where(x < y, y, where(x >= y, x, x + y)),
+}
+FUNCTIONS = {name: inline(function) for name, function in _FUNCTIONS.items()}
+"""Those of the elementwise op's formulas."""

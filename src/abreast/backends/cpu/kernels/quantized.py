@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from abreast.backends.cpu.abi import LANES, NARROWINGS, UNIT
+from abreast.backends.cpu.abi import LANES, STORED_FORMS, UNIT
 from abreast.backends.cpu.kernels.grouped_tile import CHUNK, grouped_product, store_codes
 from abreast.backends.cpu.kernels.intrinsics import (
     floats,
@@ -12,33 +12,35 @@ from abreast.backends.cpu.kernels.intrinsics import (
     largest,
     load,
     maximum,
+    record,
     shorts,
     splat,
     store,
     total,
 )
-from abreast.backends.cpu.kernels.maths import ROUNDER, load_first
-from abreast.backends.cpu.kernels.records import as_frame, as_op
-from abreast.backends.cpu.kernels.sweep import Kernel, add_bias, sweep
+from abreast.backends.cpu.kernels.maths import ROUNDER, Kernel, load_first
+from abreast.backends.cpu.kernels.records import as_frame, as_matmul
+from abreast.backends.cpu.kernels.sweep import add_bias, sweep
+from abreast.backends.cpu.registry import EMBED, QUANTIZE
 
-_I4, _F8 = NARROWINGS.index("i4"), NARROWINGS.index("f8")
+as_quantize, as_embed = record(QUANTIZE.dtype), record(EMBED.dtype)
+_I4, _F8 = STORED_FORMS.index("i4"), STORED_FORMS.index("f8")
 _LARGEST = 32767.0
 _F8_GAIN = 256.0
 
 
-def narrow(op_at: int, frame_at: int, lo: int, hi: int, thread: int) -> None:
-    """``weight`` is the order of the inputs, if they have one, and ``stride`` leads to that of the next expert."""
-    op, frame = as_op(op_at), as_frame(frame_at)
+def to_codes(op_at: int, frame_at: int, lo: int, hi: int, thread: int) -> None:
+    op, frame = as_quantize(op_at), as_frame(frame_at)
     n = op.depth
     for row in range(lo, hi):
         x, out = floats(op.x + row * op.x_row), op.out + row * op.out_row
-        if op.weight:
-            order = ints(op.weight + (ints(frame.owners)[row] * op.stride if op.stride else 0))
+        if op.order:
+            order = ints(op.order + (ints(op.owners)[row] * op.order_stride if op.owners else 0))
             ordered = floats(frame.scratch + thread * frame.scratch_row)
             for j in range(n):
                 ordered[j] = x[order[j]]
             x = ordered
-        if op.variant == _F8:
+        if op.form == _F8:
             floats(out)[0] = _F8_GAIN
             for j in range(0, op.groups * op.group, LANES):
                 store(floats(out + op.codes), j, load_first(x, min(j, n), n - j, 0.0))
@@ -53,7 +55,7 @@ def narrow(op_at: int, frame_at: int, lo: int, hi: int, thread: int) -> None:
             sums = splat(0.0)
             for j in range(group * op.group, (group + 1) * op.group, LANES):
                 rounded = load_first(x, min(j, n), n - j, 0.0) * gain + ROUNDER
-                store_codes(out + op.codes + 2 * j, rounded, op.variant == _I4)
+                store_codes(out + op.codes + 2 * j, rounded, op.form == _I4)
                 sums = sums + (rounded - ROUNDER)
             floats(out)[LANES + group] = total(sums)
 
@@ -67,11 +69,11 @@ def linear(dtype: str) -> Kernel:
         w += first * (op.panel // op.groups)
         tile(
             rows, out, op.out_row, first, x + op.codes + x_bytes * first * op.group, op.x_row, x + 4 * (LANES + first),
-            w, op.half, steps, op.group // CHUNK, op.word_bytes, ahead, pace, op.scale, op.passing,
+            w, op.half, steps, op.group // CHUNK, op.word_bytes, ahead, pace, op.zero_step, op.passing,
         )  # fmt: skip
 
     def kernel(op_at: int, frame_at: int, lo: int, hi: int, thread: int) -> None:
-        op, rows = as_op(op_at), as_frame(frame_at).rows
+        op, rows = as_matmul(op_at), as_frame(frame_at).rows
         for unit in range(lo, hi):
             multiply(op, rows, unit, op.groups, op.panel // op.groups, op.groups * op.group // CHUNK)
             for row in range(rows):
@@ -85,7 +87,7 @@ def linear(dtype: str) -> Kernel:
 
 def embed(op_at: int, frame_at: int, lo: int, hi: int, thread: int) -> None:
     """From a table that was quantized to 8 bits at load."""
-    op, frame = as_op(op_at), as_frame(frame_at)
+    op, frame = as_embed(op_at), as_frame(frame_at)
     for row in range(lo, hi):
         index = ints(frame.tokens)[row] - op.first
         if 0 <= index < op.count:

@@ -3,7 +3,7 @@
 import math
 from typing import Any
 
-from abreast.backends.cpu.abi import LANES
+from abreast.backends.cpu.abi import LANES, SAMPLER
 from abreast.backends.cpu.kernels.intrinsics import (
     any_lane,
     floats,
@@ -15,6 +15,7 @@ from abreast.backends.cpu.kernels.intrinsics import (
     load,
     longs,
     maximum,
+    record,
     shorts,
     splat,
     store,
@@ -23,9 +24,10 @@ from abreast.backends.cpu.kernels.intrinsics import (
     where,
 )
 from abreast.backends.cpu.kernels.maths import Pointer, exp, load_first, log
-from abreast.backends.cpu.kernels.records import EDIT_BYTES, PICK_BYTES, as_edit, as_frame, as_op, as_pick
-from abreast.core.step import NO_MASK, NOT_FINITE, NOTHING_ALLOWED, SAMPLE
+from abreast.backends.cpu.kernels.records import PICK_BYTES, as_frame, as_pick
+from abreast.core.step import EDIT, NO_MASK, NOT_FINITE, NOTHING_ALLOWED, SAMPLE
 
+as_sampler, as_edit, EDIT_BYTES = record(SAMPLER.dtype), record(EDIT), EDIT.itemsize
 _BANNED = -math.inf
 _HIGHEST = 3e38
 _RUN = 16 * LANES
@@ -188,8 +190,7 @@ def _report(logits: Pointer, width: int, n: int, best: float, top: int, record: 
 
 
 def pick(op_at: int, frame_at: int, lo: int, hi: int, thread: int) -> None:
-    """``width`` counts the logits, and ``depth`` those of real tokens."""
-    op, frame = as_op(op_at), as_frame(frame_at)
+    op, frame = as_sampler(op_at), as_frame(frame_at)
     for row in range(lo, hi):
         logits, this = floats(op.x + row * op.x_row), as_pick(frame.picks + row * PICK_BYTES)
         record = frame.words + 4 * longs(frame.starts)[row]
@@ -200,9 +201,9 @@ def pick(op_at: int, frame_at: int, lo: int, hi: int, thread: int) -> None:
         if total(zeros) != 0:
             token = NOT_FINITE
         elif this.target == SAMPLE:
-            token = _sample(logits, op.depth, this, frame, floats(frame.scratch + thread * frame.scratch_row))
+            token = _sample(logits, op.sampleable, this, frame, floats(frame.scratch + thread * frame.scratch_row))
         else:
             token = this.target
         ints(record)[0] = token
         if token >= 0 and this.top >= 0:
-            _report(logits, op.width, op.depth, largest(highest), this.top, record)
+            _report(logits, op.width, op.sampleable, largest(highest), this.top, record)

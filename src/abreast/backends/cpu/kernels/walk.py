@@ -11,7 +11,19 @@ thread that holds a claim knows that the phase still stands.
 
 from typing import Any
 
-from abreast.backends.cpu.abi import ABORT, BY_QUERY_BLOCK, BY_ROW, CLAIMS, DONE, LINE, PHASE, RUNNING
+from abreast.backends.cpu.abi import (
+    ABORT,
+    BY_QUERY_BLOCK,
+    BY_ROW,
+    CALL,
+    CLAIMS,
+    DONE,
+    LINE,
+    PHASE,
+    POOL,
+    RUNNING,
+    STAGE,
+)
 from abreast.backends.cpu.kernels.intrinsics import (
     atomic_add,
     atomic_load,
@@ -21,10 +33,13 @@ from abreast.backends.cpu.kernels.intrinsics import (
     compare_and_swap,
     inline,
     pause,
+    record,
     touch,
 )
-from abreast.backends.cpu.kernels.records import OP_BYTES, STAGE_BYTES, as_frame, as_op, as_pool, as_stage
+from abreast.backends.cpu.kernels.records import as_frame, as_matmul
 
+as_call, as_stage, as_pool = record(CALL.dtype), record(STAGE.dtype), record(POOL.dtype)
+_CALL_BYTES, _STAGE_BYTES = CALL.size, STAGE.size
 _SERIAL = 1 << 18
 _BACK = 1 << 9
 _SHARE = 128
@@ -32,7 +47,7 @@ _SHARE = 128
 _SPINS = 200
 """Then a waiting thread offers its core to others."""
 _IDLE_SPINS = 4000
-"""A few milliseconds: a helper outwaits Python's part of a step, and then goes to sleep."""
+"""A few milliseconds: a worker outwaits Python's part of a step, and then goes to sleep."""
 _FETCHED, _FETCHED_STAGES = 1 << 24, 64
 """The most that all waiting threads read ahead. The bytes are half of a usual last-level cache."""
 _FETCH, _FETCH_A_YIELD = 256, 1 << 17
@@ -49,23 +64,22 @@ def _units(pool: Any, stage: Any) -> int:
 
 @inline
 def _do(pool: Any, task: int, tasks: int, thread: int) -> None:
-    """Ops with units of their own lie end to end in the stage. The others each take all of the task's."""
-    stage = as_stage(pool.stages + pool.stage * STAGE_BYTES)
+    """Calls with units of their own lie end to end in the stage. The others each take all of the task's."""
+    stage = as_stage(pool.stages + pool.stage * _STAGE_BYTES)
     units = _units(pool, stage)
     lo, hi = units * task // tasks, units * (task + 1) // tasks
-    for index in range(stage.first_op, stage.last_op):
-        op_at = pool.ops + index * OP_BYTES
-        op = as_op(op_at)
-        start, stop = max(lo - op.first_unit, 0), min(hi - op.first_unit, op.units if op.units else hi)
+    for index in range(stage.first_call, stage.last_call):
+        call = as_call(pool.calls + index * _CALL_BYTES)
+        start, stop = max(lo - call.first_unit, 0), min(hi - call.first_unit, call.units if call.units else hi)
         if start < stop:
-            call_kernel(op.kernel, op_at, pool.frame, start, stop, thread)
+            call_kernel(call.kernel, call.record, pool.frame, start, stop, thread)
 
 
 @inline
 def _advance(pool: Any, thread: int) -> None:
     """Runs on the spot the stages that are too small to share, and publishes the first that is not."""
     while pool.stage < pool.last_stage and not atomic_load(pool.words + ABORT):
-        stage = as_stage(pool.stages + pool.stage * STAGE_BYTES)
+        stage = as_stage(pool.stages + pool.stage * _STAGE_BYTES)
         tasks = min(_units(pool, stage) // stage.grain, _SHARE * pool.threads)
         if tasks > 1 and pool.threads > 1:
             atomic_store(pool.words + DONE, 0)
@@ -114,9 +128,9 @@ def _work(pool: Any, phase: int, thread: int) -> None:
 def _fetch(pool: Any, stage: Any, share: int, room: int, phase: int, thread: int) -> int:
     """Reads at most ``room`` bytes of a share's weights. Returns the room that is left, or 0 once there is work."""
     lo, hi = stage.units * share // pool.threads, stage.units * (share + 1) // pool.threads
-    for index in range(stage.first_op, stage.last_op):
-        op = as_op(pool.ops + index * OP_BYTES)
-        first, last = max(lo - op.first_unit, 0), min(hi - op.first_unit, op.units)
+    for index in range(stage.first_call, stage.last_call):
+        call = as_call(pool.calls + index * _CALL_BYTES)
+        op, first, last = as_matmul(call.record), max(lo - call.first_unit, 0), min(hi - call.first_unit, call.units)
         for place in range(op.weight + first * op.panel, op.weight + last * op.panel - _FETCH + 1, _FETCH):
             waits = atomic_load(pool.words + PHASE) == phase and (thread or atomic_load(pool.words + RUNNING))
             if not waits or room <= 0:
@@ -137,21 +151,21 @@ def _fetch_ahead(pool: Any, phase: int, thread: int) -> None:
     Thread 1 reads thread 0's share too, since thread 0 spends the time between two steps in Python.
     """
     current = max(0, min(pool.stage, pool.last_stage - 1))  # the run may be over, or have no stage at all
-    stage, room = as_stage(pool.stages + current * STAGE_BYTES), _FETCHED // pool.threads * (1 + (thread == 1))
+    stage, room = as_stage(pool.stages + current * _STAGE_BYTES), _FETCHED // pool.threads * (2 if thread == 1 else 1)
     room -= room % _FETCH_A_YIELD + 1
-    for _ in range(_FETCHED_STAGES):
-        stage = as_stage(pool.stages + stage.upcoming * STAGE_BYTES)
-        for turn in range(1 + (thread == 1)):
-            room = _fetch(pool, stage, thread - turn, room, phase, thread)
+    for _ in range(_FETCHED_STAGES if stage.upcoming >= 0 else 0):
+        stage = as_stage(pool.stages + stage.upcoming * _STAGE_BYTES)
+        for behind in range(2 if thread == 1 else 1):
+            room = _fetch(pool, stage, thread - behind, room, phase, thread)
             if room <= 0:
                 return
 
 
 @inline
-def _follow(pool: Any, thread: int, patience: int) -> None:
-    """Works on each new phase, until the run has been over for ``patience`` spins."""
+def _follow(pool: Any, thread: int, idle_spins: int) -> None:
+    """Works on each new phase, until the run has been over for ``idle_spins`` spins."""
     words, seen, spins, idle = pool.words, 0, 0, 0
-    while idle <= patience:
+    while idle <= idle_spins:
         phase = atomic_load(words + PHASE)
         if phase != seen:
             _work(pool, phase, thread)
@@ -159,7 +173,7 @@ def _follow(pool: Any, thread: int, patience: int) -> None:
             seen, spins, idle = phase, 0, 0
             continue
         if not atomic_load(words + RUNNING):
-            idle += 1 + patience * atomic_load(words + ABORT)
+            idle += 1 + idle_spins * atomic_load(words + ABORT)
         spins += 1
         if spins < _SPINS:
             pause()

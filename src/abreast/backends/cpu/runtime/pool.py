@@ -1,4 +1,4 @@
-"""The standing threads. They spin in native code while steps follow each other, and sleep in Python when idle."""
+"""The thread pool. Its workers spin in native code while steps follow each other, and sleep in Python when idle."""
 
 import contextlib
 import ctypes
@@ -27,44 +27,44 @@ def yield_function() -> int:
 
 
 class Pool:
-    """The caller is thread 0. Work is claimed, not assigned, so a helper that is late or gone only costs speed."""
+    """The caller is thread 0. Work is claimed, not assigned, so a worker that is late or gone only costs speed."""
 
-    def __init__(self, threads: int, kernels: Mapping[str, int], stages: Array, ops: Array, frame: Array) -> None:
+    def __init__(self, threads: int, kernels: Mapping[str, int], stages: Array, calls: Array, frame: Array) -> None:
         self._words = allocate(abi.CLAIMS + threads * abi.LINE).view(np.int64)
-        self._tables = stages, ops, frame
-        self._record = np.zeros(1, abi.POOL)
+        self._tables = stages, calls, frame
+        self._record = np.zeros(1, abi.POOL.dtype)
         self._record[0] = (threads, *map(address, self._tables), address(self._words), yield_function(), 0, 0)
         self._address = address(self._record)
         self._run = native_function(kernels["walk.run"], 3)
         self._serve = native_function(kernels["walk.serve"], 2)
-        self._helpers: list[tuple[threading.Thread, threading.Lock]] = []
+        self._workers: list[tuple[threading.Thread, threading.Lock]] = []
         try:
             for index in range(1, threads):
-                bell = threading.Lock()
-                helper = threading.Thread(target=self._help, args=(index, bell), name=f"abreast-{index}", daemon=True)
-                helper.start()
-                self._helpers.append((helper, bell))
+                wake = threading.Lock()
+                worker = threading.Thread(target=self._work, args=(index, wake), name=f"abreast-{index}", daemon=True)
+                worker.start()
+                self._workers.append((worker, wake))
         except RuntimeError:
             self.close()
             raise BackendError(f"The system refused to start {threads} threads. Lower num_threads.") from None
 
     def run(self, first_stage: int, last_stage: int) -> None:
-        self._ring()
+        self._wake_workers()
         self._run(self._address, first_stage, last_stage)
 
     def close(self) -> None:
         self._words[abi.ABORT // 8] = 1
-        self._ring()
-        for helper, _ in self._helpers:
-            if helper is not threading.current_thread():
-                helper.join()
+        self._wake_workers()
+        for worker, _ in self._workers:
+            if worker is not threading.current_thread():
+                worker.join()
 
-    def _ring(self) -> None:
-        for _, bell in self._helpers:
-            if bell.locked():
+    def _wake_workers(self) -> None:
+        for _, wake in self._workers:
+            if wake.locked():
                 with contextlib.suppress(RuntimeError):
-                    bell.release()
+                    wake.release()
 
-    def _help(self, index: int, bell: threading.Lock) -> None:
-        while bell.acquire() and not self._words[abi.ABORT // 8]:
+    def _work(self, index: int, wake: threading.Lock) -> None:
+        while wake.acquire() and not self._words[abi.ABORT // 8]:
             self._serve(self._address, index)

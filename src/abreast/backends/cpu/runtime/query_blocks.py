@@ -4,12 +4,20 @@ import itertools
 
 import numpy as np
 
+from abreast.backends.base import Limits
 from abreast.backends.cpu import abi
+from abreast.core.sizes import ceil_div
 from abreast.core.step import Array, Step
 
-MOST_PARTIALS = 512
+_MOST_PARTIALS = 512
 """Tokens times chunks: one token in a context of 131,072, or a full draft in one of 8,192."""
 _UNITS_A_THREAD = 4
+
+
+def partial_results(limits: Limits, threads: int) -> int:
+    """How many results of single chunks a step may hold."""
+    chunks = ceil_div(limits.context, abi.KEY_CHUNK)
+    return min(_MOST_PARTIALS, limits.tokens * chunks) if threads > 1 and chunks > 1 else 0
 
 
 def query_blocks(step: Step, heads: int, threads: int, room: int) -> Array:

@@ -10,7 +10,9 @@ from abreast.program.rope import Rotation
 _BLOCK = 256
 
 
-class Turns:
+class RopeTables:
+    """A row holds the cosines of a position, and then its sines."""
+
     def __init__(self, tables: Mapping[Rotation, Array]) -> None:
         self._tables = tables
         self._filled: set[int] = set()
@@ -18,7 +20,7 @@ class Turns:
     def cover(self, positions: Array) -> None:
         for block in {position // _BLOCK for position in positions.tolist()} - self._filled:
             for rotation, table in self._tables.items():
-                rows = table[block * _BLOCK :][:_BLOCK, : rotation.head_dim]
+                rows = table[block * _BLOCK :][:_BLOCK, : rotation.width]
                 places = np.arange(block * _BLOCK, block * _BLOCK + len(rows), dtype=np.float32)
                 # The angle is rounded to float32, as in transformers.
                 angles = (places[:, None] * np.array(rotation.frequencies, np.float32)).astype(np.float64)

@@ -7,54 +7,58 @@ import numpy as np
 
 from abreast.backends.cpu.abi import UNIT
 from abreast.backends.cpu.memory import address
+from abreast.backends.cpu.runtime.addresses import Addresses
 from abreast.backends.cpu.runtime.pool import Pool
-from abreast.backends.cpu.runtime.tables import Leg, Tables
-from abreast.backends.cpu.weights.packed import PackedWeights
+from abreast.backends.cpu.runtime.tables import Segment, Tables
 from abreast.backends.cpu.weights.packing import Piece
 from abreast.backends.cpu.weights.stream import Stream
-from abreast.core.step import Array, Step
+from abreast.core.step import Step
 from abreast.program.op import Op
 from abreast.program.ops import Embed, Experts, Linear, Route
 
 
 class StreamedOps:
-    def __init__(
-        self, stream: Stream, weights: PackedWeights, tables: Tables, pool: Pool, expert_starts: Array
-    ) -> None:
-        self._stream, self._weights, self._pool, self._expert_starts = stream, weights, pool, expert_starts
-        self._stages, self._ops, self._first_ops = tables.stages, tables.ops, tables.ops.copy()
+    def __init__(self, stream: Stream, at: Addresses, tables: Tables, pool: Pool) -> None:
+        self._stream, self._weights, self._buffers, self._tables, self._pool = (
+            stream,
+            at.weights,
+            at.buffers,
+            tables,
+            pool,
+        )
 
-    def look_ahead(self, legs: Sequence[Leg], step: Step) -> None:
-        """Starts reading for these legs, as far as the next route."""
-        known = itertools.takewhile(lambda leg: not isinstance(leg.then, Route), legs)
-        self._stream.expect([piece for leg in known for _, piece in self._pieces(leg.then, step)])
+    def look_ahead(self, segments: Sequence[Segment], step: Step) -> None:
+        """Starts reading for these segments, as far as the next route."""
+        known = itertools.takewhile(lambda segment: not isinstance(segment.then, Route), segments)
+        self._stream.expect([piece for segment in known for _, piece in self._pieces(segment.then, step)])
 
-    def run(self, leg: Leg, step: Step) -> None:
-        index = self._stages[leg.last]["first_op"]
-        record, whole = self._ops[index], self._first_ops[index]
-        for expert, piece in self._pieces(leg.then, step):
+    def run(self, segment: Segment, step: Step) -> None:
+        stage = self._tables.stages[segment.last]
+        record, whole = self._tables.record(stage["first_call"])
+        for expert, piece in self._pieces(segment.then, step):
             first, second = map(address, self._stream.take())
             record["weight"], record["half"], column = first, second - first, UNIT * piece.units.start
-            if isinstance(leg.then, Embed):
+            if isinstance(segment.then, Embed):
                 record["first"], record["count"] = whole["first"] + column, min(UNIT, whole["count"] - column)
             else:
-                record["units"] = self._stages[leg.last]["units"] = len(piece.units)
+                self._tables.calls[stage["first_call"]]["units"] = stage["units"] = len(piece.units)
                 record["out"], record["bias"] = whole["out"] + 4 * column, whole["bias"] and whole["bias"] + 4 * column
+            if isinstance(segment.then, Experts):
                 record["first"], record["count"] = expert, 1
-            self._pool.run(leg.last, leg.last + 1)
+            self._pool.run(segment.last, segment.last + 1)
 
     def _pieces(self, op: Op | None, step: Step) -> list[tuple[int, Piece]]:
         """Each with its expert. Of an embedding and of experts, only what this step needs."""
         if isinstance(op, Linear):
             return [(0, piece) for piece in self._weights.pieces(op.weight)]
         if isinstance(op, Experts):
-            busy = np.flatnonzero(np.diff(self._expert_starts[: len(op.matrices) + 1])).tolist()
-            return [(expert, piece) for expert in busy for piece in self._weights.pieces(op.matrices[expert])]
+            starts = self._buffers[op.routing][0, : len(op.experts) + 1].view(np.int32)
+            busy = np.flatnonzero(np.diff(starts)).tolist()
+            return [(expert, piece) for expert in busy for piece in self._weights.pieces(op.experts[expert])]
         if isinstance(op, Embed):
             rows = (step.positions if op.by == "positions" else step.tokens) - op.table.rows.start
-            units, some = (
-                np.unique(rows[(rows >= 0) & (rows < len(op.table.rows))] // UNIT),
-                self._weights.pieces(op.table)[0],
-            )
+            units = np.unique(rows[(rows >= 0) & (rows < len(op.table.rows))] // UNIT)
+            some = self._weights.pieces(op.table)[0]
             return [(0, some._replace(units=range(unit, unit + 1))) for unit in units.tolist()]
+        assert not (op and op.matrices), f"the weights of {type(op).__name__} cannot be streamed"
         return []

@@ -28,6 +28,7 @@ SLACK = 4 * SECTOR
 _LAYOUT = (
     *(f"backends/cpu/{name}.py" for name in ("weights/packing", "weights/fixed_point", "abi")),
     "weights/*.py",
+    "checkpoint/stored.py",
     "checkpoint/quantized/*.py",
 )
 """The code that decides the file's bytes is its version."""
@@ -91,12 +92,12 @@ class WeightFile:
             os.fdatasync(self._file)
 
     def map(self, each: Each) -> Array | None:
-        """All of it, or None if it is damaged and cannot be mended."""
+        """All of it, or None if it is damaged and cannot be repaired."""
         memory = np.frombuffer(self._mapping(), np.uint8)
 
         def sound(piece: Piece, buffer: Array) -> bool:
             halves = [memory[start : start + piece.half] for start in self._places(piece)]
-            return _sums(*halves) == self._sums[self._key(piece)] or self._mend(piece, buffer)
+            return _sums(*halves) == self._sums[self._key(piece)] or self._repair(piece, buffer)
 
         return memory if all(each("loading weights", self._pieces, sound)) else None
 
@@ -113,7 +114,7 @@ class WeightFile:
             if key in self._checked or _sums(*halves) == self._sums[key]:
                 self._checked.add(key)
                 return halves
-        self._mend(whole or piece, buffer)
+        self._repair(whole or piece, buffer)
         first, second = pack(piece, self._source, buffer)
         return first, second
 
@@ -131,7 +132,7 @@ class WeightFile:
             halves.append(room[lead : lead + piece.half])
         return halves[0], halves[1]
 
-    def _mend(self, piece: Piece, buffer: Array) -> bool:
+    def _repair(self, piece: Piece, buffer: Array) -> bool:
         if not self._complained:
             self._complained = True
             notice(f"the packed weights in {self._entry.folder} were damaged, and are rebuilt from the checkpoint.")

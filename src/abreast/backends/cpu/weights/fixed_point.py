@@ -5,7 +5,7 @@ Each group of inputs has a scale, in the weights and in the activations alike, a
 - q16 stands for 16-bit floats. Its scale is a power of two, so most bfloat16 values stay exact. Its activations have 16
   bits too. Both are scaled by their length, which keeps a sum within 32 bits.
 - q8 and q4 stand for int8 and int4 at load, and meet 8-bit activations. An outlier would leave the rest of its group
-  too few of those bits, so both sides are first turned by a Hadamard matrix, which spreads it and keeps the product.
+  too few of those bits, so both sides are first rotated by a Hadamard matrix, which spreads it and keeps the product.
 
 Each group is rounded by itself, so any shard gets the same codes.
 """
@@ -14,20 +14,18 @@ from collections.abc import Hashable, Iterator
 
 import numpy as np
 
-from abreast.backends.cpu.abi import FIXED, FLIPS, LANES, LEVELS, TURN, WEIGHT_LENGTH
+from abreast.backends.cpu.abi import FIXED, FLIPS, HADAMARD, LANES, LEVELS, LONGEST_FIXED_GROUP, WEIGHT_LENGTH
 from abreast.backends.cpu.compiler.target import Target
 from abreast.core.sizes import ceil_div, round_up
 from abreast.core.step import Array
-from abreast.program.ops import Experts, Linear
+from abreast.program.op import Axis, Split
 from abreast.program.program import Program
 from abreast.weights.source import STORAGE, Block, Grouping, WeightSource, sum_down, whole_rows
 from abreast.weights.view import Weight
 
-_LONGEST_GROUP = 256
-"""Of q16. On SmolLM2, groups of 576 triple the KL."""
 _LEAST_SCALE = np.float32(2.0**-70)
 """Under it, the squares of a group's weights underflow."""
-_SIGNS = np.array([[-1 if FLIPS >> index & 1 else 1] for index in range(TURN)], np.float32)
+_SIGNS = np.array([[-1 if FLIPS >> index & 1 else 1] for index in range(HADAMARD)], np.float32)
 _NEAREST = np.abs(np.arange(-128, 128)[:, None] - LEVELS).argmin(1).astype(np.uint8)
 _NEAREST_LEVEL = np.array(LEVELS, np.float32)[_NEAREST]
 _FITS = 3
@@ -42,30 +40,29 @@ def forms(target: Target, dtype: str = "auto") -> dict[str, str]:
 
 
 def method_of(program: Program, source: WeightSource) -> str:
-    """As ``Backend.method``. Work folders of evaluations store these words."""
+    """As ``Info.method``. Work folders of evaluations store these words."""
     in_bytes = any(source.dtype(weight) in ("q8", "q4") for weight in program.weights())
     return "cpu, 8-bit activations" if in_bytes else "cpu"
 
 
 class FixedPoint(WeightSource):
-    def __init__(self, source: WeightSource, program: Program, by_dtype: dict[str, str]) -> None:
-        """A checkpoint that is stored quantized keeps its own codes."""
-        self._source, self._floats = source, source.unrounded()
-        self.origin = source.origin
-        layers = [op for op in program.ops if isinstance(op, Linear | Experts)]
-        self._forms = {
-            self._tensor(weight): by_dtype[source.dtype(weight)]
-            for op in layers
-            for weight in op.matrices
-            if source.dtype(weight) in by_dtype and self._floats.dtype(weight) in STORAGE
-        }
+    def __init__(self, source: WeightSource, forms: dict[str, str]) -> None:
+        """``forms`` is by the name of the tensor."""
+        self._source, self._floats, self.forms, self.origin = source, source.unrounded(), forms, source.origin
 
-    def _tensor(self, weight: Weight) -> Hashable:
-        """Equal for all parts of a tensor, and of one that is tied to it."""
-        return self._source.identity(weight.part(0, 0))
+    @classmethod
+    def of(cls, source: WeightSource, program: Program, by_dtype: dict[str, str]) -> "FixedPoint":
+        """For linear layers, and an embedding that is tied to one. A checkpoint's own codes are kept."""
+        floats, forms = source.unrounded(), dict[str, str]()
+        for weight in (weight for op in program.ops if op.axis is Axis.OUTPUTS for weight in op.matrices):
+            if source.dtype(weight) in by_dtype and floats.dtype(weight) in STORAGE:
+                forms[weight.name] = by_dtype[source.dtype(weight)]
+        ends = {source.identity(it): it.name for op in program.head for it in op.matrices if it.name in forms}
+        tables = (weight for op in program.body if op.split is Split.IDS for weight in op.matrices)
+        return cls(source, forms | {it.name: forms[name] for it in tables if (name := ends.get(source.identity(it)))})
 
     def dtype(self, weight: Weight) -> str:
-        return self._forms.get(self._tensor(weight)) or self._source.dtype(weight)
+        return self.forms.get(weight.name) or self._source.dtype(weight)
 
     def identity(self, weight: Weight) -> Hashable:
         return self._source.identity(weight)
@@ -73,8 +70,8 @@ class FixedPoint(WeightSource):
     def grouping(self, weight: Weight) -> Grouping:
         dtype, columns = self.dtype(weight), weight.columns
         if dtype == "q16":
-            return Grouping(round_up(ceil_div(columns, ceil_div(columns, _LONGEST_GROUP)), LANES))
-        return Grouping(TURN) if dtype in FIXED else self._source.grouping(weight)
+            return Grouping(round_up(ceil_div(columns, ceil_div(columns, LONGEST_FIXED_GROUP)), LANES))
+        return Grouping(HADAMARD) if dtype in FIXED else self._source.grouping(weight)
 
     def order(self, weight: Weight) -> Array | None:
         return self._source.order(weight)
@@ -104,10 +101,10 @@ def _by_length(groups: Array) -> tuple[Array, Array]:
     return np.rint(groups, out=groups).astype(np.int16), scales
 
 
-def _turned(groups: Array) -> Array:
+def _rotated(groups: Array) -> Array:
     """With the groups side by side."""
-    x: Array = np.multiply(groups.T, _SIGNS / TURN, order="C")
-    for level in range(TURN.bit_length() - 1):
+    x: Array = np.multiply(groups.T, _SIGNS / HADAMARD, order="C")
+    for level in range(HADAMARD.bit_length() - 1):
         one, other = x.reshape(1 << level, 2, -1).swapaxes(0, 1)
         difference = one - other
         one += other
@@ -116,14 +113,14 @@ def _turned(groups: Array) -> Array:
 
 
 def _to_bytes(groups: Array) -> tuple[Array, Array]:
-    x = _turned(groups)
+    x = _rotated(groups)
     scales = _in_bfloat16(np.maximum(np.abs(x).max(0) / 127, _LEAST_SCALE))
     return _bytes(x, scales).T, scales
 
 
 def _to_levels(groups: Array) -> tuple[Array, Array]:
     """A group's extreme starts at the lowest level. The scale and the codes are then fitted to each other in turn."""
-    x = _turned(groups)
+    x = _rotated(groups)
     low, high = x.min(0), x.max(0)
     scales = np.maximum(np.maximum(high, -low) / 127, _LEAST_SCALE) * np.where(high > -low, np.float32(-1), 1)
     for _ in range(_FITS):

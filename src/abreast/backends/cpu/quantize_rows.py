@@ -1,11 +1,10 @@
 """The pass that gives each integer layer its inputs as integers, in the order and the groups of its weights."""
 
-import itertools
 from dataclasses import dataclass, replace
 
-from abreast.backends.cpu.abi import FIXED, GROUP_NOTES, LANES
+from abreast.backends.cpu.abi import FIXED, GROUP_HEADER, LANES
 from abreast.core.sizes import round_up
-from abreast.program.op import Op, Value
+from abreast.program.op import Access, Axis, Op, Operands, Routing, Split, Value
 from abreast.program.ops import Experts, Linear
 from abreast.program.program import Program
 from abreast.weights.source import STORAGE, WeightSource
@@ -15,10 +14,10 @@ _CODE_BYTES = {"f8": 4, "q8": 1}
 
 
 @dataclass(frozen=True)
-class Narrow(Op):
+class QuantizeRows(Op, axis=Axis.ROWS, split=Split.NONE, access=Access.NONE):
     """A row becomes its scale, the sum of each group, and its codes. For f8 it stays float32, and is only laid out so.
 
-    For a fixed-point form it becomes the notes of each group, and its codes. Either way a scale belongs to one token,
+    For a fixed-point form it becomes the header of each group, and its codes. Either way a scale belongs to one token,
     and is taken when its row is whole. So it depends on neither the batch nor the ranks.
     """
 
@@ -28,15 +27,19 @@ class Narrow(Op):
     group: int
     ordered_like: tuple[Weight, ...]
     """The weight whose order the inputs take, or one for each expert. Empty for the natural order."""
+    routing: Routing | None
+
+    def evaluate(self, given: Operands) -> None:
+        raise NotImplementedError("this is part of the layer that follows, and is tested with it")
 
 
 def codes_start(groups: int, dtype: str) -> int:
-    """In bytes, from the start of a narrowed row."""
-    return round_up(groups * GROUP_NOTES, 4 * LANES) if dtype in FIXED else 4 * (LANES + round_up(groups, LANES))
+    """In bytes, from the start of a quantized row."""
+    return round_up(groups * GROUP_HEADER, 4 * LANES) if dtype in FIXED else 4 * (LANES + round_up(groups, LANES))
 
 
-def narrowed(program: Program, source: WeightSource) -> Program:
-    ids = itertools.count(1 + max(op.output.id for op in program.ops if op.output))
+def with_quantized_rows(program: Program, source: WeightSource) -> Program:
+    ids = program.new_ids()
 
     def convert(part: tuple[Op, ...]) -> tuple[Op, ...]:
         result: list[Op] = []
@@ -44,16 +47,15 @@ def narrowed(program: Program, source: WeightSource) -> Program:
         for op in part:
             if isinstance(op, Linear | Experts) and (dtype := source.dtype(op.matrices[0])) not in STORAGE:
                 dtype = "q8" if dtype == "q4" else dtype  # they take the same inputs
-                grouping, orders = (
-                    source.grouping(op.matrices[0]),
-                    tuple(source.grouping(it).order for it in op.matrices),
-                )
+                grouping = source.grouping(op.matrices[0])
+                orders = tuple(source.grouping(it).order for it in op.matrices)
                 key = op.x, dtype, grouping.size, orders
                 if key not in made:
                     groups = grouping.count(op.x.width)
                     floats = (codes_start(groups, dtype) + groups * grouping.size * _CODE_BYTES.get(dtype, 2)) // 4
                     made[key] = Value(next(ids), floats, op.x.depth)
-                    result.append(Narrow(made[key], op.x, dtype, grouping.size, op.matrices if any(orders) else ()))
+                    ordered = (op.matrices, getattr(op, "routing", None)) if any(orders) else ((), None)
+                    result.append(QuantizeRows(made[key], op.x, dtype, grouping.size, *ordered))
                 op = replace(op, x=made[key])
             result.append(op)
         return tuple(result)

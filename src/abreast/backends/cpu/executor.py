@@ -1,0 +1,166 @@
+"""Runs a program on the CPU."""
+
+import time
+import weakref
+
+import numpy as np
+
+from abreast.backends.base import Info, Limits, LocalExecutor, Shard
+from abreast.backends.cpu import abi
+from abreast.backends.cpu.compiler.load import load_kernels
+from abreast.backends.cpu.compiler.target import Target
+from abreast.backends.cpu.memory import address
+from abreast.backends.cpu.quantize_rows import with_quantized_rows
+from abreast.backends.cpu.registry import entry
+from abreast.backends.cpu.runtime import exchange, pool
+from abreast.backends.cpu.runtime.addresses import Addresses
+from abreast.backends.cpu.runtime.gather import gather
+from abreast.backends.cpu.runtime.layout import SCRATCH, Layout
+from abreast.backends.cpu.runtime.query_blocks import partial_results, query_blocks
+from abreast.backends.cpu.runtime.rope_tables import RopeTables
+from abreast.backends.cpu.runtime.streamed import StreamedOps
+from abreast.backends.cpu.runtime.tables import SAMPLER, Segment, Tables
+from abreast.backends.cpu.weights.fixed_point import method_of
+from abreast.backends.cpu.weights.packed import PackedWeights
+from abreast.core.sizes import split
+from abreast.core.step import Array, Picked, Step
+from abreast.distributed.shared import SharedMemory
+from abreast.program.op import Axis, Routing, Value
+from abreast.program.ops import Gather
+from abreast.program.rope import Rotation
+
+MULTIPLIES_PER_CALL = 2e10
+"""For each thread: about half a second. Python sees Ctrl-C only between calls, so a longer step is cut into several."""
+_OVERFLOW = (
+    "The cpu backend keeps keys and values in float16, which ends at 65504. "
+    "Use backend='torch' with dtype='float32' or 'bfloat16'."
+)
+
+
+class CpuExecutor(LocalExecutor):
+    footprint: Layout
+
+    def __init__(self, shard: Shard, threads: int, target: Target) -> None:
+        super().__init__(shard)
+        program, source, _, transport = shard
+        self._threads, self._target, self._lowered = threads, target, with_quantized_rows(program, source)
+        compressed = any(op.compress for op in program.ops if isinstance(op, Gather))
+        self._shared = transport if isinstance(transport, SharedMemory) and not compressed else None
+        self._exchange: exchange.Exchange | None = None
+        self._weights = PackedWeights(program, source, threads)
+        # The exchange's two sides; or the pieces of a gather, with the copies that compressing makes of them.
+        self.footprint = Layout(self._lowered, self._weights, threads, gather_copies=2 if self._shared else 3)
+        self._multiplies = sum(
+            len(op.weights[0].rows) * op.weights[0].columns * op.depth for op in program.body if op.axis is Axis.OUTPUTS
+        )
+        self._fewest_heads = min((cache.heads for cache in program.caches), default=0)
+        self.kernels = {name for op in self._lowered.ops for name in entry(op).kernels(op, source)}
+        self.kernels |= {SAMPLER, *pool.KERNELS, *(exchange.KERNELS if self._shared else ())}
+        summary = f"cpu ({target.label}, {threads} thread{'s' if threads > 1 else ''})"
+        self.info = Info(summary, target.arithmetic, method_of(program, source), _OVERFLOW, drafts_pay=True)
+
+    @property
+    def gather_progress(self) -> int:
+        return self._exchange.progress if self._exchange else super().gather_progress
+
+    @property
+    def loaded_bytes(self) -> int:
+        return self._weights.done
+
+    def load(self, limits: Limits) -> None:
+        self.limits, layout, threads = limits, self.footprint, self._threads
+        kernels = load_kernels(self.kernels, self._target)
+        rank, ranks = (self.transport.rank, self.transport.size) if self.transport else (0, 1)
+        about = f"rank {rank} of {ranks}, " if ranks > 1 else ""
+        self._weights.load(limits.resident, f"{about}for {self._target.label}", ranks)
+        self._buffers, self._cache = layout.allocate_buffers(limits), layout.allocate_cache(limits)
+        self._rope_tables = RopeTables({key: it for key, it in self._buffers.items() if isinstance(key, Rotation)})
+        if self._shared:
+            self._exchange = exchange.Exchange(self._shared, exchange.side_bytes(self.program, limits))
+        layers = {layer: pages for _, own, block in self._cache for layer, pages in zip(own, block, strict=True)}
+        at = Addresses(self._lowered, self.source, kernels, threads, self._weights, self._buffers, layers)
+        self._tables = Tables(layout, at, self.sampleable, self._exchange)
+        frame = np.zeros(1, abi.FRAME.dtype)
+        self._frame, self._partial_results = frame[0], partial_results(limits, threads)
+        self._frame["scratch"], self._frame["scratch_row"] = at.rows(scratch=SCRATCH).values()
+        self._pool = pool.Pool(threads, kernels, self._tables.stages, self._tables.calls, frame)
+        self._stop_pool = weakref.finalize(self, self._pool.close)
+        self._streamed = self._weights.stream and StreamedOps(self._weights.stream, at, self._tables, self._pool)
+
+    def run_checked(self, step: Step) -> Picked:
+        """A step that only decodes is one native call, since each call pushes Python's own memory out of the cache."""
+        rows, body, head = len(step.tokens), self._tables.body, self._tables.head
+        plain = len(body) == len(head) == self._calls(rows) == 1 and self.program.logits.width
+        if not (plain and rows == len(step.picks) <= self.limits.head_rows):
+            return super().run_checked(step)
+        picked = Picked.blank(step.picks)
+        self._begin(step)
+        self._frame["picks"] = address(step.picks)
+        self._set_up_sampler(step, slice(rows), picked)
+        self._pool.run(0, head[0].last + 1)
+        self.moved = time.monotonic()
+        return picked
+
+    def _calls(self, rows: int) -> int:
+        return 1 + int(rows * self._multiplies / (MULTIPLIES_PER_CALL * self._threads))
+
+    def _begin(self, step: Step) -> None:
+        for group, source, copy in step.copies.tolist():
+            for block in (block for own, _, block in self._cache if own == group):
+                block[:, copy] = block[:, source]
+        self._rope_tables.cover(step.positions)
+        self._blocks = query_blocks(step, self._fewest_heads, self._threads, self._partial_results)
+        frame, blocks, (_, sequences, width) = self._frame, self._blocks, step.tables.shape
+        frame["rows"], frame["blocks"], frame["block_count"] = len(step.tokens), address(blocks), len(blocks)
+        frame["tokens"], frame["positions"], frame["slots"] = map(address, (step.tokens, step.positions, step.slots))
+        frame["tables"], frame["table_row"], frame["sequences"] = address(step.tables), 4 * width, sequences
+
+    def run_body(self, step: Step) -> None:
+        self._begin(step)
+        segments, rows = self._tables.body, len(step.tokens)
+        if len(segments) == 1:
+            stages = segments[0].last
+            segments = [Segment(part.start, part.stop) for part in split(stages, min(stages, self._calls(rows)))]
+        self._run_segments(segments, step, rows)
+
+    def run_head(self, step: Step, picks: slice) -> None:
+        self._frame["rows"], self._frame["picks"] = picks.stop - picks.start, address(step.picks[picks])
+        self._run_segments(self._tables.head, step, picks.stop - picks.start)
+
+    def _run_segments(self, segments: list[Segment], step: Step, rows: int) -> None:
+        streamed = self._streamed
+        if streamed:
+            streamed.look_ahead(segments, step)
+        for index, segment in enumerate(segments):
+            first, last, op = segment
+            self._pool.run(first, last)
+            self.moved = time.monotonic()
+            if isinstance(op, Gather) and self.transport:
+                x, out = (self._buffers[it][: rows * it.depth, : it.width] for it in (op.x, op.out))
+                gather(op, x, out, step.positions if op.by == "positions" else step.tokens, self.transport)
+            elif op and streamed and isinstance(op.output, Routing):
+                streamed.look_ahead(segments[index + 1 :], step)
+            elif op and streamed:
+                streamed.run(segment, step)
+
+    def read(self, value: Value) -> Array:
+        return self._buffers[value][: self._frame["rows"], : value.width].copy()
+
+    def pick(self, step: Step, picks: slice, picked: Picked) -> None:
+        self._set_up_sampler(step, picks, picked)
+        stage = self._tables.head[-1].last
+        self._pool.run(stage, stage + 1)
+
+    def _set_up_sampler(self, step: Step, picks: slice, picked: Picked) -> None:
+        frame = self._frame
+        frame["edits"], frame["masks"] = address(step.edits), address(step.masks)
+        frame["mask_row"] = 4 * step.masks.shape[1]
+        frame["words"], frame["starts"] = address(picked.words), address(picked.starts[picks])
+
+    def close(self) -> None:
+        if hasattr(self, "_stop_pool"):
+            self._stop_pool()
+        if hasattr(self, "_weights"):
+            self._weights.close()
+        for name in ("_pool", "_streamed", "_tables", "_weights", "_buffers", "_cache", "_rope_tables"):
+            vars(self).pop(name, None)

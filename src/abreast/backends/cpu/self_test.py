@@ -1,0 +1,60 @@
+"""Holds every kernel that a model uses to its op's NumPy definition, before the model is loaded."""
+
+import contextlib
+
+from abreast.backends import self_test
+from abreast.backends.base import Limits, Shard
+from abreast.backends.cpu.compiler.load import load_kernels
+from abreast.backends.cpu.compiler.target import Target
+from abreast.backends.cpu.executor import CpuExecutor
+from abreast.backends.cpu.registry import entry
+from abreast.backends.cpu.weights.fixed_point import FixedPoint
+from abreast.backends.self_test import TOKENS, Disagreement, MadeUpWeights
+from abreast.backends.worst_step import made_up_step
+from abreast.core.errors import BackendError
+from abreast.program.op import Op
+
+_TOLERANCES = {"q4": 0.15, "q8": 0.02}
+"""These forms round the made-up weights, which are exact in all others."""
+
+
+def tested_executor(shard: Shard, forms: dict[str, str], threads: int, target: Target) -> CpuExecutor:
+    """``forms`` are the fixed-point forms to use."""
+    program, made_up = shard.program, MadeUpWeights(shard.source)
+    source = FixedPoint.of(shard.source, program, forms)
+    executor = CpuExecutor(shard._replace(source=source), threads, target)
+
+    def small(op: Op) -> Op:
+        return case(op) if (case := entry(op).case) else op
+
+    stages = {(small(op),): (op,) for (op,) in self_test.distinct(((op,) for op in program.ops), source)}
+    cases = {
+        stage[0]: Shard(self_test.isolated(stages[stage], program, small), FixedPoint(made_up, source.forms), 1)
+        for stage in self_test.distinct(stages, source)
+        if entry(stage[0]).case
+    }
+    runs = {op: CpuExecutor(case, 1, target) for op, case in cases.items()}
+    sampler = CpuExecutor(self_test.sampler_case(shard.source, 300, 300), 1, target)
+    # All at once, since each round of compiling starts Numba anew.
+    load_kernels(executor.kernels.union(*(run.kernels for run in (sampler, *runs.values()))), target)
+    name = "sampling"
+    try:
+        with contextlib.closing(sampler):
+            self_test.check_sampler(sampler)
+        for op, run in runs.items():
+            name = " ".join([*{source.dtype(weight) for weight in op.matrices}, type(op).__name__])
+            with contextlib.closing(run):
+                _check(run, made_up, _TOLERANCES.get(name.split()[0], 1e-3))
+    except Disagreement as error:
+        raise BackendError(f"the {name} kernel for {target.name} disagrees with NumPy ({error})") from None
+    return executor
+
+
+def _check(run: CpuExecutor, weights: MadeUpWeights, tolerance: float) -> None:
+    run.load(limits := Limits(TOKENS, TOKENS, TOKENS, (3,)))
+    step = made_up_step([TOKENS], limits, own_pages=True)
+    step.tokens[:] = step.positions
+    run.run_body(step)
+    run.run_head(step, slice(0, TOKENS))
+    results = [run.read(op.output) for op in run.program.head if op.output]
+    self_test.compare(results, self_test.evaluate(run.program, weights), tolerance)

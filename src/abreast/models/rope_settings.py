@@ -1,0 +1,101 @@
+"""RoPE's settings, with every spelling brought to one form."""
+
+import math
+from collections.abc import Mapping
+from typing import Any
+
+from abreast.checkpoint.model_config import ModelConfig
+from abreast.core.errors import CheckpointError
+from abreast.models.settings import LAYER_TYPES
+from abreast.options.kinds import MAPPING
+from abreast.program import rope
+
+_WIDEST_HEAD = 4096
+
+
+def rotation_and_context(
+    config: ModelConfig,
+    head_dim: int,
+    layer_type: str | None = None,
+    theta_key: str = "rope_theta",
+    share: float | None = None,
+) -> tuple[rope.Rotation, int]:
+    """A scaling stretches the context, as it does in vLLM. A family that rotates part of a head gives its ``share``."""
+    scaling = ModelConfig(_rope_settings(config, layer_type, theta_key), f"the RoPE settings of {config.origin}")
+    if share is not None and not {"rotary_pct", "partial_rotary_factor"} & config.overrides.keys():
+        share = scaling.number("partial_rotary_factor", share)
+    width = int(head_dim * (share or 1))
+    if width % 2 or not 0 < width <= head_dim <= _WIDEST_HEAD:
+        raise CheckpointError(
+            f"{config.origin} implies a head_dim of {head_dim}, of which RoPE rotates {width} columns. Those must be "
+            f"an even number within the head, and the head at most {_WIDEST_HEAD}. Mend it."
+        )
+    context = config.count("max_position_embeddings", 2048)
+    theta = scaling.number("rope_theta", config.defaults.get(theta_key, 1e4))
+    older_type = scaling.raw("type")
+    kind = scaling.raw("rope_type") or older_type or "default"
+    trained = scaling.count(
+        "original_max_position_embeddings", config.count("original_max_position_embeddings", context)
+    )
+    if kind == "default":
+        scaling.refuse("factor", 1)
+        rotation = rope.linear(width, theta)
+    elif kind == "linear":
+        factor = scaling.number("factor")
+        rotation, context = rope.linear(width, theta, factor), max(context, int(context * factor))
+    elif kind == "llama3":
+        low, high = scaling.number("low_freq_factor"), scaling.number("high_freq_factor")
+        rotation = rope.llama3(width, theta, scaling.number("factor"), trained, low, high)
+    elif kind == "yarn" and theta > 1:
+        factor = scaling.number("factor", context / trained)
+        slow, fast = scaling.number("beta_slow", 1), scaling.number("beta_fast", 32)
+        gain, truncate = _yarn_gain(scaling, factor), scaling.flag("truncate", True)
+        rotation = rope.yarn(width, theta, factor, trained, slow, fast, gain, truncate)
+        context = max(context, int(trained * factor))
+    else:
+        raise CheckpointError(
+            f"{config.origin} asks for the RoPE scaling {kind!r}, which is not supported. Use linear, llama3 or "
+            "yarn, or run without scaling: hf_overrides={'rope_scaling': None}."
+        )
+    scaling.raw("finetuned")  # a remark that the first YaRN checkpoints carry
+    for key in scaling.unread():
+        if key != "partial_rotary_factor" or (share is None and scaling.raw(key) != 1):
+            raise CheckpointError(
+                f"{key!r} in {scaling.origin} is not a setting of the {kind} RoPE, and may change the model's maths. "
+                "If it does not, give rope_scaling without it in hf_overrides."
+            )
+    return rotation, min(context, 2**31 - 1)
+
+
+def _rope_settings(config: ModelConfig, layer_type: str | None, theta_key: str) -> dict[str, Any]:
+    """Theta may be outside or inside, and the rest under either of two names. An override wins in any spelling."""
+    theta = None
+    scaling: dict[str, Any] = {}
+    for layer in (config.stored, config.overrides):
+        new, old = (_section(config, layer, key, layer_type) for key in ("rope_parameters", "rope_scaling"))
+        if "rope_parameters" in layer or "rope_scaling" in layer:
+            scaling = old or new
+        spellings = (old.get("rope_theta"), new.get("rope_theta"), layer.get(theta_key), theta)
+        theta = next((value for value in spellings if value is not None), None)
+    config.raw(theta_key)
+    return {**scaling, "rope_theta": theta}
+
+
+def _section(config: ModelConfig, layer: Mapping[str, Any], key: str, layer_type: str | None) -> dict[str, Any]:
+    """Where types of layers have RoPEs of their own, settings that name no type are those of full attention."""
+    config.raw(key)
+    name = f"{key} in {config.origin}"
+    section = dict(MAPPING.check(name, layer.get(key) or {}, CheckpointError))
+    if layer_type and section.keys() & LAYER_TYPES:
+        return dict(MAPPING.check(name, section.get(layer_type) or {}, CheckpointError))
+    return {} if layer_type == "sliding_attention" else section
+
+
+def _yarn_gain(scaling: ModelConfig, factor: float) -> float:
+    growth = 0.1 * math.log(max(factor, 1))
+    above, below = scaling.raw("mscale"), scaling.raw("mscale_all_dim")
+    if above and below:
+        implied = (1 + growth * scaling.number("mscale")) / (1 + growth * scaling.number("mscale_all_dim"))
+    else:
+        implied = 1 + growth
+    return scaling.number("attention_factor", implied)
