@@ -160,10 +160,10 @@ def test_an_idle_engine_uses_no_cpu_and_a_closed_one_has_no_threads(tiny):
 def test_dropping_an_llm_frees_it(tiny):
     llm = LLM(tiny, device="cpu")
     next(llm.stream("a", GREEDY))
-    backend = weakref.ref(llm._engine.backend)
+    executor = weakref.ref(llm._engine.executor)
     del llm
     gc.collect()
-    assert backend() is None
+    assert executor() is None
 
 
 def test_a_long_call_shows_progress(llm, monkeypatch, capsys):
@@ -197,11 +197,11 @@ def test_token_ids_alone_and_dummy_weights(folder):
 
 def test_closing_from_a_signal_handler_ends_the_call(tiny, monkeypatch):
     llm = LLM(tiny, device="cpu")
-    run, before = llm._engine.backend.run, signal.signal(signal.SIGUSR1, lambda *_: llm.close())
-    monkeypatch.setattr(llm._engine.backend, "run", lambda step: (signal.raise_signal(signal.SIGUSR1), run(step))[1])
+    run, before = llm._engine.executor.run, signal.signal(signal.SIGUSR1, lambda *_: llm.close())
+    monkeypatch.setattr(llm._engine.executor, "run", lambda step: (signal.raise_signal(signal.SIGUSR1), run(step))[1])
     try:
         with pytest.raises(AbreastError, match="closed"):
             llm.generate("a", SamplingParams(ignore_eos=True))
     finally:
         signal.signal(signal.SIGUSR1, before)
-    assert not hasattr(llm._engine.backend, "_pool")
+    assert not hasattr(llm._engine.executor, "_pool")

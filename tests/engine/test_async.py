@@ -62,7 +62,7 @@ def test_each_way_out_frees_the_pages(tiny):
         with pytest.raises(asyncio.TimeoutError):
             await asyncio.wait_for(collect(engine.generate("d", SamplingParams(**vars(LONG) | {"n": 200}))), 0.1)
         eventually(lambda: not engine._engine.busy)
-        assert not engine._engine.scheduler.pool.holders
+        assert engine._engine.scheduler.state.usage == 0
 
     run(tiny, work)
 

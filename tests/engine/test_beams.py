@@ -8,7 +8,7 @@ from abreast import LLM, AbreastError, BeamSearchParams, SamplingParams
 from abreast.engine import calls
 
 from support.checkpoints import EOS, ROWS, TOKENS, edit_tensors, random_ids, write_checkpoint
-from support.engines import assert_idle, bits
+from support.engines import assert_idle, audit, bits
 
 PROMPTS = [random_ids(length, length) for length in (1, 14, 40)]
 
@@ -64,7 +64,7 @@ def test_the_same_bits_among_other_requests_however_tight(tiny, llm, squeeze):
     alone = [llm.beam_search([prompt], search)[0] for prompt in PROMPTS]
     with LLM(tiny, device="cpu", **squeeze) as tight:
         engine, step = tight._engine, tight._engine.step
-        engine.step = lambda: (step(), engine.scheduler.audit())
+        engine.step = lambda: (step(), audit(engine.scheduler))
         requests = calls.prepare(engine, PROMPTS, params)[0] + calls.prepare_beams(engine, PROMPTS, search)
         outputs = calls.run_all(engine, requests, False, False, order=[3, 0, 4, 1, 5, 2])
         assert [calls.beam_output(engine, output) for output in outputs[3:]] == alone
@@ -73,14 +73,14 @@ def test_the_same_bits_among_other_requests_however_tight(tiny, llm, squeeze):
 
 
 def test_beams_share_their_pages_and_compute_each_token_once(llm, monkeypatch):
-    engine, run, sizes, held = llm._engine, llm._engine.backend.run, [], []
+    engine, run, sizes, held = llm._engine, llm._engine.executor.run, [], []
 
     def watched(step):
         sizes.append(len(step.tokens))
-        held.append(len(engine.scheduler.pool.holders))
+        held.append(len(engine.scheduler.state.groups[0].pool.holders))
         return run(step)
 
-    monkeypatch.setattr(engine.backend, "run", watched)
+    monkeypatch.setattr(engine.executor, "run", watched)
     (result,) = llm.beam_search(["x" * 319], BeamSearchParams(4, 10, ignore_eos=True))
     assert sizes == [320] + [4] * 9 and max(held) == 20 + 4
     assert all(it.text.startswith("x" * 319) and len(it.tokens) == 330 for it in result.sequences)

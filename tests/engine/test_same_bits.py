@@ -27,7 +27,12 @@ PARAMS = [SamplingParams(max_tokens=40, logprobs=3, ignore_eos=True, **STYLES[i 
 
 @pytest.fixture(
     scope="module",
-    params=[("llama", {}), ("qwen3", {"use_sliding_window": True}), ("gpt2", {}), ("mixtral", {})],
+    params=[
+        ("llama", {}),
+        ("qwen3", {"use_sliding_window": True}),
+        pytest.param(("gpt2", {}), marks=pytest.mark.slow),
+        pytest.param(("mixtral", {}), marks=pytest.mark.slow),
+    ],
     ids=str,
 )
 def case(request, tmp_path_factory):
@@ -55,7 +60,7 @@ def test_sixty_four_threads_share_out_a_long_context(case):
     prompt, params = random_ids(760), SamplingParams(max_tokens=12, logprobs=2, seed=1, ignore_eos=True)
     with LLM(case[0], device="cpu", num_threads=1) as one, LLM(case[0], device="cpu", num_threads=64) as many:
         assert bits(many.generate([prompt], params)[0]) == bits(one.generate([prompt], params)[0])
-        assert many._engine.backend._frame["block_count"] == 4  # one for each chunk of keys
+        assert many._engine.executor._frame["block_count"] == 4  # one for each chunk of keys
 
 
 def test_cached(case):
@@ -71,7 +76,7 @@ def test_cached(case):
 def test_preempted(case, caching):
     folder, alone = case
     with LLM(folder, device="cpu") as llm:
-        cache = 25 * llm._engine.backend.page_bytes()
+        cache = 25 * sum(llm._engine.executor.footprint.pages)
     with LLM(folder, device="cpu", kv_cache_memory_bytes=cache, enable_prefix_caching=caching) as llm:
         assert batch(llm) == alone
         assert llm._engine.scheduler.preemptions > 0

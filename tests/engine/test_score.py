@@ -59,8 +59,8 @@ def test_each_string_has_the_bits_that_it_has_alone(llm, tiny, options):
 
 @pytest.mark.parametrize("whole", [False, True])
 def test_shots_and_question_are_computed_once(llm, monkeypatch, whole):
-    backend, counts = llm._engine.backend, []
-    monkeypatch.setattr(backend, "run", lambda step, run=backend.run: counts.append(len(step.tokens)) or run(step))
+    executor, counts = llm._engine.executor, []
+    monkeypatch.setattr(executor, "run", lambda step, run=executor.run: counts.append(len(step.tokens)) or run(step))
     llm.reset_prefix_cache()
     shots = random_ids(640)
     llm.score(

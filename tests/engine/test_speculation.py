@@ -1,14 +1,14 @@
 """Drafts change how many steps a reply takes, and nothing else."""
 
 import random
-from array import array
 
 import pytest
 
 from abreast import LLM, AbreastError, SamplingParams
 from abreast.core.step import NOT_FINITE
 from abreast.options.speculation import Speculation
-from abreast.scheduler.drafts import Drafter, Echo
+from abreast.scheduler.ngram import NgramMatcher, NgramProposer
+from abreast.scheduler.sequence import Sequence
 
 from support.engines import assert_idle, bits
 
@@ -32,8 +32,8 @@ def plain(tiny):
 
 @pytest.fixture
 def eager(monkeypatch):
-    monkeypatch.setattr(Echo, "chance", lambda echo, ahead: float(echo._run > 0 and ahead < 6))
-    monkeypatch.setattr(Drafter, "time", lambda *_: None)
+    monkeypatch.setattr(NgramMatcher, "chance", lambda matcher, ahead: float(matcher._run > 0 and ahead < 6))
+    monkeypatch.setattr(NgramProposer, "committed", lambda *_: None)
 
 
 @pytest.mark.parametrize(
@@ -42,7 +42,7 @@ def eager(monkeypatch):
         {},
         {"max_num_batched_tokens": 12},
         {"max_model_len": 128, "kv_cache_memory_bytes": 70_000},
-        {"tensor_parallel_size": 2},
+        pytest.param({"tensor_parallel_size": 2}, marks=pytest.mark.slow),
     ],
 )
 def test_the_bits_are_those_of_plain_decoding(tiny, plain, eager, options):
@@ -67,48 +67,57 @@ def test_a_reply_may_fill_the_context(tiny, eager):
         assert reply.text == "a" * 44 and llm._engine.scheduler.accepted > 30
 
 
-def test_a_draft_that_overflows_does_not_fail_its_request(llm, eager, monkeypatch):
-    backend = llm._engine.backend
+def test_a_stop_in_the_middle_of_a_draft_drops_the_rest(llm, plain, eager):
+    for length in range(20, 27):  # so that it falls on each place in a draft
+        params = SamplingParams(max_tokens=60, min_tokens=length, stop="a", allowed_token_ids=[97], logprobs=1)
+        output = llm.generate("aaa", params)[0]
+        assert bits(output) == bits(plain.generate("aaa", params)[0]) and len(output.outputs[0].token_ids) == length + 1
+    assert_idle(llm)
 
-    def run(step, run=backend.run):
+
+def test_a_draft_that_overflows_does_not_fail_its_request(llm, eager, monkeypatch):
+    executor = llm._engine.executor
+
+    def run(step, run=executor.run):
         picked = run(step)
         if len(step.picks) > 1:
             picked.words[0] = NOT_FINITE
         return picked
 
-    monkeypatch.setattr(backend, "run", run)
+    monkeypatch.setattr(executor, "run", run)
     assert llm.generate("aaa", SamplingParams(max_tokens=30, allowed_token_ids=[97]))[0].outputs[0].text == "a" * 30
     assert_idle(llm)
 
 
-def drafts(drafter, prompt, reply, sequences=1):
+def drafts(proposer, prompt, reply, sequences=1):
     """The steps that a reply takes, and the rows drafted in vain."""
-    echo, tokens, steps, wasted = Echo(drafter.settings), array("i", prompt), 0, 0
-    while left := reply[len(tokens) - len(prompt) :]:
-        (count,) = drafter.counts([(echo, tokens, len(left) - 1)], sequences)
-        guess = echo.guess(tokens, count) if count else []
-        right = next((at for at, token in enumerate(guess) if token != left[at]), count)
-        tokens.extend(left[: right + 1])
-        steps, wasted = steps + 1, wasted + count - right
+    sequence, others, steps, wasted = Sequence(prompt, None), [Sequence([0], None)] * (sequences - 1), 0, 0
+    sequence.draft_limit = len(prompt) + len(reply) - 1
+    while left := reply[len(sequence.tokens) - len(prompt) :]:
+        draft = proposer.propose([sequence, *others])[0]
+        right = next((at for at, token in enumerate(draft) if token != left[at]), len(draft))
+        sequence.tokens.extend(left[: right + 1])
+        steps, wasted = steps + 1, wasted + len(draft) - right
     return steps, wasted
 
 
 def test_it_drafts_for_a_copy_and_backs_off_where_that_does_not_pay():
-    rng, drafter = random.Random(0), Drafter(Speculation())
-    text = rng.choices(range(1 << 20), k=400)
-    assert drafts(drafter, text, text)[0] < 60
-    assert drafts(drafter, text, text, sequences=17) == (400, 0)
-    assert drafts(drafter, rng.choices(range(12), k=400), rng.choices(range(12), k=400))[1] < 30
-    drafter.time(1, 0, 1.0)
-    for _ in range(100):  # a machine on which each row costs a whole step
-        drafter.time(1, 4, 5.0)
-    assert drafts(drafter, text, text) == (400, 0)
+    rng, now = random.Random(0), [0.0]
+    proposer, text = NgramProposer(Speculation(), clock=lambda: now[0]), rng.choices(range(1 << 20), k=400)
+    assert drafts(proposer, text, text)[0] < 60
+    assert drafts(proposer, text, text, sequences=17) == (400, 0)
+    assert drafts(proposer, rng.choices(range(12), k=400), rng.choices(range(12), k=400))[1] < 30
+    for drafted in [0] + [4] * 100:  # a machine on which each row costs a whole step
+        proposer.propose([Sequence([0], None)])
+        now[0] += 1 + drafted
+        proposer.committed(1, drafted)
+    assert drafts(proposer, text, text) == (400, 0)
 
 
 def test_vllms_settings(tiny, capsys):
     given = {"method": "eagle", "num_speculative_tokens": 2, "prompt_lookup_max": 1}
     with LLM(tiny, device="cpu", speculative_config=given) as llm:
-        assert llm._engine.scheduler.drafter.settings == Speculation(2, 1, 1)
+        assert llm._engine.scheduler.proposer.settings == Speculation(2, 1, 1)
     assert "method in speculative_config has no effect" in capsys.readouterr().err
     with pytest.raises(AbreastError, match="num_speculative_tokens must be"):
         LLM(tiny, speculative_config={"num_speculative_tokens": 0})

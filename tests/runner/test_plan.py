@@ -3,12 +3,16 @@
 import ast
 import json
 import re
+from types import SimpleNamespace
 
 import pytest
 
 from abreast import LLM, AbreastError, SamplingParams
 from abreast.core.sizes import GIB, MIB
 from abreast.core.step import PAGE
+from abreast.options.config import EngineConfig
+from abreast.runner.ceilings import Site
+from abreast.runner.plan import Needs, plan_memory
 from abreast.system import host
 
 from support.checkpoints import random_ids, write_config_only
@@ -38,7 +42,7 @@ def start(folder, **options):
 def test_the_plan_is_one_line_and_a_small_model_takes_little(tiny, capsys):
     plan = start(tiny)
     (line,) = [line for line in capsys.readouterr().err.splitlines() if "memory plan" in line]
-    assert all(part in line for part in ("weights", "cache", "scratch", "context is 1024"))
+    assert all(part in line for part in ("weights", "+ KV cache", "scratch", "context is 1024"))
     assert sum(plan.on_device([0]).values()) < 1.1 * GIB
 
 
@@ -87,8 +91,51 @@ def test_a_containers_limit_shrinks_the_cache_or_gives_the_shortfall(long, monke
         start(long)
 
 
+LAYER_PAGE = PAGE * 2 * 4 * 256 * 2
+"""Keys and values of 4 heads of 256, in 16 bits."""
+
+
+def made_up_plan(layers, on_gpu=False, context=32768, **options):
+    """For a model of 8 GiB on a machine of 80. ``layers`` gives the number of layers with each window."""
+    memory, pages = host.Memory(80 * GIB, 80 * GIB, "memory"), [count * LAYER_PAGE for count in layers.values()]
+    site = Site("elsewhere", memory, memory if on_gpu else None, 0, 8 * GIB, 8 * GIB, pages)
+    program = SimpleNamespace(context=context, windows=tuple(layers))
+    return plan_memory(EngineConfig("m", **options), Needs("a test", program, [site], lambda limits: [GIB]))
+
+
+@pytest.mark.parametrize("on_gpu", [False, True])
+def test_gemma_3_4b_takes_at_most_a_quarter_of_the_kv_cache_that_it_would_without_freeing(on_gpu):
+    gemma, without_freeing = {None: 5, 1024: 29}, 34 * LAYER_PAGE // PAGE
+    with pytest.raises(AbreastError, match="of KV cache") as refusal:
+        made_up_plan(gemma, on_gpu, max_model_len=32768, kv_cache_memory_bytes=MIB, max_num_batched_tokens=2048)
+    least = made_up_plan(gemma, on_gpu, max_num_batched_tokens=2048, **settings_in(str(refusal.value))[0])
+    assert least.limits.context == 32768 and least.limits.pages == (1 + 32768 // PAGE, 2 + (1024 + 2048) // PAGE)
+    assert least.cache[0] <= 32768 * without_freeing / 4
+
+    default = made_up_plan(gemma, on_gpu)
+    assert 31 * GIB < default.cache[0] <= (default.limits.pages[0] - 1) * PAGE * without_freeing / 4
+
+
+@pytest.mark.parametrize("given", [None, 2 * GIB])
+@pytest.mark.parametrize(("window", "share"), [(1024, 1 / 10), (8192, 1 / 4), (40_000, 1)])
+def test_a_windowed_group_gets_its_share_of_what_is_beyond_the_least(window, share, given):
+    plan = made_up_plan({None: 2, window: 6}, kv_cache_memory_bytes=given)
+    full, windowed = (count - 1 for count in plan.limits.pages)
+    assert windowed - min(2048, (window + 512) // PAGE + 1) == int(share * (full - 2048)) > 0
+    assert given is None or 0 <= given - (2 * full + 6 * windowed) * LAYER_PAGE < 8 * LAYER_PAGE
+
+
+@pytest.mark.parametrize("layers", [{None: 2, 64: 6}, {64: 6}], ids=str)
+@pytest.mark.parametrize("given", [None, 8 * GIB])
+def test_a_windowed_group_gets_no_more_than_its_sequences_can_use(layers, given, capsys):
+    pages = 20 * ((64 + 512) // PAGE + 1)
+    assert made_up_plan(layers, max_num_seqs=20, kv_cache_memory_bytes=given).limits.pages[-1] == 1 + pages
+    assert f"{pages * PAGE} tokens in layers with a window of 64" in capsys.readouterr().err
+
+
 def test_requests_that_outgrow_a_full_cache_all_complete(llm, tiny):
-    with LLM(tiny, device="cpu", kv_cache_memory_bytes=1024 // PAGE * llm._engine.backend.page_bytes()) as small:
+    (page,) = llm._engine.executor.footprint.pages
+    with LLM(tiny, device="cpu", kv_cache_memory_bytes=1024 // PAGE * page) as small:
         outputs = small.generate(
             [random_ids(9, seed) for seed in range(4)], SamplingParams(max_tokens=800, ignore_eos=True)
         )
@@ -125,7 +172,7 @@ BOUNDED = """
 """
 
 
-@pytest.mark.parametrize(("backend", "prompts"), [("cpu", 16), ("torch", 2)])
+@pytest.mark.parametrize(("backend", "prompts"), [("cpu", 16), pytest.param("torch", 2, marks=pytest.mark.slow)])
 def test_prompt_logprobs_over_a_large_vocabulary_stay_under_the_tightest_limit(tmp_path, backend, prompts):
     folder = write_config_only(tmp_path / "model", vocab_size=152_000, hidden_size=48)
     words = json.loads((folder / "tokenizer.json").read_text())["model"]

@@ -1,149 +1,385 @@
-"""Random traffic through the scheduler, on a stand-in model that reads its whole context back through the pages."""
+"""Random traffic through the scheduler, on a stand-in model that checks every page that a kernel would read."""
 
+import collections
+import itertools
 import random
 import zlib
 
 import numpy as np
 import pytest
 
-from abreast import SamplingParams
-from abreast.core.step import NULL_PAGE, PAGE, SAMPLE, Picked
-from abreast.scheduler.draws import Draws
+from abreast import BeamSearchParams, SamplingParams
+from abreast.core.sizes import ceil_div
+from abreast.core.step import NO_LOGPROBS, NOT_FINITE, NULL_PAGE, PAGE, SAMPLE, Picked
+from abreast.engine.beams import BeamRequest
+from abreast.engine.request import Choice
+from abreast.scheduler.sampling import Sampling
 from abreast.scheduler.scheduler import Scheduler
 from abreast.scheduler.sequence import Sequence
+from abreast.scheduler.state import StateManager, least_pages
 
-VOCABULARY, CONTEXT = 3, 96
+from support.engines import audit
+
+VOCABULARY, CONTEXT, POISON = 3, 128, -1
+WINDOWS = [(None,), (None, 18), (None, 33, 16), (17,), (40, 1)]
 
 
-def digest(tokens):
-    return zlib.crc32(bytes(list(tokens))) >> 8
+def digests(tokens):
+    """Of each prefix. A real key depends on its token's whole prefix too."""
+    sums = itertools.accumulate(tokens, lambda crc, token: zlib.crc32(bytes([token]), crc), initial=0)
+    return [crc >> 8 for crc in sums][1:]
 
 
-class Echo:
-    """A slot holds a digest of its token's whole prefix, as a real key depends on it. So a wrong page shows."""
+def logprob(digest, token):
+    return -float((digest >> 4 * token) % 16)
 
-    def __init__(self, pages, budget):
-        self.tokens, self.digests = np.zeros((2, pages, PAGE), np.int64)
+
+def first_page(position, window):
+    return max(0, position - window + 1) // PAGE if window else 0
+
+
+class StandIn:
+    """A scheduler, and a model whose KV cache holds digests. So a page that is wrong, stale or freed shows."""
+
+    def __init__(self, pages, budget, windows=(None,), max_sequences=8, caching=True, proposer=None):
+        self.scheduler = Scheduler(StateManager(windows, pages, caching), budget, max_sequences, proposer)
+        self.caches, self.windows = [np.full((count, PAGE), POISON) for count in pages], windows
         self.limits = VOCABULARY, VOCABULARY, CONTEXT, pages, budget
 
-    def run(self, step):
+    def run(self, plan):
+        step, rows = plan.step, []
         step.check(*self.limits)
-        assert len(set(step.slots.tolist())) == len(step.slots) and NULL_PAGE not in step.slots // PAGE
-        for source, copy in step.copies:
-            self.tokens[copy], self.digests[copy] = self.tokens[source], self.digests[source]
-        self.tokens.flat[step.slots] = step.tokens
-        for table, start, stop in zip(step.tables, step.starts, step.starts[1:], strict=False):
-            context, first = self.tokens[table].ravel(), step.positions[start]
-            assert self.digests[table].ravel()[:first].tolist() == [digest(context[: i + 1]) for i in range(first)]
-            for row in range(start, stop):
-                self.digests.flat[step.slots[row]] = digest(context[: step.positions[row] + 1])
+        for group, source, copy in step.copies.tolist():
+            self.caches[group][copy] = self.caches[group][source]
+        known = [span.sequence.tokens[: span.stop] + span.draft for span in plan.spans]
+        expected, edges = list(map(digests, known)), itertools.pairwise(step.starts)
+        for span, tokens, own, (start, stop) in zip(plan.spans, known, expected, edges, strict=True):
+            assert step.tokens[start:stop].tolist() == tokens[span.start :].tolist()
+            assert step.positions[start:stop].tolist() == list(range(span.start, len(tokens)))
+            rows += own[span.start :]
+        for cache, window, slots, tables in zip(self.caches, self.windows, step.slots, step.tables, strict=True):
+            assert len(set(slots.tolist())) == len(slots) and NULL_PAGE not in slots // PAGE
+            cache.flat[slots] = rows
+            for span, own, table in zip(plan.spans, expected, tables, strict=True):
+                first = first_page(span.start, window)
+                assert cache[table].ravel()[first * PAGE : len(own)].tolist() == own[first * PAGE :]
+                if window:
+                    assert np.flatnonzero(table).tolist() == list(range(first, ceil_div(len(own), PAGE)))
         picked = Picked.blank(step.picks)
-        for start, pick in zip(picked.starts, step.picks, strict=False):
-            seen = self.digests.flat[step.slots[pick["row"]]]
-            picked.words[start : start + 3] = seen % VOCABULARY if pick["target"] == SAMPLE else pick["target"], 0, seen
+        for index, (row, target, top, *_) in enumerate(step.picks.tolist()):
+            record, digest = picked.records(index, 1, top), rows[row]
+            record["token"], record["rank"] = digest % VOCABULARY if target == SAMPLE else target, digest
+            if top != NO_LOGPROBS:
+                best = sorted(range(VOCABULARY), key=lambda token: -logprob(digest, token))[:top]
+                record["top_tokens"], record["top_logprobs"] = best, [logprob(digest, token) for token in best]
         return picked
+
+    def spoil(self, plan):
+        """A step that was cut short leaves anything in all that it was to write."""
+        for group, _, copy in plan.step.copies.tolist():
+            self.caches[group][copy] = POISON
+        for cache, slots in zip(self.caches, plan.step.slots, strict=True):
+            cache.flat[slots] = POISON
+
+    def poison_free_pages(self):
+        for cache, (pool, _, _) in zip(self.caches, self.scheduler.state.groups, strict=True):
+            cache[list(set(range(pool.count)) - pool.holders.keys() - pool.names.keys())] = POISON
+
+    def audit(self, plans):
+        """Outside a plan, a windowed group holds just the window of a sequence's next token."""
+        audit(self.scheduler)
+        planned = {span.sequence for plan in plans for span in plan.spans}
+        for _, window, tables in self.scheduler.state.groups:
+            for sequence in tables.keys() - planned if window else ():
+                needed = range(first_page(sequence.computed, window), ceil_div(sequence.computed, PAGE))
+                assert np.flatnonzero(tables[sequence]).tolist() == list(needed)
+
+    def drain(self, *sequences):
+        """Runs each sequence to its first token, and returns how many tokens that took."""
+        computed = 0
+        for sequence in sequences:
+            self.scheduler.add(sequence)
+        while plan := self.scheduler.plan():
+            computed += len(plan.step.tokens)
+            for run in self.scheduler.commit(plan, self.run(plan)):
+                check_finished(run.sequence)
+                self.scheduler.remove(run.sequence)
+        return computed
+
+
+class MostlyRight:
+    """A proposer that knows the stand-in's next tokens, and spoils some."""
+
+    def __init__(self, rng):
+        self.rng = rng
+
+    def propose(self, sequences):
+        drafts = []
+        for sequence in sequences:
+            tokens = sequence.tokens[:]
+            for _ in range(min(sequence.draft_limit - len(tokens), self.rng.choice([0, 1, 3, 20]))):
+                tokens.append((digests(tokens)[-1] + (self.rng.random() < 0.1)) % VOCABULARY)
+            drafts.append(tokens[len(sequence.tokens) :])
+        return drafts
+
+    def committed(self, sequences, drafted):
+        pass
 
 
 def new_sequence(prompt, samples=True, score_top=None):
-    return Sequence(prompt, Draws(SamplingParams(), 0, 0, (), (), VOCABULARY) if samples else None, score_top)
+    sampling = Sampling(SamplingParams(), 0, 0, (), (), VOCABULARY)
+    return Sequence(prompt, sampling if samples else None, score_top)
+
+
+def new_search(prompt, width, length):
+    sampling = Sampling(SamplingParams(temperature=0, logprobs=width), 0, 0, (), (), VOCABULARY, owner_chooses=True)
+    choices = [Choice(Sequence(prompt, None), None) for _ in range(width)]
+    search, root = BeamSearchParams(width, length), Sequence(prompt, sampling)
+    return BeamRequest("", None, SamplingParams(logprobs=0), length, (), None, choices, search=search, root=root)
 
 
 def check_finished(sequence):
-    tokens, prompt = sequence.tokens, sequence.prompt_length
-    assert list(tokens[prompt:]) == [digest(tokens[:i]) % VOCABULARY for i in range(prompt, len(tokens))]
+    tokens, prompt, expected = sequence.tokens, sequence.prompt_length, digests(sequence.tokens)
+    assert list(tokens[prompt:]) == [digest % VOCABULARY for digest in expected[prompt - 1 : -1]]
     if len(sequence.scores):
         assert sequence.scores["token"][1:].tolist() == list(tokens[1:prompt])
-        assert sequence.scores["rank"][1:].tolist() == [digest(tokens[:i]) for i in range(1, prompt)]
+        assert sequence.scores["rank"][1:].tolist() == expected[: prompt - 1]
 
 
-@pytest.mark.parametrize("seed", range(150))
-def test_every_sequence_ends_right_and_the_pages_always_balance(seed):
-    rng = random.Random(seed)
-    pages, budget = 1 + CONTEXT // PAGE + rng.choice([0, 1, 5, 40]), rng.choice([1, 7, 16, 33, 200])
-    scheduler, model = Scheduler(pages, budget, rng.choice([1, 3, 50]), rng.random() < 0.8), Echo(pages, budget)
-    stems = [rng.choices(range(VOCABULARY), k=CONTEXT - 10) for _ in range(2)]
-    ends = {}
+def check_search(request):
+    beams = [(0.0, request.root.tokens[: request.prompt_length].tolist())]
+    for _ in range(request.max_tokens):
+        longer = []
+        for total, tokens in beams:
+            digest = digests(tokens)[-1]
+            best = sorted(range(VOCABULARY), key=lambda token: -logprob(digest, token))[: request.width]
+            longer += [(total + logprob(digest, token), [*tokens, token]) for token in best]
+        beams = sorted(longer, key=lambda beam: -beam[0])[: request.width]
+    assert [choice.sequence.tokens.tolist() for choice in request.choices] == [tokens for _, tokens in beams]
 
-    def some_tokens(start):
-        return start + rng.choices(range(VOCABULARY), k=rng.choice([0, 0, 1, 5]) if start else 1)
 
-    def disturb():
-        action, other = rng.random(), rng.choice([*ends, None])
-        if action < 0.25:
-            prompt, top = some_tokens(rng.choice(stems)[: rng.randrange(CONTEXT)]), rng.choice([None, None, 0, 2])
-            sequence = new_sequence(prompt, top is None or rng.random() < 0.5, top)
-            scheduler.add(sequence)
-        elif action < 0.35 and other and len(other.tokens) < CONTEXT - 6:
+class Traffic:
+    def __init__(self, seed):
+        rng = self.rng = random.Random(seed)
+        windows, budget = WINDOWS[seed % len(WINDOWS)], rng.choice([1, 7, 16, 33, 200])
+        pages = [1 + least_pages(window, CONTEXT, budget) + rng.choice([0, 1, 5, 40]) for window in windows]
+        proposer = MostlyRight(rng) if rng.random() < 0.7 else None
+        self.model = StandIn(pages, budget, windows, rng.choice([1, 3, 50]), rng.random() < 0.8, proposer)
+        self.scheduler, self.depth = self.model.scheduler, rng.choice([1, 2, 3])
+        self.stems = [rng.choices(range(VOCABULARY), k=CONTEXT - 10) for _ in range(2)]
+        self.ends, self.searches = {}, []
+        self.submitted, self.finished = collections.deque(), []
+        self.seen = collections.Counter()
+
+    @property
+    def plans(self):
+        return [*self.submitted, *(plan for plan, _ in self.finished)]
+
+    def some_tokens(self, start):
+        return start + self.rng.choices(range(VOCABULARY), k=self.rng.choice([0, 0, 1, 5]) if start else 1)
+
+    def disturb(self):
+        rng, scheduler = self.rng, self.scheduler
+        action, other = rng.random(), rng.choice([*self.ends, None])
+        prompt, sequence = self.some_tokens(rng.choice(self.stems)[: rng.randrange(CONTEXT)]), None
+        if action < 0.15:
+            top = rng.choice([None, None, 0, 2])
+            scheduler.add(sequence := new_sequence(prompt, top is None or rng.random() < 0.5, top))
+        elif action < 0.3 and other and len(other.tokens) < CONTEXT - 6:
             shared = rng.choice([len(other.tokens), rng.randint(1, len(other.tokens))])
-            sequence = new_sequence(some_tokens(other.tokens[:shared].tolist()))
-            scheduler.fork(other, sequence, shared)
-        else:
-            if action < 0.4 and other:
-                scheduler.remove(other)
-                del ends[other]
-            elif action < 0.5 and other and len(other.tokens) > other.prompt_length:
-                scheduler.truncate(other, rng.randrange(other.prompt_length, len(other.tokens)))
+            scheduler.fork(other, sequence := new_sequence(self.some_tokens(other.tokens[:shared].tolist())), shared)
+        elif 0.3 <= action < 0.35 and other:
+            self.seen["removed in flight"] += any(span.sequence is other for it in self.plans for span in it.spans)
+            scheduler.remove(other)
+            del self.ends[other]
+        elif 0.35 <= action < 0.38:
+            self.searches.append(new_search(prompt, rng.choice([2, 3]), rng.randint(1, min(20, CONTEXT - len(prompt)))))
+            self.searches[-1].start(scheduler)
+        elif 0.38 <= action < 0.405:
+            self.restart()
+        if sequence:
+            self.ends[sequence] = rng.randint(len(sequence.tokens) + 1, min(CONTEXT, len(sequence.tokens) + 50))
+            sequence.draft_limit = rng.choice([self.ends[sequence], CONTEXT])
+
+    def restart(self):
+        self.seen["restarted in flight"] += bool(self.plans)
+        self.scheduler.restart()
+        for cache in self.model.caches:
+            cache[:] = POISON
+        for plan in self.plans:
+            assert self.scheduler.commit(plan, Picked.blank(plan.step.picks)) == []
+        self.submitted, self.finished = collections.deque(), []
+
+    def step(self, may_fail):
+        """Steps run in order, a while after they were planned, and are committed in any order."""
+        rng, busy = self.rng, {span.sequence for plan in self.plans for span in plan.spans}
+        if plan := self.scheduler.plan():
+            assert busy.isdisjoint(span.sequence for span in plan.spans)
+            self.submitted.append(plan)
+            self.seen.update({"two in flight": bool(busy), "copies": len(plan.step.copies)})
+        self.model.audit(self.plans)
+        if not self.plans or (plan and len(self.plans) < self.depth):
             return
-        ends[sequence] = rng.randint(len(sequence.tokens) + 1, CONTEXT)
+        for _ in range(rng.randint(0 if self.finished else 1, len(self.submitted))):
+            oldest = self.submitted.popleft()
+            failed = may_fail and rng.random() < 0.06
+            self.finished.append((oldest, self.model.spoil(oldest) if failed else self.model.run(oldest)))
+        plan, picked = self.finished.pop(rng.randrange(len(self.finished)))
+        if picked is None:
+            self.seen["abandoned"] += 1
+            self.scheduler.abandon(plan)
+        else:
+            for run in self.scheduler.commit(plan, picked):
+                self.take(run)
+        if not self.submitted:
+            self.model.poison_free_pages()
+        self.model.audit(self.plans)
 
-    for turn in range(10_000):
-        if turn < 80:
-            disturb()
-            scheduler.audit()
-        elif not ends:
-            break
-        step = scheduler.plan()
-        scheduler.audit()
-        assert (step is not None) == bool(ends)
-        if step is None:
-            continue
-        if turn < 80 and rng.random() < 0.04:  # cut short, with anything in the slots that it was to write
-            model.digests.flat[step.slots] = -1
-            continue
-        for sequence, token, *_ in scheduler.commit(model.run(step)):
-            if token is None or len(sequence.tokens) == ends[sequence]:
-                check_finished(sequence)
-                scheduler.remove(sequence)
-                del ends[sequence]
-        scheduler.audit()
-    assert not ends and scheduler.pool.free == pages - 1
-
-
-def drain(scheduler, model):
-    """Runs each sequence to its first token, and returns how many tokens that took."""
-    computed = 0
-    while step := scheduler.plan():
-        computed += len(step.tokens)
-        for sequence, *_ in scheduler.commit(model.run(step)):
+    def take(self, run):
+        sequence = run.sequence
+        if search := sequence.owner:
+            search.take(run, self.scheduler)
+            if search.finished:
+                check_search(search)
+                self.searches.remove(search)
+                self.seen["searches"] += 1
+        elif not run.tokens or len(sequence.tokens) >= self.ends[sequence]:
             check_finished(sequence)
-            scheduler.remove(sequence)
-    return computed
+            self.scheduler.remove(sequence)
+            self.seen["prefix hits"] += bool(sequence.cached)
+            del self.ends[sequence]
+
+    def run(self):
+        for _ in range(80):
+            self.disturb()
+            self.model.audit(self.plans)
+            self.step(may_fail=True)
+        for _ in range(20_000):
+            if not self.ends and not self.searches:
+                break
+            self.step(may_fail=False)
+        assert not self.ends and not self.searches and self.scheduler.state.usage == 0
+        self.seen.update(preempted=self.scheduler.preemptions, accepted=self.scheduler.accepted)
+        self.seen["rejected"] = self.scheduler.drafted - self.scheduler.accepted
+        return self.seen
 
 
-def test_forks_compute_their_prompt_once():
-    scheduler, parent = Scheduler(30, 32, 8, prefix_caching=False), new_sequence([1] * 70)
-    scheduler.add(parent)
+@pytest.mark.parametrize("kind", range(len(WINDOWS)), ids=[str(windows) for windows in WINDOWS])
+@pytest.mark.parametrize("rounds", [range(10), pytest.param(range(10, 60), marks=pytest.mark.slow)], ids=str)
+def test_every_sequence_ends_right_and_the_pages_always_balance(kind, rounds):
+    seen = collections.Counter()
+    for seed in (index * len(WINDOWS) + kind for index in rounds):
+        print(f"seed {seed}")
+        seen.update(Traffic(seed).run())
+    assert len(seen) == 10 and min(seen.values()) > 0, seen
+
+
+@pytest.mark.parametrize("windows", WINDOWS, ids=str)
+def test_forks_compute_their_prompt_once(windows):
+    model, parent = StandIn([30] * len(windows), 32, windows, caching=False), new_sequence([1] * 70)
+    model.scheduler.add(parent)
     for _ in range(3):
-        scheduler.fork(parent, new_sequence([1] * 70), 70)
-    assert drain(scheduler, Echo(30, 32)) == 70 + 3
+        model.scheduler.fork(parent, new_sequence([1] * 70), 70)
+    model.scheduler.fork(parent, new_sequence([1] * 35 + [2]), 35)  # which leaves the window in the same step
+    assert model.drain() == 70 + 3 + 1
 
 
+@pytest.mark.parametrize("windows", WINDOWS, ids=str)
 @pytest.mark.parametrize(
     ("first_top", "second_top", "computed"), [(None, None, 6), (0, 0, 22), (None, 0, 70), (0, 1, 70)]
 )
-def test_a_second_prompt_reuses_pages_and_their_scores(first_top, second_top, computed):
-    scheduler, model = Scheduler(30, 32, 8, prefix_caching=True), Echo(30, 32)
-    scheduler.add(new_sequence([1] * 70, score_top=first_top))
-    drain(scheduler, model)
-    scheduler.add(new_sequence([1] * 66 + [2] * 4, score_top=second_top))
-    assert drain(scheduler, model) == computed
+def test_a_second_prompt_reuses_pages_and_their_scores(windows, first_top, second_top, computed):
+    model = StandIn([30] * len(windows), 32, windows)
+    model.drain(new_sequence([1] * 70, score_top=first_top))
+    assert model.drain(new_sequence([1] * 66 + [2] * 4, score_top=second_top)) == computed
+
+
+@pytest.mark.parametrize("windows", WINDOWS, ids=str)
+def test_prompts_that_come_together_compute_their_prefix_once(windows):
+    model = StandIn([30] * len(windows), 200, windows)
+    assert model.drain(*(new_sequence([1] * 64 + [last]) for last in range(3))) == 65 + 1 + 1
 
 
 def test_a_prefix_is_evicted_from_its_tail():
-    scheduler, model = Scheduler(7, 96, 8, prefix_caching=True), Echo(7, 96)
+    model = StandIn([7], 96)
     for prompt in ([1] * 81, [2] * 40):
-        scheduler.add(new_sequence(prompt))
-        drain(scheduler, model)
-    scheduler.add(again := new_sequence([1] * 81))
-    drain(scheduler, model)
+        model.drain(new_sequence(prompt))
+    model.drain(again := new_sequence([1] * 81))
     assert again.cached == 3 * PAGE
+
+
+@pytest.mark.parametrize("windows", [(None, 17), (17,)], ids=str)
+@pytest.mark.parametrize(("length", "cached"), [(113, 112), (81, 80), (65, 0)])
+def test_a_hit_needs_only_the_window_before_it(windows, length, cached):
+    """The windowed group has four pages, so of the first prompt's seven full ones it keeps the last three."""
+    model = StandIn([5 if window else 30 for window in windows], 16, windows)
+    model.drain(new_sequence([1] * 113))
+    model.drain(again := new_sequence([1] * length))
+    assert again.cached == cached
+
+
+@pytest.mark.parametrize(("window", "cached"), [(17, 80), (18, 0)])
+def test_a_hit_needs_the_page_of_the_windows_very_first_token(window, cached):
+    model, first = StandIn([30, 30], 16, (None, window)), new_sequence([1] * 81)
+    model.drain(first)
+    pool = model.scheduler.state.groups[1].pool
+    for name in first.page_names(0, 64):
+        pool.forget(pool.by_name[name])
+    model.drain(again := new_sequence([1] * 81))
+    assert again.cached == cached
+
+
+def test_a_second_plan_leaves_the_first_ones_sequences_alone():
+    model, first, second, third = StandIn([4], 32), *(new_sequence([token] * 20) for token in range(3))
+    scheduler = model.scheduler
+    scheduler.add(first)
+    one = scheduler.plan()
+    scheduler.add(second)
+    assert scheduler.plan() is None and scheduler.preemptions == 0  # there is no room, and none is made
+    scheduler.remove(first)
+    two = scheduler.plan()
+    assert [span.sequence for span in two.spans] == [second] and set(one.step.slots.flat) & set(two.step.slots.flat)
+    picked = model.run(one), model.run(two)
+    assert scheduler.commit(one, picked[0]) == [] and len(first.tokens) == 20
+    assert [run.sequence for run in scheduler.commit(two, picked[1])] == [second]
+    scheduler.abandon(two)  # too late to have any effect
+    assert second.computed == 20
+    scheduler.remove(second)
+    assert model.drain(third) == 20
+
+
+def test_a_fork_takes_no_page_that_a_plan_in_flight_has_yet_to_copy():
+    model, parent = StandIn([30], 32), new_sequence([1] * 5)
+    scheduler = model.scheduler
+    scheduler.add(parent)
+    scheduler.commit(plan := scheduler.plan(), model.run(plan))
+    scheduler.fork(parent, new_sequence(parent.tokens), 5)
+    plan = scheduler.plan()
+    assert len(plan.step.copies) == 1
+    scheduler.fork(parent, new_sequence(parent.tokens), 5)
+    model.spoil(plan)
+    scheduler.abandon(plan)
+    assert model.drain() == 6 + 6 + 1
+
+
+def test_an_error_while_planning_leaves_nothing_half_done():
+    model, sequence = StandIn([30], 32, caching=False, proposer=object()), new_sequence([1] * 5)
+    model.scheduler.add(sequence)
+    plan = model.scheduler.plan()
+    model.scheduler.commit(plan, model.run(plan))
+    model.scheduler.fork(sequence, new_sequence(sequence.tokens), 5)
+    with pytest.raises(AttributeError, match="propose"):
+        model.scheduler.plan()
+    assert model.drain() == 6 + 6
+
+
+def test_a_sequence_that_overflows_leaves_nothing_in_the_prefix_cache():
+    model, sequence = StandIn([30, 30], 32, (None, 17)), new_sequence([1] * 70)
+    model.scheduler.add(sequence)
+    while plan := model.scheduler.plan():
+        picked = model.run(plan)
+        picked.words[:] = NOT_FINITE
+        for run in model.scheduler.commit(plan, picked):
+            assert run.failure == NOT_FINITE
+            model.scheduler.remove(sequence)
+    assert sequence.computed == 64 and not any(pool.names for pool, _, _ in model.scheduler.state.groups)

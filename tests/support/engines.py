@@ -1,28 +1,50 @@
 """Looks inside a running LLM."""
 
-from abreast.core.step import SAMPLE
+from collections import Counter
+
+from abreast.core.sizes import ceil_div
+from abreast.core.step import NULL_PAGE, PAGE, SAMPLE
 
 
 def script(monkeypatch, llm, tokens):
     """Makes the model say these tokens, and start over when they run out."""
-    backend = llm._engine.backend
-    run, said = type(backend).run, []
+    executor = llm._engine.executor
+    run, said = type(executor).run, []
 
     def scripted(step):
         for index in (step.picks["target"] == SAMPLE).nonzero()[0]:
             step.picks["target"][index] = tokens[len(said) % len(tokens)]
             said.append(index)
-        return run(backend, step)
+        return run(executor, step)
 
-    monkeypatch.setattr(backend, "run", scripted)
-    monkeypatch.setattr(llm._engine.scheduler, "drafter", None)  # the script goes by picks, and not by positions
+    monkeypatch.setattr(executor, "run", scripted)
+    monkeypatch.setattr(llm._engine.scheduler, "proposer", None)  # the script goes by picks, and not by positions
+
+
+def audit(scheduler):
+    """Every sequence and every page is accounted for."""
+    assert len(scheduler.running) <= scheduler._max_sequences
+    assert scheduler._in_flight.keys() <= scheduler.running.keys()
+    assert not any(sequence.computed for sequence in (*scheduler.waiting, *scheduler._parents))
+    for pool, _, tables in scheduler.state.groups:
+        places = [*pool.holders, *pool._blank, *pool._idle]
+        assert sorted(places) == list(range(NULL_PAGE + 1, pool._untouched)), "a page is lost, or in two places"
+        assert pool._untouched <= pool.count
+        assert pool.by_name == {name: page for page, name in pool.names.items()}
+        assert pool._idle.keys() == pool.names.keys() - pool.holders.keys()
+        assert pool.scores.keys() <= pool.by_name.keys()
+        assert pool.holders == Counter(page for table in tables.values() for page in table if page != NULL_PAGE)
+        assert tables.keys() == scheduler.running.keys()
+        for sequence, table in tables.items():
+            assert sequence.computed <= min(len(sequence.tokens), len(table) * PAGE)
+            assert sequence in scheduler._in_flight or len(table) <= ceil_div(len(sequence.tokens), PAGE)
 
 
 def assert_idle(llm):
     engine = llm._engine
     engine.step()
-    engine.scheduler.audit()
-    assert not engine.scheduler.running and not engine.scheduler.waiting and not engine.scheduler.pool.holders
+    audit(engine.scheduler)
+    assert not engine.scheduler.running and not engine.scheduler.waiting and engine.scheduler.state.usage == 0
 
 
 def bits(output):

@@ -12,6 +12,7 @@ from abreast.server.run import bind, web_server
 from abreast.server.service import Service
 from abreast.server.settings import MOST_LOGPROBS, ServerConfig
 
+from support.engines import audit
 from support.processes import COMMAND
 from support.ranks import eventually
 
@@ -111,5 +112,5 @@ def command(log, *arguments, **options):
 def assert_released(server):
     engine = server.llm._engine
     eventually(lambda: not engine.busy and server.metric("num_requests_running") == 0)
-    engine.scheduler.audit()
-    assert not engine.scheduler.pool.holders and server.metric("num_requests_waiting") == 0
+    audit(engine.scheduler)
+    assert engine.scheduler.state.usage == 0 and server.metric("num_requests_waiting") == 0

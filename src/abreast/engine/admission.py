@@ -15,7 +15,7 @@ from abreast.engine.beams import BeamRequest
 from abreast.engine.request import Choice, Request
 from abreast.options.config import EngineConfig
 from abreast.runner.model import Model
-from abreast.scheduler.draws import Draws
+from abreast.scheduler.sampling import Sampling
 from abreast.scheduler.sequence import Sequence
 from abreast.text.grammar import Grammars, Guide, Thinking
 from abreast.text.reply import ReplyText
@@ -113,8 +113,8 @@ class Admission:
             guides, eos = [*self._grammars.guides(params.structured_outputs, params.n, thinking)], self._eos
         choices = []
         for index, guide in enumerate(guides):
-            draws = Draws(params, seed, index, endings, bad_words, self._sampleable, guide) if most else None
-            sequence = Sequence(ids, draws, None if index else params.prompt_logprobs)
+            sampling = Sampling(params, seed, index, endings, bad_words, self._sampleable, guide) if most else None
+            sequence = Sequence(ids, sampling, None if index else params.prompt_logprobs)
             sequence.draft_limit = 0 if guide else len(ids) + most - 1  # a grammar cannot take back a token
             text_options = params.stop or (), params.include_stop_str_in_output, params.skip_special_tokens
             choices.append(Choice(sequence, ReplyText(pieces, *text_options) if pieces else None, guide))
@@ -126,10 +126,11 @@ class Admission:
         """Of ``params``, only n, the length, the endings and what shapes the output count."""
         plain = self.request(text, ids, params)
         endings = len({*plain.eos, *(params.stop_token_ids or ())}) + bool(params.stop)
-        # For each beam, so many that enough go on, whichever of them end.
+        # Each beam offers enough tokens that a full set of beams can go on, even if all that can end a reply do.
         top = min(self._sampleable, max(params.logprobs or 0, (1 + endings) * search.beam_width))
-        draws = Draws(SamplingParams(temperature=0, logprobs=top), 0, 0, (), (), self._sampleable, chooses=True)
-        return BeamRequest(**vars(plain), search=search, root=Sequence(ids, draws, params.prompt_logprobs))
+        greedy = SamplingParams(temperature=0, logprobs=top)
+        sampling = Sampling(greedy, 0, 0, (), (), self._sampleable, owner_chooses=True)
+        return BeamRequest(**vars(plain), search=search, root=Sequence(ids, sampling, params.prompt_logprobs))
 
     def _read(self, prompt: Any) -> tuple[str | None, Any]:
         if isinstance(prompt, str):
@@ -155,10 +156,10 @@ class Admission:
         return spelled[1]
 
     def _too_long(self, size: str) -> RequestError:
-        grow = self._context < self._model.program.context
+        grow = ", raise max_model_len" if self._context < self._model.program.context else ""
         return RequestError(
             f"The prompt has {size}, and with its reply must fit in a context of {self._context} (max_model_len). "
-            f"Shorten it{', raise max_model_len' * grow}, or set truncate_prompt_tokens."
+            f"Shorten it{grow}, or set truncate_prompt_tokens."
         )
 
 

@@ -13,10 +13,10 @@ from abreast.api.prompts import Message, Prompt
 from abreast.api.sampling_params import SamplingParams
 from abreast.core.errors import BackendError, GenerationError, RequestError
 from abreast.engine import calls
+from abreast.engine.cursor import Cursor, Delta
 from abreast.engine.engine import Engine
-from abreast.engine.news import Cursor, News
-from abreast.engine.pump import Pump
 from abreast.engine.request import Request
+from abreast.engine.thread import EngineThread
 from abreast.options.config import EngineConfig
 from abreast.options.foreign import LORA
 from abreast.text.tokenizer import Tokenizer
@@ -31,9 +31,9 @@ class AsyncLLM:
         self._drive(Engine(EngineConfig.from_options({"model": model, **options})))
 
     def _drive(self, engine: Engine) -> None:
-        self._engine, self._pump = engine, Pump(engine)
+        self._engine, self._thread = engine, EngineThread(engine)
         self._named: dict[str, Request] = {}
-        self._close = weakref.finalize(self, self._pump.close)
+        self._close = weakref.finalize(self, self._thread.close)
 
     @classmethod
     def _over(cls, engine: Engine) -> "AsyncLLM":
@@ -68,7 +68,7 @@ class AsyncLLM:
 
     async def beam_search(self, prompt: Prompt, params: BeamSearchParams) -> BeamSearchOutput:
         (request,) = await asyncio.to_thread(calls.prepare_beams, self._engine, [prompt], params)
-        with self._pump.running([request]) as changed:
+        with self._thread.running([request]) as changed:
             while not request.finished:
                 await changed.wait()
                 changed.clear()
@@ -79,11 +79,11 @@ class AsyncLLM:
     async def abort(self, request_id: str) -> None:
         """Its iterator ends, after an output whose finish_reason is "abort". An id that is not open is ignored."""
         if request := self._named.get(request_id):
-            self._pump.abort(request)
+            self._thread.abort(request)
 
     async def check_health(self) -> None:
         """Raises if the engine has given up, or has stopped making progress."""
-        if fault := self._pump.fault:
+        if fault := self._thread.fault:
             raise BackendError(fault)
 
     def get_tokenizer(self) -> Tokenizer:
@@ -109,31 +109,31 @@ class AsyncLLM:
         cursors, kind = [Cursor(request, choice) for choice in request.choices], request.params.output_kind
         so_far = [CompletionOutput(index, "", [], None, None) for index in range(len(cursors))]
         try:
-            with self._pump.running([request]) as changed:
+            with self._thread.running([request]) as changed:
                 while not all(cursor.done for cursor in cursors):
                     await changed.wait()
                     changed.clear()
-                    grown = {index: news for index, cursor in enumerate(cursors) if (news := cursor.read())}
+                    grown = {index: delta for index, cursor in enumerate(cursors) if (delta := cursor.read())}
                     if request.error:
                         raise GenerationError(request.error)
                     finished = all(cursor.done for cursor in cursors)
                     if finished and kind != "delta":
                         yield request.output(compact)
                     elif grown and kind != "final_only":
-                        for index, news in grown.items():
-                            so_far[index] = _joined(request, so_far[index], news, keep=kind == "cumulative")
+                        for index, delta in grown.items():
+                            so_far[index] = _joined(request, so_far[index], delta, keep=kind == "cumulative")
                         outputs = [so_far[index] for index in grown] if kind == "delta" else list(so_far)
                         yield request.around(outputs, finished, compact=True)
         finally:
             del self._named[request.id]
 
 
-def _joined(request: Request, old: CompletionOutput, news: News, keep: bool) -> CompletionOutput:
+def _joined(request: Request, old: CompletionOutput, delta: Delta, keep: bool) -> CompletionOutput:
     """Without ``keep``, only the cumulative logprob goes back to the start."""
     total = logprobs = None
-    if news.records is not None:
-        total = math.fsum([old.cumulative_logprob or 0, *news.records["logprob"].tolist()])
-        logprobs = [*(old.logprobs or () if keep else ()), *request.table(news.records, False)]
-    stop = request.choices[old.index].stop_reason if news.finish_reason else None
-    text, tokens = old.text * keep + news.text, old.token_ids * keep + news.tokens
-    return CompletionOutput(old.index, text, tokens, total, logprobs, news.finish_reason, stop)
+    if delta.records is not None:
+        total = math.fsum([old.cumulative_logprob or 0, *delta.records["logprob"].tolist()])
+        logprobs = [*(old.logprobs or () if keep else ()), *request.table(delta.records, False)]
+    stop = request.choices[old.index].stop_reason if delta.finish_reason else None
+    text, tokens = (old.text + delta.text, old.token_ids + delta.tokens) if keep else (delta.text, delta.tokens)
+    return CompletionOutput(old.index, text, tokens, total, logprobs, delta.finish_reason, stop)

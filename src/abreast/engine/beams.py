@@ -8,7 +8,7 @@ import numpy as np
 from abreast.api.beam_params import BeamSearchParams
 from abreast.core.step import Array, record_type
 from abreast.engine.request import Request
-from abreast.scheduler.scheduler import Progress, Scheduler
+from abreast.scheduler.scheduler import Scheduler, TokenRun
 from abreast.scheduler.sequence import Sequence
 
 
@@ -34,10 +34,10 @@ class BeamRequest(Request):
 
     def start(self, scheduler: Scheduler) -> None:
         self._beams: dict[Sequence, Path | None] = {self.root: None}
-        self._offers: dict[Sequence, Array] = {}
+        self._candidates: dict[Sequence, Array] = {}
         self._ended: list[tuple[np.float32, Path]] = []
         self._stops = [stop.encode(errors="replace") for stop in self.params.stop or ()]
-        self.root.owner, self.root.seats = self, self.search.beam_width
+        self.root.owner, self.root.width = self, self.search.beam_width
         scheduler.add(self.root)
 
     @property
@@ -48,10 +48,10 @@ class BeamRequest(Request):
     def width(self) -> int:
         return self.search.beam_width
 
-    def take(self, progress: Progress, scheduler: Scheduler) -> None:
-        assert progress.record is not None
-        self._offers[progress.sequence] = progress.record.copy()
-        if len(self._offers) < len(self._beams):
+    def take(self, run: TokenRun, scheduler: Scheduler) -> None:
+        assert run.records is not None
+        self._candidates[run.sequence] = run.records.copy()
+        if len(self._candidates) < len(self._beams):
             return
         going = self._choose()
         if going and not self._settled(going[0][1]):
@@ -74,7 +74,7 @@ class BeamRequest(Request):
         """The beams that go on, best first. Of those that end, only one that ranks within the width counts."""
         beams, width = list(self._beams), self.search.beam_width
         totals = np.array([path.total if path else 0 for path in self._beams.values()], np.float32)
-        totals = totals[:, None] + np.concatenate([self._offers[beam]["top_logprobs"] for beam in beams])
+        totals = totals[:, None] + np.concatenate([self._candidates[beam]["top_logprobs"] for beam in beams])
         going: list[tuple[Sequence, Path]] = []
         at_limit = len(beams[0].tokens) + 1 - self.prompt_length == self.max_tokens
         for place, flat in enumerate(np.argsort(-totals, axis=None, kind="stable").tolist()):
@@ -87,14 +87,15 @@ class BeamRequest(Request):
             elif place < width:
                 self._ended.append((self._score(path.total, path.length), path))
         self._ended = sorted(self._ended, key=lambda ended: -ended[0])[:width]
-        self._offers = {}
+        self._candidates = {}
         return going
 
     def _extended(self, beam: Sequence, rank: int, total: np.float32) -> tuple[Path, bool]:
-        before, offer, top = self._beams[beam], self._offers[beam][0], self.params.logprobs or 0
-        token, logprob = int(offer["top_tokens"][rank]), offer["top_logprobs"][rank]
+        before, candidates, top = self._beams[beam], self._candidates[beam][0], self.params.logprobs or 0
+        token, logprob = int(candidates["top_tokens"][rank]), candidates["top_logprobs"][rank]
         record = np.array(
-            [(token, logprob, rank + 1, offer["top_tokens"][:top], offer["top_logprobs"][:top])], record_type(top)
+            [(token, logprob, rank + 1, candidates["top_tokens"][:top], candidates["top_logprobs"][:top])],
+            record_type(top),
         )
         length, tail = (before.length, before.tail) if before else (0, b"")
         if self._stops and self.pieces:
@@ -114,11 +115,11 @@ class BeamRequest(Request):
         return search.early_stopping is True or bool(self._score(best.total, length) <= self._ended[-1][0])
 
     def _branch(self, going: list[tuple[Sequence, Path]], scheduler: Scheduler) -> None:
-        """A beam's best child takes its place. Beams without one go first, to free their seats for the forks."""
+        """A beam's best child takes its place. Beams without one go first, to make room for the forks."""
         parents = {parent for parent, _ in going}
         for beam in [beam for beam in self._beams if beam not in parents]:
             self._retire(beam, scheduler)
-        self._beams, self.root.seats = {}, 1
+        self._beams, self.root.width = {}, 1
         for parent, path in going:
             token = int(path.record["token"][0])
             if parent in self._beams:

@@ -1,22 +1,20 @@
 """The loop: plan a step, run it, commit its tokens. It has no thread of its own; whoever waits drives it."""
 
-import contextlib
 import threading
-import time
 from collections import deque
 from collections.abc import Callable
 
+from abreast.backends.base import StateLost
 from abreast.backends.worst_step import worst_step
 from abreast.core.errors import BackendError
-from abreast.core.step import NOT_FINITE, NOTHING_ALLOWED
+from abreast.core.step import NOT_FINITE, NOTHING_ALLOWED, Picked, Step
 from abreast.engine.admission import Admission
 from abreast.engine.request import Request
 from abreast.options.config import EngineConfig
-from abreast.options.speculation import speculation
-from abreast.runner.ranks.group import GaveUp, StepLost
 from abreast.runner.start import start
-from abreast.scheduler.drafts import Drafter
-from abreast.scheduler.scheduler import Progress, Scheduler
+from abreast.scheduler.proposer import make_proposer
+from abreast.scheduler.scheduler import Plan, Scheduler, TokenRun
+from abreast.scheduler.state import StateManager
 from abreast.system.interrupts import interrupts_deferred
 
 
@@ -25,59 +23,55 @@ class Engine:
 
     def __init__(self, config: EngineConfig, for_chat: bool = False) -> None:
         self.config = config
-        self.model, self.backend, self.plan = start(config, for_chat)
+        self.model, self.executor, self.plan = start(config, for_chat)
         self._inbox: deque[Callable[[], None]] = deque()
         self._open: dict[Request, None] = {}
         self._changed: dict[Request, None] = {}
         self.stepped = 0
         """The tokens of the last step."""
-        self._turn = threading.Condition()
+        self._condition = threading.Condition()
         self._driver: object = None
         self._driving_thread = 0
         self._closed = False
-        limits = self.plan.limits
-        asked = config.speculative_config
-        drafts = self.backend.drafts_pay if asked is None else asked is not False
-        drafter = Drafter(speculation(asked)) if drafts else None
-        seats = config.max_num_seqs
-        self.scheduler = Scheduler(limits.pages, limits.tokens, seats, config.enable_prefix_caching, drafter)
+        self._unfinished: Plan | None = None
+        limits, proposer = self.plan.limits, make_proposer(config, self.executor.info.drafts_pay)
+        state = StateManager(self.model.program.windows, limits.pages, config.enable_prefix_caching)
+        self.scheduler = Scheduler(state, limits.tokens, config.max_num_seqs, proposer)
         self.admission = Admission(config, self.model, limits.context)
 
     def step(self) -> None:
         with interrupts_deferred():
-            self._changed, self.stepped = {}, 0
-            self._read_inbox()
-            if self.backend.cache_lost:
-                self.scheduler.restart()
-                self.backend.cache_lost = False
-            began, drafted = time.perf_counter(), self.scheduler.drafted
-            step = self.scheduler.plan()
-        if step is None:
-            return
-        try:
-            picked = self.backend.run(step)
-        except StepLost:
-            return
-        except GaveUp as error:
-            with interrupts_deferred():
-                self.fail_all(str(error))
+            self._begin_step()
+            plan = self._unfinished = self.scheduler.plan()
+        if plan is None or (picked := self._run(plan.step)) is None:
             return
         with interrupts_deferred():
-            self.stepped = len(step.tokens)
-            scheduler, drafted = self.scheduler, self.scheduler.drafted - drafted
-            if scheduler.drafter and len(step.tables) + drafted == self.stepped:
-                scheduler.drafter.time(len(step.tables), drafted, time.perf_counter() - began)
-            for progress in scheduler.commit(picked):
-                self._advance(progress)
-                for further in progress.further:
-                    if further.sequence.owner is not None:
-                        scheduler.accept(further)
-                        self._advance(further)
+            for run in self.scheduler.commit(plan, picked):
+                self._advance(run)
+            self._unfinished, self.stepped = None, len(plan.step.tokens)
+
+    def _begin_step(self) -> None:
+        """Abandons a plan that an exception cut short. A handler for that could itself be cut short by Ctrl-C."""
+        self._changed, self.stepped = {}, 0
+        if self._unfinished:
+            self.scheduler.abandon(self._unfinished)
+        self._read_inbox()
+
+    def _run(self, step: Step) -> Picked | None:
+        try:
+            return self.executor.submit(step).result()
+        except StateLost:
+            with interrupts_deferred():
+                self.scheduler.restart()
+                if self.executor.fault:
+                    self.fail_all(self.executor.fault)
+            return None
 
     def prove(self) -> None:
-        """Runs the worst step that a request could cause. It leaves the cache as it was."""
-        with contextlib.suppress(StepLost):
-            self.backend.run(worst_step(self.plan.limits, self.model.sampleable, all_drawn=True))
+        """Runs the worst step that a request could cause. It leaves the KV cache as it was."""
+        self._run(worst_step(self.plan.limits, self.model.sampleable, all_drawn=True))
+        if self.executor.fault:
+            raise BackendError(self.executor.fault)
 
     @property
     def busy(self) -> bool:
@@ -104,26 +98,26 @@ class Engine:
             self._inbox.append(lambda: self._end(request, "abort"))
 
     def forget_prefixes(self) -> None:
-        self._inbox.append(self.scheduler.pool.forget_all)
+        self._inbox.append(self.scheduler.state.forget)
 
     def wait(self, done: Callable[[], object]) -> None:
         """Steps until ``done()``, or sleeps while another thread does."""
         me = object()
         try:
             while not done():
-                with self._turn:
-                    self._turn.notify_all()
-                    self._turn.wait_for(lambda: self._driver in (None, me) or done())
+                with self._condition:
+                    self._condition.notify_all()
+                    self._condition.wait_for(lambda: self._driver in (None, me) or done())
                     if done():
                         return
                     self.check_open()
                     self._driver, self._driving_thread = me, threading.get_ident()
                 self.step()
         finally:
-            with self._turn:
+            with self._condition:
                 if self._driver is me:
                     self._driver = None
-                    self._turn.notify_all()
+                    self._condition.notify_all()
                     if self._closed:
                         self.close()
 
@@ -133,12 +127,12 @@ class Engine:
 
     def close(self) -> None:
         """Waits for the step in progress, if another thread is in one."""
-        with self._turn:
+        with self._condition:
             self._closed = True
             if self._driver is not None and self._driving_thread == threading.get_ident():
                 return  # from a signal handler, in the middle of a step: ``wait`` closes when that is over
-            self._turn.wait_for(lambda: self._driver is None)
-            self.backend.close()
+            self._condition.wait_for(lambda: self._driver is None)
+            self.executor.close()
             self._inbox.clear()
             self._open.clear()
 
@@ -150,19 +144,19 @@ class Engine:
         self._open[request] = None
         request.start(self.scheduler)
 
-    def _advance(self, progress: Progress) -> None:
-        request: Request | None = progress.sequence.owner
-        if request is None:  # another choice of its request has just failed
+    def _advance(self, run: TokenRun) -> None:
+        request: Request | None = run.sequence.owner
+        if request and (run.tokens or not run.failure):
+            request.take(run, self.scheduler)
+            self._note(request)
+        if request is None or run.sequence.owner is None:  # it has stopped, or another choice of its request has failed
             return
-        if progress.token == NOT_FINITE:
-            reason = f"The model's numbers overflowed to NaN or infinity. {self.backend.overflow_advice}"
+        if run.failure == NOT_FINITE:
+            reason = f"The model's numbers overflowed to NaN or infinity. {self.executor.info.overflow_advice}"
             self._end(request, "error", reason)
-        elif progress.token == NOTHING_ALLOWED:
+        elif run.failure == NOTHING_ALLOWED:
             request.own_fault = True
             self._end(request, "error", _why_nothing(request))
-        else:
-            request.take(progress, self.scheduler)
-            self._note(request)
 
     def _end(self, request: Request, reason: str, error: str | None = None) -> None:
         if request in self._open:

@@ -12,8 +12,8 @@ from abreast.api.outputs import CompletionOutput, RequestOutput
 from abreast.api.sampling_params import SamplingParams
 from abreast.core.step import Array, record_type
 from abreast.engine.logprobs import LogprobTable
-from abreast.scheduler.scheduler import Progress, Scheduler
-from abreast.scheduler.sequence import Sequence
+from abreast.scheduler.scheduler import Scheduler, TokenRun
+from abreast.scheduler.sequence import Sequence, common_length
 from abreast.text.grammar import Guide
 from abreast.text.pieces import Pieces
 from abreast.text.reply import ReplyText
@@ -31,6 +31,8 @@ class Choice:
     stop_reason: int | str | None = None
 
     def finish(self, reason: str, stop: int | str | None = None) -> None:
+        """Drops the tokens past the stop first, since a reader in another thread trusts them once it has finished."""
+        del self.sequence.tokens[self.sequence.prompt_length + self.count :]
         if self.text:
             self.text.finish()
         self.stop_reason, self.finish_reason = stop, reason
@@ -59,14 +61,15 @@ class Request:
             sequence.owner = self
         scheduler.add(self.first)
         for choice in self.choices[1:]:
-            scheduler.fork(self.first, choice.sequence, self.prompt_length)
+            scheduler.fork(self.first, choice.sequence, common_length(self.first.tokens, choice.sequence.tokens))
 
-    def take(self, progress: Progress, scheduler: Scheduler) -> None:
-        choice = self._choice_of[progress.sequence]
-        if progress.token is None:
+    def take(self, run: TokenRun, scheduler: Scheduler) -> None:
+        choice = self._choice_of[run.sequence]
+        for index, token in enumerate(run.tokens):
+            if not choice.finish_reason:
+                self.advance(choice, token, None if run.records is None else run.records[index : index + 1])
+        if not run.tokens:
             choice.finish("length")
-        else:
-            self.advance(choice, progress.token, progress.record)
         if choice.finish_reason:
             self._retire(choice.sequence, scheduler)
 
@@ -104,8 +107,8 @@ class Request:
         return sum(choice.count for choice in self.choices)
 
     def advance(self, choice: Choice, token: int, record: Array | None) -> None:
-        """Takes a token that the scheduler has appended."""
-        params, count = self.params, len(choice.sequence.tokens) - choice.sequence.prompt_length
+        """Takes the next of the tokens that the scheduler has appended."""
+        params, count = self.params, choice.count + 1
         if record is not None:
             choice.records += record.tobytes()
         at_end, stop = token in self.eos, None
@@ -116,7 +119,7 @@ class Request:
             choice.finish("stop")
         elif stop is not None or token in (params.stop_token_ids or ()):
             choice.finish("stop", token if stop is None else stop)
-        elif choice.guide and choice.guide.complete(choice.sequence.tokens[-count:]):
+        elif choice.guide and choice.guide.complete(choice.sequence.tokens[self.prompt_length :][:count]):
             choice.finish("stop")
         elif count == self.max_tokens:
             choice.finish("length")

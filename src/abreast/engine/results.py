@@ -38,10 +38,10 @@ def must_be_compact(footprints: Iterable[Footprint], allowance: int, strict: boo
     Replies seldom run to their limit, so only under ``max_memory`` (``strict``) do they count against a call.
     """
     tokens, records, dicts = (sum(column) for column in zip(Footprint(0, 0, 0), *footprints, strict=True))
-    if records + strict * tokens > allowance:
+    if records + (tokens if strict else 0) > allowance:
         raise RequestError(
             f"The results of this call could take {format_size(records + tokens)}, and the memory plan leaves "
             f"{format_size(allowance)} for them. Send fewer prompts in a call, lower max_tokens"
-            f"{' or the number of logprobs' * (records > 0)}{', or raise max_memory' * strict}."
+            f"{' or the number of logprobs' if records else ''}{', or raise max_memory' if strict else ''}."
         )
     return tokens + records + dicts > allowance

@@ -15,8 +15,7 @@ from abreast.engine.admission import is_token_list
 from abreast.engine.engine import Engine
 from abreast.engine.request import Choice, Request
 from abreast.engine.results import Footprint, must_be_compact
-from abreast.scheduler.scheduler import Scheduler
-from abreast.scheduler.sequence import Sequence
+from abreast.scheduler.sequence import Sequence, common_length
 
 _ONLY_SCORE = SamplingParams(max_tokens=0, prompt_logprobs=0)
 
@@ -25,18 +24,6 @@ _ONLY_SCORE = SamplingParams(max_tokens=0, prompt_logprobs=0)
 class ScoreRequest(Request):
     starts: list[int] = field(kw_only=True)
     """Of each string, the first token whose score is wanted."""
-
-    def start(self, scheduler: Scheduler) -> None:
-        self._choice_of = {choice.sequence: choice for choice in self.choices}
-        for sequence, start in zip(self._choice_of, self.starts, strict=True):
-            sequence.owner = self
-            if sequence is self.first:
-                sequence.skip_scores(start)
-                scheduler.add(sequence)
-            else:
-                shared = common_length(self.first.tokens, sequence.tokens)
-                sequence.skip_scores(max(start, shared))
-                scheduler.fork(self.first, sequence, shared)
 
     @property
     def footprint(self) -> Footprint:
@@ -51,12 +38,6 @@ class ScoreRequest(Request):
             logprobs, greedy = records["logprob"].tolist(), bool((records["rank"] == 1).all())
             outputs.append(ScoreOutput(math.fsum(logprobs), logprobs, own.tokens.tolist(), greedy))
         return outputs
-
-
-def common_length(one: List[int], other: List[int]) -> int:
-    count = min(len(one), len(other))
-    differ = np.flatnonzero(np.asarray(one[:count]) != np.asarray(other[:count]))
-    return int(differ[0]) if len(differ) else count
 
 
 def score_request(engine: Engine, context: Any, continuations: Any, include_context: bool) -> ScoreRequest:
@@ -77,6 +58,8 @@ def score_request(engine: Engine, context: Any, continuations: Any, include_cont
     lead = [] if include_context else admission.encode(context, _ONLY_SCORE) if as_text else context
     starts = [max(1, common_length(lead, ids)) for ids in strings]
     choices = [Choice(Sequence(ids, None, 0), None) for ids in strings]
+    for index, (choice, start) in enumerate(zip(choices, starts, strict=True)):  # the first scores what they share
+        choice.sequence.skip_scores(max(start, common_length(strings[0], strings[index])) if index else start)
     return ScoreRequest(admission.next_id(), None, _ONLY_SCORE, 0, (), None, choices, starts=starts)
 
 

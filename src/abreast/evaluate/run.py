@@ -90,7 +90,7 @@ class Evaluation:
         for name, config in self._configs.items():
             with contextlib.closing(Engine(config)) if name in left else contextlib.nullcontext() as engine:
                 if engine:
-                    self._confirm(name, engine.backend.method)
+                    self._confirm(name, engine.executor.info.method)
                 for task in self._tasks:
                     if task.entrant.name == name:
                         self._run_task(engine, task, done[task], folder)
@@ -127,7 +127,7 @@ def _outcomes(engine: Engine, task: Task, jobs: Sequence[Job]) -> Iterator[tuple
         nonlocal seats, room
         engine.wait(lambda: finished)
         request = finished.popleft()
-        if request.error and engine.backend.fault:
+        if request.error and engine.executor.fault:
             raise BackendError(f"{request.error} What was finished is kept: add --reuse to go on.")
         job, size = open_jobs.pop(request)
         seats, room = seats - request.width, room - size

@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
-from abreast.backends.base import Backend
+from abreast.backends.base import LocalExecutor
 from abreast.core.sizes import MIB, format_size, round_up
 from abreast.distributed.transport import name_ranks
 from abreast.options.config import EngineConfig
@@ -25,19 +25,20 @@ class Site:
     machine: str
     memory: host.Memory
     device: host.Memory | None
-    """None where the weights and cache are in the process's own memory."""
+    """None where the weights and KV cache are in the process's own memory."""
     resident: int
     weights: int
     least: int
     """Of the weights, when as much as possible is streamed."""
-    page: int
+    pages: Sequence[int]
+    """The bytes of one page in each group of the KV cache."""
     host: str | None = None
     """For messages. None if the rank is the caller's own process."""
 
     @classmethod
-    def of(cls, backend: Backend) -> "Site":
-        sizes = host.resident_bytes(), backend.weight_bytes(), backend.least_weight_bytes(), backend.page_bytes()
-        return cls(host.machine(), host.memory(), backend.device_memory(), *sizes)
+    def of(cls, executor: LocalExecutor) -> "Site":
+        sizes = executor.footprint.weights, executor.footprint.least, executor.footprint.pages
+        return cls(host.machine(), host.memory(), executor.device_memory(), host.resident_bytes(), *sizes)
 
 
 @dataclass(frozen=True)
@@ -49,9 +50,9 @@ class Ceiling:
     fix: Callable[[int], str | None]
     """From the bytes that the engine needs to the setting that grants them, if there is one."""
     ranks: Sequence[int]
-    """Whose weights, cache and scratch count against it."""
+    """Whose weights, KV cache and scratch count against it."""
     on_host: bool
-    """Whether requests, results and the scheduler's books do."""
+    """Whether requests, results and the scheduler's records of pages do."""
     whose: str = ""
 
 
@@ -65,8 +66,9 @@ def ceilings(config: EngineConfig, sites: Sequence[Site]) -> list[Ceiling]:
         return found
     for rank, site in enumerate(sites):
         own, whose = [] if site.device else [rank], f" on rank {rank}" if site.host else ""
+        resident = site.resident + (PYTHON_BYTES if rank else 0)
         # Rank 0 makes the results, and so holds them for a moment too.
-        found.append(_of_process(config.max_memory, site.resident + PYTHON_BYTES * (rank > 0), own, rank == 0, whose))
+        found.append(_of_process(config.max_memory, resident, own, rank == 0, whose))
     if sites[0].host:
         found.append(_of_process(config.max_memory, host.resident_bytes(), [], True, " in the caller's process"))
     return found

@@ -14,7 +14,9 @@ from abreast.core.notices import notice
 from abreast.core.sizes import GIB, MIB, ceil_div, format_size
 from abreast.core.step import PAGE
 from abreast.options.config import EngineConfig
+from abreast.program.program import Program
 from abreast.runner.ceilings import PYTHON_BYTES, Ceiling, Site, ceilings
+from abreast.scheduler.state import least_pages
 from abreast.system import host
 
 _STEPS = ((512, 48), (128, 12), (32, 6))
@@ -29,6 +31,8 @@ _RESULT_BYTES_PER_TOKEN = 2048
 _PAGE_BOOKKEEPING = 1536
 _AMPLE_CACHE = GIB
 _CACHE_PER_WEIGHT = 4
+_LEAST_WINDOW_SHARE = 1 / 10
+"""Most sequences are far shorter than the context, so a window is a larger part of them than of it."""
 
 
 @dataclass(frozen=True)
@@ -36,7 +40,7 @@ class Needs:
     """What the plan is made for."""
 
     summary: str
-    context: int
+    program: Program
     sites: Sequence[Site]
     scratch: Callable[[Limits], Sequence[int]]
 
@@ -57,10 +61,10 @@ class MemoryPlan:
 
     @property
     def on_host(self) -> int:
-        return PYTHON_BYTES + self.results + self.limits.pages * _PAGE_BOOKKEEPING
+        return PYTHON_BYTES + self.results + sum(self.limits.pages) * _PAGE_BOOKKEEPING
 
     def needs(self, ceiling: Ceiling) -> int:
-        return sum(self.on_device(ceiling.ranks).values()) + ceiling.on_host * self.on_host
+        return sum(self.on_device(ceiling.ranks).values()) + (self.on_host if ceiling.on_host else 0)
 
     def spare(self, ceiling: Ceiling) -> int:
         return ceiling.limit - ceiling.taken - self.needs(ceiling)
@@ -68,8 +72,8 @@ class MemoryPlan:
 
 def plan_memory(config: EngineConfig, needs: Needs) -> MemoryPlan:
     """Fits the plan under every ceiling, and prints it."""
-    if config.max_model_len is not None and config.max_model_len > needs.context:
-        notice(f"max_model_len is {needs.context}, the model's own limit, and not {config.max_model_len}.")
+    if config.max_model_len is not None and config.max_model_len > needs.program.context:
+        notice(f"max_model_len is {needs.program.context}, the model's own limit, and not {config.max_model_len}.")
     needs = replace(needs, scratch=functools.cache(needs.scratch))
     planner = _Planner(config, needs, _most_resident(config, needs.sites))
     try:
@@ -80,10 +84,14 @@ def plan_memory(config: EngineConfig, needs: Needs) -> MemoryPlan:
         plan = _Planner(config, needs, 0.0).stream(planner)
     _check_offloaded(config, needs.sites, plan)
     tightest = min((ceiling for ceiling in planner.ceilings if ceiling.ranks), key=plan.spare)
+    holds = " and ".join(
+        f"{(pages - 1) * PAGE} tokens" + (f" in layers with a window of {window}" if window else "")
+        for pages, window in zip(plan.limits.pages, needs.program.windows, strict=True)
+    )
     notice(
         f"memory plan for {needs.summary}: {_parts(plan, tightest)} = "
         f"{format_size(plan.needs(tightest) + tightest.taken)} of {format_size(tightest.limit)}{tightest.whose}; "
-        f"the cache holds {(plan.limits.pages - 1) * PAGE} tokens, and the context is {plan.limits.context}."
+        f"the KV cache holds {holds}, and the context is {plan.limits.context}."
     )
     spare = min((plan.spare(ceiling) for ceiling in planner.ceilings if ceiling.on_host), default=host.memory().free)
     return replace(plan, results=plan.results + spare)
@@ -119,36 +127,54 @@ def _check_offloaded(config: EngineConfig, sites: Sequence[Site], plan: MemoryPl
 
 def _parts(plan: MemoryPlan, ceiling: Ceiling) -> str:
     parts = plan.on_device(ceiling.ranks)
-    if process := ceiling.taken + ceiling.on_host * plan.on_host:
+    if process := ceiling.taken + (plan.on_host if ceiling.on_host else 0):
         parts["process"] = process
-    return " + ".join(f"{name} {format_size(size)}" for name, size in parts.items())
+    return " + ".join(f"{name.replace('cache', 'KV cache')} {format_size(size)}" for name, size in parts.items())
 
 
 class _Planner:
     def __init__(self, config: EngineConfig, needs: Needs, resident: float) -> None:
         self._config, self._needs, self._resident = config, needs, resident
         self.ceilings = ceilings(config, needs.sites)
-        self._pages = [site.page for site in needs.sites]
-        self._page = max(self._pages)
         steps = _STEPS if needs.sites[0].device is None else (_GPU_STEP, *_STEPS)
         self._steps = [(config.max_num_batched_tokens or tokens, rows) for tokens, rows in steps]
-        given = config.kv_cache_memory_bytes
-        self._given_pages = None if given is None else given // self._page
+        self._given, self._windows = config.kv_cache_memory_bytes, needs.program.windows
+        self._wanted = min(needs.program.context, config.max_model_len or needs.program.context)
 
-        self._wanted = min(needs.context, config.max_model_len or needs.context)
+    def _pages(self, context: int, tokens: int, fits: Callable[[Sequence[int]], bool], most: int) -> list[int]:
+        """By group, with the null page: the least for one whole context, and as many more as fit.
 
-    def _plan(self, context: int, step: tuple[int, int], pages: int | None = None) -> MemoryPlan:
-        pages = pages or max(self._given_pages or 0, ceil_div(context, PAGE))
+        A group without a window gets at most ``most`` more, and one with a window gets its share of those.
+        """
+
+        def grown(window: int | None, extra: int) -> int:
+            least = least_pages(window, context, tokens)
+            if window is None or window >= context:
+                return 1 + least + extra
+            share = max(window / context, _LEAST_WINDOW_SHARE)
+            return 1 + min(least + int(share * extra), least * max(self._config.max_num_seqs, 16))
+
+        extra = bisect.bisect(range(1, most + 1), False, key=lambda n: not fits([grown(it, n) for it in self._windows]))
+        return [grown(window, extra) for window in self._windows]
+
+    def _bytes(self, pages: Sequence[int], less: int = 0) -> list[int]:
+        """By rank, of these pages in each group. Settings do not count the null page, and so have one ``less``."""
+        return [sum((n - less) * size for n, size in zip(pages, site.pages, strict=True)) for site in self._needs.sites]
+
+    def _in_setting(self, pages: Sequence[int]) -> bool:
+        return self._given is None or max(self._bytes(pages, less=1)) <= self._given
+
+    def _plan(self, context: int, step: tuple[int, int], pages: Sequence[int] = ()) -> MemoryPlan:
         tokens = min(step[0], context * self._config.max_num_seqs)
-        limits = Limits(tokens, min(step[1], tokens), context, pages + 1, seats=min(tokens, self._config.max_num_seqs))
+        pages = tuple(pages or self._pages(context, tokens, self._in_setting, most=2**40 if self._given else 0))
+        limits = Limits(tokens, min(step[1], tokens), context, pages, sequences=min(tokens, self._config.max_num_seqs))
         results = _RESULT_BYTES + context * _RESULT_BYTES_PER_TOKEN
         weights = [site.least + int(self._resident * (site.weights - site.least)) for site in self._needs.sites]
-        cache, scratch = [limits.pages * page for page in self._pages], self._needs.scratch(limits)
+        cache, scratch = self._bytes(limits.pages), self._needs.scratch(limits)
         return MemoryPlan(replace(limits, resident=self._resident), weights, cache, scratch, results)
 
     def _fits(self, plan: MemoryPlan, margin: int = 0) -> bool:
-        in_cache = self._given_pages is None or plan.limits.context <= self._given_pages * PAGE
-        return in_cache and all(plan.spare(ceiling) >= margin for ceiling in self.ceilings)
+        return self._in_setting(plan.limits.pages) and all(plan.spare(ceiling) >= margin for ceiling in self.ceilings)
 
     def _longest(self, step: tuple[int, int], margin: int = 0) -> int:
         """The longest context that fits: the wanted one, or whole pages."""
@@ -164,7 +190,8 @@ class _Planner:
         enough = self._wanted if longest[-1] == self._wanted else 0.9 * longest[-1]
         context, step = next(pair for pair in zip(longest, self._steps, strict=True) if pair[0] >= enough)
         if context < self._wanted:
-            least = min(self._wanted, _LEAST_CONTEXT, max(PAGE, (self._given_pages or self._wanted) * PAGE))
+            given_pages = (self._given or 0) // max(self._bytes([1] * len(self._windows)))
+            least = min(self._wanted, _LEAST_CONTEXT, given_pages * PAGE or self._wanted)
             if self._config.max_model_len is not None or longest[-1] < least:
                 raise self._refusal(self._wanted if self._config.max_model_len else least)
             notice(
@@ -174,7 +201,7 @@ class _Planner:
         return self._plan(context, step)
 
     def stream(self, whole: "_Planner") -> MemoryPlan:
-        """For a planner that keeps no matrix: a modest context and cache, and then as many weights as fit."""
+        """For a planner that keeps no matrix: a modest context and KV cache, and then as many weights as fit."""
         least, wanted = min(self._wanted, _LEAST_CONTEXT), self._wanted
         if self._config.max_model_len is None:
             room = min(self._plan(least, self._steps[-1]).spare(ceiling) for ceiling in self.ceilings if ceiling.ranks)
@@ -185,39 +212,42 @@ class _Planner:
             if extra := sum(sites[rank].weights - sites[rank].least for rank in ceiling.ranks):
                 shares.append(15 / 16 * plan.spare(ceiling) / extra)
         self._resident = min(shares)
-        shorter = f" max_model_len is {limits.context}, to leave room for them." * (limits.context < wanted)
+        shorter = f" max_model_len is {limits.context}, to leave room for them." if limits.context < wanted else ""
         remedy = whole._remedy(whole._plan(limits.context, self._steps[-1]))
         notice(
             f"not all the weights ({format_size(sum(site.weights for site in sites))}) fit, so some are fetched for "
             f"each step, which is slow.{shorter}",
             f"To hold them all, {remedy}, or quantize to fewer bits.",
         )
-        return self._plan(limits.context, (limits.tokens, limits.head_rows), limits.pages - 1)
+        return self._plan(limits.context, (limits.tokens, limits.head_rows), limits.pages)
 
     def grow_cache(self, plan: MemoryPlan, share: float) -> MemoryPlan:
-        """To what the seats can use, within a few times the weights, and within a share of what is spare."""
-        if self._given_pages is not None:
+        """To what ``max_num_seqs`` can use, within a few times the weights, and within a share of what is spare."""
+        if self._given is not None:
             return plan
-        limits, least = plan.limits, plan.limits.pages - 1
-        ample = max(_AMPLE_CACHE, _CACHE_PER_WEIGHT * sum(plan.weights)) // sum(self._pages)
-        pages = min(least * max(self._config.max_num_seqs, 16), ample)
-        for ceiling in self.ceilings:
-            if each := sum(self._pages[rank] for rank in ceiling.ranks) + ceiling.on_host * _PAGE_BOOKKEEPING:
-                pages = min(pages, least + int(share * plan.spare(ceiling)) // each)
-        return self._plan(limits.context, (limits.tokens, limits.head_rows), max(pages, least))
+        limits, ample = plan.limits, max(_AMPLE_CACHE, _CACHE_PER_WEIGHT * sum(plan.weights))
+
+        def fits(pages: Sequence[int]) -> bool:
+            larger = replace(plan, limits=replace(limits, pages=tuple(pages)), cache=self._bytes(pages))
+            within = (larger.needs(it) - plan.needs(it) <= share * plan.spare(it) for it in self.ceilings)
+            return sum(self._bytes(pages, less=1)) <= ample and all(within)
+
+        most = ceil_div(limits.context, PAGE) * (max(self._config.max_num_seqs, 16) - 1)
+        pages = self._pages(limits.context, limits.tokens, fits, most)
+        return self._plan(limits.context, (limits.tokens, limits.head_rows), pages)
 
     def _remedy(self, plan: MemoryPlan) -> str:
         """What makes this plan fit."""
         settings = []
-        if self._given_pages is not None and self._given_pages < plan.limits.pages - 1:
-            settings.append(f"kv_cache_memory_bytes={(plan.limits.pages - 1) * self._page}")
+        if not self._in_setting(plan.limits.pages):
+            settings.append(f"kv_cache_memory_bytes={max(self._bytes(plan.limits.pages, less=1))}")
         for ceiling in self.ceilings:
             if plan.spare(ceiling) < 0:
                 setting = ceiling.fix(plan.needs(ceiling))
                 if setting is None:
                     return f"find {format_size(max(-plan.spare(each) for each in self.ceilings))} more memory"
                 settings.append(setting)
-        # Of several ranks' wishes for one option, the highest.
+        # Where several ranks need the same option raised, the highest value is kept.
         settings.sort(key=lambda setting: float(re.findall(r"[\d.]+", setting)[-1]))
         return f"set {' and '.join({setting.partition('=')[0]: setting for setting in settings}.values())}"
 
@@ -228,8 +258,8 @@ class _Planner:
             needed = f"{format_size(plan.needs(tightest) + tightest.taken)} ({_parts(plan, tightest)})"
             free, limit = tightest.limit, tightest.name + tightest.whose
         else:
-            needed = f"{format_size((plan.limits.pages - 1) * self._page)} of cache"
-            free, limit = self._config.kv_cache_memory_bytes or 0, "kv_cache_memory_bytes"
+            needed = f"{format_size(max(self._bytes(plan.limits.pages, less=1)))} of KV cache"
+            free, limit = self._given or 0, "kv_cache_memory_bytes"
         problem = f"With a context of {context} tokens the model needs {needed}, but {format_size(free)} is free"
         fixes = [self._remedy(plan)]
         margin = 16 * MIB  # the next start measures the process anew

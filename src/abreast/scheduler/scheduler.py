@@ -1,47 +1,47 @@
 """Continuous batching. Each step spends one budget of tokens, on the oldest sequences first."""
 
-from collections import Counter, OrderedDict
+from collections import OrderedDict
 from typing import NamedTuple
 
-from abreast.core.sizes import ceil_div
-from abreast.core.step import NOT_FINITE, PAGE, SAMPLER_BYTES, Array, Picked, Step
-from abreast.scheduler import prefix
+from abreast.core.step import NOT_FINITE, SAMPLER_BYTES, Array, Picked, Step
 from abreast.scheduler.batch import Span, assemble
-from abreast.scheduler.drafts import Drafter, Echo
-from abreast.scheduler.pages import PagePool
+from abreast.scheduler.proposer import Proposer
 from abreast.scheduler.sequence import Sequence
+from abreast.scheduler.state import Copies, StateManager
 
 
-class Progress(NamedTuple):
+class Plan(NamedTuple):
+    """It is in flight until it is committed or abandoned. Steps must run in the order in which they were planned."""
+
+    step: Step
+    spans: list[Span]
+    only_decodes: bool
+
+
+class TokenRun(NamedTuple):
     """A sequence has caught up with its tokens, or has failed."""
 
     sequence: Sequence
-    token: int | None
-    """The new token, appended unless its owner chooses; a negative code for a failure; None if it is only scored."""
-    record: Array | None = None
-    further: tuple["Progress", ...] = ()
-    """The tokens that a right draft has won. The owner takes each through ``accept``, unless the reply has ended."""
+    tokens: list[int]
+    """Already appended, unless the owner chooses. Several follow a right draft, and none if it is only scored."""
+    records: Array | None = None
+    failure: int | None = None
+    """The code that came in place of the token after these."""
 
 
 class Scheduler:
-    """The pool must hold the longest sequence. The oldest can then always go on, and so every sequence ends."""
+    """Each group must have its ``least_pages``. The oldest sequence can then always go on, and so every one ends."""
 
-    def __init__(
-        self, pages: int, budget: int, seats: int, prefix_caching: bool, drafter: Drafter | None = None
-    ) -> None:
-        self.drafter = drafter
-        self.drafted = self.accepted = 0
-        self.pool = PagePool(pages)
+    def __init__(self, state: StateManager, budget: int, max_sequences: int, proposer: Proposer | None = None) -> None:
+        self.state, self.proposer = state, proposer
+        self.drafted = self.accepted = self.preemptions = 0
         self.running: dict[Sequence, None] = {}
         self.waiting: OrderedDict[Sequence, None] = OrderedDict()
-        self.preemptions = 0
         self.most_owners: int | None = None
-        """Of the sequences that run."""
-        self._budget = budget
-        self._seats = seats
-        self._prefix_caching = prefix_caching
+        """A limit on the requests whose sequences run at once."""
+        self._budget, self._max_sequences = budget, max_sequences
         self._parents: dict[Sequence, Sequence] = {}
-        self._planned: list[Span] = []
+        self._in_flight: dict[Sequence, Span] = {}
 
     def add(self, sequence: Sequence) -> None:
         self.waiting[sequence] = None
@@ -58,219 +58,194 @@ class Scheduler:
         if sequence not in self.running:
             self._put_first(sequence)
 
-    def truncate(self, sequence: Sequence, length: int) -> None:
-        """Takes back generated tokens. Call it between steps."""
-        self._start_forks(sequence, orphaned=True)
-        sequence.cut(length)
-        self._release(sequence, keep=ceil_div(length, PAGE))
-
     def remove(self, sequence: Sequence) -> None:
-        """Ends a sequence, in whatever state it is."""
+        """Ends a sequence, even one in flight: steps run in order, so no later one finds its pages still in use."""
         if parent := self._parents.pop(sequence, None):
             parent.forks = [fork for fork in parent.forks if fork[0] is not sequence]
         self._start_forks(sequence, orphaned=True)
-        self._release(sequence)
-        self.running.pop(sequence, None)
+        if sequence in self.running:
+            self._stop_running(sequence)
         self.waiting.pop(sequence, None)
 
     def restart(self) -> None:
-        """For a cache whose contents are lost. Every sequence keeps its tokens, and is computed again."""
+        """For a KV cache that is lost. Sequences keep their tokens and are computed again; plans in flight are void."""
         for sequence in reversed(list(self.running)):
             self._preempt(sequence)
-        self.pool.forget_all()
+        self.state.forget()
 
-    def plan(self) -> Step | None:
-        """The next step, or None if there is nothing to do, or room had first to be made."""
-        for span in reversed(self._planned):  # of a step that was cut short, whose pages may hold anything
-            if span.sequence in self.running:
-                self._preempt(span.sequence)
+    def plan(self) -> Plan | None:
+        """The next step, without the sequences in flight. None if nothing can run, or room had first to be made."""
         spans: list[Span] = []
-        copies: list[tuple[int, int]] = []
-        coming: set[bytes] = set()
-        budget, room, preemptions = self._budget, SAMPLER_BYTES, self.preemptions
-        queue = iter([sequence for sequence in self.running if sequence.computed < len(sequence.tokens)])
+        copies: Copies = []
+        in_flight, budget, room, preemptions = self._in_flight, self._budget, SAMPLER_BYTES, self.preemptions
+        coming = {name for span in in_flight.values() for name in self.state.uncached(*span[:3])}
+        queue = iter([each for each in self.running if each.computed < len(each.tokens) and each not in in_flight])
         while budget > 0 and room > 0:
             sequence = next(queue, None) or (self._admit(coming) if self.preemptions == preemptions else None)
-            if sequence is None or not self._make_room(sequence, copies):
+            if sequence is None:
                 break
-            spans.append(Span(sequence, sequence.computed, min(len(sequence.tokens), sequence.computed + budget)))
-            budget -= spans[-1].stop - spans[-1].start
-            if self.waiting and self._prefix_caching:
-                coming.update(prefix.filling(*spans[-1][:3]))
-            room -= sequence.draws.step_bytes if sequence.draws else 0
-        self._planned = spans
-        if self.drafter and self._budget - budget == len(spans):  # a step with a prompt in it has rows enough
-            self._draft(self.drafter, budget, room)
-        if not spans and self.waiting and self.running and self.preemptions == preemptions:
-            self._preempt(next(reversed(self.running)))  # all with pages wait for an owner, who waits for one without
-        return assemble(spans, copies) if spans else None
+            start, stop = sequence.computed, min(len(sequence.tokens), sequence.computed + budget)
+            if not self._make_room(sequence, stop, copies):
+                break
+            spans.append(Span(sequence, start, stop))
+            budget, room = budget - (stop - start), room - sequence.sampler_bytes
+            if self.waiting:
+                coming.update(self.state.uncached(sequence, start, stop))
+        if not spans:
+            if self.waiting and self.running and not in_flight and self.preemptions == preemptions:
+                # All that hold pages are beams, which wait for a beam that can get none. The youngest gives way.
+                self._preempt(next(reversed(self.running)))
+            return None
+        only_decodes = self._budget - budget == len(spans)
+        try:
+            if self.proposer and only_decodes:  # a step with a prompt in it has rows enough
+                self._add_drafts(self.proposer, spans, copies, budget, room)
+            step = assemble(spans, self.state.groups, copies)
+        except BaseException:  # from a proposer or a grammar: the pages that were to be copied never will be
+            for span in reversed(spans):
+                self._preempt(span.sequence)
+            raise
+        in_flight.update({span.sequence: span for span in spans})
+        return Plan(step, spans, only_decodes)
 
-    def _draft(self, drafter: Drafter, budget: int, room: int) -> None:
-        """Drafts take only what the step leaves over, and preempt nothing."""
-        spans = {
-            at: span for at, span in enumerate(self._planned) if span.samples and span.stop < span.sequence.draft_limit
-        }
-        candidates = []
-        for sequence, _, stop, _ in spans.values():
-            sequence.echo = sequence.echo or Echo(drafter.settings)
-            candidates.append((sequence.echo, sequence.tokens, sequence.draft_limit - stop))
-        counts = drafter.counts(candidates, len(self._planned))
-        for (at, span), (echo, tokens, _), count in zip(spans.items(), candidates, counts, strict=True):
-            pages, draws = span.sequence.pages, span.sequence.draws
-            each = 1 + (draws.step_bytes if draws else 0)
-            if (count := min(count, budget, room // each, (len(pages) + self.pool.free) * PAGE - span.stop)) > 0:
-                pages.extend([self.pool.take() for _ in range(ceil_div(span.stop + count, PAGE) - len(pages))])
-                self._planned[at] = span._replace(draft=echo.guess(tokens, count))
+    def abandon(self, plan: Plan) -> None:
+        """For a step that did not finish. Its pages may hold anything, so its sequences are computed again."""
+        for span in reversed(plan.spans):
+            if self._in_flight.get(span.sequence) is span:
+                self._preempt(span.sequence)
+
+    def commit(self, plan: Plan, picked: Picked) -> list[TokenRun]:
+        """Takes a step's result. The caller removes the sequences that are done or have failed."""
+        if self.proposer and plan.only_decodes:
+            self.proposer.committed(len(plan.spans), len(plan.step.tokens) - len(plan.spans))
+        tokens, stop, runs = picked.words[picked.starts[:-1]].tolist(), 0, []
+        for span in plan.spans:
+            sequence, scored = span.sequence, len(span.scored)
+            first, stop = stop, stop + scored + span.samples + len(span.draft)
+            if self._in_flight.get(sequence) is not span:  # it was removed or restarted meanwhile
+                continue
+            del self._in_flight[sequence]
+            if NOT_FINITE not in tokens[first:stop]:
+                if scored:
+                    records = picked.records(first, scored, sequence.score_top)
+                    sequence.scores[sequence.scored : sequence.scored + scored] = records
+                    sequence.scored += scored
+                if run := self._advance(span, tokens[first + scored : stop], picked, first + scored):
+                    runs.append(run)
+            elif span.draft:  # the fault may be the draft's, so the token is computed again without one
+                sequence.draft_limit = 0
+                self.state.roll_back(sequence, span.start)
+            else:
+                self.state.forget(sequence)
+                runs.append(TokenRun(sequence, [], failure=NOT_FINITE))
+        return runs
+
+    def _add_drafts(self, proposer: Proposer, spans: list[Span], copies: Copies, budget: int, room: int) -> None:
+        """Drafts take only the tokens, sampler bytes and pages that the step leaves over, and preempt nothing."""
+        for index, draft in enumerate(proposer.propose([span.sequence for span in spans])):
+            span = spans[index]
+            if draft and span.samples:
+                each = 1 + span.sequence.sampler_bytes
+                count = max(0, min(len(draft), budget, room // each))
+                while count and not self.state.reserve(span.sequence, span.stop + count, copies):
+                    count -= 1
+                spans[index] = span._replace(draft=draft[:count])
                 budget, room, self.drafted = budget - count, room - count * each, self.drafted + count
 
-    def accept(self, progress: Progress) -> None:
-        """Appends one of the ``further`` tokens. The one before it was computed as a draft."""
-        sequence = progress.sequence
-        self._computed(sequence, len(sequence.tokens))
-        self.accepted += 1
-        if progress.token is not None and progress.token >= 0:
-            sequence.tokens.append(progress.token)
-
-    def commit(self, picked: Picked) -> list[Progress]:
-        """Takes the result of the planned step. The caller removes the sequences that are done or have failed."""
-        tokens, index = picked.words[picked.starts[:-1]].tolist(), 0
-        progress = []
-        for span in self._planned:
-            sequence, scored, samples = span.sequence, len(span.scored), span.samples + len(span.draft)
-            first, index = index, index + scored + samples
-            if span.draft and NOT_FINITE in tokens[first:index]:  # the fault may be the draft's, so it goes again
-                sequence.draft_limit = 0
-                self._release(sequence, keep=ceil_div(span.stop, PAGE))
-                continue
-            if NOT_FINITE in tokens[first:index]:
-                for page in sequence.pages:
-                    self.pool.forget(page)
-                progress.append(Progress(sequence, NOT_FINITE))
-                continue
-            if scored:
-                records = picked.records(first, scored, sequence.score_top)
-                sequence.scores[sequence.scored : sequence.scored + scored] = records
-                sequence.scored += scored
-            self._computed(sequence, span.stop)
-            if sequence.forks:
-                self._start_forks(sequence)
-            if samples:
-                progress.append(self._sampled(span, picked, tokens, index - samples))
-            elif span.stop == len(sequence.tokens):
-                progress.append(Progress(sequence, None))
-        self._planned = []
-        return progress
-
-    def _computed(self, sequence: Sequence, stop: int) -> None:
-        start, sequence.computed = sequence.computed, stop
-        if self._prefix_caching:
-            prefix.publish(self.pool, sequence, start)
-
-    def _sampled(self, span: Span, picked: Picked, tokens: list[int], first: int) -> Progress:
-        sequence, right = span.sequence, 0
-        assert sequence.draws is not None
-        while right < len(span.draft) and span.draft[right] == tokens[first + right]:
+    def _advance(self, span: Span, sampled: list[int], picked: Picked, first: int) -> TokenRun | None:
+        """``sampled`` starts at pick ``first``. Each token counts as long as the draft before it was right."""
+        sequence, right, run = span.sequence, 0, None
+        while right < len(span.draft) and span.draft[right] == sampled[right]:
             right += 1
-        self._release(sequence, keep=ceil_div(span.stop + right, PAGE))
-        top = sequence.draws.params.logprobs
-        won = [
-            Progress(sequence, tokens[at], None if top is None else picked.records(at, 1, top))
-            for at in range(first, first + right + 1)
-        ]
-        if tokens[first] >= 0 and not sequence.draws.chooses:
-            sequence.tokens.append(tokens[first])
-        return won[0]._replace(further=tuple(won[1:])) if right else won[0]
+        if span.draft:
+            self.state.roll_back(sequence, span.stop + right)
+            self.accepted += right
+        if sampled and (sampling := sequence.sampling):
+            tokens, top = sampled[: right + 1], sampling.params.logprobs
+            failure = tokens.pop() if tokens[-1] < 0 else None
+            run = TokenRun(sequence, tokens, None if top is None else picked.records(first, len(tokens), top), failure)
+            if not sampling.owner_chooses:
+                sequence.tokens.extend(tokens)
+        elif span.stop == len(sequence.tokens):
+            run = TokenRun(sequence, [])
+        sequence.computed = span.stop + right
+        if sequence.forks:  # first, since they may need pages that are about to leave a window
+            self._start_forks(sequence)
+        self.state.advance(sequence, span.start)
+        return run
 
     def _admit(self, coming: set[bytes]) -> Sequence | None:
-        """Seats the first in line, if there are pages for all its tokens and one more for each that runs.
+        """Starts the first in line, if there are pages for its tokens and one more for each sequence that runs.
 
-        It waits a step for a prefix that this one computes, which is in ``coming``.
+        It waits for a part of its prefix that a planned step computes: ``coming`` has the names of those pages.
         """
-        if not self.waiting or len(self.running) >= self._seats:
+        if not self.waiting or len(self.running) >= self._max_sequences:
             return None
-        sequence, pool = next(iter(self.waiting)), self.pool
-        if self.running and sum(each.seats for each in self.running) + sequence.seats > self._seats:
+        sequence = next(iter(self.waiting))
+        if self.running and sum(each.width for each in self.running) + sequence.width > self._max_sequences:
             return None
         if self.most_owners and len({sequence.owner, *(each.owner for each in self.running)}) > self.most_owners:
             return None
-        if coming and prefix.awaits(pool, sequence, coming):
+        hit = self.state.look_up(sequence)
+        if coming and not coming.isdisjoint(sequence.page_names(hit, len(sequence.tokens) - 1)):
             return None
-        found = prefix.lookup(pool, sequence) if self._prefix_caching else []
-        needed = ceil_div(len(sequence.tokens), PAGE) - sum(page in pool.holders for page in found)
-        if needed + len(self.running) > pool.free:
+        if not self.state.admit(sequence, hit, self._budget, spare=len(self.running)):
             return None
         del self.waiting[sequence]
-        self._seat(sequence, found, len(found) * PAGE)
+        self._start_running(sequence, hit)
         return sequence
 
-    def _seat(self, sequence: Sequence, pages: list[int], computed: int) -> None:
-        for page in pages:
-            self.pool.hold(page)
-        sequence.pages.extend(pages)
+    def _start_running(self, sequence: Sequence, computed: int) -> None:
         sequence.computed = computed
         if sequence.cached is None:
             sequence.cached = computed
         self.running[sequence] = None
 
-    def _make_room(self, sequence: Sequence, copies: list[tuple[int, int]]) -> bool:
-        """Gives it pages of its own to write in, at the cost of the youngest. False if that is the sequence itself."""
-        pool, pages, current = self.pool, sequence.pages, sequence.computed // PAGE
+    def _stop_running(self, sequence: Sequence) -> None:
+        del self.running[sequence]
+        self._in_flight.pop(sequence, None)
+        self.state.release(sequence)
+
+    def _make_room(self, sequence: Sequence, stop: int, copies: Copies) -> bool:
+        """Preempts the youngest until there is room. False if that is the sequence itself, or is in flight."""
         while sequence in self.running:
-            shared = current < len(pages) and pool.holders[pages[current]] > 1
-            missing = ceil_div(len(sequence.tokens), PAGE) - len(pages)
-            if shared + missing > pool.free:
-                self._preempt(next(reversed(self.running)))
-                continue
-            if shared:
-                copies.append((pages[current], pool.take()))
-                pool.release(pages[current])
-                pages[current] = copies[-1][1]
-            pages.extend(pool.take() for _ in range(missing))
-            pool.forget(pages[current])  # about to change, if it was full once
-            return True
+            if self.state.reserve(sequence, stop, copies):
+                return True
+            if (youngest := next(reversed(self.running))) in self._in_flight:
+                break
+            self._preempt(youngest)
         return False
 
     def _preempt(self, sequence: Sequence) -> None:
         self.preemptions += 1
-        del self.running[sequence]
-        self._release(sequence)
-        idle, sequence.computed = sequence.computed == len(sequence.tokens), 0
-        if not idle:  # or it comes back with its next token
+        self._stop_running(sequence)
+        awaits_owner, sequence.computed = sequence.computed == len(sequence.tokens), 0
+        if not awaits_owner:  # or else ``extend`` brings it back
             self._put_first(sequence)
 
     def _put_first(self, sequence: Sequence) -> None:
         self.waiting[sequence] = None
         self.waiting.move_to_end(sequence, last=False)
 
-    def _release(self, sequence: Sequence, keep: int = 0) -> None:
-        """Tail first, so that the start of a prefix is the last to be evicted."""
-        while len(sequence.pages) > keep:
-            self.pool.release(sequence.pages.pop())
-
     def _start_forks(self, parent: Sequence, orphaned: bool = False) -> None:
-        """Only a running sequence may hold pages, since only those can be preempted. A fork with no seat waits."""
-        forks, parent.forks, unseated = parent.forks, [], []
+        """Only running sequences hold pages, since only they can be preempted. A fork that cannot run joins the queue.
+
+        A parent in flight shares nothing: its step may have a page to copy, and may yet be abandoned.
+        """
+        forks, parent.forks, queued = parent.forks, [], []
+        computed = 0 if parent in self._in_flight else parent.computed
         for child, shared in forks:
-            if parent.computed < shared and not orphaned:
+            if computed < shared and not orphaned:
                 parent.forks.append((child, shared))
                 continue
             del self._parents[child]
-            if 0 < shared <= parent.computed and len(self.running) < self._seats:
-                self._seat(child, parent.pages[: ceil_div(shared, PAGE)].tolist(), shared)
+            may_run = 0 < shared <= computed and len(self.running) < self._max_sequences
+            if may_run and self.state.fork(parent, child, shared):
+                self._start_running(child, shared)
             else:
-                unseated.append(child)
-        for child in reversed(unseated):
+                queued.append(child)
+        for child in reversed(queued):
             if parent in self.running:
                 self._put_first(child)
             else:
                 self.add(child)
-
-    def audit(self) -> None:
-        """Raises AssertionError unless the books balance."""
-        self.pool.audit()
-        assert self.pool.holders == Counter(page for sequence in self.running for page in sequence.pages)
-        assert len(self.running) <= self._seats
-        assert not any(sequence.pages or sequence.computed for sequence in (*self.waiting, *self._parents))
-        for sequence in self.running:
-            assert sequence.computed <= min(len(sequence.tokens), len(sequence.pages) * PAGE)
-            assert len(sequence.pages) <= ceil_div(len(sequence.tokens), PAGE)

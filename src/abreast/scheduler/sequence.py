@@ -2,24 +2,23 @@
 
 import hashlib
 from array import array
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import numpy as np
 
 from abreast.core.step import PAGE, record_type
-from abreast.scheduler.drafts import Echo
-from abreast.scheduler.draws import Draws
+from abreast.scheduler.sampling import Sampling
 
 
 class Sequence:
-    def __init__(self, prompt: Iterable[int], draws: Draws | None, score_top: int | None = None) -> None:
+    def __init__(self, prompt: Iterable[int], sampling: Sampling | None, score_top: int | None = None) -> None:
         self.tokens = array("i", prompt)
         self.prompt_length = len(self.tokens)
         self.computed = 0
-        self.pages = array("i")
-        self.draws = draws
+        self.sampling = sampling
         """None for a sequence that is only scored."""
+        self.sampler_bytes = sampling.step_bytes if sampling else 0
         self.score_top = score_top or 0
         self.scores = np.zeros(0 if score_top is None else self.prompt_length, record_type(self.score_top))
         """If the prompt is scored, a record for each of its tokens. The first stays blank."""
@@ -30,21 +29,21 @@ class Sequence:
         """The tokens that the prefix cache gave on first admission."""
         self.forks: list[tuple[Sequence, int]] = []
         """Sequences that wait to share this many tokens with this one."""
-        self.seats = 1
-        """More, to keep some for forks that are to come."""
+        self.width = 1
+        """What it counts for against ``max_num_seqs``: more than one keeps room for forks that are to come."""
         self.draft_limit = 0
         """The length up to which tokens may be drafted for it."""
-        self.echo: Echo | None = None
+        self.proposer_state: Any = None
         self.owner: Any = None
-        """Whose it is, while it is in a scheduler."""
+        """Its request, while it is in a scheduler."""
         self._names: list[bytes] = []
 
     def skip_scores(self, count: int) -> None:
         self.scored = self.score_from = count
 
     def sibling(self, last: int) -> "Sequence":
-        """With another last token."""
-        other = Sequence(self.tokens, self.draws)
+        """A copy with another last token."""
+        other = Sequence(self.tokens, self.sampling)
         other.tokens[-1], other.prompt_length, other.owner = last, self.prompt_length, self.owner
         other._names = self._names[: (len(self.tokens) - 1) // PAGE]
         return other
@@ -62,6 +61,12 @@ class Sequence:
             self._names.append(hashlib.sha256(parent + self.tokens[start : start + PAGE].tobytes()).digest())
         return self._names[index]
 
-    def cut(self, length: int) -> None:
-        del self.tokens[length:], self._names[length // PAGE :]
-        self.computed = min(self.computed, length - 1)
+    def page_names(self, start: int, stop: int) -> Iterator[bytes]:
+        """Of the pages that become full as these positions are computed."""
+        return map(self.page_name, range(start // PAGE, stop // PAGE))
+
+
+def common_length(one: "array[int] | list[int]", other: "array[int] | list[int]") -> int:
+    count = min(len(one), len(other))
+    differ = np.flatnonzero(np.asarray(one[:count]) != np.asarray(other[:count]))
+    return int(differ[0]) if len(differ) else count

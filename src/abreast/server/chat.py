@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from abreast.core.errors import brief
-from abreast.engine.news import News
+from abreast.engine.cursor import Delta
 from abreast.engine.request import Choice, Request
 from abreast.server import conversation, logprobs, sampling
 from abreast.server.errors import ApiError
@@ -124,7 +124,7 @@ class _Speaker(Speaker):
         ids = request.first.tokens[: request.prompt_length].tolist()
         return extra | ({"prompt_token_ids": ids} if self.body.return_token_ids else {})
 
-    def say(self, news: News) -> Json | None:
+    def say(self, news: Delta) -> Json | None:
         last, body = news.finish_reason is not None, self.body
         thought, text = self._reasoning.feed(news.text, last) if self._reasoning else ("", news.text)
         text, parts = self._calls.feed(text, last) if self._calls else (text, [])

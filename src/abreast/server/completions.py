@@ -6,7 +6,7 @@ from typing import Any
 
 from abreast.core.errors import RequestError
 from abreast.engine.admission import is_token_list
-from abreast.engine.news import News
+from abreast.engine.cursor import Delta
 from abreast.engine.request import Choice, Request
 from abreast.server import logprobs, sampling
 from abreast.server.errors import ApiError
@@ -96,7 +96,7 @@ class _Speaker(Speaker):
             logprobs.Spelling(request, body.return_tokens_as_token_ids),
         )
 
-    def say(self, news: News) -> Json | None:
+    def say(self, news: Delta) -> Json | None:
         first, self._first, body, request = self._first, False, self.body, self.request
         entry = self._entry(news, text=self._echo * first + news.text, logprobs=None)
         if news.records is not None:

@@ -76,7 +76,7 @@ class Metrics:
         self._gauge("num_requests_waiting", "Requests that have not.", lambda: len(self._waiting) + len(self._arrivals))
         for name in ("kv_cache_usage_perc", "gpu_cache_usage_perc"):
             self._gauge(name, "The share of the cache that is held, from 0 to 1.", self._usage)
-        cache = {"block_size": PAGE, "num_gpu_blocks": engine.plan.limits.pages - 1, "engine": 0}
+        cache = {"block_size": PAGE, "num_gpu_blocks": engine.plan.limits.pages[0] - 1, "engine": 0}
         cache["enable_prefix_caching"] = engine.config.enable_prefix_caching
         Gauge("vllm:cache_config_info", "The cache.", list(cache), registry=self._registry).labels(**cache).set(1)
 
@@ -87,8 +87,7 @@ class Metrics:
         self._make(Gauge, name, doc).set_function(read)
 
     def _usage(self) -> float:
-        pool = self._engine.scheduler.pool
-        return len(pool.holders) / (pool.count - 1)
+        return self._engine.scheduler.state.usage
 
     def page(self) -> bytes:
         return generate_latest(self._registry)

@@ -11,7 +11,7 @@ from typing import Any
 
 from starlette.responses import Response, StreamingResponse
 
-from abreast.engine.news import Cursor, News
+from abreast.engine.cursor import Cursor, Delta
 from abreast.engine.request import Choice, Request
 from abreast.server.errors import ApiError, encode, json_response
 from abreast.server.protocol import Generation
@@ -38,10 +38,10 @@ class Speaker(ABC):
         return {}
 
     @abstractmethod
-    def say(self, news: News) -> Json | None:
+    def say(self, news: Delta) -> Json | None:
         """An entry of ``choices``. None if nothing can be said yet."""
 
-    def _entry(self, news: News, **fields: Any) -> Json:
+    def _entry(self, news: Delta, **fields: Any) -> Json:
         stop = self.cursor.choice.stop_reason if news.finish_reason else None
         ids = {"token_ids": news.tokens} if self.body.return_token_ids else {}
         return {"index": self.index, "finish_reason": news.finish_reason, "stop_reason": stop, **fields, **ids}
@@ -112,7 +112,7 @@ async def _events(job: Job, head: Json, changed: asyncio.Event) -> AsyncIterator
         usage = {"usage": job.usage() if running else None} if counted else {}
         return b"data: %b\n\n" % encode(head | {"choices": [choice]} | usage) if choice else b""
 
-    def events(batch: list[tuple[Speaker, News]]) -> bytes:
+    def events(batch: list[tuple[Speaker, Delta]]) -> bytes:
         return b"".join(event(speaker.say(news)) for speaker, news in batch)
 
     yield b"".join(event(speaker.opening()) for speaker in job.speakers)

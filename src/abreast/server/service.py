@@ -42,10 +42,10 @@ _THREADS = 32
 class Service:
     def __init__(self, llm: AsyncLLM, config: ServerConfig, names: Sequence[str]) -> None:
         self.llm, self.config, self.names = llm, config, names
-        self.engine, self.pump = llm._engine, llm._pump
+        self.engine, self.engine_thread = llm._engine, llm._thread
         self.engine.scheduler.most_owners = config.dyn_max_batch_size
         self.metrics = Metrics(self.engine, names[0], log=not config.disable_log_stats)
-        self.pump.on_step = self.metrics.after_step
+        self.engine_thread.on_step = self.metrics.after_step
         self._sequences = self._bytes = 0
         self._threads = ThreadPoolExecutor(_THREADS, "abreast-request")
         self._unknown = set(_INERT)
@@ -86,7 +86,7 @@ class Service:
         cleanup.enter_context(self._counted(sum(request.width for request in requests), size))
         self.metrics.expect(requests)
         try:
-            changed = cleanup.enter_context(self.pump.running(requests))
+            changed = cleanup.enter_context(self.engine_thread.running(requests))
         except BackendError as error:
             raise ApiError(str(error), status=503) from None
         if self.config.enable_log_requests and not self.config.disable_log_requests:

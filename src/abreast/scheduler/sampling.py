@@ -1,6 +1,5 @@
 """What the sampler needs for a sequence's next token. It follows from the tokens alone, so it can be replayed."""
 
-import functools
 import hashlib
 import math
 from array import array
@@ -23,7 +22,7 @@ class Constraint(Protocol):
 
 
 @dataclass(frozen=True)
-class Draws:
+class Sampling:
     params: SamplingParams
     """With ``logprobs`` as a plain count."""
     seed: int
@@ -33,7 +32,7 @@ class Draws:
     bad_words: Sequence["array[int]"]
     sampleable: int
     constraint: Constraint | None = None
-    chooses: bool = False
+    owner_chooses: bool = False
     """The sequence's owner picks the next token from the top ones, and the sequence waits for that."""
 
     def settings(self, position: int) -> tuple[int, float, float, float, float]:
@@ -46,12 +45,12 @@ class Draws:
         top_k = params.top_k if 0 < params.top_k < self.sampleable else 0
         return top_k, params.temperature, max(params.top_p, 1e-30), params.min_p, noise
 
-    @functools.cached_property
+    @property
     def step_bytes(self) -> int:
         """What its mask and its fixed edits add to each step."""
         edits = len(self.params.logit_bias or ()) + len(self.endings) + len(self.bad_words)
         masked = self.params.allowed_token_ids is not None or self.constraint is not None
-        return edits * EDIT.itemsize + masked * self.sampleable // 8
+        return edits * EDIT.itemsize + (self.sampleable // 8 if masked else 0)
 
     def mask(self, tokens: "array[int]", prompt_length: int) -> Array | None:
         words = self.constraint.mask(tokens[prompt_length:]) if self.constraint else None
@@ -84,6 +83,6 @@ class Draws:
         edits["token"], edits["repetition"] = ids, 1
         edits["bias"][place[: len(bias)]] = list(bias.values())
         edits["repetition"][seen] = max(params.repetition_penalty, _LEAST_REPETITION)
-        edits["penalty"] = params.frequency_penalty * counts + params.presence_penalty * (counts > 0)
+        edits["penalty"] = params.frequency_penalty * counts + np.where(counts > 0, params.presence_penalty, 0)
         real: Array = edits[ids < self.sampleable]
         return real

@@ -1,16 +1,14 @@
-"""Speculative decoding from the context: what followed the last tokens once before is the draft of what follows now.
+"""Drafts from the context: what followed the last few tokens once before is the guess at what follows them now."""
 
-Each drafted position is sampled as if it were the only one, and counts only if the draft before it was right. So drafts
-change the time that a reply takes, and never its bits.
-"""
-
+import time
 from array import array
-from collections.abc import Sequence
+from collections.abc import Callable
 
 from abreast.options.speculation import Speculation
+from abreast.scheduler.sequence import Sequence
 
 _PRIOR = (0.0, 0.1, 0.2, 0.35, 0.5, 0.55, 0.6, 0.65, 0.7, 0.75, 0.8, 0.8, 0.85, 0.85, 0.85, 0.85, 0.9)
-"""The chance that a match of each length goes on, before a sequence has shown its own."""
+"""The chance that a match of each length goes on, until a sequence has statistics of its own."""
 _LONGEST = len(_PRIOR) - 1
 _PRIOR_WEIGHT, _MEMORY = 3.0, 0.95
 _MOST_SEQUENCES = 16
@@ -18,8 +16,8 @@ _MOST_SEQUENCES = 16
 _MOST_ROWS = 32
 
 
-class Echo:
-    """Follows one sequence. Every guess is marked, drafted or not, so it learns at no cost how far to trust them."""
+class NgramMatcher:
+    """Follows one sequence. It checks every guess, drafted or not, and so learns at no cost how far to trust them."""
 
     def __init__(self, settings: Speculation) -> None:
         self._settings = settings
@@ -36,7 +34,7 @@ class Echo:
         while self._run and self._seen < len(tokens):
             run, hit = min(self._run, _LONGEST), tokens[self._source] == tokens[self._seen]
             self._hits[run], self._tries[run] = self._hits[run] * _MEMORY + hit, self._tries[run] * _MEMORY + 1
-            self._seen, self._source, self._run = self._seen + 1, self._source + 1, (self._run + 1) * hit
+            self._seen, self._source, self._run = self._seen + 1, self._source + 1, self._run + 1 if hit else 0
         if self._run < self._settings.prompt_lookup_max:
             self._search(tokens)
 
@@ -59,35 +57,37 @@ class Echo:
             length += 1
 
 
-class Drafter:
-    """Drafts as far as that raises the expected tokens for the time."""
+class NgramProposer:
+    """Drafts as far as that raises the expected tokens per second."""
 
-    def __init__(self, settings: Speculation) -> None:
-        self.settings = settings
+    def __init__(self, settings: Speculation, clock: Callable[[], float] = time.perf_counter) -> None:
+        self.settings, self._clock, self._began = settings, clock, 0.0
         self._row_cost = 0.2
         """What one more row adds to a step, as a share of a step with one row. It is measured as drafts are tried."""
         self._plain = 0, 0.0
-        """The sequences of the last plain steps, and their seconds."""
+        """Of the last steps without a draft: the number of sequences, and the mean of their seconds."""
 
-    def counts(self, candidates: Sequence[tuple[Echo, "array[int]", int]], sequences: int) -> list[int]:
-        """For each echo, with its tokens and the most that it may draft, how many to draft."""
-        counts = [0] * len(candidates)
-        if sequences > _MOST_SEQUENCES:
-            return counts
-        expected, cost, left = float(sequences), self._cost(sequences), _MOST_ROWS
-        for index, (echo, tokens, most) in enumerate(candidates):
-            echo.follow(tokens)
-            chance = 1.0
-            while counts[index] < min(most, self.settings.num_speculative_tokens) and left:
-                chance *= echo.chance(counts[index])
+    def propose(self, sequences: list[Sequence]) -> list["array[int]"]:
+        self._began, drafts = self._clock(), [array("i")] * len(sequences)
+        expected, cost, left = float(len(sequences)), self._cost(len(sequences)), _MOST_ROWS
+        for index, sequence in enumerate(sequences if len(sequences) <= _MOST_SEQUENCES else ()):
+            most = min(sequence.draft_limit - len(sequence.tokens), self.settings.num_speculative_tokens)
+            if most <= 0:
+                continue
+            matcher = sequence.proposer_state = sequence.proposer_state or NgramMatcher(self.settings)
+            matcher.follow(sequence.tokens)
+            count, chance = 0, 1.0
+            while count < most and left:
+                chance *= matcher.chance(count)
                 if chance * cost <= self._row_cost * expected:
                     break
-                expected, cost, left = expected + chance, cost + self._row_cost, left - 1
-                counts[index] += 1
-        return counts
+                expected, cost, left, count = expected + chance, cost + self._row_cost, left - 1, count + 1
+            if count:
+                drafts[index] = matcher.guess(sequence.tokens, count)
+        return drafts
 
-    def time(self, sequences: int, drafted: int, seconds: float) -> None:
-        """Takes the time of a step that only decoded."""
+    def committed(self, sequences: int, drafted: int) -> None:
+        seconds = self._clock() - self._began
         same, plain = self._plain[0] == sequences, self._plain[1]
         if not drafted:
             self._plain = sequences, (3 * plain + min(seconds, 2 * plain)) / 4 if same else seconds

@@ -15,13 +15,13 @@ _MOST_FAILURES = 3
 """Steps in a row that raise, before the engine is given up."""
 
 
-class Pump:
+class EngineThread:
     """It never waits for a reader. A reader looks at its requests when it is woken, and takes all that is new."""
 
     def __init__(self, engine: Engine) -> None:
         self.engine = engine
         self.on_step: Callable[[float, Sequence[Request]], None] | None = None
-        """Called in the pump's thread, with when the step began and the requests that it changed."""
+        """Called in this thread, with when the step began and the requests that it changed."""
         self._readers: dict[Request, tuple[asyncio.AbstractEventLoop, asyncio.Event]] = {}
         self._work = threading.Event()
         self._stopped: str | None = None
@@ -32,10 +32,10 @@ class Pump:
     @property
     def fault(self) -> str | None:
         """Why it cannot serve: it has given up, or a step has stood still for longer than the time-out."""
-        began, backend = self._began, self.engine.backend
-        if self._stopped or backend.fault or began is None:
-            return self._stopped or backend.fault
-        still = time.monotonic() - max(began, backend.moved)
+        began, executor = self._began, self.engine.executor
+        if self._stopped or executor.fault or began is None:
+            return self._stopped or executor.fault
+        still = time.monotonic() - max(began, executor.moved)
         if still > self.engine.config.distributed_timeout_seconds:
             return f"A step has made no progress for {still:.0f} s. Restart the engine, and check the device."
         return None
@@ -43,7 +43,7 @@ class Pump:
     @contextlib.contextmanager
     def running(self, requests: Sequence[Request]) -> Iterator[asyncio.Event]:
         """The event is set whenever one of them changes. Leaving aborts those that are still open."""
-        if fault := self._stopped or self.engine.backend.fault:
+        if fault := self._stopped or self.engine.executor.fault:
             raise BackendError(fault)
         reader = asyncio.get_running_loop(), asyncio.Event()
         try:

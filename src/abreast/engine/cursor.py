@@ -8,7 +8,7 @@ from abreast.core.step import Array, record_type
 from abreast.engine.request import Choice, Request
 
 
-class News(NamedTuple):
+class Delta(NamedTuple):
     text: str
     tokens: list[int]
     records: Array | None
@@ -21,8 +21,8 @@ class Cursor:
         self.done = False
         self._chunks = self._tokens = 0
 
-    def read(self) -> News | None:
-        """All that came since the last call. The writer sets the finish last and the count before it."""
+    def read(self) -> Delta | None:
+        """All that came since the last call. The writer sets the count after the tokens, and the finish last."""
         choice, top = self.choice, self.request.params.logprobs
         reason, count = choice.finish_reason, choice.count
         if self.done or (count == self._tokens and not reason):
@@ -34,4 +34,4 @@ class Cursor:
             size = record_type(top).itemsize
             records = np.frombuffer(choice.records[size * self._tokens : size * count], record_type(top))
         self._chunks, self._tokens, self.done = self._chunks + len(chunks), count, bool(reason)
-        return News("".join(chunks), tokens, records, reason)
+        return Delta("".join(chunks), tokens, records, reason)

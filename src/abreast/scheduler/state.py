@@ -1,0 +1,149 @@
+"""What the model remembers of each sequence: its pages in every group of the KV cache, and the prefix cache over them.
+
+The scheduler knows only these operations, so another kind of state, such as a recurrent one, belongs behind them too.
+"""
+
+from array import array
+from collections.abc import Iterable
+from typing import NamedTuple
+
+from abreast.core.sizes import ceil_div
+from abreast.core.step import NULL_PAGE, PAGE
+from abreast.scheduler.pages import PagePool
+from abreast.scheduler.sequence import Sequence
+
+Copies = list[tuple[int, int, int]]
+_MOST_TOP = 5
+"""A page keeps its tokens' scores if they list at most this many top tokens. The memory plan allows for that."""
+
+
+def least_pages(window: int | None, length: int, step_tokens: int) -> int:
+    """What a group must hold for one sequence to reach this length. A window may begin in the middle of a page."""
+    whole = ceil_div(length, PAGE)
+    return min(whole, ceil_div(window - 1 + step_tokens, PAGE) + 1) if window else whole
+
+
+class Group(NamedTuple):
+    """The layers that have the same window. Pages that have left it are the null page in a sequence's table."""
+
+    pool: PagePool
+    window: int | None
+    tables: dict[Sequence, "array[int]"]
+
+    def first_page(self, position: int) -> int:
+        """The index of the first page that a token at this position reads."""
+        return max(0, position - self.window + 1) // PAGE if self.window else 0
+
+
+class StateManager:
+    def __init__(self, windows: Iterable[int | None], pages: Iterable[int], prefix_caching: bool) -> None:
+        self.groups = [Group(PagePool(count), window, {}) for window, count in zip(windows, pages, strict=True)]
+        self._prefix_caching = prefix_caching
+
+    @property
+    def usage(self) -> float:
+        """The share of the fullest group's pages that sequences hold."""
+        return max(len(pool.holders) / (pool.count - 1) for pool, _, _ in self.groups)
+
+    def look_up(self, sequence: Sequence) -> int:
+        """How many of its first tokens the prefix cache can give. Scores that the cache keeps are copied into it."""
+        first = self.groups[0].pool
+        while (end := (sequence.scored // PAGE + 1) * PAGE) <= len(sequence.scores):
+            kept = first.scores.get(sequence.page_name(end // PAGE - 1))
+            if kept is None or kept.dtype != sequence.scores.dtype:
+                break
+            sequence.scores[end - PAGE : end], sequence.scored = kept, end
+        hit = shortest = 0  # a hit must be so long that every missing page has left its group's window
+        for end in range(PAGE, sequence.reusable + 1, PAGE) if self._prefix_caching else ():
+            name = sequence.page_name(end // PAGE - 1)
+            for pool, window, _ in self.groups:
+                if name not in pool.by_name:
+                    if window is None:
+                        return hit
+                    shortest = max(shortest, end + window - 1)
+            hit = end if end >= shortest else hit
+        return hit
+
+    def uncached(self, sequence: Sequence, start: int, stop: int) -> list[bytes]:
+        """The names that computing these positions will add to the prefix cache."""
+        names = sequence.page_names(start, stop) if self._prefix_caching else ()
+        return [name for name in names if any(name not in pool.by_name for pool, _, _ in self.groups)]
+
+    def admit(self, sequence: Sequence, hit: int, step_tokens: int, spare: int) -> bool:
+        """Gives it what ``look_up`` found, if each group has room for the rest of its tokens and ``spare`` pages."""
+        found, length = [], len(sequence.tokens)
+        for group in self.groups:
+            first = group.first_page(hit)
+            found.append(pages := [group.pool.by_name[name] for name in sequence.page_names(first * PAGE, hit)])
+            needed = ceil_div(length, PAGE) - first - sum(page in group.pool.holders for page in pages)
+            if min(needed, least_pages(group.window, length, step_tokens)) + spare > group.pool.free:
+                return False
+        self._attach(sequence, hit, found)
+        return True
+
+    def fork(self, parent: Sequence, child: Sequence, shared: int) -> bool:
+        """Shares the first tokens' pages with the child. False if the parent has already freed one that it needs."""
+        found = [group.tables[parent][group.first_page(shared) : ceil_div(shared, PAGE)] for group in self.groups]
+        if any(NULL_PAGE in pages for pages in found):
+            return False
+        self._attach(child, shared, found)
+        return True
+
+    def _attach(self, sequence: Sequence, length: int, found: Iterable[Iterable[int]]) -> None:
+        for group, pages in zip(self.groups, found, strict=True):
+            group.tables[sequence] = array("i", [NULL_PAGE] * group.first_page(length) + [*map(group.pool.hold, pages)])
+
+    def reserve(self, sequence: Sequence, stop: int, copies: Copies) -> bool:
+        """Gives it pages of its own to write in, up to position ``stop``: in all groups, or else in none.
+
+        A group without a window will keep every token, so it reserves for all that are known at once.
+        """
+        current, needs = sequence.computed // PAGE, []
+        for pool, window, tables in self.groups:
+            table = tables[sequence]
+            shared = current < len(table) and pool.holders[table[current]] > 1
+            missing = ceil_div(stop if window else max(stop, len(sequence.tokens)), PAGE) - len(table)
+            if shared + missing > pool.free:
+                return False
+            needs.append((pool, table, shared, missing))
+        for index, (pool, table, shared, missing) in enumerate(needs):
+            if shared:
+                copies.append((index, table[current], pool.take()))
+                pool.release(table[current])
+                table[current] = copies[-1][2]
+            for _ in range(missing):
+                table.append(pool.take())
+            pool.forget(table[current])  # about to change, if it was full once
+        return True
+
+    def advance(self, sequence: Sequence, start: int) -> None:
+        """After a step from position ``start``: names the pages that it filled, and frees those that left a window."""
+        for index in range(start // PAGE, sequence.computed // PAGE) if self._prefix_caching else ():
+            name, end = sequence.page_name(index), (index + 1) * PAGE
+            for pool, _, tables in self.groups:
+                pool.name(tables[sequence][index], name)
+            complete = sequence.score_from <= max(1, end - PAGE) and end <= sequence.scored
+            if complete and sequence.score_top <= _MOST_TOP:
+                self.groups[0].pool.scores[name] = sequence.scores[end - PAGE : end].copy()
+        for group in self.groups:
+            for index in range(group.first_page(start), group.first_page(sequence.computed)) if group.window else ():
+                group.pool.release(group.tables[sequence][index])
+                group.tables[sequence][index] = NULL_PAGE
+
+    def roll_back(self, sequence: Sequence, length: int) -> None:
+        """Frees the pages past this length. The last goes first, so that the start of a prefix is evicted last."""
+        for pool, _, tables in self.groups:
+            table = tables[sequence]
+            while len(table) > ceil_div(length, PAGE) and table[-1] != NULL_PAGE:
+                pool.release(table.pop())
+
+    def release(self, sequence: Sequence) -> None:
+        self.roll_back(sequence, 0)
+        for group in self.groups:
+            del group.tables[sequence]
+
+    def forget(self, sequence: Sequence | None = None) -> None:
+        """Takes one sequence's pages out of the prefix cache, or all pages."""
+        for pool, _, _ in self.groups:
+            for name in sequence.page_names(0, sequence.computed) if sequence else list(pool.by_name):
+                pool.forget(pool.by_name.get(name, NULL_PAGE))
