@@ -220,10 +220,10 @@ def test_layers_differ_in_heads_head_size_and_window(start):
     b.select(b.elementwise("a + b + c + d", **dict(zip(shapes, values, strict=True))))
     backend, w = start(b, "f16", limits=replace(LIMITS, pages=(30, 45)))
     expected, tables = sum(each(w) for each in expected), [list(range(1, 20)), list(range(43, 24, -1))]
-    for first, last in [(0, 270), (270, 271), (271, 299), (299, 300)]:
-        moves = [[(table[first // PAGE], 20 + first % 5)] for table in tables]
+    for spare, (first, last) in enumerate([(0, 270), (270, 271), (271, 299), (299, 300)], 20):
+        moves = [[(table[first // PAGE], spare)] for table in tables]
         for table in tables:
-            table[first // PAGE] = 20 + first % 5
+            table[first // PAGE] = spare
         steps = (
             make_step([(range(first, last), first, it)], copies=move) for it, move in zip(tables, moves, strict=True)
         )

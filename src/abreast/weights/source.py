@@ -133,7 +133,7 @@ def group_words(block: Block, grouping: Grouping) -> Array:
 def code_bytes(block: Block, grouping: Grouping, dtype: str) -> Array:
     """The codes, padded to whole groups. Two of 4 bits share a byte, the first in its low half."""
     spare = -block.values.shape[1] % grouping.size
-    codes = np.pad(block.values, ((0, 0), (0, spare))) if spare else np.ascontiguousarray(block.values)
+    codes = np.ascontiguousarray(np.pad(block.values, ((0, 0), (0, spare))) if spare else block.values)
     if dtype != "i4":
         return codes
     pairs = codes.view("<u2")
