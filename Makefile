@@ -4,15 +4,20 @@ BIN := $(VENV)/bin
 # The oracle of the tests. Set TORCH=torch to take another build.
 TORCH ?= torch==2.13.0
 
-.PHONY: chat test lint check-install two-hosts gpu-check bench docs
+.PHONY: chat test test-slow test-all lint check-install two-hosts gpu-check bench docs
 
 chat: $(VENV)/.base
 	@$(BIN)/abreast chat $(MODEL) $(ARGS)
 
+# Two tiers: `test` is the fast one, `test-slow` is the rest, and `test-all` is both.
+test: MARKERS = not slow
+test-slow: MARKERS = slow
+test-all: MARKERS =
+
 # The tests start hundreds of processes, each of which would compile the source if Python may not write bytecode.
-test: $(VENV)/.dev
+test test-slow test-all: $(VENV)/.dev
 	$(BIN)/python -m compileall -q src
-	$(BIN)/pytest -q -n 2 --dist loadfile --no-loadscope-reorder $(ARGS)
+	$(BIN)/pytest -q -n 2 --dist loadfile --no-loadscope-reorder -m "$(MARKERS)" $(ARGS)
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .
@@ -32,8 +37,8 @@ two-hosts: $(VENV)/.dev
 
 # Installs nothing and needs no network: it runs on the Python whose torch sees the GPU.
 gpu-check:
-	PYTHONPATH=src $(PYTHON) -m pytest -q tests/backends tests/cuda --ignore tests/cuda/test_compiles.py --device cuda \
-		$$($(PYTHON) -c "import xdist; print('-n 6')" 2>/dev/null) $(ARGS)
+	PYTHONPATH=src $(PYTHON) -m pytest -q -m "" tests/backends tests/cuda --ignore tests/cuda/test_compiles.py \
+		--device cuda $$($(PYTHON) -c "import xdist; print('-n 6')" 2>/dev/null) $(ARGS)
 	PYTHONPATH=src $(PYTHON) benchmarks/gpu.py
 
 # Installs the peers into .bench, and rewrites the table and the chart of docs/benchmarks.md.

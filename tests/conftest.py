@@ -1,3 +1,4 @@
+import contextlib
 import importlib.util
 import os
 import shutil
@@ -39,9 +40,31 @@ def gpu(pytestconfig, monkeypatch):
 
 
 @pytest.fixture(scope="session", autouse=True)
-def private_kernel_cache(tmp_path_factory):
+def disk_cache_of_this_run(pytestconfig, tmp_path_factory):
+    """Packed weights and converted files are private to the run. Compiled kernels outlive it, in pytest's cache.
+
+    Sharing them is safe, since a kernel is found by a hash of its source and checksummed when it is read.
+    """
     base = tmp_path_factory.getbasetemp()
-    os.environ["ABREAST_CACHE_DIR"] = str((base.parent if "PYTEST_XDIST_WORKER" in os.environ else base) / "cache")
+    root = (base.parent if "PYTEST_XDIST_WORKER" in os.environ else base) / "cache"
+    root.mkdir(exist_ok=True)
+    os.environ["ABREAST_CACHE_DIR"] = str(root)
+    # Another worker may have made the link, or the checkout may be read-only.
+    with contextlib.suppress(OSError):
+        if hasattr(pytestconfig, "cache"):
+            (root / "kernels").symlink_to(pytestconfig.cache.mkdir("kernels"))
+    return root
+
+
+@pytest.fixture
+def empty_disk_cache(disk_cache_of_this_run, tmp_path, monkeypatch):
+    """A cache folder for one test, with no weights in it. The kernels are still shared, so do not delete them."""
+    root, kernels = tmp_path / "cache", disk_cache_of_this_run / "kernels"
+    root.mkdir()
+    kernels.mkdir(exist_ok=True)
+    (root / "kernels").symlink_to(kernels)
+    monkeypatch.setenv("ABREAST_CACHE_DIR", str(root))
+    return root
 
 
 @pytest.fixture(scope="session")
