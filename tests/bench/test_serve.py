@@ -3,11 +3,13 @@
 import http.server
 import json
 import random
+import socket
 import threading
+from types import SimpleNamespace
 
 import pytest
 
-from abreast.bench import load
+from abreast.bench import client, load
 from abreast.bench.client import Outcome
 from abreast.cli.main import main
 
@@ -51,7 +53,7 @@ def test_concurrency_is_reached_and_not_passed():
             counts.append(counts[-1] - 1)
         return Outcome()
 
-    load.drive([call] * 12, load.Pace(float("inf"), 1, 3), random.Random(0), show=False)
+    load.drive([call] * 12, load.Arrivals(float("inf"), 1, 3), random.Random(0), show=False)
     assert max(counts) == 3 and len(counts) == 25
 
 
@@ -64,9 +66,19 @@ def test_a_stream_that_breaks_off_is_a_failure(capsys):
             self.wfile.write(b'data: {"choices": [{"text": "a"}]}\n\n')
 
     with http.server.ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
-        threading.Thread(target=server.serve_forever, daemon=True).start()
+        threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
         flags = ["bench", "serve", "--port", str(server.server_port), "--model", "m", "--num-prompts", "2"]
         assert main(flags) == 1
         server.shutdown()
     assert "Every request failed, the first with the stream broke off" in capsys.readouterr().err
     assert main([*flags, "--ready-check-timeout-sec", "0"]) == 1 and "cannot be reached" in capsys.readouterr().err
+
+
+def test_it_waits_for_a_server_until_the_time_is_up(monkeypatch, capsys):
+    slept = []
+    monkeypatch.setattr(client, "time", SimpleNamespace(monotonic=lambda: sum(slept), sleep=slept.append))
+    with socket.socket() as closed:
+        closed.bind(("127.0.0.1", 0))  # and never listens
+        assert main(["bench", "serve", "--port", str(closed.getsockname()[1]), "--ready-check-timeout-sec", "30"]) == 1
+    said = capsys.readouterr().err
+    assert sum(slept) == 30 and said.count("waiting up to 30 s") == 1 and "cannot be reached" in said

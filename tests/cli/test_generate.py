@@ -10,7 +10,7 @@ from abreast.cli.flags import reply_params
 from abreast.cli.main import main
 
 from support.checkpoints import edit_json
-from support.processes import COMMAND, abreast, refusal, run
+from support.processes import COMMAND, abreast, in_process, refusal, run
 
 FLAGS = ["--device", "cpu", "--temperature", "0", "--max_tokens=6"]
 GREEDY = SamplingParams(temperature=0, max_tokens=6)
@@ -120,8 +120,13 @@ def test_the_input_is_never_overwritten(generate, tmp_path):
         ("talk", "chat"),
     ],
 )
-def test_an_error_is_a_paragraph_without_a_traceback(tiny, arguments, named):
-    assert named in refusal(abreast(*(tiny if word == "M" else word for word in arguments.split())))
+def test_an_error_is_a_paragraph_without_a_traceback(tiny, capsys, arguments, named):
+    assert named in refusal(in_process(capsys, *(tiny if word == "M" else word for word in arguments.split())))
+
+
+def test_the_process_exits_with_the_status_of_an_error():
+    done = abreast("chat", "/no/such/folder")
+    assert "no folder" in refusal(done) and done.returncode == 1
 
 
 def test_failed_results_run_again_without_their_old_error(generate, tmp_path):
@@ -136,9 +141,9 @@ def test_a_system_prompt_is_not_dropped_in_silence(generate, tmp_path):
     assert "--system cannot be added" in generate("-i", tmp_path / "in", "--system", "Be brief.")[2]
 
 
-def test_with_a_broken_template_a_prompt_is_continued(generate, folder):
+def test_with_a_broken_template_a_prompt_is_continued(generate, folder, capsys):
     edit_json(folder / "tokenizer_config.json", chat_template="{% for %}")
-    done = abreast("generate", folder, *FLAGS, "--prompt", "a")
+    done = in_process(capsys, "generate", folder, *FLAGS, "--prompt", "a")
     assert done.stdout == generate("--prompt", "a", "--raw")[1] and "chat does not" in done.stderr
 
 
@@ -159,9 +164,9 @@ def test_a_closed_stdout_does_not_stop_results_going_to_a_file(tiny, tmp_path):
     ],
     ids=["deep", "long"],
 )
-def test_json_that_python_cannot_hold_is_named(folder, name, text, named):
+def test_json_that_python_cannot_hold_is_named(folder, capsys, name, text, named):
     (folder / name).write_text(text)
-    assert named in refusal(abreast("generate", folder, "--prompt", "a"))
+    assert named in refusal(in_process(capsys, "generate", folder, "--prompt", "a"))
 
 
 @pytest.mark.parametrize("scaling", [{"type": "linear", "factor": 1e308}, {"type": "yarn", "beta_fast": 1e308}])

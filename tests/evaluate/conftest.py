@@ -6,7 +6,7 @@ import pytest
 from abreast.cli.main import main
 
 from support.checkpoints import write_checkpoint
-from support.exams import write_data
+from support.datasets import write_data
 
 
 @pytest.fixture(scope="session")

@@ -1,7 +1,7 @@
 import pytest
 
 from abreast.evaluate.data import Item
-from abreast.evaluate.marking import mark_reply
+from abreast.evaluate.grading import grade_reply
 
 CITIES = {"A": "Rome", "B": "Paris", "C": "北京", "D": "Oslo"}
 
@@ -11,7 +11,7 @@ CITIES = {"A": "Rome", "B": "Paris", "C": "北京", "D": "Oslo"}
     ["12,000", "12{,}000", "12000.0", "It is 12000, in total", "$12,000.", "24000-12000", r"12\,000", "1,2, 12000"],
 )
 def test_thousands_separators_do_not_split_a_number(reply):
-    assert mark_reply("number", Item({}, {}, "12000"), reply)["scores"] == {"accuracy": 1}
+    assert grade_reply("number", Item({}, {}, "12000"), reply)["scores"] == {"accuracy": 1}
 
 
 @pytest.mark.parametrize(
@@ -19,7 +19,7 @@ def test_thousands_separators_do_not_split_a_number(reply):
     [("", None), ("many", None), ("it is -3.", "-3"), ("-$5", "-5"), ("about .5", ".5"), ("<think>12000", None)],
 )
 def test_other_numbers_are_wrong_and_none_is_unparsed(reply, found):
-    assert mark_reply("number", Item({}, {}, "12000"), reply) == {"prediction": found, "scores": {"accuracy": 0}}
+    assert grade_reply("number", Item({}, {}, "12000"), reply) == {"prediction": found, "scores": {"accuracy": 0}}
 
 
 @pytest.mark.parametrize(
@@ -48,7 +48,7 @@ def test_other_numbers_are_wrong_and_none_is_unparsed(reply, found):
     ],
 )
 def test_a_letter_must_stand_alone(reply, found):
-    assert mark_reply("letter", Item({}, CITIES, "B"), reply)["prediction"] == found
+    assert grade_reply("letter", Item({}, CITIES, "B"), reply)["prediction"] == found
 
 
 @pytest.mark.parametrize(
@@ -64,9 +64,11 @@ def test_a_letter_must_stand_alone(reply, found):
     ],
 )
 def test_exact_match(reply, gold, right):
-    assert mark_reply("exact", Item({}, {}, gold), reply)["scores"] == {"accuracy": right}
+    assert grade_reply("exact", Item({}, {}, gold), reply)["scores"] == {"accuracy": right}
 
 
 def test_rouge_is_of_the_first_line_without_stemming():
-    scores = mark_reply("rouge", Item({}, {}, "The dam broke today"), "\nthe dam breaks\nthe dam broke today")["scores"]
+    scores = grade_reply("rouge", Item({}, {}, "The dam broke today"), "\nthe dam breaks\nthe dam broke today")[
+        "scores"
+    ]
     assert scores == pytest.approx({"rouge1": 4 / 7, "rouge2": 2 / 5, "rougeL": 4 / 7, "rougeLsum": 4 / 7})

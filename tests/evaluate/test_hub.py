@@ -1,4 +1,4 @@
-"""Data from the makers' repositories, against a stand-in for the Hub on loopback."""
+"""Data from the official repositories, against a stand-in for the Hub on loopback."""
 
 import hashlib
 import io
@@ -12,7 +12,7 @@ import pytest
 
 from abreast.evaluate.definition import built_in, read_definition
 
-from support.exams import as_csv, questions
+from support.datasets import as_csv, questions
 from support.processes import abreast, refusal
 
 
@@ -61,7 +61,7 @@ class Hub(BaseHTTPRequestHandler):
         for name, value in (headers | ({} if body else {"X-Error-Code": "EntryNotFound"})).items():
             self.send_header(name, value)
         self.end_headers()
-        self.wfile.write(body * (self.command == "GET"))
+        self.wfile.write(body if self.command == "GET" else b"")
 
     do_HEAD = do_GET
 
@@ -70,7 +70,7 @@ class Hub(BaseHTTPRequestHandler):
 def hub(roomy, tmp_path):
     with ThreadingHTTPServer(("127.0.0.1", 0), Hub) as server:
         server.files, server.refuses = repositories(), None
-        threading.Thread(target=server.serve_forever, daemon=True).start()
+        threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
         env = {"HF_HOME": tmp_path, "HF_HUB_CACHE": tmp_path, "HF_ENDPOINT": f"http://127.0.0.1:{server.server_port}"}
         command = "eval", "--models", roomy, "--dry-run", "--limit", 1, "--datasets"
         server.preview = lambda *names: abreast(*command, *names, env=env, cwd=tmp_path)
@@ -78,7 +78,7 @@ def hub(roomy, tmp_path):
         server.shutdown()
 
 
-def test_every_data_set_downloads_and_is_then_read_from_the_cache(hub):
+def test_every_dataset_downloads_and_is_then_read_from_the_cache(hub):
     done = hub.preview(*built_in())
     assert done.returncode == 0, done.stderr
     for text in ("ceval_ppl: 52 items", "cmmlu_ppl: 67 items", "mmlu_ppl: 57 items", "Answer: C\n\nhub0?"):

@@ -5,9 +5,9 @@ import sys
 import pytest
 
 from abreast import AbreastError
-from abreast.evaluate.entrants import Overrides, find_entrants
+from abreast.evaluate.model_specs import Overrides, find_model_specs
 
-from support.exams import write
+from support.datasets import write
 
 VLLM = """
 from opencompass.models import VLLM
@@ -25,18 +25,18 @@ models = [dict(type=VLLM, abbr='mine', path=PATH, model_kwargs=dict(tensor_paral
 def read(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
 
-    def entrants(text, keys=None, engine=None):
-        return find_entrants([str(write(tmp_path / "m.py", text))], None, Overrides(keys or {}, engine or {}))
+    def specs(text, keys=None, engine=None):
+        return find_model_specs([str(write(tmp_path / "m.py", text))], None, Overrides(keys or {}, engine or {}))
 
-    return entrants
+    return specs
 
 
 @pytest.mark.parametrize("kind", ["VLLM", "HuggingFaceCausalLM", "VLLMwithChatTemplate"])
 def test_engine_options_reach_the_engine_whatever_the_type(read, kind):
-    (entrant,) = read(VLLM.replace("PATH", "'a/b'").replace("VLLM", kind), engine={"device": "cuda"})
-    assert (entrant.config.tensor_parallel_size, entrant.config.gpu_memory_utilization) == (2, 0.7)
-    assert (entrant.name, entrant.chat, entrant.max_seq_len) == ("mine", "Chat" in kind, 1024)
-    assert entrant.sampling({}) == {"temperature": 0, "stop": ["<|im_end|>"]} and "opencompass" not in sys.modules
+    (spec,) = read(VLLM.replace("PATH", "'a/b'").replace("VLLM", kind), engine={"device": "cuda"})
+    assert (spec.config.tensor_parallel_size, spec.config.gpu_memory_utilization) == (2, 0.7)
+    assert (spec.name, spec.chat, spec.max_seq_len) == ("mine", "Chat" in kind, 1024)
+    assert spec.sampling({}) == {"temperature": 0, "stop": ["<|im_end|>"]} and "opencompass" not in sys.modules
 
 
 def test_num_gpus_counts_only_gpus_and_flags_win(read):
@@ -58,7 +58,7 @@ def test_loops_imports_of_other_files_and_transformers_spellings(read, tmp_path)
         "        pred_postprocessor=dict(type='extract_non_reasoning_content'),\n"
         "        model_kwargs=dict(torch_dtype=torch.float16, device_map='cpu', trust_remote_code=True)))\n"
     )
-    assert [entrant.name for entrant in found] == ["base", "m-1b"]
+    assert [spec.name for spec in found] == ["base", "m-1b"]
     assert (found[1].config.dtype, found[1].config.device, found[1].default_max_tokens) == ("float16", "cpu", 16)
 
 
@@ -92,11 +92,11 @@ def test_a_bare_name_is_looked_up_in_turn(tmp_path, monkeypatch):
     monkeypatch.syspath_prepend(tmp_path / "site")
     places = ["site/opencompass/configs", "configs", "own"]
     with pytest.raises(AbreastError) as refused:
-        find_entrants(["vllm_x"], tmp_path / "own", Overrides({}, {}))
+        find_model_specs(["vllm_x"], tmp_path / "own", Overrides({}, {}))
     assert all(str(tmp_path / place) in str(refused.value) for place in places)
     for place in places:
         write(tmp_path / place / "models/qwen/vllm_x.py", f"models = [dict(abbr='{place}', path='a/b')]")
-        assert find_entrants(["vllm_x"], tmp_path / "own", Overrides({}, {}))[0].name == place
+        assert find_model_specs(["vllm_x"], tmp_path / "own", Overrides({}, {}))[0].name == place
 
 
 def test_the_file_runs_on_its_ranks(evaluate, tiny, data, tmp_path):

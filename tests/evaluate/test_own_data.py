@@ -5,9 +5,9 @@ import json
 import pytest
 
 from abreast import AbreastError
-from abreast.evaluate.data import Places, open_data_set
+from abreast.evaluate.data import DataLocations, open_dataset
 
-from support.exams import as_csv
+from support.datasets import as_csv
 
 HEADER = ["question", "A", "B", "C", "answer"]
 ROWS = [["中国的首都是？", "上海", "北京", "", "B"], ['Say "1,5";\nthen', "007", "NA", "1.50", "C"]]
@@ -21,7 +21,7 @@ LINES = "".join(json.dumps(record, ensure_ascii=False) + "\n" for record in RECO
 def load(tmp_path):
     def read(name, content):
         (path := tmp_path / name).write_bytes(content if isinstance(content, bytes) else content.encode())
-        items = open_data_set(str(path), Places(None)).subjects[0].items
+        items = open_dataset(str(path), DataLocations(None)).subjects[0].items
         return [(item.fields["question"], dict(item.options), item.gold) for item in items]
 
     return read

@@ -4,7 +4,7 @@ import pytest
 
 from abreast import AbreastError
 
-from support.exams import task, write, write_lines
+from support.datasets import task, write, write_lines
 
 OPTIONS = "A. w\nB. x\nC. y\nD. z"
 SHOTS = [(f"d{number}?", "ABCDA"[number]) for number in range(5)]
@@ -99,7 +99,7 @@ def test_a_copied_definition_works_and_its_faults_are_named(roomy, data, tmp_pat
     assert first(roomy, own, data) == ("v0? ", list("ABCD"))
     for text, message in [
         ('extends = "ceval_ppl"\nshot = 1', "mine.toml, 'shot' is not a key.*'shots'"),
-        ('extends = "mine.toml"', "no other definition"),
+        ('extends = "mine.toml"', "not a definition"),
         ('extends = "ceval_ppl"\nhuman = "{qestion}"', "no column 'qestion'.*'question'"),
         ('extends = "ceval_ppl"\nshots = 9', "has 5 rows for 9 shots"),
         ('extends = "ceval_ppl"\nbot = "A"', "bot must hold"),

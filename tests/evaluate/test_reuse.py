@@ -14,7 +14,7 @@ from abreast.core.errors import BackendError
 from abreast.runner import select
 
 from support.checkpoints import edit_json, edit_tensors, write_config_only
-from support.exams import write_data
+from support.datasets import write_data
 from support.processes import COMMAND
 
 STORED = Path(__file__).parent.parent / "fixtures" / "work_folder_1"
@@ -24,6 +24,7 @@ def contents(folder):
     return {path.relative_to(folder): path.read_bytes() for path in folder.rglob("*") if path.is_file()}
 
 
+@pytest.mark.slow
 def test_a_run_that_is_killed_again_and_again_gives_the_files_of_an_unbroken_one(evaluate, tiny, tmp_path):
     data, rng = write_data(tmp_path / "data", items=150), random.Random(0)
     command = ["--models", tiny, "--datasets", "ceval_ppl", "ceval_gen", "--data-dir", data, "--max-out-len", 12]

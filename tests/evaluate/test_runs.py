@@ -13,14 +13,14 @@ from abreast.evaluate.definition import built_in
 from abreast.evaluate.summary import summarise
 
 from support.checkpoints import BOS, own_logprobs
-from support.exams import as_csv, task, write
+from support.datasets import as_csv, task, write
 
 
 def loss(llm, ids, start=1):
     return -own_logprobs(llm, ids)[range(len(ids) - 1), ids[1:]][start - 1 :].sum()
 
 
-def test_every_data_set_runs_and_has_its_row(evaluate, roomy, data):
+def test_every_dataset_runs_and_has_its_row(evaluate, roomy, data):
     done = evaluate("--models", roomy, "--datasets", *built_in(), "--data-dir", data, "--max-out-len", 3)
     assert (done.status, done.loads) == (0, 1), done.err
     assert {row["dataset"] for row in done.scores} > set(built_in())

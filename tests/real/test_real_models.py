@@ -23,7 +23,7 @@ def mean(values):
 渡轮晚了十五分钟才离港。中午风向变了，船长决定在岛后面等一等。🙂 Ça ne dérangeait personne."""
 
 
-@pytest.fixture(scope="module", params=[SMOLLM2, "openai-community/gpt2"])
+@pytest.fixture(scope="module", params=[SMOLLM2, pytest.param("openai-community/gpt2", marks=pytest.mark.slow)])
 def real(request):
     with LLM(request.param, device="cpu") as llm:
         yield llm, llm._engine.model.folder
@@ -36,6 +36,7 @@ def test_mean_kl_from_transformers(real):
     assert abs((np.exp(expected) * (expected - own_logprobs(llm, ids))).sum(1).mean()) < 1e-5
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("quantization", "most"), [("int8", 0.003), ("int4", 0.3)])
 def test_mean_kl_when_quantized_at_load(quantization, most):
     """This text loses more than WikiText-2, on which benchmarks/quantization.py measures."""
@@ -69,6 +70,7 @@ def test_chat_answers_and_remembers():
     assert "Paris" in done.stdout and "Seine" in done.stdout
 
 
+@pytest.mark.slow
 def test_the_vllm_benchmark_command_works_as_typed():
     flags = "--num-prompts 1 --input-len 32 --output-len 128 --trust-remote-code --enforce-eager --dtype float16"
     done = abreast("bench", "throughput", "--model", SMOLLM2, *flags.split())
@@ -96,7 +98,8 @@ ON_RANKS = """
 """
 
 
-@pytest.mark.parametrize("through", ["mp", pytest.param("ray", marks=pytest.mark.slow)])
+@pytest.mark.slow
+@pytest.mark.parametrize("through", ["mp", "ray"])
 def test_smollm2_has_the_same_bits_on_one_to_four_ranks(through):
     with ray_environment() as env:
         assert python(ON_RANKS, SMOLLM2, TEXT, through, env=env).stdout == f"{[True] * 4}\n"

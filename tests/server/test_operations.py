@@ -1,9 +1,10 @@
-"""Keys, origins, hang-ups, load, faults and signals."""
+"""Keys, origins, disconnects, load, faults and signals."""
 
 import contextlib
 import gc
 import json
 import os
+import queue
 import random
 import signal
 import socket
@@ -25,7 +26,7 @@ from abreast.text.grammar import Grammars
 
 from support.checkpoints import random_ids
 from support.ranks import eventually, workers
-from support.server import CHAT, COMPLETE, assert_released, command, serving
+from support.server import CHAT, COMPLETE, adjustable_clock, assert_released, command, serving
 
 LONG = {"prompt": "x", "max_tokens": 1000, "ignore_eos": True, "seed": 1}
 
@@ -59,7 +60,7 @@ def test_other_origins_are_off_unless_asked_for(server, tiny):
 
 
 @pytest.mark.parametrize("stream", [False, True])
-def test_a_hang_up_stops_the_work_behind_any_middleware(tiny, monkeypatch, stream):
+def test_a_disconnect_stops_the_work_behind_any_middleware(tiny, monkeypatch, stream):
     async def hides_it(request, call_next):
         return await call_next(request)
 
@@ -150,23 +151,29 @@ def test_two_hundred_clients_of_whom_many_misbehave(tiny, llm):
 
 
 def test_health_follows_progress_and_not_the_length_of_a_step(tiny, monkeypatch):
-    with serving(tiny, {"distributed_timeout_seconds": 1}) as server:
-        backend, moving, release = server.llm._engine.backend, threading.Event(), threading.Event()
+    with serving(tiny, {"distributed_timeout_seconds": 600}) as server, adjustable_clock() as advance:
+        backend, orders, done = server.llm._engine.backend, queue.Queue(), queue.Queue()
+        run = backend.run
 
         def long_step(step):
-            while not release.wait(0.02):
-                if moving.is_set():
-                    CpuBackend.run(backend, step)
-            return CpuBackend.run(backend, step)
+            """Makes progress once for each True that it is sent."""
+            while orders.get(timeout=60):
+                done.put(run(step))
+            return run(step)
+
+        def make_progress():
+            orders.put(True)
+            done.get(timeout=60)
 
         monkeypatch.setattr(backend, "run", long_step)
-        moving.set()
-        waiting = server.send(COMPLETE, {"prompt": "x"})
-        time.sleep(1.5)
-        assert server.call("/health").status == 200
-        moving.clear()
-        eventually(lambda: server.call("/health").status == 503)
-        release.set()
+        waiting = server.send(COMPLETE, {"prompt": "x", "max_tokens": 1})
+        for _ in range(3):
+            make_progress()
+            advance(400)
+            assert server.call("/health").status == 200
+        advance(400)
+        assert server.call("/health").status == 503
+        orders.put(False)
         assert waiting.getresponse().status == 200 and server.call("/health").status == 200
         monkeypatch.setattr(backend, "run", None)
         assert [server.call(COMPLETE, {"prompt": "x"}).status for _ in range(4)] == [500, 500, 500, 503]

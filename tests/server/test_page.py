@@ -11,6 +11,7 @@ from support.checkpoints import EOS, edit_json
 from support.engines import script
 from support.server import assert_released, serving
 
+pytestmark = pytest.mark.slow
 STREAMING = {"stream": True, "stream_options": {"include_usage": True, "continuous_usage_stats": True}}
 COMPLETIONS = "**/v1/chat/completions"
 RENDER = """async ([text, step]) => {

@@ -34,13 +34,13 @@ def both_ways(server, before=int, **asked):
 
 
 @pytest.fixture(scope="module", params=SAID)
-def speaker(request, tiny):
+def tool_server(request, tiny):
     with serving(tiny, tool_call_parser=request.param) as server:
         yield server, SAID[request.param]
 
 
-def test_two_calls_and_their_way_back_in(speaker, monkeypatch):
-    server, said = speaker
+def test_two_calls_and_their_way_back_in(tool_server, monkeypatch):
+    server, said = tool_server
     for choice in both_ways(server, lambda: script(monkeypatch, server.llm, [*said.encode(), EOS]), tools=TOOLS):
         calls = choice.message.tool_calls
         assert [(it.function.name, it.function.arguments) for it in calls] == CALLS and calls[0].id != calls[1].id
@@ -50,8 +50,8 @@ def test_two_calls_and_their_way_back_in(speaker, monkeypatch):
         assert all(text in prompt["prompt"] for text in (said, "晴", '"name": "time"'))
 
 
-def test_with_none_a_call_is_text_and_one_call_is_one(speaker, monkeypatch):
-    server, said = speaker
+def test_with_none_a_call_is_text_and_one_call_is_one(tool_server, monkeypatch):
+    server, said = tool_server
     script(monkeypatch, server.llm, [*said.encode(), EOS])
     assert server.json(CHAT, messages=HELLO, tools=TOOLS, tool_choice="none")["choices"][0]["message"] == {
         "role": "assistant",
@@ -69,9 +69,9 @@ def test_with_none_a_call_is_text_and_one_call_is_one(speaker, monkeypatch):
 
 @pytest.mark.parametrize("seed", range(3))
 @pytest.mark.parametrize("choice", ["required", {"type": "function", "function": {"name": "weather"}}])
-def test_a_random_model_is_made_to_call(speaker, choice, seed):
+def test_a_random_model_is_made_to_call(tool_server, choice, seed):
     found = []
-    for reply in both_ways(speaker[0], tools=TOOLS, tool_choice=choice, seed=seed, logit_bias={EOS: 3}):
+    for reply in both_ways(tool_server[0], tools=TOOLS, tool_choice=choice, seed=seed, logit_bias={EOS: 3}):
         assert reply.finish_reason == "tool_calls" and not reply.message.content
         found.append([(it.function.name, json.loads(it.function.arguments)) for it in reply.message.tool_calls])
     assert found[0] == found[1] and (choice == "required" or [name for name, _ in found[0]] == ["weather"])

@@ -19,6 +19,18 @@ def abreast(*arguments, **options):
     return run([*COMMAND, *arguments], **options)
 
 
+def in_process(capsys, *arguments):
+    """As ``abreast``, but without the cost of a process. An error that would print a traceback is raised instead."""
+    from abreast.cli.main import main
+
+    capsys.readouterr()
+    try:
+        status = main(list(map(str, arguments)))
+    except SystemExit as stopped:
+        status = stopped.code
+    return subprocess.CompletedProcess(arguments, status, *capsys.readouterr())
+
+
 def python(script, *arguments, **options):
     done = run([sys.executable, "-c", textwrap.dedent(script), *arguments], **options)
     assert done.returncode == 0, done.stderr

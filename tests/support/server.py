@@ -5,12 +5,16 @@ import http.client
 import json
 import re
 import subprocess
+import sys
 import threading
+import time
+import types
+from unittest import mock
 
 from abreast import AsyncLLM
 from abreast.server.run import bind, web_server
 from abreast.server.service import Service
-from abreast.server.settings import MOST_LOGPROBS, ServerConfig
+from abreast.server.settings import MAX_LOGPROBS, ServerConfig
 
 from support.processes import COMMAND
 from support.ranks import eventually
@@ -74,7 +78,7 @@ class Client:
 def serving(folder, engine=None, middleware=(), **options):
     """Yields a Client whose ``llm`` is the server's. The model's name is "tiny"."""
     config = ServerConfig(port=0, uvicorn_log_level="warning", drain_seconds=1, **options)
-    llm = AsyncLLM(folder, **{"device": "cpu", "max_logprobs": MOST_LOGPROBS} | (engine or {}))
+    llm = AsyncLLM(folder, **{"device": "cpu", "max_logprobs": MAX_LOGPROBS} | (engine or {}))
     server = web_server(Service(llm, config, config.served_model_name or ["tiny"]), middleware)
     with bind(config) as listener:
         listener.listen(1024)
@@ -106,6 +110,18 @@ def command(log, *arguments, **options):
     finally:
         process.kill()
         process.wait()
+
+
+@contextlib.contextmanager
+def adjustable_clock():
+    """Yields a function that moves ``time.monotonic`` ahead for Abreast's modules alone, and not for the event loop."""
+    skipped = []
+    clock = types.SimpleNamespace(**vars(time) | {"monotonic": lambda: time.monotonic() + sum(skipped)})
+    with contextlib.ExitStack() as stack:
+        for name, module in list(sys.modules.items()):
+            if name.startswith("abreast.") and vars(module).get("time") is time:
+                stack.enter_context(mock.patch.object(module, "time", clock))
+        yield skipped.append
 
 
 def assert_released(server):

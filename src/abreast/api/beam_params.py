@@ -21,7 +21,7 @@ class BeamSearchParams:
     length_penalty: float = option(
         1.0, real(-8, 8), "A reply's score is its summed logprob over its length to this power."
     )
-    include_stop_str_in_output: bool = option(False, SWITCH, "Keep the ending in the text.")
+    include_stop_str_in_output: bool = option(False, SWITCH, "Keep the stop token in the text.")
     early_stopping: bool | str = option(
         False, _EARLY, "Stop once enough beams have ended (True), or no better is likely (False) or possible ('never')."
     )
@@ -33,7 +33,7 @@ class BeamSearchParams:
 @dataclass
 class BeamSearchSequence:
     tokens: list[int]
-    """The prompt's, and then the reply's. So is ``text``."""
+    """The prompt's tokens, followed by the reply's. ``text`` also holds both."""
     logprobs: Sequence[dict[int, Logprob]]
     """A dict for each token of the reply."""
     cum_logprob: float

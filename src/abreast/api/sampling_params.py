@@ -41,9 +41,8 @@ _STRINGS = list_of(TEXT, "a string or a list of strings, none of them empty")
 _IDS = list_of(INTEGER, "a list of token ids")
 _BIASES = Kind("a dict from token id to a finite number (or -inf, to ban it)", _biases, json.loads)
 _KINDS = choice("cumulative", "delta", "final_only")
-_KIND = dataclasses.replace(
-    _KINDS, convert=lambda value: _KINDS.convert(getattr(value, "name", value))
-)  # or vLLM's enum
+# The value may also be a member of vLLM's enum.
+_KIND = dataclasses.replace(_KINDS, convert=lambda value: _KINDS.convert(getattr(value, "name", value)))
 
 
 @dataclass(init=False)
@@ -71,7 +70,7 @@ class SamplingParams:
     structured_outputs: StructuredOutputsParams | None = option(
         None,
         STRUCTURED,
-        "Hold the reply to a JSON schema, a regex, a choice or a grammar. Also spelled guided_decoding.",
+        "Constrain the reply to a JSON schema, a regex, a choice or a grammar. Also spelled guided_decoding.",
     )
     logprobs: int | None = option(None, whole(-1), "Report each token's logprob, and this many top ones. -1 is all.")
     prompt_logprobs: int | None = option(None, whole(-1), "The same for the tokens of the prompt.")
@@ -80,7 +79,7 @@ class SamplingParams:
     )
     detokenize: bool = option(True, SWITCH, "Turn the reply into text.")
     skip_special_tokens: bool = option(True, SWITCH, "Leave special tokens out of the text.")
-    spaces_between_special_tokens: bool = option(True, SWITCH, "Accepted for vLLM's sake. No space is ever added.")
+    spaces_between_special_tokens: bool = option(True, SWITCH, "Accepted, as in vLLM. No space is ever added.")
     output_kind: str = option("cumulative", _KIND, "What AsyncLLM yields: all so far, what is new, or only the whole.")
 
     def __init__(self, n: int = 1, **options: Any) -> None:
@@ -129,5 +128,5 @@ class SamplingParams:
             raise RequestError("truncate_prompt_tokens=0 would leave no prompt. Use -1, or at least 1.")
 
     def clone(self) -> "SamplingParams":
-        """An independent copy, checked anew, since callers may have assigned to this one."""
+        """An independent copy, checked again, since callers may have assigned to this one."""
         return SamplingParams(**vars(self))

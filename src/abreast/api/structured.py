@@ -1,4 +1,4 @@
-"""What a reply must look like."""
+"""Constrained decoding: the form that a reply must have."""
 
 import dataclasses
 import json
@@ -7,12 +7,12 @@ from dataclasses import dataclass
 from typing import Any
 
 from abreast.core.errors import RequestError, UnknownOptionError
-from abreast.options.kinds import SWITCH, TEXT, Kind, check_options, list_of, option
+from abreast.options.kinds import SWITCH, TEXT, TEXTS, Kind, check_options, option
 
-MOST_CHARACTERS = 256 << 10
+MAX_CHARACTERS = 256 << 10
 """In a schema, a regex, a grammar, or all choices together."""
 _FORMS = ("json", "regex", "choice", "grammar", "json_object")
-_VLLMS_OWN = ("backend", "disable_fallback", "disable_any_whitespace")
+_IGNORED_VLLM_FIELDS = ("backend", "disable_fallback", "disable_any_whitespace")
 """There is one backend, and whitespace is fixed unless a pattern is given."""
 
 
@@ -22,7 +22,7 @@ def _schema(value: Any) -> str:
         value = value.model_json_schema()
     try:
         if isinstance(value, str):
-            value = json.loads(value) if len(value) <= MOST_CHARACTERS else {"description": value}
+            value = json.loads(value) if len(value) <= MAX_CHARACTERS else {"description": value}
         if not isinstance(value, Mapping | bool):
             raise ValueError
         return json.dumps({} if value is True else value, allow_nan=False)
@@ -39,7 +39,7 @@ class StructuredOutputsParams:
 
     json: Any = option(None, _SCHEMA, "A JSON schema that the reply satisfies.")
     regex: str | None = option(None, TEXT, "A regular expression, in Rust's syntax, that the whole reply matches.")
-    choice: list[str] | None = option(None, list_of(TEXT, "a list of strings"), "The reply is one of these.")
+    choice: list[str] | None = option(None, TEXTS, "The reply is one of these.")
     grammar: str | None = option(None, TEXT, "A grammar in Lark's syntax or in GBNF.")
     json_object: bool | None = option(None, SWITCH, "The reply is any JSON object.")
     whitespace_pattern: str | None = option(None, TEXT, "A regular expression for the whitespace within JSON.")
@@ -50,7 +50,7 @@ class StructuredOutputsParams:
             if name in ("structural_tag", "disable_additional_properties"):
                 if value:
                     raise RequestError(f"{name} is not supported. Say it in a grammar, or in the schema itself.")
-            elif name not in (*names, *_VLLMS_OWN):
+            elif name not in (*names, *_IGNORED_VLLM_FIELDS):
                 raise UnknownOptionError.among(name, names, "a field of structured_outputs")
         vars(self).update({name: options.get(name) for name in names})
         check_options(self, RequestError)
@@ -59,8 +59,8 @@ class StructuredOutputsParams:
                 f"structured_outputs takes exactly one of {', '.join(_FORMS)}, not {' and '.join(given) or 'none'}."
             )
         texts = [self.json, self.regex, self.grammar, self.whitespace_pattern, *(self.choice or ())]
-        if (size := sum(len(text or "") for text in texts)) > MOST_CHARACTERS:
-            raise RequestError(f"The {given[0]} has {size} characters, and the limit is {MOST_CHARACTERS}. Shorten it.")
+        if (size := sum(len(text or "") for text in texts)) > MAX_CHARACTERS:
+            raise RequestError(f"The {given[0]} has {size} characters, and the limit is {MAX_CHARACTERS}. Shorten it.")
 
 
 def _structured(value: Any) -> StructuredOutputsParams:

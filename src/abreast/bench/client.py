@@ -10,9 +10,10 @@ from typing import Any
 from urllib.parse import urlsplit
 
 from abreast.core.errors import ConfigError, brief, one_line
+from abreast.core.notices import notice
 
 _TIMEOUT = 3600.0
-FAULTS = (OSError, ValueError, http.client.HTTPException)
+_NETWORK_ERRORS = (OSError, ValueError, http.client.HTTPException)
 
 
 @dataclass
@@ -44,19 +45,22 @@ class Client:
         connection.request("POST" if data else "GET", self._parts.path + path, data, headers)
         return connection
 
-    def models(self, patience: float) -> list[dict[str, Any]]:
-        """Waits until the server answers. Empty if it lists none."""
-        deadline = time.monotonic() + patience
+    def models(self, timeout: float) -> list[dict[str, Any]]:
+        """Waits up to ``timeout`` seconds for the server to answer. Empty if it lists no model."""
+        deadline, waiting = time.monotonic() + timeout, False
         while True:
             try:
-                with contextlib.closing(self._open("/v1/models", None, max(patience, 1))) as connection:
-                    response = connection.getresponse()
+                with contextlib.closing(self._open("/v1/models", None, max(timeout, 1) if waiting else 1)) as link:
+                    response = link.getresponse()
                     text = response.read()
-            except FAULTS as error:
+            except _NETWORK_ERRORS as error:
                 if time.monotonic() >= deadline:
                     raise ConfigError(
                         f"{self.url} cannot be reached ({one_line(error)}). Start the server, or give its --base-url."
                     ) from None
+                if not waiting:
+                    notice(f"waiting up to {timeout:g} s for {self.url}.")
+                waiting = True
                 time.sleep(0.5)
                 continue
             with contextlib.suppress(ValueError, KeyError, TypeError):
@@ -74,23 +78,23 @@ class Client:
                     raise ValueError(f"HTTP {response.status}: {response.read(2000).decode(errors='replace')}")
                 for line in response:
                     data = line[5:].strip() if line.startswith(b"data:") else b""
-                    ended |= data == b"[DONE]" or bool(data and _take(json.loads(data), outcome, began))
+                    ended |= data == b"[DONE]" or bool(data and _record_event(json.loads(data), outcome, began))
             if not (ended and outcome.arrivals):
                 raise ValueError("the stream broke off, or the server does not stream")
-        except (*FAULTS, TypeError, AttributeError) as error:
+        except (*_NETWORK_ERRORS, TypeError, AttributeError) as error:
             outcome.error = one_line(error)
         outcome.output_tokens = outcome.output_tokens or len(outcome.arrivals)
         return outcome
 
 
-def _take(event: Mapping[str, Any], outcome: Outcome, began: float) -> bool:
-    """Whether it ends the reply. A chunk that only names the role is no token."""
+def _record_event(event: Mapping[str, Any], outcome: Outcome, began: float) -> bool:
+    """Returns whether the event ends the reply. A chunk that only names the role does not count as a token."""
     if error := event.get("error"):
         raise ValueError(error.get("message", error) if isinstance(error, Mapping) else error)
     if usage := event.get("usage"):
         outcome.prompt_tokens, outcome.output_tokens = usage.get("prompt_tokens", 0), usage.get("completion_tokens", 0)
     choice = (event.get("choices") or [{}])[0]
-    said = "text" in choice or any(value for name, value in (choice.get("delta") or {}).items() if name != "role")
-    if said or (choice.get("finish_reason") and not outcome.arrivals):
+    has_text = "text" in choice or any(value for name, value in (choice.get("delta") or {}).items() if name != "role")
+    if has_text or (choice.get("finish_reason") and not outcome.arrivals):
         outcome.arrivals.append(time.perf_counter() - began)
     return bool(choice.get("finish_reason"))

@@ -19,7 +19,7 @@ METRICS = {
 }
 
 
-class Pace(NamedTuple):
+class Arrivals(NamedTuple):
     rate: float
     burstiness: float
     """The shape of the gamma distribution of gaps. 1 is a Poisson process."""
@@ -27,10 +27,10 @@ class Pace(NamedTuple):
 
 
 def drive(
-    calls: Sequence[Callable[[], Outcome]], pace: Pace, rng: random.Random, show: bool
+    calls: Sequence[Callable[[], Outcome]], arrivals: Arrivals, rng: random.Random, show: bool
 ) -> tuple[list[Outcome], float]:
-    """Each call runs in a thread of its own. One that waits for a free client is timed from when it is sent."""
-    outcomes, free, threads = [Outcome()] * len(calls), threading.Semaphore(pace.concurrency), []
+    """Each call runs in a thread of its own. One that waits for a free slot is timed from when it is sent."""
+    outcomes, free, threads = [Outcome()] * len(calls), threading.Semaphore(arrivals.concurrency), []
     with progress("requests", len(calls), show=show, delay=2, unit="") as bar:
 
         def run(index: int) -> None:
@@ -46,8 +46,8 @@ def drive(
             free.acquire()
             threads.append(threading.Thread(target=run, args=(index,), daemon=True))
             threads[-1].start()
-            if pace.rate < float("inf"):
-                due += rng.gammavariate(pace.burstiness, 1 / (pace.rate * pace.burstiness))
+            if arrivals.rate < float("inf"):
+                due += rng.gammavariate(arrivals.burstiness, 1 / (arrivals.rate * arrivals.burstiness))
         for thread in threads:
             thread.join()
         return outcomes, time.perf_counter() - began
@@ -68,7 +68,7 @@ def report(
 ) -> dict[str, Any]:
     done = [outcome for outcome in outcomes if not outcome.error]
     times, figures = [_times(outcome) for outcome in done], {}
-    given, made = sum(it.prompt_tokens for it in done), sum(it.output_tokens for it in done)
+    prompt_tokens, output_tokens = sum(it.prompt_tokens for it in done), sum(it.output_tokens for it in done)
 
     def line(label: str, key: str, value: float) -> None:
         figures[key] = value
@@ -78,14 +78,14 @@ def report(
     line("Successful requests", "completed", len(done))
     line("Failed requests", "failed", len(outcomes) - len(done))
     line("Benchmark duration (s)", "duration", seconds)
-    line("Total input tokens", "total_input_tokens", given)
-    line("Total generated tokens", "total_output_tokens", made)
+    line("Total input tokens", "total_input_tokens", prompt_tokens)
+    line("Total generated tokens", "total_output_tokens", output_tokens)
     line("Request throughput (req/s)", "request_throughput", len(done) / seconds)
     if goodput:
         good = sum(all(1000 * it <= most for name, most in goodput.items() for it in own[name]) for own in times)
         line("Request goodput (req/s)", "request_goodput", good / seconds)
-    line("Output token throughput (tok/s)", "output_throughput", made / seconds)
-    line("Total token throughput (tok/s)", "total_token_throughput", (given + made) / seconds)
+    line("Output token throughput (tok/s)", "output_throughput", output_tokens / seconds)
+    line("Total token throughput (tok/s)", "total_token_throughput", (prompt_tokens + output_tokens) / seconds)
     for name in metrics:
         values = 1000 * np.array([value for own in times for value in own[name]] or [0.0])
         print(f"{METRICS[name]:-^50}")

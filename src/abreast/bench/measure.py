@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from abreast.bench.subjects import Subject
+from abreast.bench.engines import BenchEngine
 from abreast.bench.workloads import Job
 from abreast.core.errors import ConfigError
 from abreast.core.notices import progress
@@ -14,25 +14,25 @@ from abreast.core.notices import progress
 _PERCENTILES = (10, 25, 50, 75, 90, 99)
 
 
-def ordinary_tokens(subject: Subject) -> list[int]:
-    tokenizer = subject.model.tokenizer
+def ordinary_tokens(engine: BenchEngine) -> list[int]:
+    tokenizer = engine.model.tokenizer
     special = frozenset() if tokenizer is None else tokenizer.pieces.special
-    return [token for token in range(subject.model.sampleable) if token not in special]
+    return [token for token in range(engine.model.sampleable) if token not in special]
 
 
-def check_fit(subject: Subject, tokens: int) -> None:
+def check_fit(engine: BenchEngine, tokens: int) -> None:
     """A reply that the context cut short would make the figures wrong."""
-    if tokens > subject.context:
-        grow = tokens <= subject.model.program.context
+    if tokens > engine.context:
+        can_grow = tokens <= engine.model.program.context
         raise ConfigError(
-            f"A prompt and its reply take up to {tokens} tokens, and the context is {subject.context}. "
-            f"Lower --input-len or --output-len{', or raise --max-model-len' * grow}."
+            f"A prompt and its reply take up to {tokens} tokens, and the context is {engine.context}. "
+            f"Lower --input-len or --output-len{', or raise --max-model-len' if can_grow else ''}."
         )
 
 
-def throughput(subject: Subject, jobs: Sequence[Job]) -> dict[str, Any]:
+def throughput(engine: BenchEngine, jobs: Sequence[Job]) -> dict[str, Any]:
     began = time.perf_counter()
-    made = subject.run(jobs, show_progress=True)
+    made = engine.run(jobs, show_progress=True)
     elapsed = time.perf_counter() - began
     given = sum(len(job.prompt) for job in jobs)
     print(
@@ -48,12 +48,12 @@ def throughput(subject: Subject, jobs: Sequence[Job]) -> dict[str, Any]:
     }
 
 
-def latency(subject: Subject, jobs: Sequence[Job], warm_ups: int, rounds: int) -> dict[str, Any]:
+def latency(engine: BenchEngine, jobs: Sequence[Job], warm_ups: int, rounds: int) -> dict[str, Any]:
     times = []
     with progress("iterations", warm_ups + rounds, delay=2) as bar:
         for _ in range(warm_ups + rounds):
             began = time.perf_counter()
-            subject.run(jobs, show_progress=False)
+            engine.run(jobs, show_progress=False)
             times.append(time.perf_counter() - began)
             bar.update()
     times = times[warm_ups:]

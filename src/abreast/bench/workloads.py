@@ -11,7 +11,7 @@ from abreast.core.notices import notice
 from abreast.system.files import read_user_text
 from abreast.text.tokenizer import Tokenizer
 
-# vLLM's filter on ShareGPT, so that the figures compare.
+# vLLM's filter on ShareGPT, so that the figures are comparable.
 _SHORTEST, _LONGEST_PROMPT, _LONGEST_PAIR = 4, 1024, 2048
 
 WORDS = (  # noqa: SIM905
@@ -37,7 +37,7 @@ def random_jobs(
     prefix: int = 0,
     prefixes: int = 1,
 ) -> list[Job]:
-    """All different from their first own token on, as far as the vocabulary allows, so no prefix cache flatters."""
+    """Prompts differ right after the shared prefix, if the vocabulary allows, so a prefix cache skews no result."""
     shared = [rng.choices(tokens, k=prefix) for _ in range(prefixes)]
     firsts = rng.sample(tokens, min(count, len(tokens)))
     jobs = []

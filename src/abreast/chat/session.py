@@ -6,9 +6,8 @@ import sys
 import time
 
 from abreast.api.sampling_params import SamplingParams
-from abreast.chat import keyboard
+from abreast.chat import terminal
 from abreast.chat.conversation import Conversation
-from abreast.chat.screen import show
 from abreast.core.errors import GenerationError, RequestError, did_you_mean
 from abreast.core.notices import notice
 from abreast.engine import calls
@@ -25,42 +24,44 @@ _COMMAND = re.compile(r"(/[a-zA-Z]+)(?:\s+(.*))?", re.DOTALL)
 
 
 def chat(engine: Engine, params: SamplingParams, system: str | None) -> int:
-    """Replies go to stdout, and all else to stderr. Piped input of which a line failed exits with 1."""
+    """Replies go to stdout, and all else to stderr. With piped input, the exit status is 1 if a line failed."""
     conversation, failed = Conversation(engine, params, system), False
-    if keyboard.interactive():
-        _tell(f"Chatting with {engine.config.model}. Ctrl-C stops a reply; /help lists the commands.")
-    for line in filter(None, keyboard.lines()):
+    if terminal.interactive():
+        _status(f"Chatting with {engine.config.model}. Ctrl-C stops a reply; /help lists the commands.")
+    for line in filter(None, terminal.lines()):
         if command := _COMMAND.fullmatch(line):
             if command[1].lower() in ("/exit", "/quit"):
                 break
-            _obey(conversation, command[1].lower(), command[2])
+            _run_command(conversation, command[1].lower(), command[2])
             continue
         try:
             _reply(engine, conversation, line.removeprefix("/") if line.startswith("//") else line)
         except (RequestError, GenerationError) as error:
-            _tell(f"abreast: error: {error}")
+            _status(f"abreast: error: {error}")
             failed = True
         except KeyboardInterrupt:  # one that came just before or after the reply
-            show("\n")
-    return int(failed and not keyboard.interactive())
+            terminal.show("\n")
+    return int(failed and not terminal.interactive())
 
 
-def _tell(text: str) -> None:
+def _status(text: str) -> None:
     print(text, file=sys.stderr, flush=True)
 
 
-def _obey(conversation: Conversation, name: str, argument: str | None) -> None:
+def _run_command(conversation: Conversation, name: str, argument: str | None) -> None:
     if name == "/clear":
-        conversation.clear()
-        _tell("The conversation is cleared.")
+        conversation.history.clear()
+        _status("The conversation is cleared.")
     elif name == "/system":
         if argument:
             conversation.system = None if argument == "off" else argument
-        _tell(f"The system prompt is: {conversation.system}" if conversation.system else "No system prompt is set.")
+        _status(f"The system prompt is: {conversation.system}" if conversation.system else "No system prompt is set.")
     elif name == "/help":
-        _tell("\n".join([*(f"{command:8} {meaning}" for command, meaning in _COMMANDS.items()), _KEYS]))
+        _status("\n".join([*(f"{command:8} {meaning}" for command, meaning in _COMMANDS.items()), _KEYS]))
     else:
-        _tell(f"{name} is no command.{did_you_mean(name, _COMMANDS)} See /help, or write /{name} to send it as text.")
+        _status(
+            f"{name} is not a command.{did_you_mean(name, _COMMANDS)} See /help, or write /{name} to send it as text."
+        )
 
 
 def _reply(engine: Engine, conversation: Conversation, question: str) -> None:
@@ -72,18 +73,18 @@ def _reply(engine: Engine, conversation: Conversation, question: str) -> None:
             for chunk in stream:
                 began = began or time.perf_counter()
                 parts.append(chunk)
-                show(chunk)
+                terminal.show(chunk)
     except KeyboardInterrupt:
         pass  # what was said so far stays in the conversation
     finally:
-        show("\n")
-    conversation.remember(question, "".join(parts))
+        terminal.show("\n")
+    conversation.history.append((question, "".join(parts)))
     choice = request.choices[0]
     if choice.finish_reason == "length":
         limit = "--max-tokens" if request.max_tokens == request.params.max_tokens else "the end of the context"
         notice(f"the reply was cut at {limit}, after {request.generated} tokens.")
-    if keyboard.interactive() and began and request.generated > 1:
+    if terminal.interactive() and began and request.generated > 1:
         speed = (request.generated - 1) / (time.perf_counter() - began)
         stopped = "" if choice.finish_reason else "stopped; "
         reused = f"{choice.sequence.cached} of {request.prompt_length} prompt tokens cached"
-        _tell(f"[{stopped}{request.generated} tokens, {speed:.1f} tokens/s; {reused}]\n")
+        _status(f"[{stopped}{request.generated} tokens, {speed:.1f} tokens/s; {reused}]\n")

@@ -1,4 +1,4 @@
-"""Runs the items of ``abreast generate``. Results are written in order as they finish, and a bad item fails alone."""
+"""Runs the items of ``abreast generate``. Results are written in order, and a bad item does not stop the others."""
 
 import dataclasses
 import json
@@ -6,7 +6,7 @@ from collections import deque
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, TextIO
 
-from abreast.chat.screen import show
+from abreast.chat.terminal import show
 from abreast.cli.flags import reply_params
 from abreast.cli.prompt_file import PROMPT_KEYS, RESULT_KEYS, Item
 from abreast.core.errors import GenerationError, RequestError
@@ -18,8 +18,8 @@ from abreast.engine.request import Request
 from abreast.engine.results import Footprint
 from abreast.system.interrupts import interrupts_deferred
 
-_ROUNDS_AHEAD = 4
-"""Times the seats: how many items are open at once, so that one long reply does not leave the others' seats empty."""
+_QUEUE_FACTOR = 4
+"""This many times ``max_num_seqs`` items are open at once, so that the batch stays full behind one long reply."""
 
 
 class Batch:
@@ -27,7 +27,7 @@ class Batch:
         self._engine, self._defaults = engine, defaults
         tokenizer = engine.model.tokenizer
         self._as_chat = not raw and tokenizer is not None and not tokenizer.templates.fault
-        self._opening = [{"role": "system", "content": system}] if system else []
+        self._system_messages = [{"role": "system", "content": system}] if system else []
 
     def stream(self, item: Item) -> None:
         request = self._request(item)
@@ -36,7 +36,7 @@ class Batch:
         show("\n")
 
     def run(self, items: Sequence[Item], results: TextIO) -> None:
-        engine, failures = self._engine, []
+        engine, failures, limit = self._engine, [], _QUEUE_FACTOR * self._engine.config.max_num_seqs
         window: deque[tuple[Item, Request | str, int]] = deque()
 
         def write_oldest() -> None:
@@ -60,7 +60,7 @@ class Batch:
                     window.append((item, str(error), 0))
                     continue
                 size = sum(Footprint.of(request.prompt_length, request.params, engine.plan.limits.context)[:2])
-                while window and not self._has_room([size, *(held for _, _, held in window)]):
+                while window and (len(window) >= limit or size + sum(it[2] for it in window) > engine.plan.results):
                     write_oldest()
                 engine.submit(request)
                 window.append((item, request, size))
@@ -72,10 +72,6 @@ class Batch:
                 f"The first was on {failures[0]}"
             )
 
-    def _has_room(self, sizes: list[int]) -> bool:
-        seats = self._engine.config.max_num_seqs
-        return len(sizes) <= _ROUNDS_AHEAD * seats and sum(sizes) <= self._engine.plan.results
-
     def _request(self, item: Item) -> Request:
         params = reply_params(self._engine.model.defaults.sampling, {**self._defaults, **item.sampling})
         prompt: Any = {key: item.fields[key] for key in PROMPT_KEYS if item.fields.get(key) is not None}
@@ -83,11 +79,11 @@ class Batch:
         if "prompt" in prompt and self._as_chat:
             messages = [{"role": "user", "content": prompt["prompt"]}]
         if messages is None:
-            if self._opening:
+            if self._system_messages:
                 raise RequestError("--system cannot be added to prompt_token_ids. Give messages, or leave it out.")
             return calls.prepare(self._engine, [prompt], params)[0][0]
         if not (isinstance(messages[0], dict) and messages[0].get("role") == "system"):
-            messages = self._opening + messages
+            messages = self._system_messages + messages
         to_prompt = calls.from_messages(self._engine, add_generation_prompt=True)
         return calls.prepare(self._engine, [messages], params, to_prompt)[0][0]
 

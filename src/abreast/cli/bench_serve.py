@@ -11,14 +11,15 @@ from pathlib import Path
 from typing import Any
 
 from abreast.cli import flags
-from abreast.cli.destination import check_destination
 from abreast.core.errors import BackendError, ConfigError
 from abreast.core.notices import notice
 from abreast.options.command import typed
 from abreast.options.config import EngineConfig
 from abreast.options.foreign import SERVE_BENCH_OPTIONS
 from abreast.options.kinds import MAPPING, Kind, choice, real, whole
+from abreast.system.files import check_destination
 
+SUMMARY = "Put load on an OpenAI-compatible server, and time its streams."
 _SAMPLING = ("temperature", "top_p", "top_k", "min_p", "logprobs", "ignore_eos")
 _PENALTIES = ("presence_penalty", "frequency_penalty", "repetition_penalty")
 _TIMES = choice("ttft", "tpot", "itl", "e2el")
@@ -43,9 +44,7 @@ def _limit(text: str) -> tuple[str, float]:
     return choice("ttft", "tpot", "e2el").convert(name), real(0).convert(float(value))
 
 
-def register(kinds: Any) -> None:
-    summary = "Load an OpenAI-compatible server, and time its streams."
-    parser = kinds.add_parser("serve", help=summary, description=summary)
+def add_arguments(parser: Any) -> None:
     add, count = parser.add_argument, {"type": typed(whole(1)), "metavar": "N"}
     pairs = {"nargs": "+", "default": [], "type": typed(Kind("NAME=VALUE", tuple, _pair)), "metavar": "NAME=VALUE"}
     add("--base-url", metavar="URL", help="in place of --host and --port")
@@ -90,16 +89,14 @@ def register(kinds: Any) -> None:
     add("--label")
     add("--metadata", help="saved with the figures", **pairs)
     add("--disable-tqdm", action="store_true")
-    flags.add_foreign_flags(parser, SERVE_BENCH_OPTIONS, "bench.")
-    parser.set_defaults(run=run)
+    flags.add_foreign_flags(parser, SERVE_BENCH_OPTIONS)
 
 
 def run(args: argparse.Namespace) -> int:
     from abreast.bench import load
     from abreast.bench.client import Client
 
-    for option, value in flags.given(args, "bench.").items():
-        SERVE_BENCH_OPTIONS[option].judge(flags.flag_of(option), value, ConfigError)
+    flags.check_foreign_flags(args, SERVE_BENCH_OPTIONS)
     if args.dataset_name and (args.dataset_name == "sharegpt") != (args.dataset_path is not None):
         raise ConfigError("--dataset-path and --dataset-name sharegpt go together. Random prompts need no file.")
     stamp = time.strftime("%Y%m%d-%H%M%S")
@@ -108,13 +105,7 @@ def run(args: argparse.Namespace) -> int:
     check_destination(destination, args.dataset_path)
     key = {"Authorization": f"Bearer {key}"} if (key := os.environ.get("OPENAI_API_KEY")) else {}
     client = Client(args.base_url or f"http://{args.host}:{args.port}", key | dict(args.header))
-    try:
-        listed = client.models(0)
-    except ConfigError as error:
-        if "cannot be reached" not in str(error) or not args.ready_check_timeout_sec:
-            raise
-        notice(f"waiting up to {args.ready_check_timeout_sec:g} s for {client.url}.")
-        listed = client.models(args.ready_check_timeout_sec)
+    listed = client.models(args.ready_check_timeout_sec)
     if not (name := args.served_model_name or args.model or (listed[0]["id"] if listed else "")):
         raise ConfigError(f"{client.url}/v1/models lists no model. Name one with --model.")
 
@@ -128,9 +119,9 @@ def run(args: argparse.Namespace) -> int:
     for text, length in _prompts(args, rng, listed[0].get("root", name) if listed else name):
         prompt = {"messages": [{"role": "user", "content": text}]} if "chat/" in path else {"prompt": text}
         calls.append(functools.partial(client.stream, path, prompt | {"max_tokens": length} | fields))
-    pace = load.Pace(args.request_rate, args.burstiness, args.max_concurrency or len(calls))
-    load.drive(calls[args.num_prompts :], pace._replace(rate=math.inf), rng, show=False)
-    outcomes, seconds = load.drive(calls[: args.num_prompts], pace, rng, not args.disable_tqdm)
+    arrivals = load.Arrivals(args.request_rate, args.burstiness, args.max_concurrency or len(calls))
+    load.drive(calls[args.num_prompts :], arrivals._replace(rate=math.inf), rng, show=False)
+    outcomes, seconds = load.drive(calls[: args.num_prompts], arrivals, rng, not args.disable_tqdm)
     errors = [outcome.error for outcome in outcomes if outcome.error]
     if len(errors) == len(outcomes):
         raise BackendError(f"Every request failed, the first with {errors[0]}. Check the flags and the server's log.")
@@ -138,7 +129,7 @@ def run(args: argparse.Namespace) -> int:
     if destination:
         about = {"date": stamp, "label": args.label, "model_id": name, "num_prompts": len(outcomes)}
         about |= {
-            "request_rate": "inf" if pace.rate == math.inf else pace.rate,
+            "request_rate": "inf" if arrivals.rate == math.inf else arrivals.rate,
             "max_concurrency": args.max_concurrency,
         }
         detail = {"requests": [vars(outcome) for outcome in outcomes]} if args.save_detailed else {}
@@ -150,7 +141,7 @@ def run(args: argparse.Namespace) -> int:
 
 
 def _prompts(args: argparse.Namespace, rng: random.Random, model: str) -> list[tuple[str, int]]:
-    """The warm-ups come last, and are others than those that are timed."""
+    """The prompts to time, followed by different ones for warming up."""
     from abreast.bench import workloads
     from abreast.runner.model import open_tokenizer
 

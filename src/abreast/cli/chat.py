@@ -1,18 +1,16 @@
 """``abreast chat``"""
 
 import argparse
-from typing import Any
 
 from abreast.cli import flags
 
+SUMMARY = "Talk to a model in the terminal. Piped input is taken a line at a time."
 
-def register(commands: Any) -> None:
-    summary = "Talk to a model in the terminal. Piped input is taken a line at a time."
-    parser = commands.add_parser("chat", help=summary, description=summary)
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--system", "--system-prompt", metavar="TEXT", help="the system prompt")
     flags.add_sampling_flags(parser, flags.REPLY_FLAGS)
     flags.add_engine_flags(parser)
-    parser.set_defaults(run=run)
 
 
 def run(args: argparse.Namespace) -> int:

@@ -11,16 +11,14 @@ from abreast.core.errors import ConfigError
 from abreast.doctor.findings import Finding, notices_as
 from abreast.options.command import typed
 
+SUMMARY = "Say whether a model will run here, and if not, why. It downloads and loads no weights."
 _INDENT = " " * 22
 
 
-def register(commands: Any) -> None:
-    summary = "Say whether a model will run here, and if not, why. It downloads and loads no weights."
-    parser = commands.add_parser("doctor", help=summary, description=summary)
+def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--json", action="store_true", help="print one JSON object")
     parser.add_argument("--assume", metavar="4x24GiB", type=_gpus, help="plan for these GPUs instead of this machine")
     flags.add_engine_flags(parser, default="none, which checks the machine alone")
-    parser.set_defaults(run=run)
 
 
 def _gpus(text: str) -> Any:
@@ -61,5 +59,5 @@ def _show(findings: list[Finding]) -> None:
     width = max(60, shutil.get_terminal_size((10_000, 0)).columns)
     for finding in findings:
         lines = [(f"{finding.status:<9}{finding.check:<13}", finding.detail), (_INDENT, f"Fix: {finding.fix}")]
-        for lead, text in lines[: 1 + bool(finding.fix)]:
+        for lead, text in lines if finding.fix else lines[:1]:
             print(textwrap.TextWrapper(width, lead, _INDENT, break_long_words=False, break_on_hyphens=False).fill(text))

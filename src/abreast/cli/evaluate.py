@@ -2,18 +2,17 @@
 
 import argparse
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from abreast.cli import flags
-from abreast.cli.destination import check_destination
 from abreast.core.errors import ConfigError
 from abreast.core.notices import each_once
 from abreast.options.command import typed
 from abreast.options.foreign import EVAL_OPTIONS
 from abreast.options.kinds import MAPPING, whole
+from abreast.system.files import check_destination
 
-if TYPE_CHECKING:
-    from abreast.evaluate.entrants import Entrant
+SUMMARY = "Score models on benchmarks, or on your own questions."
 
 _PAIRS = {
     "model_kwargs": "engine options",
@@ -21,7 +20,7 @@ _PAIRS = {
     "tokenizer_kwargs": argparse.SUPPRESS,
 }
 _NUMBERS = {
-    "max_out_len": "the most tokens in a reply (default: the data set's, the model file's, or 256)",
+    "max_out_len": "the most tokens in a reply (default: the dataset's, the model file's, or 256)",
     "min_out_len": "the fewest tokens in a reply",
     "max_seq_len": "the most tokens in a prompt; shots are dropped to fit",
     "hf_num_gpus": "the GPUs to use, unless -tp is given",
@@ -30,9 +29,7 @@ _NUMBERS = {
 }
 
 
-def register(commands: Any) -> None:
-    summary = "Score models on benchmarks, or on your own questions."
-    parser = commands.add_parser("eval", help=summary, description=summary)
+def add_arguments(parser: argparse.ArgumentParser) -> None:
     many: dict[str, Any] = {"nargs": "+", "action": "extend", "default": []}
     add = parser.add_argument
     add("--models", metavar="M", help="Hub ids, folders, OpenCompass model files, or those files' names", **many)
@@ -73,9 +70,8 @@ def register(commands: Any) -> None:
         default="gen",
         help="for your own multiple choice: read the letter from a reply (gen), or compare losses (ppl)",
     )
-    flags.add_foreign_flags(parser, EVAL_OPTIONS, "foreign.")
+    flags.add_foreign_flags(parser, EVAL_OPTIONS)
     flags.add_engine_options(parser, without=["model"])
-    parser.set_defaults(run=run)
 
 
 def _path(text: str) -> Path:
@@ -109,37 +105,36 @@ def _value(text: str) -> Any:
         return text
 
 
-def _entrants(args: argparse.Namespace) -> list["Entrant"]:
-    from abreast.evaluate.entrants import Overrides, find_entrants
-
-    for name, value in flags.given(args, "foreign.").items():
-        EVAL_OPTIONS[name].judge(flags.flag_of(name), value, ConfigError)
+def _model_keys(args: argparse.Namespace) -> dict[str, Any]:
+    """The flags that override a model's file, under that file's keys."""
     keys = flags.given(args, "model.")
     keys |= {name: _pairs(name, keys[name]) for name in _PAIRS if name in keys}
     if "hf_num_gpus" in keys:
         keys["run_cfg"] = {"num_gpus": keys.pop("hf_num_gpus")}
-    chat = None if args.hf_type is None else args.hf_type == "chat"
-    return find_entrants(args.models, args.config_dir, Overrides(keys, flags.given(args, "engine."), chat))
+    return keys
 
 
 def run(args: argparse.Namespace) -> int:
-    from abreast.evaluate import data, definition, session
+    from abreast.evaluate import data, definition, model_specs, session
 
     if not args.models or not args.datasets:
         raise ConfigError(
-            "Name a model and a data set, as in `abreast eval --models gpt2 --datasets wikitext2_ppl`. The data sets "
+            "Name a model and a dataset, as in `abreast eval --models gpt2 --datasets wikitext2_ppl`. The datasets "
             f"are {', '.join(definition.built_in())}, or a file of your own."
         )
     for name in (*args.datasets, *args.models):
         check_destination(args.output_json, Path(name))
     with each_once():
-        entrants = _entrants(args)
-        places = data.Places(args.data_dir, entrants[0].config.hf_token, entrants[0].config.download_dir)
+        flags.check_foreign_flags(args, EVAL_OPTIONS)
+        chat = None if args.hf_type is None else args.hf_type == "chat"
+        overrides = model_specs.Overrides(_model_keys(args), flags.given(args, "engine."), chat)
+        specs = model_specs.find_model_specs(args.models, args.config_dir, overrides)
+        places = data.DataLocations(args.data_dir, specs[0].config.hf_token, specs[0].config.download_dir)
         names = dict.fromkeys(args.datasets)
-        data_sets = [data.open_data_set(name, places, args.custom_dataset_infer_method) for name in names]
+        datasets = [data.open_dataset(name, places, args.custom_dataset_infer_method) for name in names]
         if args.dry_run:
-            session.preview(entrants, data_sets, args.limit)
+            session.preview(specs, datasets, args.limit)
         else:
             settings = session.Settings(args.work_dir, args.reuse, args.limit, args.debug, args.output_json)
-            session.evaluate(entrants, data_sets, settings)
+            session.evaluate(specs, datasets, settings)
     return 0

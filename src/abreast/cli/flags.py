@@ -26,7 +26,7 @@ def flag_of(name: str) -> str:
 
 
 def add_options(group: Any, owner: type, names: Collection[str], prefix: str) -> None:
-    """A flag that is not given leaves no trace, so the option's own default applies."""
+    """A flag that is not given is absent from the parsed arguments, so the option's own default applies."""
     for field in dataclasses.fields(owner):
         if field.name not in names:
             continue
@@ -44,13 +44,16 @@ def add_options(group: Any, owner: type, names: Collection[str], prefix: str) ->
         )
 
 
-def add_foreign_flags(parser: argparse.ArgumentParser, table: Mapping[str, Foreign], prefix: str) -> None:
+def add_foreign_flags(parser: argparse.ArgumentParser, table: Mapping[str, Foreign], prefix: str = "foreign.") -> None:
     for name, foreign in table.items():
-        how: dict[str, Any] = {"type": _literal}
-        if foreign.switch:
-            how = {"action": argparse.BooleanOptionalAction}
+        how: dict[str, Any] = {"action": argparse.BooleanOptionalAction} if foreign.switch else {"type": _literal}
         spellings = flag_of(name), *foreign.flags
         parser.add_argument(*spellings, dest=prefix + name, default=argparse.SUPPRESS, help=argparse.SUPPRESS, **how)
+
+
+def check_foreign_flags(args: argparse.Namespace, table: Mapping[str, Foreign]) -> None:
+    for name, value in given(args, "foreign.").items():
+        table[name].judge(flag_of(name), value, ConfigError)
 
 
 def _none_or_text(text: str) -> str | None:
@@ -61,7 +64,7 @@ def _literal(text: str) -> Any:
     try:
         return json.loads(text)
     except ValueError:
-        return None if text == "None" else text
+        return _none_or_text(text)
 
 
 def add_engine_flags(
@@ -102,7 +105,7 @@ def sampling_options(args: argparse.Namespace) -> dict[str, Any]:
 
 
 def reply_params(model_defaults: Mapping[str, Any], chosen: Mapping[str, Any]) -> SamplingParams:
-    """Greedy where nothing asks for sampling, which is what a silent generation config means in transformers."""
+    """Greedy unless a flag or the generation config asks for sampling, as in transformers."""
     options = {"max_tokens": None, **model_defaults, **chosen}
     if model_defaults.get("temperature") == 0 and "temperature" not in chosen:  # only the user can ask for sampling
         options["temperature"] = float(_asks_for_sampling(chosen))

@@ -4,19 +4,17 @@ import argparse
 import contextlib
 import sys
 from pathlib import Path
-from typing import Any
 
 from abreast.cli import flags
-from abreast.cli.destination import check_destination
 from abreast.cli.prompt_file import Item, read_prompt_file
 from abreast.core.errors import ConfigError
+from abreast.system.files import check_destination
 
+SUMMARY = "Reply to one prompt, or to each line of a JSONL file."
 _RESULT_FLAGS = ("n", "logprobs", "prompt_logprobs", "truncate_prompt_tokens")
 
 
-def register(commands: Any) -> None:
-    summary = "Reply to one prompt, or to each line of a JSONL file."
-    parser = commands.add_parser("generate", help=summary, description=summary)
+def add_arguments(parser: argparse.ArgumentParser) -> None:
     source = parser.add_mutually_exclusive_group(required=True)
     source.add_argument("--prompt", "-p", metavar="TEXT", help="one prompt; the reply is streamed as plain text")
     source.add_argument(
@@ -32,7 +30,6 @@ def register(commands: Any) -> None:
     parser.add_argument("--system", "--system-prompt", metavar="TEXT", help="the system prompt")
     flags.add_sampling_flags(parser, (*flags.REPLY_FLAGS, *_RESULT_FLAGS))
     flags.add_engine_flags(parser)
-    parser.set_defaults(run=run)
 
 
 def run(args: argparse.Namespace) -> int:

@@ -6,16 +6,17 @@ from collections.abc import Sequence
 from abreast import __version__
 from abreast.cli import bench, cache, chat, doctor, evaluate, generate, serve
 from abreast.distributed import launch
-from abreast.options.command import Parser, run_command
+from abreast.options.command import Parser, add_command, run_command
 
 
 def build_parser() -> Parser:
     parser = Parser(prog="abreast", description="Chat with, serve, evaluate and benchmark open language models.")
     parser.add_argument("--version", action="version", version=f"abreast {__version__}")
     commands = parser.add_subparsers(metavar="COMMAND", required=True)
-    for command in (chat, generate, serve, evaluate, bench, doctor, cache):
-        command.register(commands)
-    launch.add_arguments(commands.add_parser("launch", help=launch.SUMMARY, description=launch.SUMMARY))
+    modules = {"chat": chat, "generate": generate, "serve": serve, "eval": evaluate, "bench": bench}
+    modules |= {"doctor": doctor, "cache": cache, "launch": launch}
+    for name, module in modules.items():
+        module.add_arguments(add_command(commands, name, module.SUMMARY, module.run))
     return parser
 
 

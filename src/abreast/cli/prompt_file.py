@@ -18,7 +18,7 @@ PROMPT_KEYS = {"prompt": str, "messages": list, "prompt_token_ids": list}
 RESULT_KEYS = {"outputs", "num_prompt_tokens", "error"}
 """Dropped from a line, so that failed results can be run again."""
 _SAMPLING_KEYS = {field.name for field in dataclasses.fields(SamplingParams)} | SAMPLING_OPTIONS.keys()
-_SHOWN = 5
+_MAX_SHOWN = 5
 
 
 class Item(NamedTuple):
@@ -34,7 +34,7 @@ def read_prompt_file(path: Path, defaults: Mapping[str, Any]) -> list[Item]:
     text = read_user_text(path)
     items, faults = [], []
     for number, line in enumerate(text.split("\n"), 1):
-        if line := line.strip().lstrip("\ufeff"):  # files that were joined keep each one's mark
+        if line := line.strip().lstrip("\ufeff"):  # concatenated files each keep their byte-order mark
             try:
                 items.append(Item(number, _fields(line)))
                 reply_params({}, {**defaults, **items[-1].sampling})
@@ -43,19 +43,14 @@ def read_prompt_file(path: Path, defaults: Mapping[str, Any]) -> list[Item]:
     if faults and text.lstrip().startswith(("[", "{\n")):
         raise ConfigError(f"{path} is not JSON lines. Write one object a line, as `jq -c '.[]'` does from a list.")
     if faults:
-        rest = f" {len(faults) - _SHOWN} more lines are wrong." * (len(faults) > _SHOWN)
-        raise ConfigError(f"{path} cannot be run. {' '.join(faults[:_SHOWN])}{rest}")
+        rest = f" {len(faults) - _MAX_SHOWN} more lines are wrong." if len(faults) > _MAX_SHOWN else ""
+        raise ConfigError(f"{path} cannot be run. {' '.join(faults[:_MAX_SHOWN])}{rest}")
     if not items:
         raise ConfigError(f'{path} holds no prompts. Write one a line, such as {{"prompt": "Hello"}}.')
     known = {*_SAMPLING_KEYS, *PROMPT_KEYS, *RESULT_KEYS, "id"}
     for key in sorted({key for item in items for key in item.fields} - known):
         notice(f"the field {key!r} is only copied to the results.{did_you_mean(key, _SAMPLING_KEYS)}")
     return items
-
-
-def _not_a_number(name: str) -> None:
-    """Spreadsheets and pandas write an empty cell as NaN, which strict JSON could not hold in the results."""
-    return None
 
 
 def _finite(text: str) -> float:
@@ -66,7 +61,8 @@ def _finite(text: str) -> float:
 
 def _fields(line: str) -> dict[str, Any]:
     try:
-        value = json.loads(line, strict=False, parse_constant=_not_a_number, parse_float=_finite)
+        # pandas writes an empty cell as NaN, which the strict JSON of the results could not hold. It becomes null.
+        value = json.loads(line, strict=False, parse_constant=lambda _: None, parse_float=_finite)
     except RequestError:
         raise
     except (ValueError, RecursionError) as error:

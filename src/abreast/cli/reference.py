@@ -6,20 +6,36 @@ from collections.abc import Mapping
 from abreast.api.beam_params import BeamSearchParams
 from abreast.api.sampling_params import SamplingParams
 from abreast.api.structured import StructuredOutputsParams
-from abreast.evaluate import spellings
+from abreast.evaluate import opencompass
 from abreast.evaluate.definition import Definition
+from abreast.options import foreign
 from abreast.options.config import EngineConfig
-from abreast.options.foreign import (
-    BENCH_OPTIONS,
-    ENGINE_OPTIONS,
-    EVAL_OPTIONS,
-    SAMPLING_OPTIONS,
-    SERVE_BENCH_OPTIONS,
-    Foreign,
-)
-from abreast.server.settings import MOST_LOGPROBS, SERVER_OPTIONS, ServerConfig
+from abreast.server.settings import MAX_LOGPROBS, SERVER_OPTIONS, ServerConfig
 
-_PAGE = """\
+
+def _own(owner: type) -> str:
+    rows = ["| option | default | meaning |", "|---|---|---|"]
+    for field in (field for field in dataclasses.fields(owner) if field.metadata["doc"]):
+        default = "" if field.default in (None, "", (), dataclasses.MISSING) else f"`{field.default}`"
+        choices = ", ".join(f"`{name}`" for name in field.metadata["kind"].choices)
+        meaning = f"{field.metadata['doc']} One of {choices}." if choices else field.metadata["doc"]
+        rows.append(f"| `{field.name}` | {default} | {meaning} |")
+    return "\n".join(rows)
+
+
+def _foreign(table: Mapping[str, foreign.Foreign]) -> str:
+    groups: dict[tuple[bool, str], list[str]] = {}
+    for name, option in table.items():
+        groups.setdefault((option.refused, option.why), []).append(f"`{name}`")
+    rows = [
+        f"| {', '.join(names)} | {'refused' if refused else 'accepted'} | {why} |"
+        for (refused, why), names in sorted(groups.items(), key=lambda group: group[0][0])
+    ]
+    return "\n".join(["| options | outcome | why |", "|---|---|---|", *rows])
+
+
+def page() -> str:
+    return f"""\
 # Options
 
 <!-- Made by `make docs` from the definitions in the source. Edit those. -->
@@ -30,101 +46,65 @@ Keywords of `LLM(...)`. Each is also a flag of every command: `max_model_len` is
 on by default is turned off with `--no-...`. A size is bytes, or text: `2GiB` and `2G` are powers of 1024, and `2GB` of
 1000.
 
-{engine}
+{_own(EngineConfig)}
 
 ## Sampling
 
 Keywords of `SamplingParams(...)`, and fields of a line for `abreast generate`.
 
-{sampling}
+{_own(SamplingParams)}
 
 ## Structured output
 
-Keywords of `StructuredOutputsParams(...)`. Give exactly one of the first five.
+Constrained decoding. Keywords of `StructuredOutputsParams(...)`. Give exactly one of the first five.
 
-{structured}
+{_own(StructuredOutputsParams)}
 
 ## Beam search
 
 Arguments of `BeamSearchParams(...)`.
 
-{beams}
+{_own(BeamSearchParams)}
 
 ## Server
 
-Flags of `abreast serve`, besides the engine's. There, `max_logprobs` is {most_logprobs} by default.
+Flags of `abreast serve`, besides the engine's. There, `max_logprobs` is {MAX_LOGPROBS} by default.
 
-{server}
+{_own(ServerConfig)}
 
-## Data set definitions
+## Dataset definitions
 
 Keys of a definition's `.toml` file, besides `extends`. See [Evaluation](evaluation.md#definitions).
 
-{definition}
+{_own(Definition)}
 
 ## Options of other tools
 
-One that cannot change the result is accepted with a notice. One that would is refused, unless its value is neutral.
+An option that cannot change the result is accepted with a notice. One that would change it is refused, unless its
+value asks for nothing.
 
 ### Engine
 
-{foreign_engine}
+{_foreign(foreign.ENGINE_OPTIONS)}
 
 ### Sampling
 
-{foreign_sampling}
+{_foreign(foreign.SAMPLING_OPTIONS)}
 
 ### Server
 
-{foreign_server}
+{_foreign(SERVER_OPTIONS)}
 
 ### Evaluation
 
 Flags, keys of a model file, and entries of `model_kwargs` and `generation_kwargs`.
 
-{foreign_eval}
+{_foreign(foreign.EVAL_OPTIONS | opencompass.MODEL_KEYS | opencompass.ENGINE_KEYS | opencompass.SAMPLING_KEYS)}
 
 ### Benchmarks
 
-{foreign_bench}
+{_foreign(foreign.BENCH_OPTIONS | foreign.SERVE_BENCH_OPTIONS)}
 """
-
-
-def _own(owner: type) -> str:
-    rows = ["| option | default | meaning |", "|---|---|---|"]
-    for field in (field for field in dataclasses.fields(owner) if field.metadata["doc"]):
-        default = "" if field.default in (None, "", (), dataclasses.MISSING) else f"`{field.default}`"
-        choices = ", ".join(f"`{name}`" for name in field.metadata["kind"].choices)
-        rows.append(f"| `{field.name}` | {default} | {field.metadata['doc']}{f' One of {choices}.' * bool(choices)} |")
-    return "\n".join(rows)
-
-
-def _foreign(table: Mapping[str, Foreign]) -> str:
-    groups: dict[tuple[bool, str], list[str]] = {}
-    for name, foreign in table.items():
-        groups.setdefault((foreign.refused, foreign.why), []).append(f"`{name}`")
-    rows = [
-        f"| {', '.join(names)} | {'refused' if refused else 'accepted'} | {why} |"
-        for (refused, why), names in sorted(groups.items(), key=lambda group: group[0][0])
-    ]
-    return "\n".join(["| options | outcome | why |", "|---|---|---|", *rows])
-
-
-def page() -> str:
-    return _PAGE.format(
-        engine=_own(EngineConfig),
-        sampling=_own(SamplingParams),
-        foreign_engine=_foreign(ENGINE_OPTIONS),
-        foreign_sampling=_foreign(SAMPLING_OPTIONS),
-        foreign_bench=_foreign(BENCH_OPTIONS | SERVE_BENCH_OPTIONS),
-        structured=_own(StructuredOutputsParams),
-        beams=_own(BeamSearchParams),
-        server=_own(ServerConfig),
-        definition=_own(Definition),
-        foreign_eval=_foreign(EVAL_OPTIONS | spellings.MODEL_KEYS | spellings.ENGINE_KEYS | spellings.SAMPLING_KEYS),
-        most_logprobs=MOST_LOGPROBS,
-        foreign_server=_foreign(SERVER_OPTIONS),
-    )
 
 
 if __name__ == "__main__":

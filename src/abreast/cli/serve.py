@@ -8,32 +8,29 @@ from typing import Any
 from abreast.cli import flags
 from abreast.core.errors import ConfigError, brief
 from abreast.core.notices import notice
-from abreast.server.settings import MOST_LOGPROBS, SERVER_OPTIONS, ServerConfig
+from abreast.server.settings import MAX_LOGPROBS, SERVER_OPTIONS, ServerConfig
 from abreast.system.gpus import count_gpus
 
-_OWN = [field.name for field in dataclasses.fields(ServerConfig)]
+SUMMARY = "Serve a model over an OpenAI-compatible API, with a chat page."
+_SERVER_OPTION_NAMES = [field.name for field in dataclasses.fields(ServerConfig)]
 _KEY_VARIABLES = ("ABREAST_API_KEY", "VLLM_API_KEY")
 _RANKS = "tensor_parallel_size"
 
 
-def register(commands: Any) -> None:
-    summary = "Serve a model over an OpenAI-compatible API, with a chat page."
-    parser = commands.add_parser("serve", help=summary, description=summary)
-    flags.add_options(parser.add_argument_group("server options"), ServerConfig, _OWN, "server.")
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    flags.add_options(parser.add_argument_group("server options"), ServerConfig, _SERVER_OPTION_NAMES, "server.")
     hidden: dict[str, Any] = {"default": argparse.SUPPRESS, "help": argparse.SUPPRESS}
     parser.add_argument("--model-path", dest="engine.model", **hidden)
     parser.add_argument("--tensor-parallel", dest=f"engine.{_RANKS}", type=int, **hidden)
     parser.add_argument("--environ", "--env", action="append", default=[], metavar="A=1;B=2", help="set variables")
-    flags.add_foreign_flags(parser, SERVER_OPTIONS, "other.")
-    flags.add_engine_flags(parser, without=_OWN)
-    parser.set_defaults(run=run)
+    flags.add_foreign_flags(parser, SERVER_OPTIONS)
+    flags.add_engine_flags(parser, without=_SERVER_OPTION_NAMES)
 
 
 def run(args: argparse.Namespace) -> int:
-    for name, value in flags.given(args, "other.").items():
-        SERVER_OPTIONS[name].judge(flags.flag_of(name), value, ConfigError)
+    flags.check_foreign_flags(args, SERVER_OPTIONS)
     _set_variables(args.environ)
-    if (ranks := flags.given(args, "engine.").get(_RANKS)) in (-1, 0):  # ZhiLight's words for all GPUs, and for off
+    if (ranks := flags.given(args, "engine.").get(_RANKS)) in (-1, 0):  # in ZhiLight, -1 is all GPUs and 0 is off
         setattr(args, f"engine.{_RANKS}", max(1, count_gpus() if ranks else 1))
     keys = [os.environ.get(name, "") for name in _KEY_VARIABLES]
     config = ServerConfig(**{"api_key": keys, **flags.given(args, "server.")})
@@ -41,7 +38,7 @@ def run(args: argparse.Namespace) -> int:
         notice("the other CORS flags have no effect without --allowed-origins.")
     if config.max_log_len is not None and not config.enable_log_requests:
         notice("--max-log-len has no effect: prompts are logged only with --enable-log-requests.")
-    options = flags.engine_config(args, max_logprobs=MOST_LOGPROBS)
+    options = flags.engine_config(args, max_logprobs=MAX_LOGPROBS)
     from abreast.server.run import serve
 
     serve(options, config, options.model)
@@ -57,5 +54,5 @@ def _set_variables(settings: list[str]) -> None:
         os.environ[name] = value
         names.append(name)
     if names:
-        hint = " For int8 between ranks, use --tp-compress int8." * ("REDUCE_TP_INT8_THRES" in names)
+        hint = " For int8 between ranks, use --tp-compress int8." if "REDUCE_TP_INT8_THRES" in names else ""
         notice(f"--environ has set {', '.join(names)}. ZhiLight's own variables have no effect.{hint}")

@@ -1,1 +1,1 @@
-"""``abreast eval``: from data sets and models, through a work folder, to reports."""
+"""``abreast eval``: from datasets and models, through a work folder, to reports."""

@@ -1,4 +1,4 @@
-"""Finds the answer in a reply, and marks it. None stands for a reply in which there is none to find."""
+"""Finds the answer in a reply, and compares it. None means that the reply holds no answer."""
 
 import functools
 import re
@@ -47,7 +47,7 @@ def same_number(one: str, other: str) -> bool:
 def letter(reply: str, options: Mapping[str, str]) -> str | None:
     """A letter that is announced, or else the first that stands alone; or else the one option whose text is there.
 
-    A reply whose first line is a letter has answered, whatever it goes on to ask itself.
+    If the first line is just a letter, that is the answer, whatever follows.
     """
     text = unicodedata.normalize("NFKC", reply).strip()
     if (bare := text.partition("\n")[0].strip(_ENDS + "()").upper()) in options:
@@ -71,7 +71,7 @@ def _plain(text: str) -> str:
 
 
 def same_text(one: str, other: str) -> bool:
-    """But for case, width, spacing and a full stop. Numbers are compared as numbers."""
+    """Ignores case, character width, spacing and a final full stop. Numbers are compared as numbers."""
     one, other = _plain(one), _plain(other)
     if _NUMBER.fullmatch(one) and _NUMBER.fullmatch(other):
         return Decimal(last_number(one) or 0) == Decimal(last_number(other) or 0)
@@ -84,5 +84,5 @@ def rouge(summary: str, reference: str) -> dict[str, float]:
 
 @functools.cache
 def _scorer() -> Any:
-    tokens = need("rouge_score.tokenizers", "ROUGE").DefaultTokenizer()  # or it logs through absl that it chose this
+    tokens = need("rouge_score.tokenizers", "ROUGE").DefaultTokenizer()  # or the scorer logs that it chose it
     return need("rouge_score.rouge_scorer", "ROUGE").RougeScorer(list(ROUGE), tokenizer=tokens)

@@ -1,4 +1,4 @@
-"""From a data set's name to its items. Every row is checked here, before any model loads."""
+"""From a dataset's name to its items. Every row is checked here, before any model loads."""
 
 import re
 import unicodedata
@@ -17,10 +17,10 @@ from abreast.evaluate.extras import need
 from abreast.evaluate.sources import Folders, Hub, local_source
 from abreast.evaluate.tables import Row, column_name, read_rows
 
-_MADE = ("title", "option", "options")
-"""Placeholders that are no column."""
+_COMPUTED = ("title", "option", "options")
+"""Placeholders that are computed, and not read from a column."""
 _LISTS = ("choices", "options")
-_SHOWN = 5
+_MAX_SHOWN = 5
 
 
 class Item(NamedTuple):
@@ -32,48 +32,48 @@ class Item(NamedTuple):
 
 class Subject(NamedTuple):
     name: str
-    """Empty where a data set has no subjects."""
+    """Empty where a dataset has no subjects."""
     shots: list[Item]
     items: list[Item]
 
 
 @dataclass(frozen=True)
-class DataSet:
+class Dataset:
     asked: str
-    """The name that it was asked by."""
+    """The name that the user gave for it."""
     definition: Definition
     subjects: list[Subject]
     """Those that were found."""
 
 
-class Places(NamedTuple):
+class DataLocations(NamedTuple):
     data_dir: Path | None
     token: str | bool | None = None
     download_dir: str | None = None
 
 
-def open_data_set(asked: str, places: Places, own_method: str = "gen") -> DataSet:
+def open_dataset(asked: str, locations: DataLocations, custom_method: str = "gen") -> Dataset:
     path = find_built_in(asked) or Path(asked).expanduser()
-    if not path.exists() and places.data_dir and (places.data_dir / asked).is_file():
-        path = places.data_dir / asked
+    if not path.exists() and locations.data_dir and (locations.data_dir / asked).is_file():
+        path = locations.data_dir / asked
     if not path.is_file():
         raise unknown(asked)
     if path.suffix.lower() != ".toml":
-        return _own(asked, path, own_method)
+        return _custom(asked, path, custom_method)
     definition = read_definition(path)
     if definition.scoring == "rouge":
         need("rouge_score.rouge_scorer", f"Scoring {asked}")
-    roots = [root for root in (places.data_dir, None if path.parent == BUILT_IN else path.parent) if root]
+    roots = [root for root in (locations.data_dir, None if path.parent == BUILT_IN else path.parent) if root]
     store: Folders | Hub = Folders(definition, roots)
     names = list(definition.subjects or [""])
-    if definition.hub and not places.data_dir and not any(store.find(name, False) for name in names):
-        store = Hub(definition, places.token, places.download_dir)
+    if definition.hub and not locations.data_dir and not any(store.find(name, False) for name in names):
+        store = Hub(definition, locations.token, locations.download_dir)
     subjects = [subject for name in names if (subject := _subject(definition, store, name))]
     if not subjects:
         raise store.missing(names[0], False)
     if len(subjects) < len(names):
         notice(f"only {len(subjects)} of the {len(names)} subjects of {asked} are there, so its scores are partial.")
-    return DataSet(asked, definition, subjects)
+    return Dataset(asked, definition, subjects)
 
 
 def _subject(definition: Definition, store: Folders | Hub, name: str) -> Subject | None:
@@ -92,8 +92,8 @@ def _subject(definition: Definition, store: Folders | Hub, name: str) -> Subject
     return Subject(name, shots, items)
 
 
-def _own(asked: str, path: Path, method: str) -> DataSet:
-    """The prompts are those of OpenCompass's custom data sets."""
+def _custom(asked: str, path: Path, method: str) -> Dataset:
+    """The prompts are those of OpenCompass's custom datasets."""
     source, wanted = local_source(path), ("question", "answer")
     rows = read_rows(source, wanted, tidy=True)
     columns = {name for row in rows for name in row.cells}
@@ -112,17 +112,17 @@ def _own(asked: str, path: Path, method: str) -> DataSet:
         raise ConfigError(f"{source.name} has no options A, B, ... whose loss could be compared. Use the method gen.")
     definition = Definition(path.stem, files=[path.name], stop=["\nQuestion:"], **settings)  # type: ignore[arg-type]
     items = _items(readers.read(source, definition, wanted, tidy=True), definition, "")
-    return DataSet(asked, definition, [Subject("", [], items)])
+    return Dataset(asked, definition, [Subject("", [], items)])
 
 
 def _columns(definition: Definition) -> list[str]:
     if definition.scoring == "perplexity":
         return ["text"]
     used = PLACEHOLDER.findall(definition.header + definition.human + definition.bot)
-    return list(dict.fromkeys([*(column_name(name) for name in used if name not in _MADE), "answer"]))
+    return list(dict.fromkeys([*(column_name(name) for name in used if name not in _COMPUTED), "answer"]))
 
 
-class _Empty(ValueError):
+class _EmptyField(ValueError):
     pass
 
 
@@ -139,11 +139,11 @@ def _items(rows: list[Row], definition: Definition, title: str) -> list[Item]:
         try:
             items.append(_item(row, definition, wanted, title))
         except ValueError as error:
-            if not (definition.skip_incomplete and isinstance(error, _Empty)):
+            if not (definition.skip_incomplete and isinstance(error, _EmptyField)):
                 faults.append(f"{row.where}: {error}.")
     if faults:
-        rest = f" {len(faults) - _SHOWN} more rows are wrong." * (len(faults) > _SHOWN)
-        raise ConfigError(f"{' '.join(faults[:_SHOWN])}{rest} Mend {'them' if faults[1:] else 'it'}, and run again.")
+        rest = f" {len(faults) - _MAX_SHOWN} more rows are wrong." if len(faults) > _MAX_SHOWN else ""
+        raise ConfigError(f"{' '.join(faults[:_MAX_SHOWN])}{rest} Fix {'them' if faults[1:] else 'it'}, and run again.")
     return items
 
 
@@ -153,7 +153,7 @@ def _item(row: Row, definition: Definition, wanted: list[str], title: str) -> It
         if isinstance(row.cells.get(name), list):
             raise ValueError(f"{name} is a list, and must be one text")
         if name not in fields or not (fields[name].strip() or name in ascii_uppercase or name == "text"):
-            raise _Empty(f"{name} is empty")
+            raise _EmptyField(f"{name} is empty")
     gold = fields.get("answer", "")
     if not definition.has_options:
         if definition.scoring == "number" and (gold := answers.last_number(gold.rpartition("####")[2]) or "") == "":
@@ -162,7 +162,7 @@ def _item(row: Row, definition: Definition, wanted: list[str], title: str) -> It
     filled = [letter for letter in ascii_uppercase if letter in wanted or fields.get(letter)]
     letters = list(takewhile(filled.__contains__, ascii_uppercase))
     if len(letters) < 2 or any(it in takewhile(fields.__contains__, ascii_uppercase) for it in filled[len(letters) :]):
-        raise _Empty(f"option {ascii_uppercase[len(letters)]} is empty")
+        raise _EmptyField(f"option {ascii_uppercase[len(letters)]} is empty")
     options = {letter: fields[letter] for letter in letters}
     fields["options"] = "\n".join(f"{letter}. {text}" for letter, text in options.items())
     return Item(fields, options, _gold_letter(gold, options))

@@ -1,4 +1,4 @@
-"""A data set's definition: a TOML file that says where its rows are, what the prompt is and how it is scored."""
+"""A dataset's definition: a TOML file that says where its rows are, what the prompt is and how it is scored."""
 
 import dataclasses
 import re
@@ -9,7 +9,8 @@ from pathlib import Path
 from typing import Any
 
 from abreast.core.errors import ConfigError, UnknownOptionError, did_you_mean, one_line
-from abreast.options.kinds import MAPPING, SWITCH, TEXT, Kind, check_options, choice, list_of, option, whole
+from abreast.evaluate.answers import ROUGE
+from abreast.options.kinds import MAPPING, SWITCH, TEXT, TEXTS, Kind, check_options, choice, list_of, option, whole
 from abreast.system.files import read_user_text
 
 if sys.version_info >= (3, 11):
@@ -21,21 +22,21 @@ BUILT_IN = Path(__file__).with_name("datasets")
 PLACEHOLDER = re.compile(r"\{(\w+)\}")
 BY_LIKELIHOOD = ("whole_loss", "ending_logprob")
 BY_REPLY = ("letter", "number", "exact", "rouge")
-_DEEPEST = 8
+_METRICS = {"ending_logprob": ("acc_norm", "acc"), "rouge": ROUGE, "perplexity": ("perplexity",)}
+_MAX_DEPTH = 8
 
 
 def _pair(value: Any) -> tuple[str, str]:
-    human, bot = _TEXTS.convert(value)
+    human, bot = TEXTS.convert(value)
     return human, bot
 
 
-_TEXTS = list_of(TEXT, "a list of strings")
 _STRING = Kind("a string", lambda value: value if value == "" else TEXT.convert(value))
 _PAIRS = list_of(Kind("", _pair), "a list of [question, answer] pairs")
 _NAMES = Kind("a table of names", lambda it: {key: TEXT.convert(name) for key, name in MAPPING.convert(it).items()})
 _SUBJECTS = Kind(
     "a table of [title, group, ...] lists",
-    lambda it: {key: _TEXTS.convert(entry) or [key] for key, entry in MAPPING.convert(it).items()},
+    lambda it: {key: TEXTS.convert(entry) or [key] for key, entry in MAPPING.convert(it).items()},
 )
 
 
@@ -45,13 +46,13 @@ class Definition:
     scoring: str = option(
         dataclasses.MISSING, choice(*BY_LIKELIHOOD, *BY_REPLY, "perplexity"), "How an item is scored. Required."
     )
-    files: list[str] = option((), _TEXTS, "Where the rows may be, under `--data-dir` or beside the definition.")
-    shot_files: list[str] = option((), _TEXTS, "The same for the shots.")
-    hub: str | None = option(None, TEXT, "The Hugging Face data set that is used without `--data-dir`.")
-    hub_files: list[str] = option((), _TEXTS, "Where the rows may be in it: `[revision@]path[!member of a zip]`.")
-    hub_shot_files: list[str] = option((), _TEXTS, "The same for the shots.")
+    files: list[str] = option((), TEXTS, "Where the rows may be, under `--data-dir` or beside the definition.")
+    shot_files: list[str] = option((), TEXTS, "The same for the shots.")
+    hub: str | None = option(None, TEXT, "The Hugging Face dataset that is used without `--data-dir`.")
+    hub_files: list[str] = option((), TEXTS, "Where the rows may be in it: `[revision@]path[!member of a zip]`.")
+    hub_shot_files: list[str] = option((), TEXTS, "The same for the shots.")
     reader: str = option("table", choice("table", "hellaswag", "lines"), "What the files hold.")
-    columns: list[str] = option((), _TEXTS, "The columns of a CSV file that has no header.")
+    columns: list[str] = option((), TEXTS, "The columns of a CSV file that has no header.")
     rename: Mapping[str, str] | None = option(None, _NAMES, "Columns that go by another name in the prompt.")
     first_rows: int | None = option(None, whole(1), "Read only this many rows.")
     skip_incomplete: bool = option(False, SWITCH, "Leave out a row with an empty field, instead of refusing it.")
@@ -66,7 +67,7 @@ class Definition:
     layout: str = option("turns", choice("turns", "spaced_turns", "text"), "How turns are joined for a base model.")
     shots: int = option(0, whole(0), "How many rows of the shot files come before the question.")
     examples: list[tuple[str, str]] = option((), _PAIRS, "Shots that are written out, as [question, answer] pairs.")
-    stop: list[str] = option((), _TEXTS, "Text that ends a reply.")
+    stop: list[str] = option((), TEXTS, "Text that ends a reply.")
     max_tokens: int | None = option(None, whole(1), "The most tokens in a reply.")
     window: int = option(1024, whole(2), "The tokens in a window of perplexity.")
 
@@ -78,6 +79,11 @@ class Definition:
             raise ConfigError("shots needs shot_files. Name them, or leave it out.")
         if self.scoring in BY_LIKELIHOOD and not {"answer", "option"} & set(PLACEHOLDER.findall(self.bot)):
             raise ConfigError("bot must hold {answer} or {option}, or all the options would be one string.")
+
+    @property
+    def metrics(self) -> tuple[str, ...]:
+        """The main one is first."""
+        return _METRICS.get(self.scoring, ("accuracy",))
 
     @property
     def has_options(self) -> bool:
@@ -99,13 +105,13 @@ def find_built_in(name: str) -> Path | None:
 
 def unknown(name: str) -> ConfigError:
     return ConfigError(
-        f"There is no data set {name!r}, and no file {Path(name).absolute()}.{did_you_mean(name, built_in())} "
+        f"There is no dataset {name!r}, and no file {Path(name).absolute()}.{did_you_mean(name, built_in())} "
         f"Give one of {', '.join(built_in())}, a CSV, TSV or JSONL file, or a definition's .toml file."
     )
 
 
 def read_definition(path: Path) -> Definition:
-    settings: dict[str, Any] = {"scoring": None, **_with_parents(path, _DEEPEST)}
+    settings: dict[str, Any] = {"scoring": None, **_with_parents(path, _MAX_DEPTH)}
     known = [field.name for field in dataclasses.fields(Definition) if field.name != "name"]
     try:
         for key in sorted(settings.keys() - set(known)):
@@ -122,7 +128,7 @@ def _with_parents(path: Path, depth: int) -> dict[str, Any]:
         return settings
     parent = path.parent / str(name) if str(name).endswith(".toml") else find_built_in(str(name))
     if parent is None or depth == 0:
-        raise ConfigError(f"{path} extends {name!r}, which is no other definition. Use one of {', '.join(built_in())}.")
+        raise ConfigError(f"{path} extends {name!r}, which is not a definition. Use one of {', '.join(built_in())}.")
     return _with_parents(parent, depth - 1) | settings
 
 
@@ -130,4 +136,4 @@ def _read(path: Path) -> dict[str, Any]:
     try:
         return tomllib.loads(read_user_text(path))
     except (tomllib.TOMLDecodeError, RecursionError) as error:
-        raise ConfigError(f"{path.absolute()} is not valid TOML ({one_line(error)}). Mend it.") from None
+        raise ConfigError(f"{path.absolute()} is not valid TOML ({one_line(error)}). Fix it.") from None

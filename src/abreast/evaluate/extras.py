@@ -1,4 +1,4 @@
-"""The packages of the ``[eval]`` extra, which only some data sets need."""
+"""The packages of the ``[eval]`` extra, which only some datasets need."""
 
 import importlib
 from typing import Any

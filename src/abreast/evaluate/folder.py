@@ -13,14 +13,14 @@ import filelock
 
 from abreast.core.errors import ConfigError, brief
 from abreast.core.notices import notice
-from abreast.evaluate.marking import Record
+from abreast.evaluate.grading import Record
 from abreast.evaluate.tasks import Task, digest
 from abreast.system.interrupts import interrupts_deferred
 
 FORMAT = 1
 MANIFEST = "run.json"
 LATEST = "latest"
-_ANEW = "Run the command that made it, or leave out --reuse to start anew."
+_FIX = "Run the command that made it, or leave out --reuse to start again."
 _SYNC_SECONDS = 5.0
 
 
@@ -39,20 +39,21 @@ def find_run(work_dir: Path, reuse: str | None) -> Path | None:
 
 
 def new_run(work_dir: Path) -> Path:
-    """Runs are named by the time, so that they sort by it."""
+    """Runs are named by the time, so that they sort by it. If that name is taken, the next free second is used."""
     try:
         work_dir.mkdir(parents=True, exist_ok=True)
+        second = int(time.time())
         while True:
             with contextlib.suppress(FileExistsError):
-                (path := work_dir / time.strftime("%Y%m%d_%H%M%S")).mkdir()
+                (path := work_dir / time.strftime("%Y%m%d_%H%M%S", time.localtime(second))).mkdir()
                 return path
-            time.sleep(0.25)
+            second += 1
     except OSError as error:
         raise ConfigError(f"{work_dir.absolute()} cannot hold results ({error.strerror}). Change --work-dir.") from None
 
 
-def write_whole(path: Path, pieces: Iterator[bytes] | Sequence[bytes]) -> None:
-    """The file is the old one or the new one, whenever the process dies."""
+def write_atomically(path: Path, pieces: Iterator[bytes] | Sequence[bytes]) -> None:
+    """Whenever the process dies, the file is either the old one or the new one."""
     scratch = path.with_name(f".{path.name}.part")
     with scratch.open("wb") as file:
         file.writelines(pieces)
@@ -81,27 +82,25 @@ class WorkFolder:
             try:
                 stack.enter_context(filelock.FileLock(self.path / ".lock", timeout=0))
             except filelock.Timeout:
-                raise ConfigError(
-                    f"Another run is writing to {self.path}. Wait for it, or leave out --reuse."
-                ) from None
+                raise ConfigError(f"Another run is writing to {self.path}. Wait, or leave out --reuse.") from None
             except NotImplementedError:  # a file system without locks
                 pass
             yield
 
     def claim(self, tasks: Sequence[Task], identities: Mapping[str, Mapping[str, Any]]) -> dict[Task, set[Any]]:
-        """The items that each task has done. All that the folder holds must be part of this run, or nothing changes."""
+        """Returns each task's finished items. Raises, and changes nothing, if the folder holds another run's work."""
         stored = self._manifest()
         wanted = json.loads(json.dumps(identities, default=repr))
-        by_key = {(task.entrant.name, task.data.asked): task for task in tasks}
+        by_key = {(task.spec.name, task.data.asked): task for task in tasks}
         for entry in stored["tasks"]:
             name, key = entry["model"], (entry["model"], entry["dataset"])
             self._files[key] = self.path / entry["items"]
             if key not in by_key:
-                raise ConfigError(f"{self.path} holds {name} on {key[1]}, which this command does not ask for. {_ANEW}")
+                raise ConfigError(f"{self.path} holds {name} on {key[1]}, which this command does not ask for. {_FIX}")
             theirs = stored["models"][name]
             if differ := [each for each in theirs if theirs[each] != wanted[name].get(each)]:
                 changes = (f"{it} was {brief(theirs[it])}, and is {brief(wanted[name].get(it))}" for it in differ)
-                raise ConfigError(f"{self.path} holds results of another {name}: {'; '.join(changes)}. {_ANEW}")
+                raise ConfigError(f"{self.path} holds results of another {name}: {'; '.join(changes)}. {_FIX}")
         for key in by_key:
             self._files.setdefault(key, self.path / "items" / _file_name(key[0]) / f"{_file_name(key[1])}.jsonl")
         done = {task: self._done(task) for task in tasks}
@@ -109,7 +108,9 @@ class WorkFolder:
             {"model": model, "dataset": dataset, "items": self._files[model, dataset].relative_to(self.path).as_posix()}
             for model, dataset in by_key
         ]
-        write_whole(self.path / MANIFEST, [_as_bytes({"format": FORMAT, "models": wanted, "tasks": listed}, indent=2)])
+        write_atomically(
+            self.path / MANIFEST, [_as_bytes({"format": FORMAT, "models": wanted, "tasks": listed}, indent=2)]
+        )
         return done
 
     def _manifest(self) -> dict[str, Any]:
@@ -119,16 +120,14 @@ class WorkFolder:
         try:
             stored: dict[str, Any] = json.loads(path.read_bytes())
             if stored["format"] > FORMAT:
-                raise ConfigError(
-                    f"{path} is of format {stored['format']}, and this Abreast reads {FORMAT}. Upgrade it."
-                )
+                raise ConfigError(f"{path} has format {stored['format']}, and this Abreast reads {FORMAT}. Upgrade it.")
             for entry in stored["tasks"]:
                 dict(stored["models"][entry["model"]]), hash(entry["dataset"])
                 (self.path / entry["items"]).resolve().relative_to(self.path.resolve() / "items")
         except ConfigError:
             raise
         except (ValueError, KeyError, TypeError, RecursionError):
-            raise ConfigError(f"{path} is damaged. Restore it, or leave out --reuse to start anew.") from None
+            raise ConfigError(f"{path} is damaged. Restore it, or leave out --reuse to start again.") from None
         return stored
 
     def _done(self, task: Task) -> set[Any]:
@@ -136,21 +135,21 @@ class WorkFolder:
         for key, (record, _) in self._index(task, lambda it: (it["digest"], "error" in it)).items():
             item = f"item {key[1]} of {task.data.asked} {key[0]}".rstrip()
             if key not in jobs:
-                raise ConfigError(f"{self.path} holds {item}, which this --limit or data leaves out. {_ANEW}")
+                raise ConfigError(f"{self.path} holds {item}, which this --limit or data leaves out. {_FIX}")
             if record[0] != task.digest(jobs[key]):
                 raise ConfigError(
-                    f"{self.path} holds {item} for {task.entrant.name} with another prompt, answer or setting (a "
-                    f"length, the seed, sampling or stop words). {_ANEW}"
+                    f"{self.path} holds {item} for {task.spec.name} with another prompt, answer or setting (a "
+                    f"length, the seed, sampling or stop words). {_FIX}"
                 )
             if not record[1]:
                 done.add(key)
         return done
 
     def _file(self, task: Task) -> Path:
-        return self._files[task.entrant.name, task.data.asked]
+        return self._files[task.spec.name, task.data.asked]
 
     def _index(self, task: Task, keep: Callable[[Record], Any]) -> dict[tuple[str, int], tuple[Any, int]]:
-        """Of each item's last record, what ``keep`` makes and where it starts. A line cut short counts for nothing."""
+        """For each item, ``keep(record)`` and the file offset of its last record. A truncated line is skipped."""
         found: dict[tuple[str, int], tuple[Any, int]] = {}
         with contextlib.suppress(FileNotFoundError), self._file(task).open("rb") as file:
             offset = 0
@@ -173,7 +172,7 @@ class WorkFolder:
         path = self._file(task)
         path.parent.mkdir(parents=True, exist_ok=True)
         with path.open("ab") as file:
-            file.write(b"\n" * (file.tell() > 0))  # the last line may have been cut short
+            file.write(b"\n" if file.tell() else b"")  # the last line may have been cut short
             synced = time.monotonic()
 
             def append(record: Record) -> None:
@@ -194,4 +193,4 @@ class WorkFolder:
                     file.seek(found[job.key][1])
                     yield file.readline()
 
-        write_whole(path, in_order())
+        write_atomically(path, in_order())

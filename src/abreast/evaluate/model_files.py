@@ -11,23 +11,14 @@ from typing import Any
 from abreast.core.errors import ConfigError, brief, one_line
 from abreast.system.files import read_user_text
 
-_MOST_STEPS = 100_000
-_MOST_VALUES = 1_000_000
-_MOST_IMPORTS = 8
-_METHODS = (
-    "append",
-    "extend",
-    "update",
-    "items",
-    "keys",
-    "values",
-    "get",
-    "split",
-    "replace",
-    "lower",
-    "copy",
-    "endswith",
-)
+_MAX_STEPS = 100_000
+_MAX_VALUES = 1_000_000
+_MAX_IMPORTS = 8
+_METHODS: dict[type, tuple[str, ...]] = {
+    list: ("append", "extend", "copy"),
+    dict: ("update", "items", "keys", "values", "get", "copy"),
+    str: ("split", "replace", "lower", "endswith"),
+}
 _FUNCTIONS = {
     "dict": dict,
     "list": list,
@@ -55,7 +46,7 @@ def config_files(folder: Path) -> list[Path]:
 
 
 def read_models(path: Path, folders: Sequence[Path]) -> list[dict[str, Any]]:
-    models = _Reader(path, folders, _MOST_IMPORTS).read().get("models")
+    models = _Reader(path, folders, _MAX_IMPORTS).read().get("models")
     if not isinstance(models, list | tuple) or not models or not all(isinstance(model, dict) for model in models):
         raise ConfigError(f"{path.absolute()} defines no models. It needs `models = [dict(type=..., path=...)]`.")
     return list(models)
@@ -77,7 +68,7 @@ class _Reader:
         except ConfigError:
             raise
         except SyntaxError as error:
-            raise ConfigError(f"{self._path}, line {error.lineno}: {one_line(error.msg)}. Mend it.") from None
+            raise ConfigError(f"{self._path}, line {error.lineno}: {one_line(error.msg)}. Fix it.") from None
         except (TypeError, ValueError, LookupError, AttributeError, RecursionError, MemoryError) as error:
             raise self._fault(f"{type(error).__name__}: {one_line(error)}") from None
         return self._names
@@ -147,13 +138,13 @@ class _Reader:
 
     def _step(self) -> None:
         self._steps += 1
-        if self._steps > _MOST_STEPS:
+        if self._steps > _MAX_STEPS:
             raise self._fault("it takes too many steps")
 
     def _value(self, node: ast.expr) -> Any:
         self._step()
         value = self._evaluate(node)
-        if abs(value) > 2**128 if isinstance(value, int) else hasattr(value, "__len__") and len(value) > _MOST_VALUES:
+        if abs(value) > 2**128 if isinstance(value, int) else hasattr(value, "__len__") and len(value) > _MAX_VALUES:
             raise self._fault("a value is too large")
         return value
 
@@ -207,13 +198,13 @@ class _Reader:
         match node.func:
             case ast.Name(id=name) if name in _FUNCTIONS:
                 function = _FUNCTIONS[name]
-            case ast.Attribute(attr=name) if name in _METHODS:
-                owner = self._value(node.func.value)
-                function = getattr(owner, name) if type(owner) in (list, dict, str) else None
             case ast.Name(id="locals"):
                 function = self._names.copy
             case ast.Name(id="deepcopy") | ast.Attribute(attr="deepcopy"):
                 function = copy.deepcopy
+            case ast.Attribute(attr=name) if any(name in names for names in _METHODS.values()):
+                owner = self._value(node.func.value)
+                function = getattr(owner, name) if name in _METHODS.get(type(owner), ()) else None
         if function is None:
             raise self._unreadable(node)
         keywords: dict[str, Any] = {}

@@ -8,13 +8,13 @@ from typing import Any, NamedTuple
 import jinja2
 
 from abreast.evaluate import report
-from abreast.evaluate.marking import Record, metrics
+from abreast.evaluate.grading import Record
 from abreast.evaluate.summary import Score
 from abreast.evaluate.tasks import Job, Task
 
-MOST_ANSWERS = 2000
-"""Of one model on one data set, shared out among the subjects. The items' file holds them all."""
-_LONGEST_TEXT = 4000
+MAX_ANSWERS = 2000
+"""The wrong answers shown for one model and dataset, divided among the subjects."""
+_KEPT_AT_ENDS = 2000
 _POOR_ROUGE = 0.25
 
 
@@ -28,7 +28,7 @@ class Answer(NamedTuple):
 
 
 def _short(text: str) -> str:
-    return text if len(text) <= _LONGEST_TEXT else f"{text[: _LONGEST_TEXT // 2]}\n[…]\n{text[-_LONGEST_TEXT // 2 :]}"
+    return text if len(text) <= 2 * _KEPT_AT_ENDS else f"{text[:_KEPT_AT_ENDS]}\n[…]\n{text[-_KEPT_AT_ENDS:]}"
 
 
 def _verdict(task: Task, record: Record) -> str | None:
@@ -38,7 +38,7 @@ def _verdict(task: Task, record: Record) -> str | None:
         return None
     if record["prediction"] is None:
         return "unparsed"
-    value = record["scores"][metrics(task.definition.scoring)[0]]
+    value = record["scores"][task.definition.metrics[0]]
     if task.definition.scoring == "rouge":
         return f"rouge1 {100 * value:.0f}" if value < _POOR_ROUGE else None
     return None if value else "wrong"
@@ -54,11 +54,11 @@ def _answer(task: Task, job: Job, record: Record, verdict: str) -> Answer:
 
 def _wrong(task: Task, records: Sequence[Record]) -> dict[str, Any]:
     judged = [(job, record, _verdict(task, record)) for job, record in zip(task.jobs, records, strict=True)]
-    subjects, share = [], max(1, MOST_ANSWERS // len(task.data.subjects))
+    subjects, share = [], max(1, MAX_ANSWERS // len(task.data.subjects))
     for name, group in itertools.groupby(judged, lambda entry: entry[0].subject.name):
         if wrong := [(job, record, verdict) for job, record, verdict in group if verdict]:
             subjects.append((name, len(wrong), [_answer(task, *entry) for entry in wrong[:share]]))
-    return {"model": task.entrant.name, "dataset": task.data.asked, "subjects": subjects}
+    return {"model": task.spec.name, "dataset": task.data.asked, "subjects": subjects}
 
 
 def _charts(scores: Sequence[Score]) -> list[dict[str, Any]]:

@@ -34,7 +34,7 @@ def read(source: Source, definition: Definition, wanted: Collection[str], tidy: 
 def _spread_choices(cells: dict[str, Any], guarded: bool) -> None:
     """A list of options becomes lettered columns, and a number as the answer counts from 0.
 
-    If ``guarded``, a number that is also an option's text is left to be refused.
+    If ``guarded``, a number that is also an option's text is ambiguous, and is left as it is to be refused later.
     """
     if isinstance(choices := cells.get("choices", cells.get("options")), list) and "A" not in cells:
         cells.update(zip(ascii_uppercase, choices, strict=False))

@@ -24,15 +24,9 @@ def figure(value: float | None) -> str:
 
 
 def cells(score: Score) -> list[str]:
+    figures = figure(score.value), figure(score.error)
     counts = score.items, score.unparsed, score.truncated, score.failed
-    return [
-        visible(score.label),
-        score.metric,
-        figure(score.value),
-        figure(score.error),
-        *map(str, counts),
-        score.partial,
-    ]
+    return [visible(score.label), score.metric, *figures, *map(str, counts), score.partial]
 
 
 def by_model(scores: Sequence[Score]) -> dict[str, list[Score]]:
@@ -48,14 +42,14 @@ def comparison(scores: Sequence[Score]) -> list[list[str]]:
     for score in scores:
         if score.level == "overall":
             row = rows.setdefault((score.label, score.metric), [visible(score.label), score.metric])
-            row.append(figure(score.value) + " (partial)" * bool(score.partial))
+            row.append(f"{figure(score.value)} (partial)" if score.partial else figure(score.value))
     return [["dataset", "metric", *map(visible, by_model(scores))], *rows.values()]
 
 
 def _tables(scores: Sequence[Score]) -> list[tuple[str, list[list[str]], range]]:
     models = by_model(scores)
     tables = [(visible(model), [list(HEADINGS), *map(cells, own)], _NUMBERS) for model, own in models.items()]
-    return tables + [("All models", comparison(scores), range(2, 2 + len(models)))] * (len(models) > 1)
+    return [*tables, ("All models", comparison(scores), range(2, 2 + len(models)))] if len(models) > 1 else tables
 
 
 def as_text(scores: Sequence[Score]) -> str:
@@ -85,16 +79,15 @@ def as_markdown(scores: Sequence[Score]) -> str:
 def as_csv(scores: Sequence[Score]) -> str:
     """With a byte-order mark, which Excel needs to read Chinese. No name can start a formula."""
 
-    def inert(text: str) -> str:
-        return "'" * text.lstrip().startswith(("=", "+", "-", "@")) + text
+    def no_formula(text: str) -> str:
+        return f"'{text}" if text.lstrip().startswith(("=", "+", "-", "@")) else text
 
     table = csv.writer(out := io.StringIO())
     table.writerow(["model", "level", *HEADINGS])
     for score in scores:
         label, *rest = cells(score)
-        table.writerow(
-            [inert(visible(score.model)), score.level, inert(label), *("" if it == "-" else it for it in rest)]
-        )
+        values = ["" if cell == "-" else cell for cell in rest]
+        table.writerow([no_formula(visible(score.model)), score.level, no_formula(label), *values])
     return "\ufeff" + out.getvalue()
 
 

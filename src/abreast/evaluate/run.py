@@ -1,4 +1,4 @@
-"""An evaluation: all that can be refused is refused first, and then each model loads once and does what is left."""
+"""Runs an evaluation. Everything is checked first; then each model loads once, and runs its unfinished items."""
 
 import contextlib
 import dataclasses
@@ -12,10 +12,10 @@ from abreast.core.notices import progress
 from abreast.engine.engine import Engine
 from abreast.engine.request import Request
 from abreast.engine.results import Footprint
-from abreast.evaluate.data import DataSet
-from abreast.evaluate.entrants import Entrant
+from abreast.evaluate.data import Dataset
 from abreast.evaluate.folder import WorkFolder
-from abreast.evaluate.marking import Record, record_of, request_for
+from abreast.evaluate.grading import Record, record_of, request_for
+from abreast.evaluate.model_specs import ModelSpec
 from abreast.evaluate.tasks import Job, Task, digest
 from abreast.options.config import EngineConfig
 from abreast.runner.model import Model, open_model
@@ -24,23 +24,23 @@ from abreast.runner.select import intended_method
 from abreast.runner.start import prepared
 from abreast.system.files import read_json
 
-_ROUNDS_AHEAD = 2
-"""Times the seats: how many sequences are open at once."""
+_QUEUE_FACTOR = 2
+"""This many times ``max_num_seqs`` sequences are open at once."""
 
 
-def plan_tasks(entrants: Sequence[Entrant], data_sets: Sequence[DataSet], limit: int | None) -> list[Task]:
+def plan_tasks(specs: Sequence[ModelSpec], datasets: Sequence[Dataset], limit: int | None) -> list[Task]:
     """Downloads no weights."""
-    if len(entrants) > 1 and any(entrant.config.nnodes > 1 for entrant in entrants):
+    if len(specs) > 1 and any(spec.config.nnodes > 1 for spec in specs):
         raise ConfigError("With nnodes, the hosts join for one model. Run the command once for each, or use Ray.")
     tasks = []
-    for entrant in entrants:
+    for spec in specs:
         try:
-            model = open_model(entrant.config, fetch=False)
+            model = open_model(spec.config, fetch=False)
         except NotAtHand:
-            model = open_model(dataclasses.replace(entrant.config, load_format="dummy"))
+            model = open_model(dataclasses.replace(spec.config, load_format="dummy"))
         except CheckpointError as error:
-            raise CheckpointError(f"{error}{entrant.hint}") from None
-        tasks += [Task(entrant, model, data, limit) for data in data_sets]
+            raise CheckpointError(f"{error}{spec.hint}") from None
+        tasks += [Task(spec, model, data, limit) for data in datasets]
     return tasks
 
 
@@ -49,7 +49,8 @@ def identity(config: EngineConfig, model: Model) -> dict[str, Any]:
     assert model.tokenizer is not None
     return {
         "checkpoint": model.source.fingerprint(),
-        "architecture": digest(_settings(model, config)),
+        # From the file, since the form of the program may change between versions.
+        "architecture": digest(read_json(model.folder / "config.json") | dict(config.hf_overrides or {})),
         "tokenizer": digest(sorted(model.tokenizer.get_vocab().items()), model.tokenizer.encode(""), sorted(model.eos)),
         "arithmetic": _arithmetic(intended_method(config, model.program, model.source), config),
         "tp_compress": config.tp_compress if config.tensor_parallel_size > 1 else "none",
@@ -60,28 +61,23 @@ def _arithmetic(method: str, config: EngineConfig) -> str:
     return f"{method}, dtype {config.dtype}" if method.startswith("torch") else method
 
 
-def _settings(model: Model, config: EngineConfig) -> dict[str, Any]:
-    """From the file, since the program's form may change between versions."""
-    return read_json(model.folder / "config.json") | dict(config.hf_overrides or {})
-
-
 class Evaluation:
     def __init__(self, tasks: Sequence[Task], show: Callable[[Task, Record], None] | None = None) -> None:
         """Fetches and audits every checkpoint."""
         self._tasks, self._show = tasks, show
         self._configs: dict[str, EngineConfig] = {}
         self._identities = {}
-        for name, group in itertools.groupby(tasks, lambda task: task.entrant.name):
+        for name, group in itertools.groupby(tasks, lambda task: task.spec.name):
             own = list(group)
-            config = own[0].entrant.config
+            config = own[0].spec.config
             self._identities[name] = identity(config, open_model(config))
-            # Asked for by name, the context is refused if it does not fit, and never shortened to suit the machine.
+            # An explicit max_model_len is refused if it does not fit. The default would shrink to suit the machine.
             longest = max(2, *(job.tokens for task in own for job in task.jobs))
             self._configs[name] = dataclasses.replace(config, max_model_len=longest)
 
     def run(self, folder: WorkFolder) -> None:
         done = folder.claim(self._tasks, self._identities)
-        left = {task.entrant.name: None for task in self._tasks if len(done[task]) < len(task.jobs)}
+        left = {task.spec.name: None for task in self._tasks if len(done[task]) < len(task.jobs)}
         for name in list(left)[1:]:
             with prepared(self._configs[name], for_chat=False) as (_, backend, needs):
                 self._confirm(name, backend.method)
@@ -92,17 +88,17 @@ class Evaluation:
                 if engine:
                     self._confirm(name, engine.backend.method)
                 for task in self._tasks:
-                    if task.entrant.name == name:
+                    if task.spec.name == name:
                         self._run_task(engine, task, done[task], folder)
 
     def _confirm(self, name: str, method: str) -> None:
-        """A backend may have fallen back, and ranks may lie on other machines than this."""
+        """Checks the recorded arithmetic, since a backend may have fallen back, or run on other machines."""
         recorded, found = self._identities[name]["arithmetic"], _arithmetic(method, self._configs[name])
         if found != recorded:
             on_torch, device = method.startswith("torch"), method.split()[-1]
             named = f"--backend torch --device {device}" if on_torch else "--dtype float32"
             raise BackendError(
-                f"{name} started as {found!r}, but its results would be recorded as {recorded!r}. Mend what a notice "
+                f"{name} started as {found!r}, but its results would be recorded as {recorded!r}. Fix what a notice "
                 f"above names, if one does. Or add {named}, and leave out --reuse."
             )
 
@@ -118,19 +114,19 @@ class Evaluation:
 
 
 def _outcomes(engine: Engine, task: Task, jobs: Sequence[Job]) -> Iterator[tuple[Job, Request | str]]:
-    """As they finish. Enough are open to fill every step, and few enough to fit in the memory plan."""
+    """Yields jobs as they finish. Enough are open to fill every step, and few enough to fit in the memory plan."""
     open_jobs: dict[Request, tuple[Job, int]] = {}
     finished: deque[Request] = deque()
-    seats = room = 0
+    sequences, used, limit = 0, 0, _QUEUE_FACTOR * engine.config.max_num_seqs
 
     def take() -> tuple[Job, Request]:
-        nonlocal seats, room
+        nonlocal sequences, used
         engine.wait(lambda: finished)
         request = finished.popleft()
         if request.error and engine.backend.fault:
             raise BackendError(f"{request.error} What was finished is kept: add --reuse to go on.")
         job, size = open_jobs.pop(request)
-        seats, room = seats - request.width, room - size
+        sequences, used = sequences - request.width, used - size
         return job, request
 
     for job in jobs:
@@ -140,10 +136,10 @@ def _outcomes(engine: Engine, task: Task, jobs: Sequence[Job]) -> Iterator[tuple
             yield job, str(error)
             continue
         size = request.width * sum(Footprint.of(request.prompt_length, request.params, job.tokens)[:2])
-        while open_jobs and (seats >= _ROUNDS_AHEAD * engine.config.max_num_seqs or room + size > engine.plan.results):
+        while open_jobs and (sequences >= limit or used + size > engine.plan.results):
             yield take()
         request.on_finish = finished.append
-        open_jobs[request], seats, room = (job, size), seats + request.width, room + size
+        open_jobs[request], sequences, used = (job, size), sequences + request.width, used + size
         engine.submit(request)
     while open_jobs:
         yield take()

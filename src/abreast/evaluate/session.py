@@ -12,10 +12,10 @@ from abreast.core.errors import GenerationError
 from abreast.core.notices import notice
 from abreast.engine.engine import Engine
 from abreast.evaluate import report
-from abreast.evaluate.data import DataSet
-from abreast.evaluate.entrants import Entrant
-from abreast.evaluate.folder import WorkFolder, find_run, new_run, write_whole
-from abreast.evaluate.marking import Record
+from abreast.evaluate.data import Dataset
+from abreast.evaluate.folder import WorkFolder, find_run, new_run, write_atomically
+from abreast.evaluate.grading import Record
+from abreast.evaluate.model_specs import ModelSpec
 from abreast.evaluate.page import as_html
 from abreast.evaluate.run import Evaluation, plan_tasks
 from abreast.evaluate.summary import summarise
@@ -32,11 +32,11 @@ class Settings(NamedTuple):
     output_json: Path | None
 
 
-def preview(entrants: Sequence[Entrant], data_sets: Sequence[DataSet], limit: int | None) -> None:
-    for task in plan_tasks(entrants, data_sets, limit):
-        ranks, longest = task.entrant.config.tensor_parallel_size, max(job.tokens for job in task.jobs)
-        title = f"{task.entrant.name} on {task.data.asked}: {len(task.jobs)} items of up to {longest} tokens"
-        print(f"=== {report.visible(title)}{f', on {ranks} ranks' * (ranks > 1)}")
+def preview(specs: Sequence[ModelSpec], datasets: Sequence[Dataset], limit: int | None) -> None:
+    for task in plan_tasks(specs, datasets, limit):
+        ranks, longest = task.spec.config.tensor_parallel_size, max(job.tokens for job in task.jobs)
+        title = f"{task.spec.name} on {task.data.asked}: {len(task.jobs)} items of up to {longest} tokens"
+        print(f"=== {report.visible(title)}{f', on {ranks} ranks' if ranks > 1 else ''}")
         for job in task.jobs[:_PREVIEWED]:
             print(f"--- item {job.number} {job.subject.name}".rstrip())
             text, endings = task.prompt(job)
@@ -45,10 +45,10 @@ def preview(entrants: Sequence[Entrant], data_sets: Sequence[DataSet], limit: in
                 print(f"--- then each of {report.visible(json.dumps(endings, ensure_ascii=False))}")
 
 
-def evaluate(entrants: Sequence[Entrant], data_sets: Sequence[DataSet], settings: Settings) -> None:
-    tasks = plan_tasks(entrants, data_sets, settings.limit)
-    if entrants[0].config.node_rank > 0:
-        Engine(entrants[0].config)  # serves node 0, and exits with it
+def evaluate(specs: Sequence[ModelSpec], datasets: Sequence[Dataset], settings: Settings) -> None:
+    tasks = plan_tasks(specs, datasets, settings.limit)
+    if specs[0].config.node_rank > 0:
+        Engine(specs[0].config)  # serves node 0, and exits with it
     resumed = find_run(settings.work_dir, settings.reuse)
     evaluation = Evaluation(tasks, _show if settings.debug else None)
     folder = WorkFolder(resumed or new_run(settings.work_dir))
@@ -67,7 +67,7 @@ def evaluate(entrants: Sequence[Entrant], data_sets: Sequence[DataSet], settings
             "report.html": as_html(scores, records),
         }
         for name, text in reports.items():
-            write_whole(folder.path / name, [text.encode(errors="backslashreplace")])
+            write_atomically(folder.path / name, [text.encode(errors="backslashreplace")])
     if settings.output_json:
         settings.output_json.write_bytes((folder.path / "summary.json").read_bytes())
     print(report.as_text(scores), end="", flush=True)
@@ -80,7 +80,7 @@ def evaluate(entrants: Sequence[Entrant], data_sets: Sequence[DataSet], settings
 
 
 def _label(task: Task, record: Record) -> str:
-    return f"item {record['index']} of {task.data.asked} {record['subject']}".rstrip() + f" for {task.entrant.name}"
+    return f"item {record['index']} of {task.data.asked} {record['subject']}".rstrip() + f" for {task.spec.name}"
 
 
 def _show(task: Task, record: Record) -> None:

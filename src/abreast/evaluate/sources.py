@@ -1,4 +1,4 @@
-"""Finds a data set's files: in folders, or in its makers' repository on the Hugging Face Hub."""
+"""Finds a dataset's files: in folders, or in its official repository on the Hugging Face Hub."""
 
 import bz2
 import zipfile
@@ -30,9 +30,10 @@ class Folders:
 
     def missing(self, subject: str, shots: bool) -> ConfigError:
         tried = [str(self._roots[0] / name) for name in self._names(subject, shots)] or [str(self._roots[0])]
+        download = ", or leave that out to download the data" if self._definition.hub else ""
         return ConfigError(
             f"{self._definition.name} needs the file {' or '.join(tried)}, which is not there. Copy it there, point "
-            f"--data-dir at the right folder{', or leave that out to download the data' * bool(self._definition.hub)}."
+            f"--data-dir at the right folder{download}."
         )
 
     def _names(self, subject: str, shots: bool) -> list[Path]:
@@ -40,12 +41,12 @@ class Folders:
         return [Path(name.replace("{subject}", subject)) for name in names]
 
     def _paths(self, subject: str, shots: bool) -> list[Path]:
-        """A root may also be the folder above ``data``, or the data set's own folder."""
+        """A root may also be the folder above ``data``, or the dataset's own folder."""
         return [
             base / name
             for root in self._roots
             for name in self._names(subject, shots)
-            for base in (root, root / "data", *[root.parent] * (name.parts[:1] == (root.name,)))
+            for base in (root, root / "data", *([root.parent] if name.parts[:1] == (root.name,) else []))
         ]
 
 
@@ -92,7 +93,7 @@ class Hub:
             return None
         except Exception as error:  # the HTTP library, and so the types of its errors, differs between Hub versions
             status = getattr(getattr(error, "response", None), "status_code", None)
-            cause = f"it answers HTTP {status}; a gated data set needs HF_TOKEN" if status else one_line(error, 120)
+            cause = f"it answers HTTP {status}; a gated dataset needs HF_TOKEN" if status else one_line(error, 120)
             raise self._refusal(cause) from None
         return Path(path)
 

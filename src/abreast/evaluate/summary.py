@@ -1,4 +1,4 @@
-"""Scores by subject, group and data set. As in OpenCompass, subjects count alike, however many items they have."""
+"""Scores by subject, group and dataset. As in OpenCompass, subjects have equal weight, however many items they have."""
 
 import math
 import statistics
@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from abreast.evaluate.marking import Record, metrics
+from abreast.evaluate.grading import Record
 from abreast.evaluate.tasks import Task
 
 
@@ -31,7 +31,7 @@ class Score:
     truncated: int
     failed: int
     partial: str
-    """Why it is not the benchmark's own figure. Empty if it is."""
+    """Why the score is not that of the whole benchmark. Empty if it is."""
 
     @property
     def label(self) -> str:
@@ -85,19 +85,23 @@ def summarise(task: Task, records: Sequence[Record]) -> Iterator[Score]:
         own = [record for name in names for record in by_subject[name]]
         estimate = _estimate(own, metric) if pooled else _over_subjects([by_subject[name] for name in names], metric)
         failed, whole = sum("error" in record for record in own), sum(task.sizes[name] for name in names)
-        gaps = [f"{len(names)} of {len(known)} subjects"] * (level == "overall" and len(names) < len(known))
-        gaps += [f"{len(own)} of {whole} items"] * (len(own) < whole) + [f"{failed} failed"] * (failed > 0)
-        if metric == "perplexity" and task.window_size < definition.window:
-            gaps.append(f"windows of {task.window_size}, not {definition.window}")
+        short_windows = metric == "perplexity" and task.window_size < definition.window
+        gaps = {
+            f"{len(names)} of {len(known)} subjects": level == "overall" and len(names) < len(known),
+            f"{len(own)} of {whole} items": len(own) < whole,
+            f"{failed} failed": failed > 0,
+            f"windows of {task.window_size}, not {definition.window}": short_windows,
+        }
+        partial = ", ".join(gap for gap, applies in gaps.items() if applies)
         unparsed = sum(record.get("prediction", "") is None for record in own)
         counts = len(own), unparsed, sum(bool(record["truncated"]) for record in own), failed
-        return Score(task.entrant.name, task.data.asked, level, part, metric, *estimate, *counts, ", ".join(gaps))
+        return Score(task.spec.name, task.data.asked, level, part, metric, *estimate, *counts, partial)
 
     groups: dict[str, list[str]] = {}
     for name, (_, *memberships) in known.items():
         for group in memberships:
             groups.setdefault(group, []).append(name)
-    for metric in metrics(definition.scoring):
+    for metric in definition.metrics:
         yield from (score("subject", name, metric, [name]) for name in by_subject if name)
         yield from (score("group", it, metric, names) for it, names in groups.items() if by_subject.keys() >= {*names})
         if definition.weighted:

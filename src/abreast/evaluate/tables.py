@@ -17,7 +17,7 @@ from abreast.system.files import decode_user_text
 _DELIMITERS = ",\t;|"
 _TITLE_ROWS = 20
 _SAMPLE = 1 << 16
-_LONGEST_CELL = 2**31 - 1
+_MAX_CELL_LENGTH = 2**31 - 1
 _WORKBOOKS = (b"PK\x03\x04", b"\xd0\xcf\x11\xe0")
 _INVISIBLE = dict.fromkeys(map(ord, "\ufeff\u200b"))
 _CHINESE = {"问题": "question", "题目": "question", "题干": "question", "答案": "answer", "正确答案": "answer"}
@@ -85,7 +85,7 @@ def _row(where: str, record: Any) -> Row:
     try:
         json.dumps(cells, ensure_ascii=False).encode()
     except UnicodeEncodeError as error:
-        raise ConfigError(f"{where}: {error.object[error.start]!r} is half a character. Mend the text.") from None
+        raise ConfigError(f"{where}: {error.object[error.start]!r} is half a character. Fix the text.") from None
     return Row(where, cells)
 
 
@@ -110,7 +110,7 @@ def _json(name: str, text: str) -> Iterator[Row]:
             cause = error.msg if isinstance(error, json.JSONDecodeError) else "it nests too deeply"
             line = getattr(error, "lineno", line) if text[start] == "[" else line
             raise ConfigError(
-                f"{name}, line {line}: this is not JSON ({cause}). Mend it, so that it is one whole object."
+                f"{name}, line {line}: this is not JSON ({cause}). Fix it, so that it is one whole object."
             ) from None
         if isinstance(value, list):
             yield from (_row(f"{name}, entry {number}", each) for number, each in enumerate(value, 1))
@@ -151,7 +151,7 @@ def _delimited(name: str, text: str, wanted: Collection[str], columns: Sequence[
     if "\0" in text:
         line = text.count("\n", 0, text.index("\0")) + 1
         raise ConfigError(f"{name}, line {line}: it holds a zero byte, so it is damaged or not text. Save it as CSV.")
-    csv.field_size_limit(_LONGEST_CELL)
+    csv.field_size_limit(_MAX_CELL_LENGTH)
     first, delimiter = (1, "\t" if name.endswith(".tsv") else ",") if columns else _find_header(name, text, wanted)
     text = "\n" * (first - 1) + text.split("\n", first - 1)[-1]
     try:

@@ -1,4 +1,4 @@
-"""A task is one model on one data set. It knows each item's prompt, fitted to the context, before the model loads."""
+"""A task is one model on one dataset. It knows each item's prompt, fitted to the context, before the model loads."""
 
 import hashlib
 import json
@@ -10,29 +10,29 @@ from typing import Any, NamedTuple
 from abreast.api.sampling_params import SamplingParams
 from abreast.core.errors import ConfigError, RequestError
 from abreast.core.notices import notice
-from abreast.evaluate import turns
-from abreast.evaluate.data import DataSet, Item, Subject
+from abreast.evaluate import prompt_formats
+from abreast.evaluate.data import Dataset, Item, Subject
 from abreast.evaluate.definition import BY_LIKELIHOOD, BY_REPLY, PLACEHOLDER
-from abreast.evaluate.entrants import Entrant
+from abreast.evaluate.model_specs import ModelSpec
 from abreast.evaluate.tables import column_name
 from abreast.runner.model import Model
 from abreast.text.grammar import Grammars
 
 _DEFAULT_REPLY = 256
-_JOINT = 8
-"""More tokens than joining two texts can add."""
+_JOIN_SLACK = 8
+"""An upper bound on the tokens that joining two texts can add."""
 
 
 class Job(NamedTuple):
-    """It holds no prompt, since those of a large data set would not fit in the memory plan."""
+    """One item to run. It does not store its prompt: a large dataset's would not fit in the memory plan."""
 
     subject: Subject
     number: int
     tokens: int
-    """At most, with the reply."""
+    """An upper bound on the prompt and the reply together."""
     shots: int = 0
     kept: int | None = None
-    """The characters of a question that had to be cut."""
+    """How many characters of the question are kept, if it had to be cut."""
 
     @property
     def key(self) -> tuple[str, int]:
@@ -59,15 +59,15 @@ def fill(template: str, fields: Mapping[str, str]) -> str:
 
 
 class Task:
-    def __init__(self, entrant: Entrant, model: Model, data: DataSet, limit: int | None) -> None:
+    def __init__(self, spec: ModelSpec, model: Model, data: Dataset, limit: int | None) -> None:
         assert model.tokenizer is not None
-        self.entrant, self.data, self.definition, self._tokenizer = entrant, data, data.definition, model.tokenizer
+        self.spec, self.data, self.definition, self._tokenizer = spec, data, data.definition, model.tokenizer
         self.replies = self.definition.scoring in BY_REPLY
         self.chat = self.replies and self._uses_chat()
-        context = min(model.program.context, entrant.config.max_model_len or model.program.context)
-        wanted = entrant.max_tokens or self.definition.max_tokens or entrant.default_max_tokens or _DEFAULT_REPLY
+        context = min(model.program.context, spec.config.max_model_len or model.program.context)
+        wanted = spec.max_tokens or self.definition.max_tokens or spec.default_max_tokens or _DEFAULT_REPLY
         self._context, self._reply = context, wanted if self.replies else 0
-        self._room = min(context - min(self._reply, context // 2), entrant.max_seq_len or context)
+        self._room = min(context - min(self._reply, context // 2), spec.max_seq_len or context)
         self.sampling = self._sampling(model) if self.replies else {}
         self.window_size = min(self.definition.window, self._room)
         if self.definition.scoring == "perplexity":
@@ -81,25 +81,25 @@ class Task:
         if cut := sum(map(self.is_cut, self.jobs)):
             notice(
                 f"{cut} of the {len(self.jobs)} prompts of {data.asked} are over {self._room} tokens for "
-                f"{entrant.name}, and lose shots or the middle of their question."
+                f"{spec.name}, and lose shots or the middle of their question."
             )
 
     def _uses_chat(self) -> bool:
-        entrant, fault = self.entrant, self._tokenizer.templates.fault
-        if entrant.chat and fault:
-            raise ConfigError(f"{entrant.name} is to be prompted as a chat model. {fault} Or pass --hf-type base.")
-        return not fault and not entrant.meta if entrant.chat is None else entrant.chat
+        spec, fault = self.spec, self._tokenizer.templates.fault
+        if spec.chat and fault:
+            raise ConfigError(f"{spec.name} is to be prompted as a chat model. {fault} Or pass --hf-type base.")
+        return not fault and not spec.meta if spec.chat is None else spec.chat
 
     def _sampling(self, model: Model) -> dict[str, Any]:
-        entrant = self.entrant
-        options = entrant.sampling(model.defaults.sampling) | {"max_tokens": self._reply}
+        spec = self.spec
+        options = spec.sampling(model.defaults.sampling) | {"max_tokens": self._reply}
         params = SamplingParams(**options)
         options["stop"] = [*(params.stop or ()), *self.definition.stop]
-        options["stop_token_ids"] = ends = [*(params.stop_token_ids or ()), *(entrant.meta.eos if entrant.meta else ())]
-        options["seed"] = (entrant.config.seed or 0) if params.seed is None else params.seed
+        options["stop_token_ids"] = ends = [*(params.stop_token_ids or ()), *(spec.meta.eos if spec.meta else ())]
+        options["seed"] = (spec.config.seed or 0) if params.seed is None else params.seed
         for token in (*ends, *(params.logit_bias or ()), *(params.allowed_token_ids or ())):
             if not 0 <= token < model.sampleable:
-                raise ConfigError(f"{entrant.name} has no token {token}. Use ids from 0 to {model.sampleable - 1}.")
+                raise ConfigError(f"{spec.name} has no token {token}. Use ids from 0 to {model.sampleable - 1}.")
         if params.structured_outputs:
             Grammars(self._tokenizer, model.sampleable, model.eos).compile(params.structured_outputs)
         return options
@@ -112,13 +112,13 @@ class Task:
     def prompt(self, job: Job) -> Prompt:
         if self.definition.scoring == "perplexity":
             return Prompt(self._tokenizer.decode(self.window(job)), [])
-        own, entrant, item = self.definition, self.entrant, job.item
+        own, spec, item = self.definition, self.spec, job.item
         shots = [*own.examples, *((fill(own.human, it.fields), self._answer(it, it.gold)) for it in job.subject.shots)]
         parts = own.layout, fill(own.header, item.fields), shots[: job.shots], self.question(job)
         if self.chat:
-            frame = turns.chat(self._tokenizer, entrant.template_options, *parts)
+            frame = prompt_formats.chat(self._tokenizer, spec.template_options, *parts)
         else:
-            frame = entrant.meta.frame(*parts) if entrant.meta else turns.plain(*parts)
+            frame = spec.meta.frame(*parts) if spec.meta else prompt_formats.plain(*parts)
         if own.scoring not in BY_LIKELIHOOD:
             return Prompt(frame.prompt, [])
         return Prompt(frame.prompt + frame.before, [self._answer(item, it) + frame.after for it in item.options])
@@ -139,7 +139,7 @@ class Task:
         return job.kept is not None or job.shots < len(self.definition.examples) + len(job.subject.shots)
 
     def digest(self, job: Job) -> str:
-        """Of all that the item's result follows from, but for the model."""
+        """A hash of all that the item's result depends on, except the model."""
         if self.definition.scoring == "perplexity":
             return digest(self.window(job))
         sampling = self.sampling
@@ -163,7 +163,7 @@ class Task:
             yield Job(subject, number, min(size, len(ids) - start))
 
     def _fit(self, subject: Subject, number: int) -> Job:
-        """Shots go first, from the last, as in OpenCompass. Then the middle of the question goes."""
+        """To fit, drops shots from the last, as OpenCompass does, and then the middle of the question."""
         for shots in range(len(self.definition.examples) + len(subject.shots), -1, -1):
             job = Job(subject, number, 0, shots)
             if (length := self._length(job)) <= self._room:
@@ -175,11 +175,11 @@ class Task:
             if kept < 1 or (length := self._length(job)) > self._room:
                 raise ConfigError(
                     f"Item {number} of {self.data.asked} {subject.name} does not fit in {self._room} tokens for "
-                    f"{self.entrant.name}, even when it is cut. Raise max_seq_len or max_model_len."
+                    f"{self.spec.name}, even when it is cut. Raise max_seq_len or max_model_len."
                 )
         if length + self.sampling.get("min_tokens", 0) > self._context:
             raise ConfigError(
-                f"Item {number} of {self.data.asked} leaves {self._context - length} tokens for {self.entrant.name}'s "
+                f"Item {number} of {self.data.asked} leaves {self._context - length} tokens for {self.spec.name}'s "
                 "reply, fewer than min_out_len. Lower that, or raise max_model_len."
             )
         return job._replace(tokens=min(self._context, length + self._reply))
@@ -193,9 +193,9 @@ class Task:
             length = len(self.encode(text))
         except RequestError as error:
             raise ConfigError(
-                f"Item {job.number} of {self.data.asked} cannot be put to {self.entrant.name}. {error}"
+                f"Item {job.number} of {self.data.asked} cannot be given to {self.spec.name}. {error}"
             ) from None
-        if not endings or length > self._room + _JOINT:
+        if not endings or length > self._room + _JOIN_SLACK:
             return length
-        bound = length + _JOINT + max(len(self.encode(ending)) for ending in endings)
+        bound = length + _JOIN_SLACK + max(len(self.encode(ending)) for ending in endings)
         return bound if bound <= self._room else max(len(self.encode(text + ending)) for ending in endings)

@@ -16,7 +16,7 @@ class Parser(argparse.ArgumentParser):
         super().__init__(allow_abbrev=False, **options)
 
     def parse_known_args(self, args: Iterable[str] | None = None, namespace: Any = None) -> Any:
-        """``--max_model_len`` is ``--max-model-len``. A command refuses leftovers itself, as it knows its flags."""
+        """``--max_model_len`` is ``--max-model-len``. Each command refuses unknown flags itself, to suggest one."""
         given, words = list(args or ()), []
         for word in given:
             flag, equals, value = word.partition("=")
@@ -35,6 +35,12 @@ class Parser(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
         end = "" if message.endswith((".", "?")) else "."
         self.exit(2, f"abreast: error: {message}{end} See `{self.prog} --help`.\n")
+
+
+def add_command(commands: Any, name: str, summary: str, run: Callable[[argparse.Namespace], int]) -> Any:
+    parser = commands.add_parser(name, help=summary, description=summary)
+    parser.set_defaults(run=run)
+    return parser
 
 
 def typed(kind: Kind, checked: bool = True) -> Callable[[str], Any]:

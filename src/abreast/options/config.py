@@ -43,7 +43,9 @@ class EngineConfig:
     revision: str | None = option(None, TEXT, "The model's branch, tag or commit on the Hub.")
     tokenizer_revision: str | None = option(None, TEXT, "The tokenizer's branch, tag or commit on the Hub.")
     download_dir: str | None = option(None, PATH, "The folder for downloads, in place of the Hub's own cache.")
-    hf_token: str | bool | None = option(None, _TOKEN, "The Hub token for a gated model, in place of HF_TOKEN.")
+    hf_token: str | bool | None = option(
+        None, _TOKEN, "The token for a gated model, in place of HF_TOKEN.", secret=True
+    )
     hf_overrides: Mapping[str, Any] | None = option(None, MAPPING, "Values that replace those of config.json.")
     chat_template: str | None = option(None, PATH, "A Jinja chat template, or its file, in place of the model's.")
     skip_tokenizer_init: bool = option(False, SWITCH, "Load no tokenizer: token ids in, token ids out.")
@@ -71,18 +73,18 @@ class EngineConfig:
         "auto is 16-bit on a GPU, fixed point where the cpu backend is faster for it, and otherwise float32.",
     )
     deterministic: bool = option(
-        False, SWITCH, "On a GPU, the same bits in any batch and on any number of ranks. The cpu backend always is."
+        False, SWITCH, "On a GPU, give bit-identical results in any batch and rank count, as the cpu backend does."
     )
     enforce_eager: bool = option(False, SWITCH, "On a GPU, do not replay decoding steps as CUDA graphs.")
     tuned_kernels: bool = option(
-        True, SWITCH, "Turn this off for plain torch ops on a GPU, or portable code on a CPU: slower, with other bits."
+        True, SWITCH, "Off runs plain torch ops on a GPU, or portable code on a CPU: slower, and rounds differently."
     )
     num_threads: int | None = option(
         None,
         whole(1, 1024),
         "CPU threads of each rank. The default shares out the cores that affinity and the cgroup allow.",
     )
-    seed: int | None = option(None, INTEGER, "Seeds the requests that bring no seed of their own.")
+    seed: int | None = option(None, INTEGER, "Seeds the requests that have no seed of their own.")
 
     max_model_len: int | None = option(
         None, _LENGTH, "The most tokens in a prompt and its reply. The default is the model's limit, or what fits."
@@ -91,25 +93,25 @@ class EngineConfig:
     max_num_batched_tokens: int | None = option(
         None, whole(1), "The most tokens in one step. The default is 512 on a CPU, 2048 on a GPU, or what fits."
     )
-    enable_prefix_caching: bool = option(True, SWITCH, "Reuse the cache of prompts that begin alike.")
+    enable_prefix_caching: bool = option(True, SWITCH, "Reuse the KV cache of prompts that share a prefix.")
     speculative_config: bool | Mapping[str, Any] | None = option(
         None,
         SPECULATION,
-        "Draft tokens from n-grams of the context. It is on for the cpu backend; False turns it off. A dict may hold "
-        "num_speculative_tokens, prompt_lookup_min and prompt_lookup_max.",
+        "Speculative decoding from n-grams of the context. It is on for the cpu backend; False turns it off. A dict "
+        "may hold num_speculative_tokens, prompt_lookup_min and prompt_lookup_max.",
     )
     max_logprobs: int = option(-1, whole(-1), "The most logprobs that a request may ask for a token. -1 is no limit.")
 
     gpu_memory_utilization: float = option(
-        0.9, real(0, 1, above=True), "A ceiling, as a share of the device's memory, which is RAM on a CPU."
+        0.9, real(0, 1, above=True), "A limit, as a share of the device's memory, which is RAM on a CPU."
     )
-    max_memory: int | None = option(None, SIZE, "A ceiling on the peak resident memory of one rank's process.")
+    max_memory: int | None = option(None, SIZE, "A limit on the peak resident memory of one rank's process.")
     cpu_offload_gb: float = option(
         0.0,
         real(0, 1e6),
-        "On a GPU, keep at least this many GiB of each rank's weights in host memory. More go if need be.",
+        "On a GPU, keep at least this many GiB of each rank's weights in host memory. More go there if needed.",
     )
-    kv_cache_memory_bytes: int | None = option(None, SIZE, "The size of a rank's cache, in place of the planned one.")
+    kv_cache_memory_bytes: int | None = option(None, SIZE, "The size of a rank's KV cache. The default is planned.")
 
     tensor_parallel_size: int = option(
         1, whole(1), "Split the model over this many ranks, at most its query heads.", "-tp"
@@ -121,10 +123,12 @@ class EngineConfig:
     node_rank: int = option(0, whole(0), "Which of those hosts this is. Node 0 takes the prompts.")
     dist_init_addr: str | None = option(None, ADDRESS, "The host:port of node 0, at which the other nodes join.")
     tp_compress: str = option(
-        "none", choice("none", "int8"), "int8 sends under a third of the bytes between ranks, and changes the bits."
+        "none", choice("none", "int8"), "int8 sends under a third of the bytes between ranks, and changes the results."
     )
     distributed_timeout_seconds: float = option(
-        60.0, real(1, 86400), "How long ranks may take to join, or make no progress. A silent one gets a quarter of it."
+        60.0,
+        real(1, 86400),
+        "How long ranks may take to join, or go without progress. A rank that sends no heartbeat gets a quarter of it.",
     )
 
     def __post_init__(self) -> None:
@@ -142,10 +146,6 @@ class EngineConfig:
                 f"{self.nnodes} hosts need at least as many ranks, and tensor_parallel_size is "
                 f"{self.tensor_parallel_size}. It counts the ranks of all hosts together; raise it."
             )
-
-    def __repr__(self) -> str:
-        shown = {name: value for name, value in vars(self).items() if name != "hf_token"}
-        return f"EngineConfig({shown})"
 
     @classmethod
     def from_options(cls, options: Mapping[str, Any]) -> "EngineConfig":

@@ -1,4 +1,4 @@
-"""Other tools' options. One that cannot change the result is accepted with a notice; one that would is refused."""
+"""Other tools' options: accepted with a notice if they cannot change the result, and otherwise refused."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
@@ -24,6 +24,7 @@ class Foreign:
     """Values of a refused option that get a notice instead."""
 
     def judge(self, name: str, value: Any, error: type[AbreastError]) -> None:
+        """Raises if the option would change the result, and gives a notice if it is ignored."""
         if value is None or value in self.neutral or (self.switch and value is False):
             return
         if self.refused and value not in self.harmless:
@@ -32,7 +33,7 @@ class Foreign:
         notice(f"{name} has no effect: {self.why}.")
 
 
-def inert(why: str, values: str = "", switches: str = "") -> dict[str, Foreign]:
+def ignored(why: str, values: str = "", switches: str = "") -> dict[str, Foreign]:
     return {name: Foreign(why, neutral=(0,)) for name in values.split()} | {
         name: Foreign(why, switch=True) for name in switches.split()
     }
@@ -49,47 +50,47 @@ _MASTER_PORT = 29501
 _CONFIG_KEYS = ("rope_scaling", "rope_theta")
 
 ENGINE_OPTIONS: dict[str, Foreign] = {
-    **inert("code from a checkpoint is never run", switches="trust_remote_code"),
-    **inert(
+    **ignored("code from a checkpoint is never run", switches="trust_remote_code"),
+    **ignored(
         "nothing goes through torch.compile, and CUDA graphs cover every batch and context",
         "compilation_config max_seq_len_to_capture max_context_len_to_capture cuda_graph_sizes",
     ),
-    **inert("a preempted request is recomputed, never swapped", "swap_space preemption_mode"),
-    **inert(
+    **ignored("a preempted request is recomputed, never swapped", "swap_space preemption_mode"),
+    **ignored(
         "the memory plan chooses the weights that leave the device",
         "offload_backend offload_group_size offload_num_in_group offload_prefetch_step offload_params",
     ),
-    **inert(
+    **ignored(
         "the scheduler has one mode, with chunked prefill and pages of 16 tokens",
         "block_size num_scheduler_steps scheduling_policy num_lookahead_slots prefix_caching_hash_algo "
         "long_prefill_token_threshold max_num_partial_prefills num_gpu_blocks_override",
         "enable_chunked_prefill use_v2_block_manager disable_async_output_proc async_scheduling",
     ),
-    **inert("each backend has one attention kernel", "attention_config attention_backend", "disable_cascade_attn"),
-    **inert(
+    **ignored("each backend has one attention kernel", "attention_config attention_backend", "disable_cascade_attn"),
+    **ignored(
         "drafts come from n-grams of the context, as speculative_config says",
         "speculative_model num_speculative_tokens ngram_prompt_lookup_min ngram_prompt_lookup_max",
     ),
-    **inert(
+    **ignored(
         "ranks load only their own shares, and only all-gather",
         "max_parallel_loading_workers",
         "disable_custom_all_reduce",
     ),
     "worker_use_ray": Foreign("it becomes distributed_executor_backend='ray'", switch=True),
     **dict.fromkeys(("master_addr", "master_port"), Foreign("the two become dist_init_addr")),
-    **inert("prompts are text only", "mm_processor_kwargs limit_mm_per_prompt allowed_local_media_path"),
-    **inert("grammars are enforced by llguidance", "structured_outputs_config guided_decoding_backend"),
-    **inert("no adapter is loaded", "max_loras max_lora_rank max_cpu_loras"),
-    **inert(
+    **ignored("prompts are text only", "mm_processor_kwargs limit_mm_per_prompt allowed_local_media_path"),
+    **ignored("grammars are enforced by llguidance", "structured_outputs_config guided_decoding_backend"),
+    **ignored("no adapter is loaded", "max_loras max_lora_rank max_cpu_loras"),
+    **ignored(
         "only `abreast serve` names models, and logs requests and statistics",
         "served_model_name",
         "disable_log_stats disable_log_requests use_tqdm_on_load",
     ),
     **{key: Foreign("it becomes an entry of hf_overrides") for key in _CONFIG_KEYS},
     "tokenizer_mode": refused("the tokenizer is read from tokenizer.json, so leave it out", "auto", "slow", "hf"),
-    "quantization_param_path": refused("the cache is not quantized, so leave it out"),
+    "quantization_param_path": refused("the KV cache is not quantized, so leave it out"),
     "kv_cache_dtype": replace(
-        refused("the cache is not quantized; use 'auto', and max_model_len to shrink it", "auto"),
+        refused("the KV cache is not quantized; use 'auto', and max_model_len to shrink it", "auto"),
         harmless=("float16", "bfloat16"),
     ),
     "config_format": refused("the config is read from config.json, so leave it out", "auto", "hf"),
@@ -117,8 +118,8 @@ SAMPLING_OPTIONS: dict[str, Foreign] = {
 }
 
 BENCH_OPTIONS: dict[str, Foreign] = {
-    **inert("there is one engine loop", switches="async_engine disable_frontend_multiprocessing"),
-    **inert("no profiler is built in; run the command under py-spy", "profile_result_dir", "profile"),
+    **ignored("there is one engine loop", switches="async_engine disable_frontend_multiprocessing"),
+    **ignored("no profiler is built in; run the command under py-spy", "profile_result_dir", "profile"),
     "lora_path": replace(LORA, switch=False),
     **dict.fromkeys(("hf_subset", "hf_split"), refused("use random prompts or a ShareGPT file")),
 }
@@ -126,7 +127,7 @@ BENCH_OPTIONS: dict[str, Foreign] = {
 SERVE_BENCH_OPTIONS: dict[str, Foreign] = {
     **{name: BENCH_OPTIONS[name] for name in ("profile", "hf_subset", "hf_split")},
     **{name: ENGINE_OPTIONS[name] for name in ("trust_remote_code", "tokenizer_mode")},
-    **inert("the server names its requests", "request_id_prefix"),
+    **ignored("the server names its requests", "request_id_prefix"),
     **dict.fromkeys(
         ("ramp_up_strategy", "ramp_up_start_rps", "ramp_up_end_rps"), refused("run it once for each --request-rate")
     ),
@@ -137,9 +138,9 @@ _NO_LAUNCHER = "run this command inside the job, with tensor_parallel_size for i
 
 EVAL_OPTIONS: dict[str, Foreign] = {
     "mode": Foreign("a run does what is left to do, and then reports", neutral=("all",), flags=("-m",)),
-    **inert("every item, group and overall score is reported", "summarizer", "dump_eval_details dump_extract_rate"),
-    **inert("a file's columns tell its type", "custom_dataset_data_type"),
-    **inert("--reuse tries failed items again", "retry"),
+    **ignored("every item, group and overall score is reported", "summarizer", "dump_eval_details dump_extract_rate"),
+    **ignored("a file's columns tell its type", "custom_dataset_data_type"),
+    **ignored("--reuse tries failed items again", "retry"),
     **dict.fromkeys(("slurm", "dlc"), refused(_NO_LAUNCHER, switch=True)),
     "custom_dataset_meta_path": refused("put the prompt into a .toml definition, and give that to --datasets"),
     "dataset_num_runs": refused("run it once for each --seed", 1),
@@ -147,7 +148,7 @@ EVAL_OPTIONS: dict[str, Foreign] = {
 
 
 def translate(options: Mapping[str, Any]) -> dict[str, Any]:
-    """Our own options, once the foreign ones among them have been judged or respelled."""
+    """Our own options, once the foreign ones among them have been checked or translated."""
     own = {name: value for name, value in options.items() if name not in ENGINE_OPTIONS}
     for name, value in options.items():
         if name in _CONFIG_KEYS and value is not None:

@@ -72,7 +72,7 @@ def choice(*names: str, **aliases: str) -> Kind:
 
 
 def list_of(item: Kind, expects: str) -> Kind:
-    """A list, of which a lone item is the short form."""
+    """A list. A single item is taken as a list of one."""
 
     def convert(value: Any) -> list[Any]:
         lone = isinstance(value, str | bytes | Mapping) or not isinstance(value, Iterable)
@@ -105,6 +105,7 @@ def _dict_from_text(text: str) -> Any:
 INTEGER = Kind("a whole number", _integer, int)
 SWITCH = Kind("True or False", lambda value: bool(_require(value in (True, False), value)))
 TEXT = Kind("a string that is not empty", lambda value: _require(isinstance(value, str) and value != "", value))
+TEXTS = list_of(TEXT, "a list of strings")
 PATH = Kind("a name or a path", lambda value: TEXT.convert(os.fspath(value)))
 ADDRESS = Kind("host:port, such as 10.0.0.1:29500", lambda value: parse_address(TEXT.convert(value)) and value)
 SIZE = Kind('a number of bytes, or a size such as "2GiB"', _size)
@@ -113,9 +114,9 @@ MAPPING = Kind(
 )
 
 
-def option(default: Any, kind: Kind, doc: str, *flags: str) -> Any:
+def option(default: Any, kind: Kind, doc: str, *flags: str, secret: bool = False) -> Any:
     """A dataclass field that is an option. ``flags`` are its spellings besides ``--its-name``."""
-    return dataclasses.field(default=default, metadata={"kind": kind, "doc": doc, "flags": flags})
+    return dataclasses.field(default=default, repr=not secret, metadata={"kind": kind, "doc": doc, "flags": flags})
 
 
 def check_options(options: Any, error: type[AbreastError]) -> None:

@@ -2,9 +2,12 @@
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 SHORT_NAMES = {
+    "gemma2": "google/gemma-2-2b-it",
+    "gemma3": "google/gemma-3-4b-it",
     "gpt2": "openai-community/gpt2",
     "llama2": "meta-llama/Llama-2-7b-chat-hf",
     "llama3": "meta-llama/Llama-3.1-8B-Instruct",
+    "pythia": "EleutherAI/pythia-1.4b",
     "qwen2": "Qwen/Qwen2-7B-Instruct",
     "qwen2.5": "Qwen/Qwen2.5-7B-Instruct",
     "qwen3": "Qwen/Qwen3-8B",

@@ -1,16 +1,14 @@
 """``/v1/chat/completions``"""
 
 import uuid
-from collections.abc import Sequence
-from typing import Any, NamedTuple
+from dataclasses import dataclass
 
 from abreast.core.errors import brief
 from abreast.engine.news import News
-from abreast.engine.request import Choice, Request
 from abreast.server import conversation, logprobs, sampling
 from abreast.server.errors import ApiError
-from abreast.server.protocol import ChatBody, Function
-from abreast.server.replies import Job, Json, Speaker
+from abreast.server.protocol import ChatBody, Function, Json
+from abreast.server.replies import ChoiceFormatter, Job
 from abreast.server.service import Service
 from abreast.text import reasoning, tool_formats
 from abreast.text.grammar import Thinking
@@ -18,33 +16,19 @@ from abreast.text.tokenizer import Tokenizer
 from abreast.text.tool_calls import CallPart, ToolCalls
 
 
-class _Manner(NamedTuple):
-    """How the replies to one request are read."""
-
-    role: str
-    lead: str
-    """The message that is echoed."""
-    thinks: bool
-    opened: bool
-    form: tool_formats.ToolFormat | None
-    names: Sequence[str]
-
-
 async def prepare(service: Service, body: ChatBody) -> Job:
     model, constraint = service.check(body), sampling.constraint(body)
-    functions, forced = _offered(body)
+    functions, forced = _offered_tools(body)
     if body.top_logprobs and not body.logprobs:
         raise ApiError("top_logprobs needs logprobs: true. Set that.", "top_logprobs")
     if forced and constraint:
-        raise ApiError(
-            f"tool_choice asks for a call, so {constraint[0]} cannot hold too. Leave out one.", "tool_choice"
-        )
+        raise ApiError(f"tool_choice asks for a call, which rules out {constraint[0]}. Leave out one.", "tool_choice")
 
     def work() -> Job:
         admission = service.engine.admission
         tokenizer, text = admission.tokenizer, conversation.render(service, body, with_tools=bool(functions))
         form = conversation.tool_format(service) if functions and not constraint else None
-        more: Json = {"logprobs": body.top_logprobs or 0 if body.logprobs else None, **sampling.length(body)}
+        more: Json = {"logprobs": body.top_logprobs or 0 if body.logprobs else None}
         more["structured_outputs"] = constraint and constraint[1]
         if forced:
             form, several = form or tool_formats.HERMES, forced == "required" and body.parallel_tool_calls is not False
@@ -56,7 +40,7 @@ async def prepare(service: Service, body: ChatBody) -> Job:
                 "required or a name, or start the server with a --chat-template for hermes or llama3_json.",
                 "tool_choice",
             )
-        params = admission.check_params(sampling.sampling_params(body, service.defaults(), service.config, **more))
+        params = service.sampling_params(body, **more)
         search = sampling.beam_search(body, params, service.config)
         ids = admission.encode(text, params, bool(body.add_special_tokens))
         ready = admission.prompt_ids({"prompt": text, "prompt_token_ids": ids}, params)
@@ -68,16 +52,19 @@ async def prepare(service: Service, body: ChatBody) -> Job:
 
         last, thinks = body.messages[-1], thinks and (thinking is not None or not params.structured_outputs)
         role = last.role if body.continue_final_message else service.config.response_role
-        lead = last.content if body.echo and last.role == role and isinstance(last.content, str) else ""
-        manner = _Manner(role, lead, thinks, reasoning.is_open(text), form, [function.name for function in functions])
-        speakers = [_Speaker(index, request, choice, body, manner) for index, choice in enumerate(request.choices)]
-        return Job("chat.completion", model, body, [request], speakers)
+        echo = last.content if body.echo and last.role == role and isinstance(last.content, str) else ""
+        formatters = []
+        for index, choice in enumerate(request.choices):
+            thoughts = reasoning.Reasoning(reasoning.is_open(text)) if thinks else None
+            calls = ToolCalls(form, [function.name for function in functions]) if form else None
+            formatters.append(_Formatter(index, request, choice, body, role, echo, thoughts, calls))
+        return Job("chat.completion", model, body, [request], formatters)
 
-    spelled = sampling.spellings(body, ("tools", None) if forced else constraint) | {"logprobs": "top_logprobs"}
-    return await service.prepare(work, "messages", spelled)
+    fields = sampling.field_names(body, ("tools", None) if forced else constraint) | {"logprobs": "top_logprobs"}
+    return await service.prepare(work, "messages", fields)
 
 
-def _offered(body: ChatBody) -> tuple[list[Function], Function | str | None]:
+def _offered_tools(body: ChatBody) -> tuple[list[Function], Function | str | None]:
     """The tools that the model is shown, and what it must call: one of them, any ("required"), or nothing."""
     functions, choice = [tool.function for tool in body.tools or ()], body.tool_choice
     if choice in (None, "auto", "none"):
@@ -97,58 +84,51 @@ def _offered(body: ChatBody) -> tuple[list[Function], Function | str | None]:
 
 
 def _thinking(tokenizer: Tokenizer, prompt: str) -> Thinking | None:
-    """For a model with tokens for it, unless its template has already closed the block."""
+    """Lets a model with <think> tokens reason before a grammar applies, unless its template has closed the block."""
     ids = [tokenizer.encode(marker, False) for marker in (reasoning.OPENER, reasoning.CLOSER)]
     if any(len(each) != 1 for each in ids) or prompt.rstrip().endswith(reasoning.CLOSER):
         return None
     return Thinking(ids[0][0], ids[1][0], reasoning.is_open(prompt))
 
 
-class _Speaker(Speaker):
+@dataclass
+class _Formatter(ChoiceFormatter):
     body: ChatBody
+    role: str
+    echo: str
+    """The last message, if the reply is to repeat it."""
+    thoughts: reasoning.Reasoning | None
+    calls: ToolCalls | None
 
-    def __init__(self, index: int, request: Request, choice: Choice, body: ChatBody, manner: _Manner) -> None:
-        super().__init__(index, request, choice, body)
-        self._manner, self._spell = manner, logprobs.Spelling(request, body.return_tokens_as_token_ids)
-        self._reasoning = reasoning.Reasoning(manner.opened) if manner.thinks else None
-        self._calls = manner.form and ToolCalls(manner.form, manner.names)
-
-    def opening(self) -> Json:
-        delta = {"role": self._manner.role, "content": self._manner.lead}
+    def first_chunk(self) -> Json:
+        delta = {"role": self.role, "content": self.echo}
         return {"index": self.index, "delta": delta, "logprobs": None, "finish_reason": None}
 
-    def beside(self) -> Json:
-        request, extra = self.request, {}
-        if self.body.prompt_logprobs is not None:
-            extra["prompt_logprobs"] = logprobs.of_prompt(request)
-        ids = request.first.tokens[: request.prompt_length].tolist()
-        return extra | ({"prompt_token_ids": ids} if self.body.return_token_ids else {})
-
-    def say(self, news: News) -> Json | None:
+    def format(self, news: News) -> Json | None:
         last, body = news.finish_reason is not None, self.body
-        thought, text = self._reasoning.feed(news.text, last) if self._reasoning else ("", news.text)
-        text, parts = self._calls.feed(text, last) if self._calls else (text, [])
+        thought, text = self.thoughts.feed(news.text, last) if self.thoughts else ("", news.text)
+        text, parts = self.calls.feed(text, last) if self.calls else (text, [])
         calls = [self._call(part) for part in parts if part.call == 0 or body.parallel_tool_calls is not False]
-        said: Json = {"content": text} if text else {}
+        delta: Json = {"content": text} if text else {}
         if thought and body.include_reasoning is not False:
-            said |= {"reasoning_content": thought, "reasoning": thought}
+            delta |= {"reasoning_content": thought, "reasoning": thought}
         if calls:
-            said["tool_calls"] = calls
-        if not (said or last or news.records is not None or body.return_token_ids):
+            delta["tool_calls"] = calls
+        if not (delta or last or news.records is not None or body.return_token_ids):
             return None
         if body.stream:
-            entry = self._entry(news, delta=said, logprobs=None)
+            entry = self._entry(news, delta=delta, logprobs=None)
         else:
-            content = self._manner.lead + text or (None if calls else "")
-            entry = self._entry(news, message={"role": self._manner.role, **said, "content": content}, logprobs=None)
+            content = self.echo + text or (None if calls else "")
+            entry = self._entry(news, message={"role": self.role, **delta, "content": content}, logprobs=None)
         if news.records is not None:
-            entry["logprobs"] = logprobs.for_chat(news.records, self.request.params.logprobs or 0, self._spell)
-        if news.finish_reason == "stop" and self._calls and self._calls.count:
+            entry["logprobs"] = logprobs.for_chat(news.records, self.request.params.logprobs or 0, self._name_of)
+        if news.finish_reason == "stop" and self.calls and self.calls.count:
             entry["finish_reason"] = "tool_calls"
         return entry
 
     def _call(self, part: CallPart) -> Json:
-        place: dict[str, Any] = {"index": part.call} if self.body.stream else {}
+        place: Json = {"index": part.call} if self.body.stream else {}
         if part.name is None:
             return place | {"function": {"arguments": part.arguments}}
         function = {"name": part.name, "arguments": part.arguments}

@@ -2,18 +2,19 @@
 
 import codecs
 from collections.abc import Iterable
+from dataclasses import dataclass
 from typing import Any
 
 from abreast.core.errors import RequestError
 from abreast.engine.admission import is_token_list
 from abreast.engine.news import News
-from abreast.engine.request import Choice, Request
+from abreast.engine.request import Request
 from abreast.server import logprobs, sampling
 from abreast.server.errors import ApiError
-from abreast.server.protocol import CompletionBody
-from abreast.server.replies import Job, Json, Speaker
+from abreast.server.protocol import CompletionBody, Json
+from abreast.server.replies import ChoiceFormatter, Job
 from abreast.server.service import Service
-from abreast.server.settings import MOST_SEQUENCES
+from abreast.server.settings import MAX_SEQUENCES
 
 _DEFAULT_TOKENS = 16
 
@@ -23,17 +24,16 @@ async def prepare(service: Service, body: CompletionBody) -> Job:
     prompts = [body.prompt] if isinstance(body.prompt, str) or is_token_list(body.prompt) else body.prompt
     if not prompts or not all(isinstance(prompt, str | list) for prompt in prompts):
         raise ApiError("prompt must be a string, a list of token ids, or a list of those, and not empty.", "prompt")
-    if len(prompts) * (body.best_of or body.n or 1) > MOST_SEQUENCES:
-        raise ApiError(f"The prompts times n may come to {MOST_SEQUENCES} at most. Send several requests.", "prompt")
+    if len(prompts) * (body.best_of or body.n or 1) > MAX_SEQUENCES:
+        raise ApiError(f"The prompts times n may come to {MAX_SEQUENCES} at most. Send several requests.", "prompt")
 
     def work() -> Job:
         admission, scores = service.engine.admission, body.prompt_logprobs
         if body.echo and (body.logprobs is not None or body.max_tokens == 0):
             scores = max(body.logprobs or 0, scores or 0)
-        defaults = service.defaults(None if "max_tokens" in body.model_fields_set else _DEFAULT_TOKENS)
-        more: Json = {"logprobs": body.logprobs, "prompt_logprobs": scores, **sampling.length(body)}
-        more["structured_outputs"] = constraint and constraint[1]
-        params = admission.check_params(sampling.sampling_params(body, defaults, service.config, **more))
+        max_tokens = None if "max_tokens" in body.model_fields_set else _DEFAULT_TOKENS
+        more = {"logprobs": body.logprobs, "structured_outputs": constraint and constraint[1]}
+        params = service.sampling_params(body, max_tokens, prompt_logprobs=scores, **more)
         search = sampling.beam_search(body, params, service.config)
         requests = []
         for index, prompt in enumerate(prompts):
@@ -48,73 +48,65 @@ async def prepare(service: Service, body: CompletionBody) -> Job:
             requests.append(
                 admission.beam_request(*ready, params, search) if search else admission.request(*ready, params)
             )
-        speakers: list[Speaker] = []
+        formatters: list[ChoiceFormatter] = []
         for request in requests:
             echo = _echo(service, request, body) if body.echo else ("", [])
-            speakers += [_Speaker(len(speakers) + n, request, it, body, *echo) for n, it in enumerate(request.choices)]
-        return Job("text_completion", model, body, requests, speakers)
+            for choice in request.choices:
+                formatters.append(_Formatter(len(formatters), request, choice, body, *echo))
+        return Job("text_completion", model, body, requests, formatters)
 
-    return await service.prepare(work, "prompt", sampling.spellings(body, constraint))
+    return await service.prepare(work, "prompt", sampling.field_names(body, constraint))
 
 
-class _Places:
-    """Where each token begins in the text of a run of tokens. The parts of one character all begin where it does."""
+class _TextOffsets:
+    """The character at which each token begins. Tokens that make up one character all get its offset."""
 
     def __init__(self, request: Request, start: int) -> None:
         self._pieces, self._skips, self._reached = request.pieces, request.params.skip_special_tokens, start
         self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
 
     def add(self, tokens: Iterable[int], last: bool = False) -> tuple[str, list[int]]:
-        texts, places = [], []
+        texts, offsets = [], []
         for token in tokens:
-            places.append(self._reached)
+            offsets.append(self._reached)
             if self._pieces and not (self._skips and token in self._pieces.silent):
                 texts.append(self._decoder.decode(self._pieces[token]))
                 self._reached += len(texts[-1])
-        return "".join(texts) + self._decoder.decode(b"", last), places
+        return "".join(texts) + self._decoder.decode(b"", last), offsets
 
 
 def _echo(service: Service, request: Request, body: CompletionBody) -> tuple[str, list[int]]:
     """The prompt as it was written, and where its tokens begin."""
     ids = request.first.tokens
     if request.prompt is None or body.truncate_prompt_tokens is not None:
-        return _Places(request, 0).add(ids, last=True)
-    places = service.engine.admission.tokenizer.starts(request.prompt, body.add_special_tokens is not False)
-    return request.prompt, ([0] * len(ids) + places)[-len(ids) :]  # BOS may have been added or dropped
+        return _TextOffsets(request, 0).add(ids, last=True)
+    offsets = service.engine.admission.tokenizer.starts(request.prompt, body.add_special_tokens is not False)
+    return request.prompt, ([0] * len(ids) + offsets)[-len(ids) :]  # BOS may have been added or dropped
 
 
-class _Speaker(Speaker):
+@dataclass
+class _Formatter(ChoiceFormatter):
     body: CompletionBody
+    echo: str
+    echo_offsets: list[int]
 
-    def __init__(
-        self, index: int, request: Request, choice: Choice, body: CompletionBody, echo: str, places: list[int]
-    ) -> None:
-        super().__init__(index, request, choice, body)
-        self._echo, self._echo_places, self._first = echo, places, True
-        self._places, self._spell = (
-            _Places(request, len(echo)),
-            logprobs.Spelling(request, body.return_tokens_as_token_ids),
-        )
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self._offsets, self._first = _TextOffsets(self.request, len(self.echo)), True
 
-    def say(self, news: News) -> Json | None:
+    def format(self, news: News) -> Json | None:
         first, self._first, body, request = self._first, False, self.body, self.request
-        entry = self._entry(news, text=self._echo * first + news.text, logprobs=None)
+        entry = self._entry(news, text=self.echo + news.text if first else news.text, logprobs=None)
         if news.records is not None:
             top = request.params.logprobs or 0
-            own = logprobs.for_completion(news.records, top, self._spell)
-            own["text_offset"] = self._places.add(news.tokens)[1]
+            own = logprobs.for_completion(news.records, top, self._name_of)
+            own["text_offset"] = self._offsets.add(news.tokens)[1]
             if first and body.echo:
-                before = logprobs.for_completion(request.first.scores, top, self._spell)
-                before["tokens"][0] = self._spell(request.first.tokens[0])
+                before = logprobs.for_completion(request.first.scores, top, self._name_of)
+                before["tokens"][0] = self._name_of(request.first.tokens[0])
                 before["token_logprobs"][0] = before["top_logprobs"][0] = None
-                own = {name: (before | {"text_offset": self._echo_places})[name] + own[name] for name in own}
+                own = {name: (before | {"text_offset": self.echo_offsets})[name] + own[name] for name in own}
             entry["logprobs"] = own
-        if first and body.prompt_logprobs is not None:
-            entry["prompt_logprobs"] = logprobs.of_prompt(request)
-        if first and body.return_token_ids:
-            entry["prompt_token_ids"] = request.first.tokens[: request.prompt_length].tolist()
-        return (
-            entry
-            if entry["text"] or news.finish_reason or entry["logprobs"] or body.return_token_ids or first
-            else None
-        )
+        if first:
+            return entry | self.prompt_fields()
+        return entry if entry["text"] or news.finish_reason or entry["logprobs"] or body.return_token_ids else None

@@ -1,5 +1,6 @@
 """From a request's messages and tools to a prompt."""
 
+import inspect
 from typing import Any
 
 from abreast.core.errors import brief
@@ -8,20 +9,13 @@ from abreast.server.protocol import Conversation
 from abreast.server.service import Service
 from abreast.text import tool_formats
 from abreast.text.messages import normalise
-from abreast.text.tool_formats import ToolFormat
+from abreast.text.template import ChatTemplates
 
-_RESERVED = (
-    "self",
-    "conversation",
-    "messages",
-    "chat_template",
-    "tools",
-    "add_generation_prompt",
-    "continue_final_message",
-)
+_RENDER = inspect.getfullargspec(ChatTemplates.render)
+_RESERVED = {"messages", *_RENDER.args, *_RENDER.kwonlyargs}
 
 
-def tool_format(service: Service) -> ToolFormat | None:
+def tool_format(service: Service) -> tool_formats.ToolFormat | None:
     template = service.engine.admission.tokenizer.templates.source(with_tools=True)
     return tool_formats.FORMATS.get(service.config.tool_call_parser) or tool_formats.format_of(template)
 
@@ -35,9 +29,8 @@ def render(service: Service, body: Conversation, with_tools: bool = True) -> str
     template = templates.source(bool(tools))
     uses_tools = tools or any(message["role"] == "tool" or message.get("tool_calls") for message in messages)
     if uses_tools and not tool_formats.shows_tools(template):
-        messages = tool_formats.spelled_out(
-            normalise(messages, template), tools, tool_format(service) or tool_formats.HERMES
-        )
+        form = tool_format(service) or tool_formats.HERMES
+        messages = tool_formats.with_tools_as_text(normalise(messages, template), tools, form)
     continues = bool(body.continue_final_message)
     options = body.model_dump(include={"documents", "reasoning_effort"}, exclude_none=True) | variables
     return templates.render(

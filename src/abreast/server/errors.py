@@ -15,10 +15,9 @@ _TYPES = {401: "authentication_error", 403: "permission_error", 404: "not_found_
 
 
 def encode(value: Any) -> bytes:
-    """Strict JSON. Half a character, which a client can send, goes back as its escape."""
-    return json.dumps(value, ensure_ascii=False, allow_nan=False, separators=(",", ":")).encode(
-        errors="backslashreplace"
-    )
+    """Strict JSON. A lone surrogate, which a client can send, goes back as its escape."""
+    text = json.dumps(value, ensure_ascii=False, allow_nan=False, separators=(",", ":"))
+    return text.encode(errors="backslashreplace")
 
 
 def json_response(value: Any, status: int = 200, headers: Mapping[str, str] | None = None) -> Response:
@@ -40,10 +39,10 @@ class ApiError(AbreastError):
 
 
 def from_refusal(error: RequestError, fields: Mapping[str, str], default: str) -> ApiError:
-    """The engine's messages name their option. ``fields`` maps those names to the request's own."""
+    """Finds ``param`` by the option that the engine's message names. ``fields`` maps options to request fields."""
     message = str(error)
     if "must fit in a context" in message:
-        message += " Or leave out older messages." * (default == "messages")
+        message += " Or leave out older messages." if default == "messages" else ""
         return ApiError(message, default, code="context_length_exceeded")
     cause = re.split(r"(?<=[.?]) (?=[A-Z])", message)[0]
     return ApiError(message, next((fields[word] for word in re.findall(r"\w+", cause) if word in fields), default))
@@ -51,12 +50,12 @@ def from_refusal(error: RequestError, fields: Mapping[str, str], default: str) -
 
 def from_validation(error: RequestValidationError) -> ApiError:
     errors = error.errors()
-    # Of the types that a field takes, the one that the value has says the most.
+    # A field that takes several types gives an error for each. That of the value's own type is the most useful.
     near = [each for each in errors[:4] if each["loc"][:2] == errors[0]["loc"][:2]]
     first = next((each for each in near if not each["type"].endswith("_type")), errors[0])
     if first["type"] == "json_invalid":
-        return ApiError(f"The body is not JSON ({first['ctx']['error']}, at character {first['loc'][-1]}). Mend it.")
-    # Where a field takes several types, the place ends with the name of the one that was tried.
+        return ApiError(f"The body is not JSON ({first['ctx']['error']}, at character {first['loc'][-1]}). Fix it.")
+    # Where a field takes several types, the error's location ends with the name of the type that was tried.
     parts = [
         part
         for part in first["loc"][1:]
@@ -73,7 +72,7 @@ def from_validation(error: RequestValidationError) -> ApiError:
 
 def from_http(error: HTTPException, path: str) -> ApiError:
     messages = {
-        400: "The body is not JSON in UTF-8, or is nested too deeply. Mend it.",
+        400: "The body is not JSON in UTF-8, or is nested too deeply. Fix it.",
         404: f"There is no route {brief(path)}. An OpenAI client's base_url ends in /v1.",
         405: f"{brief(path)} does not take this method.",
     }

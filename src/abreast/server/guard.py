@@ -1,4 +1,4 @@
-"""What every request passes through, outside all other middleware: the key, the origin, the size, and the hang-up."""
+"""What every request passes through, outside all other middleware: the key, the origin, the size, and disconnects."""
 
 import asyncio
 import contextlib
@@ -16,7 +16,7 @@ from abreast.server.settings import ServerConfig
 CLEANUP = "abreast.cleanup"
 """The scope's ExitStack. It owns all that a request holds, and is closed however the request ends."""
 _OPEN = ("", "/", "/health", "/ping", "/api/check_health", "/version", "/metrics", "/openapi.json", "/favicon.ico")
-"""To GET without a key, like the page's files. A route that is not listed is guarded."""
+"""These routes and the chat page's files can be read without a key. All others need it."""
 
 
 class Guard:
@@ -37,7 +37,7 @@ class Guard:
             await error.response()(scope, receive, send)
             return
         if body is not None:
-            # Every body is JSON, whatever a hurried `curl -d` calls it.
+            # Every body is JSON, whatever content type a plain `curl -d` sends.
             others = [pair for pair in scope["headers"] if pair[0] != b"content-type"]
             scope["headers"] = [*others, (b"content-type", b"application/json")]
             scope["root_path"] = self._config.root_path  # routes then match with the prefix or without
@@ -59,7 +59,7 @@ class Guard:
         if not self._keys or (scope["method"] in ("GET", "HEAD") and (path in _OPEN or path.startswith("/static/"))):
             return
         scheme, _, key = headers.get("authorization", "").partition(" ")
-        given = hashlib.sha256(key.strip().encode("latin-1")).digest()  # digests have one length, which keys do not
+        given = hashlib.sha256(key.strip().encode("latin-1")).digest()  # digests hide the length of a key
         if not (sum(hmac.compare_digest(given, own) for own in self._keys) and scheme.lower() == "bearer"):
             message = "The API key is missing or wrong. Send the header `Authorization: Bearer KEY`."
             raise ApiError(message, status=401, code="invalid_api_key")
@@ -79,12 +79,12 @@ class Guard:
         return bytes(body)
 
     async def _serve(self, scope: Scope, body: bytes, receive: Receive, send: Send) -> None:
-        """Cancels the work when the client hangs up, in whatever phase. No inner middleware can hide that."""
+        """Cancels the work when the client disconnects, in whatever phase. No inner middleware can hide that."""
         unread, answered = [body], False
-        hang_up = asyncio.ensure_future(receive())
+        disconnect = asyncio.ensure_future(receive())
 
         async def replay() -> Message:
-            return {"type": "http.request", "body": unread.pop()} if unread else await asyncio.shield(hang_up)
+            return {"type": "http.request", "body": unread.pop()} if unread else await asyncio.shield(disconnect)
 
         async def answer(message: Message) -> None:
             nonlocal answered
@@ -93,11 +93,11 @@ class Guard:
 
         work = asyncio.ensure_future(self._app(scope, replay, answer))
         try:
-            await asyncio.wait((work, hang_up), return_when=asyncio.FIRST_COMPLETED)
+            await asyncio.wait((work, disconnect), return_when=asyncio.FIRST_COMPLETED)
             if answered or work.done():
                 await work
         finally:
-            hang_up.cancel()
+            disconnect.cancel()
             if work.cancel():
                 await asyncio.wait((work,))
-                work.cancelled() or work.exception()  # whatever its end raised has nobody to go to
+                work.cancelled() or work.exception()  # drop its error, since no client is left to get it

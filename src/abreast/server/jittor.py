@@ -9,18 +9,17 @@ from abreast.engine.request import Request
 from abreast.server.errors import ApiError
 from abreast.server.protocol import JittorBody
 from abreast.server.replies import finish
-from abreast.server.sampling import sampling_params
 from abreast.server.service import Service
+from abreast.text.messages import alternating
 
 
 async def reply(service: Service, body: JittorBody, cleanup: contextlib.ExitStack) -> dict[str, Any]:
     service.check(body)
     history = body.history or []
-    turns = [*(text for pair in history for text in pair), body.prompt]
-    messages = [{"role": ("user", "assistant")[index % 2], "content": text} for index, text in enumerate(turns)]
+    messages = alternating([*(text for pair in history for text in pair), body.prompt])
 
     def work() -> Request:
-        params = sampling_params(body, service.defaults(), service.config, n=1)
+        params = service.sampling_params(body, n=1)
         to_prompt = calls.from_messages(service.engine, add_generation_prompt=True)
         (request,), _ = calls.prepare(service.engine, [messages], params, to_prompt)
         if body.max_length is not None:  # it counts the prompt too

@@ -1,15 +1,13 @@
-"""Logprob records in the protocol's three forms. All are finite, since logits that are not are an error."""
+"""Logprobs in the API's three formats. All are finite, since a logit that is not finite fails its request."""
 
 from collections.abc import Iterator
-from typing import Any
 
 from abreast.core.step import Array
 from abreast.engine.request import Request
+from abreast.server.protocol import Json
 
-Json = dict[str, Any]
 
-
-class Spelling:
+class TokenNames:
     def __init__(self, request: Request, as_ids: bool | None) -> None:
         self._pieces, self._as_ids = request.pieces, as_ids
 
@@ -26,28 +24,28 @@ def _rows(records: Array, top: int) -> Iterator[tuple[int, float, list[tuple[int
         yield token, logprob, list(zip(tokens, logprobs, strict=True))
 
 
-def for_chat(records: Array, top: int, spell: Spelling) -> Json:
+def for_chat(records: Array, top: int, name_of: TokenNames) -> Json:
     def entry(token: int, logprob: float) -> Json:
-        return {"token": spell(token), "logprob": logprob, "bytes": list(spell.data(token))}
+        return {"token": name_of(token), "logprob": logprob, "bytes": list(name_of.data(token))}
 
     rows = _rows(records, top)
     return {"content": [entry(token, own) | {"top_logprobs": [entry(*it) for it in tops]} for token, own, tops in rows]}
 
 
-def for_completion(records: Array, top: int, spell: Spelling) -> Json:
-    """Where two tokens read alike, the likelier keeps the key: lm-eval finds the greedy token by that value."""
+def for_completion(records: Array, top: int, name_of: TokenNames) -> Json:
+    """Where two tokens have the same text, the likelier gets the key: lm-eval finds the greedy token by that value."""
     result: Json = {"tokens": [], "token_logprobs": [], "top_logprobs": []}
     for token, logprob, tops in _rows(records, top):
         entries: dict[str, float] = {}
         for each, value in (*tops, (token, logprob)):
-            entries.setdefault(spell(each), value)
-        for column, cell in zip(result.values(), (spell(token), logprob, entries), strict=True):
+            entries.setdefault(name_of(each), value)
+        for column, cell in zip(result.values(), (name_of(token), logprob, entries), strict=True):
             column.append(cell)
     return result
 
 
 def of_prompt(request: Request) -> list[Json | None]:
-    """vLLM's own form."""
+    """In vLLM's format."""
     return [
         row and {str(token): {name: getattr(it, name) for name in it.__slots__} for token, it in row.items()}
         for row in request.table(request.first.scores, True, compact=True)

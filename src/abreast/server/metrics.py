@@ -17,11 +17,11 @@ _SECONDS = [round(digit * 10.0**power, 4) for power in range(-3, 4) for digit in
 _COUNTS = [digit * 10**power for power in range(6) for digit in (1, 2, 5)]
 _LOG_SECONDS = 10
 _COUNTERS = {
-    "prompt_tokens": "Prompt tokens taken in.",
+    "prompt_tokens": "Prompt tokens, including cached ones.",
     "generation_tokens": "Tokens generated.",
-    "num_preemptions": "Sequences that gave up their pages.",
+    "num_preemptions": "Sequences that were preempted.",
     "prefix_cache_queries": "Prompt tokens looked up in the prefix cache.",
-    "prefix_cache_hits": "Those that were found.",
+    "prefix_cache_hits": "Prompt tokens found in the prefix cache.",
 }
 _HISTOGRAMS = {
     "time_to_first_token_seconds": "From arrival to the first token.",
@@ -50,7 +50,7 @@ class _Times:
 
 
 class Metrics:
-    """It is written from the engine's thread, after each step."""
+    """Updated from the engine's thread, after each step."""
 
     def __init__(self, engine: Engine, model: str, log: bool) -> None:
         self._engine, self._log, self._labels = engine, log, {"model_name": model, "engine": "0"}
@@ -73,12 +73,12 @@ class Metrics:
             it: ends.labels(finished_reason=it, **self._labels) for it in ("stop", "length", "abort", "error")
         }
         self._gauge("num_requests_running", "Requests that have begun.", lambda: len(self._times))
-        self._gauge("num_requests_waiting", "Requests that have not.", lambda: len(self._waiting) + len(self._arrivals))
+        self._gauge("num_requests_waiting", "Requests in the queue.", lambda: len(self._waiting) + len(self._arrivals))
         for name in ("kv_cache_usage_perc", "gpu_cache_usage_perc"):
-            self._gauge(name, "The share of the cache that is held, from 0 to 1.", self._usage)
+            self._gauge(name, "The share of the KV cache that is in use, from 0 to 1.", self._usage)
         cache = {"block_size": PAGE, "num_gpu_blocks": engine.plan.limits.pages - 1, "engine": 0}
         cache["enable_prefix_caching"] = engine.config.enable_prefix_caching
-        Gauge("vllm:cache_config_info", "The cache.", list(cache), registry=self._registry).labels(**cache).set(1)
+        Gauge("vllm:cache_config_info", "The KV cache.", list(cache), registry=self._registry).labels(**cache).set(1)
 
     def _make(self, kind: type, name: str, doc: str, **options: Any) -> Any:
         return kind(f"vllm:{name}", doc, list(self._labels), registry=self._registry, **options).labels(**self._labels)
@@ -112,7 +112,7 @@ class Metrics:
             notice(
                 f"{self._prompted / span:.0f} prompt tokens/s, {self._generated / span:.1f} generated tokens/s; "
                 f"{len(self._times)} requests run and {len(self._waiting)} wait; "
-                f"{self._usage():.0%} of the cache is held."
+                f"{self._usage():.0%} of the KV cache is in use."
             )
             self._since, self._prompted, self._generated = now, 0, 0
 

@@ -4,9 +4,10 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, ConfigDict, Field, StrictInt
 
-from abreast.server.settings import LONGEST_STOP, MOST_BAD_WORDS, MOST_CHOICES, MOST_MESSAGES, MOST_STOPS, MOST_TOOLS
+from abreast.server.settings import MAX_BAD_WORDS, MAX_CHOICES, MAX_MESSAGES, MAX_STOP_LENGTH, MAX_STOPS, MAX_TOOLS
 
-Stop = Annotated[str, Field(max_length=LONGEST_STOP)]
+Json = dict[str, Any]
+Stop = Annotated[str, Field(max_length=MAX_STOP_LENGTH)]
 Ids = Annotated[list[StrictInt], Field(fail_fast=True)]
 
 
@@ -33,9 +34,9 @@ class StreamOptions(Body):
 
 
 class Sampled(ModelBody):
-    """The fields that are those of SamplingParams, under the same names."""
+    """The fields of SamplingParams, under the same names."""
 
-    n: int | None = Field(None, le=MOST_CHOICES)
+    n: int | None = Field(None, le=MAX_CHOICES)
     temperature: float | None = None
     top_p: float | None = None
     top_k: int | None = None
@@ -46,13 +47,13 @@ class Sampled(ModelBody):
     seed: int | None = None
     max_tokens: int | None = None
     min_tokens: int | None = None
-    stop: Annotated[list[Stop], Field(max_length=MOST_STOPS)] | Stop | None = None
-    stop_token_ids: Ids | None = Field(None, max_length=MOST_STOPS)
+    stop: Annotated[list[Stop], Field(max_length=MAX_STOPS)] | Stop | None = None
+    stop_token_ids: Ids | None = Field(None, max_length=MAX_STOPS)
     include_stop_str_in_output: bool | None = None
     ignore_eos: bool | None = None
     logit_bias: dict[str, float] | None = None
     allowed_token_ids: Ids | None = None
-    bad_words: list[Stop] | None = Field(None, max_length=MOST_BAD_WORDS)
+    bad_words: list[Stop] | None = Field(None, max_length=MAX_BAD_WORDS)
     prompt_logprobs: int | None = None
     truncate_prompt_tokens: int | None = None
     skip_special_tokens: bool | None = None
@@ -99,7 +100,7 @@ class ToolCall(Body):
 class ChatMessage(Body):
     role: str = Field(examples=["user"])
     content: str | list[Any] | None = None
-    tool_calls: list[ToolCall] | None = Field(None, max_length=MOST_TOOLS)
+    tool_calls: list[ToolCall] | None = Field(None, max_length=MAX_TOOLS)
 
 
 class Function(Body):
@@ -114,8 +115,8 @@ class Tool(Body):
 
 
 class Conversation(ModelBody):
-    messages: list[ChatMessage] = Field(min_length=1, max_length=MOST_MESSAGES)
-    tools: list[Tool] | None = Field(None, max_length=MOST_TOOLS)
+    messages: list[ChatMessage] = Field(min_length=1, max_length=MAX_MESSAGES)
+    tools: list[Tool] | None = Field(None, max_length=MAX_TOOLS)
     add_generation_prompt: bool | None = None
     continue_final_message: bool | None = None
     documents: list[dict[str, Any]] | None = Field(None, fail_fast=True)
@@ -134,7 +135,7 @@ class ChatBody(Generation, Conversation):
 class TokenizeBody(Conversation):
     """A prompt, or messages."""
 
-    messages: list[ChatMessage] = Field([], max_length=MOST_MESSAGES)
+    messages: list[ChatMessage] = Field([], max_length=MAX_MESSAGES)
     prompt: str | None = None
     add_special_tokens: bool | None = None
     return_token_strs: bool | None = None
@@ -146,5 +147,5 @@ class DetokenizeBody(ModelBody):
 
 class JittorBody(Sampled):
     prompt: str
-    history: list[tuple[str, str]] | None = Field(None, max_length=MOST_MESSAGES // 2)
+    history: list[tuple[str, str]] | None = Field(None, max_length=MAX_MESSAGES // 2)
     max_length: int | None = None

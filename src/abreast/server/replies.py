@@ -13,36 +13,47 @@ from starlette.responses import Response, StreamingResponse
 
 from abreast.engine.news import Cursor, News
 from abreast.engine.request import Choice, Request
+from abreast.server import logprobs
 from abreast.server.errors import ApiError, encode, json_response
-from abreast.server.protocol import Generation
+from abreast.server.protocol import Generation, Json
 from abreast.server.service import Service
 
-Json = dict[str, Any]
 _FEW_LOGPROBS = 2000
-"""More are written in another thread, so that other streams go on."""
+"""A chunk with more logprobs than this is formatted in another thread, so that it does not delay other streams."""
 
 
-class Speaker(ABC):
-    """Puts one choice into the protocol's words."""
+@dataclass
+class ChoiceFormatter(ABC):
+    """Formats one choice as the API's JSON."""
 
-    def __init__(self, index: int, request: Request, choice: Choice, body: Generation) -> None:
-        self.index, self.request, self.body = index, request, body
-        self.cursor = Cursor(request, choice)
+    index: int
+    request: Request
+    choice: Choice
+    body: Generation
 
-    def opening(self) -> Json | None:
+    def __post_init__(self) -> None:
+        self.cursor = Cursor(self.request, self.choice)
+        self._name_of = logprobs.TokenNames(self.request, self.body.return_tokens_as_token_ids)
+
+    def first_chunk(self) -> Json | None:
         """A stream's first chunk, which needs no token."""
         return None
 
-    def beside(self) -> Json:
-        """What a whole body has besides its choices and usage."""
-        return {}
+    def prompt_fields(self) -> Json:
+        """The prompt's logprobs and token ids, if they were asked for."""
+        request, fields = self.request, Json()
+        if self.body.prompt_logprobs is not None:
+            fields["prompt_logprobs"] = logprobs.of_prompt(request)
+        if self.body.return_token_ids:
+            fields["prompt_token_ids"] = request.first.tokens[: request.prompt_length].tolist()
+        return fields
 
     @abstractmethod
-    def say(self, news: News) -> Json | None:
-        """An entry of ``choices``. None if nothing can be said yet."""
+    def format(self, news: News) -> Json | None:
+        """An entry of ``choices``. None if there is nothing to send yet."""
 
     def _entry(self, news: News, **fields: Any) -> Json:
-        stop = self.cursor.choice.stop_reason if news.finish_reason else None
+        stop = self.choice.stop_reason if news.finish_reason else None
         ids = {"token_ids": news.tokens} if self.body.return_token_ids else {}
         return {"index": self.index, "finish_reason": news.finish_reason, "stop_reason": stop, **fields, **ids}
 
@@ -54,16 +65,13 @@ class Job:
     model: str
     body: Generation
     requests: Sequence[Request]
-    speakers: Sequence[Speaker]
+    formatters: Sequence[ChoiceFormatter]
 
     def usage(self) -> Json:
         prompt = sum(request.prompt_length for request in self.requests)
-        made, cached = sum(it.generated for it in self.requests), sum(it.first.cached or 0 for it in self.requests)
+        generated, cached = sum(it.generated for it in self.requests), sum(it.first.cached or 0 for it in self.requests)
         details = {"prompt_tokens_details": {"cached_tokens": cached}}
-        return {"prompt_tokens": prompt, "completion_tokens": made, "total_tokens": prompt + made, **details}
-
-    def error(self) -> ApiError | None:
-        return next((_error(request) for request in self.requests if request.error), None)
+        return {"prompt_tokens": prompt, "completion_tokens": generated, "total_tokens": prompt + generated, **details}
 
 
 def _error(request: Request) -> ApiError:
@@ -80,27 +88,25 @@ async def finish(requests: Sequence[Request], changed: asyncio.Event) -> None:
 
 
 async def answer(service: Service, job: Job, cleanup: contextlib.ExitStack) -> Response:
-    name = f"{'chatcmpl' if job.kind.startswith('chat') else 'cmpl'}-{uuid.uuid4().hex}"
+    is_chat = job.kind == "chat.completion"
+    name = f"{'chatcmpl' if is_chat else 'cmpl'}-{uuid.uuid4().hex}"
     for request in job.requests:
         request.id = name
     changed = service.start(job.requests, cleanup)
     head: Json = {"id": name, "object": job.kind, "created": int(time.time()), "model": job.model}
     if job.body.stream:
-        head["object"] += ".chunk" * job.kind.startswith("chat")
+        head["object"] += ".chunk" if is_chat else ""
         headers = {"Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
         return StreamingResponse(_events(job, head, changed), headers=headers, media_type="text/event-stream")
     await finish(job.requests, changed)
 
     def whole() -> Response:
-        choices = [speaker.say(news) for speaker in job.speakers if (news := speaker.cursor.read())]
-        return json_response(head | {"choices": choices, "usage": job.usage()} | job.speakers[0].beside())
+        choices = [formatter.format(news) for formatter in job.formatters if (news := formatter.cursor.read())]
+        prompt = job.formatters[0].prompt_fields() if is_chat else {}  # a completion has these in each choice
+        return json_response(head | {"choices": choices, "usage": job.usage()} | prompt)
 
-    return await asyncio.to_thread(whole) if _has_logprobs(job) else whole()
-
-
-def _has_logprobs(job: Job) -> bool:
     params = job.requests[0].params
-    return params.logprobs is not None or params.prompt_logprobs is not None
+    return whole() if params.logprobs is None and params.prompt_logprobs is None else await asyncio.to_thread(whole)
 
 
 async def _events(job: Job, head: Json, changed: asyncio.Event) -> AsyncIterator[bytes]:
@@ -112,17 +118,17 @@ async def _events(job: Job, head: Json, changed: asyncio.Event) -> AsyncIterator
         usage = {"usage": job.usage() if running else None} if counted else {}
         return b"data: %b\n\n" % encode(head | {"choices": [choice]} | usage) if choice else b""
 
-    def events(batch: list[tuple[Speaker, News]]) -> bytes:
-        return b"".join(event(speaker.say(news)) for speaker, news in batch)
+    def events(batch: list[tuple[ChoiceFormatter, News]]) -> bytes:
+        return b"".join(event(formatter.format(news)) for formatter, news in batch)
 
-    yield b"".join(event(speaker.opening()) for speaker in job.speakers)
+    yield b"".join(event(formatter.first_chunk()) for formatter in job.formatters)
     scored = job.requests[0].params.prompt_logprobs is not None
-    while not all(speaker.cursor.done for speaker in job.speakers):
+    while not all(formatter.cursor.done for formatter in job.formatters):
         await changed.wait()
         changed.clear()
-        batch = [(speaker, news) for speaker in job.speakers if (news := speaker.cursor.read())]
-        if error := job.error():
-            yield b"data: %b\n\ndata: [DONE]\n\n" % encode(error.body())
+        batch = [(formatter, news) for formatter in job.formatters if (news := formatter.cursor.read())]
+        if failed := next((request for request in job.requests if request.error), None):
+            yield b"data: %b\n\ndata: [DONE]\n\n" % encode(_error(failed).body())
             return
         heavy = scored or sum(news.records.nbytes for _, news in batch if news.records is not None) > 8 * _FEW_LOGPROBS
         if data := await asyncio.to_thread(events, batch) if heavy else events(batch):

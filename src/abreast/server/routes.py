@@ -31,13 +31,11 @@ _ERRORS: dict[int | str, dict[str, Any]] = {"4XX": {"description": "An error, in
 
 def build_app(service: Service) -> FastAPI:
     # FastAPI's own pages for the schema load their scripts from a CDN.
-    options: dict[str, Any] = {"docs_url": None, "redoc_url": None, "responses": _ERRORS}
-    app = FastAPI(title="Abreast", version=__version__, **options)
+    app = FastAPI(title="Abreast", version=__version__, docs_url=None, redoc_url=None, responses=_ERRORS)
     for kind in (AbreastError, RequestValidationError, HTTPException):
         app.add_exception_handler(kind, _on_error)
-    _add_generation(app, service)
-    _add_tokens(app, service)
-    _add_state(app, service)
+    _add_model_routes(app, service)
+    _add_status_routes(app, service)
     _add_page(app)
     return app
 
@@ -52,7 +50,7 @@ async def _on_error(request: Request, error: Exception) -> Response:
     return (error if isinstance(error, ApiError) else ApiError(str(error), status=503)).response()
 
 
-def _add_generation(app: FastAPI, service: Service) -> None:
+def _add_model_routes(app: FastAPI, service: Service) -> None:
     @app.post("/v1/chat/completions")
     async def create_chat_completion(body: ChatBody, request: Request) -> Response:
         return await answer(service, await chat.prepare(service, body), request.scope[CLEANUP])
@@ -65,13 +63,11 @@ def _add_generation(app: FastAPI, service: Service) -> None:
     async def reply_as_jittorllms(body: JittorBody, request: Request) -> Response:
         return json_response(await jittor.reply(service, body, request.scope[CLEANUP]))
 
-
-def _add_tokens(app: FastAPI, service: Service) -> None:
     @app.post("/tokenize")
     async def tokenize(body: TokenizeBody) -> Response:
         service.check(body)
-        blamed = "messages" if body.messages else "prompt"
-        return await service.prepare(lambda: json_response(tokens.tokenize(service, body)), blamed)
+        field = "messages" if body.messages else "prompt"
+        return await service.prepare(lambda: json_response(tokens.tokenize(service, body)), field)
 
     @app.post("/detokenize")
     async def detokenize(body: DetokenizeBody) -> Response:
@@ -83,20 +79,20 @@ def _add_tokens(app: FastAPI, service: Service) -> None:
         return json_response(await service.prepare(lambda: tokens.info(service), "model"))
 
 
-def _add_state(app: FastAPI, service: Service) -> None:
+def _add_status_routes(app: FastAPI, service: Service) -> None:
     engine = service.engine
-    card = {"object": "model", "created": int(time.time()), "owned_by": "abreast", "root": engine.config.model}
-    card |= {"max_model_len": engine.plan.limits.context, "generation_defaults": engine.model.defaults.sampling}
+    model_info = {"object": "model", "created": int(time.time()), "owned_by": "abreast", "root": engine.config.model}
+    model_info |= {"max_model_len": engine.plan.limits.context, "generation_defaults": engine.model.defaults.sampling}
 
     @app.get("/v1/models")
     async def list_models() -> Response:
-        return json_response({"object": "list", "data": [{"id": name, **card} for name in service.names]})
+        return json_response({"object": "list", "data": [{"id": name, **model_info} for name in service.names]})
 
     @app.get("/v1/models/{name:path}")
     async def retrieve_model(name: str) -> Response:
         if name not in service.names:
             raise ApiError(f"There is no model {brief(name)} here. See /v1/models.", "model", 404, "model_not_found")
-        return json_response({"id": name, **card})
+        return json_response({"id": name, **model_info})
 
     @app.get("/health")
     @app.head("/health", include_in_schema=False)

@@ -1,4 +1,4 @@
-"""Starts the server. All that can be refused is refused before the model loads, and it listens only once it works."""
+"""Starts the server. Settings are checked before the model loads, and it listens only once a step has run."""
 
 import contextlib
 import errno
@@ -39,13 +39,13 @@ def serve(options: EngineConfig, config: ServerConfig, name: str) -> None:
     _check_tls(config)
     with contextlib.nullcontext(socket.socket()) if options.node_rank else bind(config) as listener:
         engine = Engine(options)
-        _prove(engine)
+        _run_worst_case_step(engine)
         llm = AsyncLLM._over(engine)
         try:
             server = web_server(Service(llm, config, config.served_model_name or [name]), middleware)
             _listen(listener, config)
             sys.setswitchinterval(_SWITCH_SECONDS)
-            # uvicorn drains on these, and then raises them again.
+            # uvicorn finishes open requests on these signals, and then raises them again.
             for number in (signal.SIGTERM, signal.SIGINT):
                 signal.signal(number, lambda *_: setattr(server, "should_exit", True))
             server.run([listener])
@@ -67,7 +67,7 @@ def web_server(service: Service, middleware: Sequence[Any] = ()) -> uvicorn.Serv
     return uvicorn.Server(uvicorn.Config(app, ws="none", **options))
 
 
-def _prove(engine: Engine) -> None:
+def _run_worst_case_step(engine: Engine) -> None:
     try:
         engine.prove()
     except Exception as error:
@@ -132,7 +132,7 @@ def bind(config: ServerConfig) -> socket.socket:
 def _listen(listener: socket.socket, config: ServerConfig) -> None:
     try:
         listener.listen(socket.SOMAXCONN)
-    except OSError as error:  # another has taken the port while the model loaded
+    except OSError as error:  # another program took the port while the model loaded
         raise _cannot_listen(config, error) from None
     host, port, *_ = listener.getsockname()
     url = f"{'https' if config.ssl_certfile else 'http'}://{show((host, port))}"

@@ -16,16 +16,18 @@ _NOT_WITH_BEAMS = {
     **dict.fromkeys(("logit_bias", "allowed_token_ids", "bad_words"), None),
     "repetition_penalty": 1,
 }
-"""With the values that ask for nothing."""
+"""Fields that a beam search refuses, each with its neutral value, which is accepted."""
 
 
 def sampling_params(body: Sampled, defaults: Mapping[str, Any], config: ServerConfig, **more: Any) -> SamplingParams:
     """What the body leaves out is taken from ``defaults``."""
     given = {name: getattr(body, name) for name in FIELDS} | more
+    if isinstance(body, Generation) and body.max_completion_tokens is not None:  # the newer field wins
+        given["max_tokens"] = body.max_completion_tokens
     given["stop"] = [stop for stop in ([body.stop] if isinstance(body.stop, str) else body.stop or ()) if stop]
     if body.logit_bias:
         given["logit_bias"] = {token: max(-100, min(100, bias)) for token, bias in body.logit_bias.items()}
-    if body.top_p == 0:  # OpenAI takes it, for the likeliest token alone
+    if body.top_p == 0:  # OpenAI accepts 0, which keeps only the likeliest token
         given |= {"top_p": 1, "top_k": 1}
     if config.ignore_eos:
         given["ignore_eos"] = True
@@ -33,7 +35,7 @@ def sampling_params(body: Sampled, defaults: Mapping[str, Any], config: ServerCo
 
 
 def constraint(body: Generation) -> tuple[str, dict[str, Any]] | None:
-    """The field that holds the reply to a form, and the same as StructuredOutputsParams' keywords."""
+    """The field that asks for constrained decoding, and its value as keywords of StructuredOutputsParams."""
     asked = {name: {name.removeprefix("guided_"): it} for name in _GUIDED if (it := getattr(body, name)) is not None}
     if body.structured_outputs:
         asked["structured_outputs"] = body.structured_outputs
@@ -44,10 +46,9 @@ def constraint(body: Generation) -> tuple[str, dict[str, Any]] | None:
             raise ApiError("response_format has no json_schema.schema. Add it.", "response_format.json_schema.schema")
         asked["response_format"] = {"json": form.json_schema.schema_}
     if len(asked) > 1:
-        raise ApiError(f"{' and '.join(asked)} cannot hold together. Give one.", next(iter(asked)))
-    return next(
-        ((name, {"whitespace_pattern": body.guided_whitespace_pattern} | it) for name, it in asked.items()), None
-    )
+        raise ApiError(f"{' and '.join(asked)} cannot be used together. Give one.", next(iter(asked)))
+    whitespace = {"whitespace_pattern": body.guided_whitespace_pattern}
+    return next(((name, whitespace | keywords) for name, keywords in asked.items()), None)
 
 
 def beam_search(body: Generation, params: SamplingParams, config: ServerConfig) -> BeamSearchParams | None:
@@ -71,19 +72,15 @@ def beam_search(body: Generation, params: SamplingParams, config: ServerConfig) 
                 f"{name} does not work with use_beam_search, which follows raw logprobs. Leave it out.", name
             )
     if params.structured_outputs or params.max_tokens == 0:
-        raise ApiError("use_beam_search needs a free reply, of at least one token. Leave it out.", "use_beam_search")
+        raise ApiError(
+            "use_beam_search needs an unconstrained reply, of at least one token. Leave it out.", "use_beam_search"
+        )
     options: dict[str, Any] = {"length_penalty": body.length_penalty, "early_stopping": body.early_stopping}
     return BeamSearchParams(width, params.max_tokens or 1, **options)
 
 
-def length(body: Generation) -> dict[str, int]:
-    """The newer field wins."""
-    return {} if body.max_completion_tokens is None else {"max_tokens": body.max_completion_tokens}
-
-
-def spellings(body: Generation, constraint: tuple[str, Any] | None) -> dict[str, str]:
-    """The request's own fields, by the words that the engine's messages use for them."""
+def field_names(body: Generation, constraint: tuple[str, Any] | None) -> dict[str, str]:
+    """Maps the words in the engine's messages to the request's own fields, where the two differ."""
     words = ("structured_outputs", "schema", "json", "regex", "choice", "grammar")
-    return dict.fromkeys(length(body), "max_completion_tokens") | (
-        dict.fromkeys(words, constraint[0]) if constraint else {}
-    )
+    names = dict.fromkeys(words, constraint[0]) if constraint else {}
+    return names if body.max_completion_tokens is None else names | {"max_tokens": "max_completion_tokens"}

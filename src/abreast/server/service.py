@@ -1,4 +1,4 @@
-"""What the routes share: the engine, the model's names, and the books on what is open."""
+"""What the routes share: the engine, the model's names, and the count of open requests."""
 
 import asyncio
 import contextlib
@@ -16,8 +16,8 @@ from abreast.engine.request import Request
 from abreast.engine.results import Footprint
 from abreast.server.errors import ApiError, from_refusal
 from abreast.server.metrics import Metrics
-from abreast.server.protocol import ModelBody
-from abreast.server.sampling import FIELDS
+from abreast.server.protocol import ModelBody, Sampled
+from abreast.server.sampling import FIELDS, sampling_params
 from abreast.server.settings import ServerConfig
 
 T = TypeVar("T")
@@ -33,10 +33,10 @@ _REFUSED = {
     "lora_request": "no adapter is loaded",
     **dict.fromkeys(("audio", "prompt_embeds", "mm_processor_kwargs"), _TEXT_ONLY),
 }
-_INERT = ("user", "metadata", "store", "service_tier", "prediction", "safety_identifier", "prompt_cache_key")
-_MOST_REMEMBERED = 100
+_IGNORED_FIELDS = ("user", "metadata", "store", "service_tier", "prediction", "safety_identifier", "prompt_cache_key")
+_MAX_REMEMBERED = 100
 _THREADS = 32
-"""Far more than cores, since most of those that are long in use only wait for a grammar."""
+"""Far more than there are cores, since a thread that is busy for long is usually waiting for a grammar to compile."""
 
 
 class Service:
@@ -48,8 +48,9 @@ class Service:
         self.pump.on_step = self.metrics.after_step
         self._sequences = self._bytes = 0
         self._threads = ThreadPoolExecutor(_THREADS, "abreast-request")
-        self._unknown = set(_INERT)
-        with contextlib.suppress(RequestError):  # llguidance holds the GIL while it reads the vocabulary, so not later
+        self._unknown = set(_IGNORED_FIELDS)
+        # llguidance holds the GIL while it reads the vocabulary, so have it do that before any request comes.
+        with contextlib.suppress(RequestError):
             self.engine.admission.check_params(SamplingParams(structured_outputs={"json_object": True}))
 
     def check(self, body: ModelBody) -> str:
@@ -60,29 +61,29 @@ class Service:
         for name, value in (body.model_extra or {}).items():
             if value and (name in _REFUSED or (name == "modalities" and value != ["text"])):
                 raise ApiError(f"{name} is not supported: {_REFUSED.get(name, _TEXT_ONLY)}.", name)
-            if name not in self._unknown and len(self._unknown) < _MOST_REMEMBERED:
+            if name not in self._unknown and len(self._unknown) < _MAX_REMEMBERED:
                 self._unknown.add(name[:100])
                 notice(f"a request has the field {brief(name)}, which is ignored.")
         return body.model or self.names[0]
 
-    async def prepare(self, work: Callable[[], T], default: str, spelled: Mapping[str, str] | None = None) -> T:
-        """Off the event loop, since templates, tokenizing and grammars can take long.
+    async def prepare(self, work: Callable[[], T], default: str, renamed: Mapping[str, str] | None = None) -> T:
+        """Runs ``work`` off the event loop, since templates, tokenizing and grammars can take long.
 
-        ``spelled`` gives the request's own names for the engine's, and ``default`` is blamed where none is named.
+        ``renamed`` maps the engine's options to the request's fields. ``default`` is for an error that names neither.
         """
         fields = {name: name for name in (*FIELDS, "logprobs", "length_penalty", "continue_final_message")}
         with self._counted(1, 0):
             try:
                 return await asyncio.wrap_future(self._threads.submit(work))
             except RequestError as error:
-                raise from_refusal(error, {**fields, **(spelled or {})}, default) from None
+                raise from_refusal(error, {**fields, **(renamed or {})}, default) from None
             except RecursionError:
                 raise ApiError("The request is nested too deeply. Flatten it.", default) from None
 
     def start(self, requests: Sequence[Request], cleanup: contextlib.ExitStack) -> asyncio.Event:
         context, strict = self.engine.plan.limits.context, self.engine.config.max_memory is not None
         footprints = [Footprint.of(request.prompt_length, request.params, context) for request in requests]
-        size = sum(strict * it.tokens + it.records + 2 * it.dicts for it in footprints)
+        size = sum((it.tokens if strict else 0) + it.records + 2 * it.dicts for it in footprints)
         cleanup.enter_context(self._counted(sum(request.width for request in requests), size))
         self.metrics.expect(requests)
         try:
@@ -114,8 +115,9 @@ class Service:
         finally:
             self._sequences, self._bytes = self._sequences - sequences, self._bytes - size
 
-    def defaults(self, max_tokens: int | None = None) -> dict[str, Any]:
-        return {"max_tokens": max_tokens, **self.engine.model.defaults.sampling}
+    def sampling_params(self, body: Sampled, default_max_tokens: int | None = None, /, **more: Any) -> SamplingParams:
+        defaults = {"max_tokens": default_max_tokens, **self.engine.model.defaults.sampling}
+        return self.engine.admission.check_params(sampling_params(body, defaults, self.config, **more))
 
 
 def _brief(request: Request) -> str:

@@ -8,14 +8,14 @@ from abreast.api.beam_params import MAX_BEAMS
 from abreast.core.errors import ConfigError
 from abreast.core.sizes import MIB
 from abreast.options.foreign import Foreign
-from abreast.options.kinds import PATH, SIZE, SWITCH, TEXT, Kind, check_options, choice, list_of, option, real, whole
+from abreast.options.kinds import PATH, SIZE, SWITCH, TEXT, TEXTS, Kind, check_options, choice, option, real, whole
 
-MOST_CHOICES = 128
-MOST_SEQUENCES = 512
-"""Of one request: its prompts times n."""
-MOST_LOGPROBS = 20
-MOST_STOPS, LONGEST_STOP = 64, 256
-MOST_MESSAGES, MOST_TOOLS, MOST_BAD_WORDS = 4096, 128, 1024
+MAX_CHOICES = 128
+MAX_SEQUENCES = 512
+"""In one request: its prompts times n."""
+MAX_LOGPROBS = 20
+MAX_STOPS, MAX_STOP_LENGTH = 64, 256
+MAX_MESSAGES, MAX_TOOLS, MAX_BAD_WORDS = 4096, 128, 1024
 
 
 def _listed(text: str) -> Any:
@@ -23,8 +23,7 @@ def _listed(text: str) -> Any:
     return json.loads(text) if text.lstrip().startswith("[") else [word.strip() for word in text.split(",")]
 
 
-_TEXTS = list_of(TEXT, "a list of strings")
-_LIST = Kind('a JSON list, such as ["https://example.com"]', _TEXTS.convert, _listed)
+_LIST = Kind('a JSON list, such as ["https://example.com"]', TEXTS.convert, _listed)
 _KEYS = Kind("a string", lambda keys: [key.strip() for key in keys if key.strip()])
 _ROOT = Kind("a path such as /llm", lambda path: f"/{path.strip('/')}".rstrip("/"))
 _THINK = choice("think", "none", **dict.fromkeys(("deepseek-r1", "deepseek_r1", "qwen3"), "think"))
@@ -35,13 +34,13 @@ class ServerConfig:
     host: str = option("127.0.0.1", TEXT, "The address to listen on. 0.0.0.0 opens the server to other machines.")
     port: int = option(8000, whole(0, 65535), "0 takes a free one.")
     api_key: list[str] | None = option(
-        None, _KEYS, "A key that clients must send. Repeat it for several. Also ABREAST_API_KEY or VLLM_API_KEY."
+        None, _KEYS, "A key that clients must send. May be repeated. Also ABREAST_API_KEY or VLLM_API_KEY.", secret=True
     )
-    served_model_name: list[str] | None = option(None, _TEXTS, "The names that requests may use, in place of MODEL.")
+    served_model_name: list[str] | None = option(None, TEXTS, "The names that requests may use, in place of MODEL.")
     response_role: str = option("assistant", TEXT, "The role of a reply.")
     root_path: str = option("", _ROOT, "The prefix under which a proxy serves it.")
     middleware: list[str] | None = option(
-        None, _TEXTS, "An ASGI class or an async function, as module.name. Repeat it for several."
+        None, TEXTS, "An ASGI class or an async function, as module.name. Repeat it for several."
     )
 
     allowed_origins: list[str] | None = option(None, _LIST, "Pages of these origins may call it. By default none may.")
@@ -54,7 +53,7 @@ class ServerConfig:
     ssl_cert_reqs: int = option(0, whole(0, 2), "A client's certificate is ignored (0), optional (1) or required (2).")
 
     tool_call_parser: str = option(
-        "auto", choice("auto", "hermes", "llama3_json"), "The form of tool calls. auto reads it off the chat template."
+        "auto", choice("auto", "hermes", "llama3_json"), "The format of tool calls. auto follows the chat template."
     )
     reasoning_parser: str = option("think", _THINK, "none leaves a <think> block in the reply's content.")
     ignore_eos: bool = option(False, SWITCH, "For every request, go on past the end-of-sequence tokens.")
@@ -71,7 +70,7 @@ class ServerConfig:
     disable_uvicorn_access_log: bool = option(False, SWITCH, "Log no line for each request.")
     disable_log_stats: bool = option(False, SWITCH, "Log no line of speeds every ten seconds of work.")
     enable_log_requests: bool = option(False, SWITCH, "Log each request's prompt.")
-    disable_log_requests: bool = option(False, SWITCH, "Do not, which is the default.")
+    disable_log_requests: bool = option(False, SWITCH, "Log no prompt, which is the default.")
     max_log_len: int | None = option(None, whole(0), "Log at most this many characters or ids of a prompt.")
 
     def __post_init__(self) -> None:
@@ -80,9 +79,6 @@ class ServerConfig:
             raise ConfigError("The other ssl flags need --ssl-certfile. Give it, or leave them out.")
         if self.ssl_cert_reqs and not self.ssl_ca_certs:
             raise ConfigError("No client's certificate can be checked without --ssl-ca-certs. Give it.")
-
-    def __repr__(self) -> str:
-        return f"ServerConfig({ {name: value for name, value in vars(self).items() if name != 'api_key'} })"
 
 
 _NO_PIP = "a server that installs packages as it starts cannot be reproduced; run pip yourself, beforehand"
@@ -97,7 +93,7 @@ SERVER_OPTIONS: dict[str, Foreign] = {
     "api_server_count": Foreign("the server and the scheduler share one process", (1,)),
     "chat_template_content_format": Foreign("text parts are always joined to one string", ("auto", "string")),
     "enable_cpm_chat": Foreign("the model's chat template is used; give another with --chat-template", switch=True),
-    "disable_flash_attention": Foreign("kernels are proved at start; --no-tuned-kernels turns them off", switch=True),
+    "disable_flash_attention": Foreign("kernels pass a self-test; --no-tuned-kernels turns them off", switch=True),
     "disable_tensor_parallel": Foreign("ranks always split each layer, which fits the same models", switch=True),
     "lora_modules": Foreign("merge the adapter into the model, and serve that", refused=True),
     "return_tokens_as_token_ids": Foreign("set that field in a request instead", refused=True, switch=True),

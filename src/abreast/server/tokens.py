@@ -7,13 +7,13 @@ from abreast.server.errors import ApiError
 from abreast.server.protocol import DetokenizeBody, TokenizeBody
 from abreast.server.service import Service
 
-_MOST_CONTEXTS = 8
-"""A text may be counted although it does not fit, but its tokens take memory that the plan does not know of."""
-_LEAST_LIMIT = 1 << 17
+_MAX_CONTEXTS = 8
+"""A text longer than the context may be tokenized, but within a limit: its tokens are outside the memory plan."""
+_MIN_LIMIT = 1 << 17
 
 
 def _limit(service: Service) -> int:
-    return max(_LEAST_LIMIT, _MOST_CONTEXTS * service.engine.plan.limits.context)
+    return max(_MIN_LIMIT, _MAX_CONTEXTS * service.engine.plan.limits.context)
 
 
 def tokenize(service: Service, body: TokenizeBody) -> dict[str, Any]:
@@ -26,13 +26,9 @@ def tokenize(service: Service, body: TokenizeBody) -> dict[str, Any]:
             f"The text has over {_limit(service)} tokens. Send it in parts.", "messages" if is_chat else "prompt"
         )
     ids = tokenizer.encode(text, not is_chat if body.add_special_tokens is None else body.add_special_tokens)
-    spellings = tokenizer.convert_ids_to_tokens(ids) if body.return_token_strs else None
-    return {
-        "count": len(ids),
-        "max_model_len": service.engine.plan.limits.context,
-        "tokens": ids,
-        "token_strs": spellings,
-    }
+    strings = tokenizer.convert_ids_to_tokens(ids) if body.return_token_strs else None
+    context = service.engine.plan.limits.context
+    return {"count": len(ids), "max_model_len": context, "tokens": ids, "token_strs": strings}
 
 
 def detokenize(service: Service, body: DetokenizeBody) -> dict[str, Any]:

@@ -1,4 +1,4 @@
-"""The cache on disk. All of it can be rebuilt, so any entry that is stale, damaged or gone just is."""
+"""The cache on disk. An entry that is stale, damaged or missing is simply rebuilt."""
 
 import contextlib
 import hashlib
@@ -29,7 +29,7 @@ def read_manifest(folder: Path) -> dict[str, Any]:
 
 
 def lock_of(folder: Path) -> Any:
-    """The system lifts it when its holder ends. Its file is never removed, since another may be waiting on it."""
+    """The OS releases it when its holder exits. Its file is never removed, since a process may be waiting on it."""
     import filelock
 
     return filelock.FileLock(folder.with_name(folder.name.removesuffix(_BUILDING) + ".lock"))
@@ -43,6 +43,7 @@ class Entry:
 
     def __init__(self, kind: str, name: str, version: str) -> None:
         self.folder = root() / kind / hashlib.sha256(name.encode(errors="replace")).hexdigest()[:24]
+        self._scratch = self.folder.with_name(self.folder.name + _BUILDING)
         self._version = version
 
     @contextlib.contextmanager
@@ -55,7 +56,7 @@ class Entry:
             yield
 
     def notes(self) -> Any:
-        """What its builder noted, or None unless it is there and current."""
+        """The notes that its builder left, or None if the entry is missing or stale."""
         manifest = read_manifest(self.folder)
         if manifest.get("version") != self._version:
             return None
@@ -65,20 +66,19 @@ class Entry:
 
     def discard(self) -> None:
         """A process that has its files open keeps them."""
-        for folder in (self.folder, self.folder.with_name(self.folder.name + _BUILDING)):
+        for folder in (self.folder, self._scratch):
             shutil.rmtree(folder, ignore_errors=True)
 
     @contextlib.contextmanager
     def building(self, description: str) -> Iterator[tuple[Path, dict[str, Any]]]:
-        """Under the lock. Gives a folder to fill, and a dict for notes. Raises OSError if the disk will not have it."""
+        """Hold the lock. Yields a folder to fill, and a dict for notes. Raises OSError if writing fails."""
         self.discard()
-        scratch = self.folder.with_name(self.folder.name + _BUILDING)
-        scratch.mkdir(parents=True)
+        self._scratch.mkdir(parents=True)
         try:
             notes: dict[str, Any] = {}
-            yield scratch, notes
+            yield self._scratch, notes
             manifest = {"version": self._version, "description": description, "notes": notes}
-            (scratch / MANIFEST).write_text(json.dumps(manifest))
-            scratch.rename(self.folder)
+            (self._scratch / MANIFEST).write_text(json.dumps(manifest))
+            self._scratch.rename(self.folder)
         finally:
-            shutil.rmtree(scratch, ignore_errors=True)
+            shutil.rmtree(self._scratch, ignore_errors=True)

@@ -1,7 +1,8 @@
-"""Reads text files, a checkpoint's or a user's, and says what is wrong with one that cannot be read."""
+"""Reads a checkpoint's or a user's text files, and says what is wrong with a file that cannot be used."""
 
 import codecs
 import json
+import os
 import sys
 from pathlib import Path
 from typing import Any
@@ -46,7 +47,7 @@ def read_user_text(path: Path) -> str:
 
 
 def decode_user_text(data: bytes, path: str) -> str:
-    """It may also be in GBK, as Chinese Windows saves it."""
+    """The text may also be in GBK, as Chinese Windows saves it."""
     try:
         text = data.decode(unicode_encoding(data))
     except UnicodeDecodeError as error:
@@ -65,6 +66,20 @@ def _looks_like_gbk(data: bytes) -> bool:
     except UnicodeDecodeError:
         return False
     return len(wide.encode("gb2312", "ignore")) >= 2 * 0.95 * len(wide)
+
+
+def check_destination(path: Path | None, source: Path | None = None) -> None:
+    """Checks the file that results will go to, before any work is done and without changing it."""
+    if path is None:
+        return
+    if path.is_dir():
+        raise ConfigError(f"{path} is a folder. Name a file for the results.")
+    if not path.absolute().parent.is_dir():
+        raise ConfigError(f"The results cannot go to {path}: there is no folder {path.absolute().parent}. Make it.")
+    if not os.access(path if path.exists() else path.absolute().parent, os.W_OK):
+        raise ConfigError(f"The results cannot go to {path}: it may not be written. Choose another place.")
+    if source is not None and source.is_file() and path.exists() and path.samefile(source):
+        raise ConfigError(f"{path} is the input too, and would be lost. Name another file for the results.")
 
 
 def read_text(path: Path) -> str:
@@ -89,7 +104,7 @@ def read_json(path: Path, *, optional: bool = False) -> dict[str, Any]:
     except json.JSONDecodeError as error:
         raise CheckpointError(
             f"{path} is not valid JSON ({error.msg}: line {error.lineno}, column {error.colno}). "
-            "Mend it, or download it again."
+            "Fix it, or download it again."
         ) from None
     except CheckpointError:
         raise

@@ -57,17 +57,17 @@ def numa_node(cpu: int) -> int:
 
 
 def machine() -> str:
-    """Alike for processes that share their memory. Host names alone are often not unique."""
+    """The same for all processes that can share memory. Host names alone are often not unique."""
     return " ".join([socket.gethostname(), *_words(_BOOT)])
 
 
 def core_set() -> str:
-    """Alike for processes that share their cores."""
+    """The same for all processes that share their cores."""
     return f"{machine()} {cores()}"
 
 
 def default_threads() -> int:
-    """One thread to a physical core, within the cgroup's quota. A thread past the quota gets them all throttled."""
+    """One thread to a physical core, within the cgroup's quota. One thread too many gets all of them throttled."""
     count = len(cores())
     for folder in _cgroup_folders("cpu"):
         quota = _words(folder / "cpu.max") or _words(folder / "cpu.cfs_quota_us") + _words(folder / "cpu.cfs_period_us")

@@ -1,10 +1,10 @@
-"""Holds replies to a grammar, through llguidance."""
+"""Constrained decoding: masks the tokens that a grammar does not allow, through llguidance."""
 
+import functools
 import json
 import re
 import threading
 from array import array
-from collections import OrderedDict
 from collections.abc import Callable, Collection
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple
@@ -20,9 +20,9 @@ from abreast.text.tokenizer import Tokenizer
 
 FIXED_SPACES = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
 """Given the freedom, a small model writes whitespace until its tokens run out."""
-_KEPT = 16
+_MAX_CACHED = 16
 _STACK_BYTES = 128 << 20
-"""Many times that of the trial. Only what is used becomes resident."""
+"""Many times the stack of the trial compile in a child process. Only the part that is used becomes resident."""
 _STACK_LOCK = threading.Lock()
 
 
@@ -36,7 +36,7 @@ class Thinking(NamedTuple):
 
 
 class Guide:
-    """One reply's place in its grammar. It follows from the reply's tokens, so it survives preemption and restarts."""
+    """One reply's state in its grammar. It depends only on the reply's tokens, so it survives preemption."""
 
     def __init__(self, matcher: Any, first: Array, endings: Collection[int], thinking: Thinking | None) -> None:
         self._matcher, self._first, self._endings, self._thinking = matcher, first, endings, thinking
@@ -45,7 +45,7 @@ class Guide:
 
     @property
     def error(self) -> str | None:
-        return _complaint(self._matcher.get_error()) if self._matcher.is_error() else None
+        return _short_error(self._matcher.get_error()) if self._matcher.is_error() else None
 
     def _follow(self, reply: "array[int]") -> None:
         for token in reply[self._seen :]:
@@ -88,12 +88,12 @@ def _mask_of(matcher: Any, words: int) -> Array:
 
 
 class Grammars:
-    """Any thread may ask. The slow part, which is compiling and the first mask, is done here and not in a step."""
+    """Compiles grammars, from any thread. That and the first mask are slow, so they are kept out of the steps."""
 
     def __init__(self, tokenizer: Tokenizer, sampleable: int, eos: Collection[int]) -> None:
         self._tokenizer, self._sampleable, self._eos = tokenizer, sampleable, eos
         self._vocabulary: Any = None
-        self._compiled: OrderedDict[str, tuple[Any, Array]] = OrderedDict()
+        self._compile_cached = functools.lru_cache(_MAX_CACHED)(self._compile)
         self._lock = threading.Lock()
 
     def guides(self, wanted: StructuredOutputsParams, count: int, thinking: Thinking | None) -> list[Guide]:
@@ -101,13 +101,13 @@ class Grammars:
         return [Guide(matcher.deep_copy(), first, self._eos, thinking) for _ in range(count)]
 
     def compile(self, wanted: StructuredOutputsParams) -> tuple[Any, Array]:
+        return self._compile_cached(json.dumps(vars(wanted)))  # as JSON, since a key must be hashable
+
+    def _compile(self, key: str) -> tuple[Any, Array]:
         import llguidance
 
-        key = repr(wanted)
+        wanted = StructuredOutputsParams(**json.loads(key))
         with self._lock:
-            if key in self._compiled:
-                self._compiled.move_to_end(key)
-                return self._compiled[key]
             self._vocabulary = self._vocabulary or self._read_vocabulary()
 
         def build() -> tuple[Any, Array]:
@@ -118,17 +118,13 @@ class Grammars:
             return matcher, _mask_of(matcher, ceil_div(self._sampleable, 32))
 
         try:
-            matcher, first = _on_a_deep_stack(build)
+            matcher, first = _run_with_large_stack(build)
             fault = matcher.get_error()
         except Exception as error:  # the converter of GBNF raises whatever it meets
             fault = str(error) or type(error).__name__
         if fault:
             form = next((name for name in ("regex", "choice", "grammar") if getattr(wanted, name)), "JSON schema")
-            raise RequestError(f"The {form} cannot be enforced: {_complaint(fault)}. Mend or simplify it.")
-        with self._lock:
-            self._compiled[key] = matcher, first
-            while len(self._compiled) > _KEPT:
-                self._compiled.popitem(last=False)
+            raise RequestError(f"The {form} cannot be enforced: {_short_error(fault)}. Fix or simplify it.")
         return matcher, first
 
     def _read_vocabulary(self) -> Any:
@@ -145,7 +141,7 @@ class Grammars:
             ) from None
 
 
-def _on_a_deep_stack(work: Callable[[], tuple[Any, Array]]) -> tuple[Any, Array]:
+def _run_with_large_stack(work: Callable[[], tuple[Any, Array]]) -> tuple[Any, Array]:
     """llguidance recurses along chains of rules, and some systems give a thread very little stack."""
     with ThreadPoolExecutor(1, "abreast-grammar") as thread:
         with _STACK_LOCK:
@@ -167,9 +163,8 @@ def _source(wanted: StructuredOutputsParams) -> str:
         return str(LLMatcher.grammar_from_lark(f"start: CHOICE\nCHOICE: {options}"))
     if wanted.grammar:
         is_gbnf = re.search(r"^\s*[\w-]+\s*::=", wanted.grammar, re.MULTILINE)
-        return str(
-            LLMatcher.grammar_from_lark(gbnf_to_lark.gbnf_to_lark(wanted.grammar) if is_gbnf else wanted.grammar)
-        )
+        lark = gbnf_to_lark.gbnf_to_lark(wanted.grammar) if is_gbnf else wanted.grammar
+        return str(LLMatcher.grammar_from_lark(lark))
     schema = json.loads(wanted.json) if wanted.json else {"type": "object"}
     spaces = {"whitespace_pattern": wanted.whitespace_pattern} if wanted.whitespace_pattern else FIXED_SPACES
     return json.dumps({"grammars": [{"json_schema": strict(schema, spaces)}]})
@@ -180,7 +175,7 @@ def strict(schema: Any, spaces: Any = None) -> Any:
     return {**schema, "x-guidance": spaces or FIXED_SPACES} if isinstance(schema, dict) else schema
 
 
-def _complaint(text: str) -> str:
+def _short_error(text: str) -> str:
     """Without the dump of its state that llguidance appends, and its advice on settings that are not the user's."""
     if "NoExtension" in text:
         return "no text satisfies it"

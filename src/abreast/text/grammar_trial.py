@@ -1,4 +1,4 @@
-"""Compiles a grammar in a child process first. One that takes for ever, or overflows the stack, then ends only that."""
+"""Compiles a grammar in a child process first. One that hangs or overflows the stack kills only the child."""
 
 import subprocess
 import sys

@@ -1,13 +1,18 @@
 """Checks a conversation, and brings it to the form that templates expect."""
 
 import json
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from abreast.core.errors import RequestError, brief, did_you_mean
 
 _EXAMPLE = "{'role': 'user', 'content': 'Hello'}"
 _ROLES = ("system", "user", "assistant", "tool", "developer", "function", "ipython", "observation")
+
+
+def alternating(texts: Sequence[str]) -> list[dict[str, str]]:
+    """The messages of a conversation in which the user and the assistant alternate. The user begins."""
+    return [{"role": ("user", "assistant")[index % 2], "content": text} for index, text in enumerate(texts)]
 
 
 def normalise(conversation: Any, template: str) -> list[dict[str, Any]]:

@@ -1,4 +1,4 @@
-"""Splits what a model thinks, between <think> and </think>, from what it says."""
+"""Splits a model's reasoning, between <think> and </think>, from its reply."""
 
 OPENER, CLOSER = "<think>", "</think>"
 
@@ -9,7 +9,7 @@ def is_open(prompt: str) -> bool:
 
 
 def partial_end(text: str, marker: str) -> int:
-    """Where the end of the text begins that may yet become whitespace and then the marker."""
+    """The index from which the text must be held back, since it may yet become whitespace and then the marker."""
     start = next(
         (i for i in range(max(0, len(text) - len(marker) + 1), len(text)) if marker.startswith(text[i:])), None
     )
@@ -34,7 +34,7 @@ class Reasoning:
             if self._opened or text.lstrip().startswith(OPENER):
                 self._state, text = "entering", text.lstrip().removeprefix(OPENER)
             else:
-                self._state = "saying"
+                self._state = "replying"
         if self._state == "entering" and (text := text.lstrip()):
             self._state = "thinking"
         if self._state == "thinking":
@@ -45,5 +45,5 @@ class Reasoning:
                 cut = partial_end(thought, CLOSER)
                 thought, self._held = thought[:cut], thought[cut:]
         if self._state == "leaving" and (text := text.lstrip()):
-            self._state = "saying"
+            self._state = "replying"
         return thought, text

@@ -32,12 +32,12 @@ class _GenerationTag(jinja2.ext.Extension):
         return parser.parse_statements(("name:endgeneration",), drop_needle=True)
 
 
-class _Declined(Exception):
-    """A sound template turned a conversation down."""
+class _Rejected(Exception):
+    """A template that works has rejected a conversation."""
 
 
 def _refuse(message: str) -> NoReturn:
-    raise _Declined(message)
+    raise _Rejected(message)
 
 
 @functools.lru_cache(maxsize=16)
@@ -84,10 +84,10 @@ class ChatTemplates:
                 raise CheckpointError("The model has no chat template.")
             self.render([{"role": "user", "content": "Hello"}], add_generation_prompt=True)
         except (CheckpointError, RequestError) as error:
-            if isinstance(error.__cause__, _Declined):
+            if isinstance(error.__cause__, _Rejected):
                 return
             if chosen:
-                raise ConfigError(f"chat_template cannot be used. {error} Mend it, or leave it out.") from None
+                raise ConfigError(f"chat_template cannot be used. {error} Fix it, or leave it out.") from None
             self.fault = f"{error} {_FIX}"
 
     @property
@@ -127,7 +127,7 @@ class ChatTemplates:
             text = _compile(source).render({**self._special_tokens, "documents": None, **variables, **given})
         except jinja2.TemplateSyntaxError as error:
             raise RequestError(f"The chat template has an error on line {error.lineno}: {one_line(error)}.") from None
-        except _Declined as error:
+        except _Rejected as error:
             raise RequestError(f"The chat template refuses these messages: {one_line(error)}.") from error
         except Exception as error:  # a template is a program, and can raise anything
             raise RequestError(f"The chat template failed: {one_line(error)}.") from None

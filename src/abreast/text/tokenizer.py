@@ -17,7 +17,7 @@ from abreast.text.template import ChatTemplates
 _ROLES = ("bos_token", "eos_token", "unk_token", "pad_token")
 _SAMPLE_CHARACTERS = 8192
 _CUT_SLACK = 32
-"""More tokens than cutting a text in two can add."""
+"""An upper bound on the tokens that cutting a text in two can add."""
 _LOOSE_SPACE = re.compile(r" (?=[.?!,]|n't|'m|'s|'ve|'re)")
 
 
@@ -106,7 +106,7 @@ class Tokenizer:
         return places[1:]
 
     def tail(self, text: str, tokens: int) -> str:
-        """The text, or an end of it that surely has more than ``tokens``. A huge one costs neither time nor memory."""
+        """The text, or a suffix of it with more than ``tokens`` tokens. A huge text is never tokenized whole."""
         if len(text) > max(tokens, _SAMPLE_CHARACTERS):
             for start in range(len(text) - _SAMPLE_CHARACTERS, 0, -_SAMPLE_CHARACTERS):
                 tokens -= len(self.encode(text[start : start + _SAMPLE_CHARACTERS], False)) - _CUT_SLACK

@@ -23,14 +23,14 @@ class CallPart(NamedTuple):
 
 
 class ToolCalls:
-    """What looks like a call and is none stays text. A form without markers must begin the reply, and name a tool."""
+    """Text that only looks like a call stays text. A call without markers must begin the reply, and name a tool."""
 
     def __init__(self, form: ToolFormat, names: Collection[str]) -> None:
         self.count = 0
         self._form, self._names = form, names
         self._state = self._text if form.opener else self._before
         self._held = self._body = ""
-        self._said: list[str] = []
+        self._output: list[str] = []
         self._parts: list[CallPart] = []
 
     def feed(self, chunk: str, last: bool = False) -> tuple[str, list[CallPart]]:
@@ -38,9 +38,9 @@ class ToolCalls:
         for character in chunk:
             self._state(character)
         if last and self._state != self._after and not (self.count and not self._held.strip()):
-            self._said.append(self._held)
-        said, parts, self._said, self._parts = self._said, self._parts, [], []
-        return "".join(said), parts
+            self._output.append(self._held)
+        output, parts, self._output, self._parts = self._output, self._parts, [], []
+        return "".join(output), parts
 
     def _text(self, character: str) -> None:
         self._held += character
@@ -52,7 +52,7 @@ class ToolCalls:
             self._release(partial_end(self._held, self._form.opener))
 
     def _release(self, count: int) -> None:
-        self._said.append(self._held[:count])
+        self._output.append(self._held[:count])
         self._held = self._held[count:]
 
     def _no_call(self, character: str = "") -> None:
@@ -119,7 +119,7 @@ class ToolCalls:
             self._no_call()
 
     def _after(self, character: str) -> None:
-        """Takes the closing marker, or what parts two calls."""
+        """Consumes the closing marker, or the separator between two calls."""
         if not self._held and (character.isspace() or character in ";}"):
             return
         if not self._form.closer:

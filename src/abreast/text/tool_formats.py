@@ -33,7 +33,7 @@ def format_of(template: str) -> ToolFormat | None:
     return LLAMA3 if "ipython" in template and '"parameters"' in template else None
 
 
-def spelled_out(messages: Sequence[Any], tools: Sequence[Any], form: ToolFormat) -> list[dict[str, Any]]:
+def with_tools_as_text(messages: Sequence[Any], tools: Sequence[Any], form: ToolFormat) -> list[dict[str, Any]]:
     """For a template that knows nothing of tools: they, their calls and their results, as ordinary text."""
     result = [_as_text(message, form) for message in messages]
     if not tools:
@@ -75,4 +75,5 @@ def call_grammar(functions: Sequence[Mapping[str, Any]], form: ToolFormat, sever
         rules.append(f'f{index}: {head} a{index} "}}"\na{index}: %json {json.dumps(strict(schema))}')
     body = f"({' | '.join(f'f{index}' for index in range(len(functions)))})"
     call = f'{marker(form.opener)} "\\n" {body} "\\n" {marker(form.closer)}' if form.opener else body
-    return "\n".join([f"start: call{f' ({json.dumps(form.between)} call)*' * several}", f"call: {call}", *rules])
+    start = f"call ({json.dumps(form.between)} call)*" if several else "call"
+    return "\n".join([f"start: {start}", f"call: {call}", *rules])

@@ -1,4 +1,4 @@
-"""From what ``--models`` names to an entrant: an engine's options, and how the model is prompted."""
+"""From what ``--models`` names to a ModelSpec: an engine's options, and how the model is prompted."""
 
 import dataclasses
 import os
@@ -10,12 +10,12 @@ from typing import Any
 from abreast.api.sampling_params import SamplingParams
 from abreast.core.errors import AbreastError, ConfigError, UnknownOptionError, brief, did_you_mean
 from abreast.core.notices import notice
-from abreast.evaluate import spellings
+from abreast.evaluate import opencompass
 from abreast.evaluate.model_files import config_files, config_folders, read_models
-from abreast.evaluate.turns import MetaTemplate
+from abreast.evaluate.prompt_formats import MetaTemplate
 from abreast.options.config import EngineConfig
 from abreast.options.foreign import ENGINE_OPTIONS
-from abreast.options.kinds import MAPPING, SWITCH, TEXT, Kind, list_of, whole
+from abreast.options.kinds import MAPPING, SWITCH, TEXT, TEXTS, Kind, whole
 from abreast.options.names import SHORT_NAMES
 from abreast.runner.select import choose_device
 
@@ -26,12 +26,11 @@ _KEYS = (
     *("meta_template", "chat_template_kwargs", "max_out_len", "min_out_len", "max_seq_len", "stop_words", "end_str"),
     "run_cfg",
 )
-_WORDS = list_of(TEXT, "a list of strings")
 _FILTERS = ("top_p", "top_k", "min_p")
 
 
 @dataclass(frozen=True)
-class Entrant:
+class ModelSpec:
     name: str
     config: EngineConfig
     chat: bool | None
@@ -40,12 +39,12 @@ class Entrant:
     template_options: Mapping[str, Any]
     max_seq_len: int | None
     max_tokens: int | None
-    """From a flag, which wins over the data set's."""
+    """From a flag, which wins over the dataset's."""
     default_max_tokens: int | None
     generation: Mapping[str, Any]
     """Keywords of SamplingParams, and ``do_sample``."""
     hint: str = ""
-    """Ends the message if the model cannot be found."""
+    """Appended to the error if the model cannot be found."""
 
     def sampling(self, model_defaults: Mapping[str, Any]) -> dict[str, Any]:
         """Greedy unless asked otherwise. ``do_sample`` brings in the model's own settings, as in transformers."""
@@ -69,22 +68,22 @@ class Overrides:
     chat: bool | None = None
 
 
-def find_entrants(names: Sequence[str], config_dir: Path | None, overrides: Overrides) -> list[Entrant]:
-    folders, entrants = config_folders(config_dir), []
+def find_model_specs(names: Sequence[str], config_dir: Path | None, overrides: Overrides) -> list[ModelSpec]:
+    folders, specs = config_folders(config_dir), []
     for name in dict.fromkeys(names):
         file, hint = _find_file(name, folders)
         if file is None:
-            entrants.append(dataclasses.replace(_entrant({"path": name, "abbr": name}, overrides), hint=hint))
+            specs.append(dataclasses.replace(_model_spec({"path": name, "abbr": name}, overrides), hint=hint))
             continue
         for entry in read_models(file, folders):
             try:
-                entrants.append(_entrant(entry, overrides))
+                specs.append(_model_spec(entry, overrides))
             except AbreastError as error:
                 raise ConfigError(f"In {file.absolute()}, {error}") from None
-    for entrant in entrants:
-        if [other.name for other in entrants].count(entrant.name) > 1:
-            raise ConfigError(f"Two models are called {entrant.name}. Give each an abbr of its own.")
-    return entrants
+    for spec in specs:
+        if [other.name for other in specs].count(spec.name) > 1:
+            raise ConfigError(f"Two models are called {spec.name}. Give each an abbr of its own.")
+    return specs
 
 
 def _find_file(name: str, folders: list[Path]) -> tuple[Path | None, str]:
@@ -97,7 +96,7 @@ def _find_file(name: str, folders: list[Path]) -> tuple[Path | None, str]:
     stem, files = name.removesuffix(".py"), [file for folder in folders for file in config_files(folder)]
     if found := [file for file in files if file.stem == stem]:
         return found[0], ""
-    absent = " (which is not installed)" * (folders[-1] == Path("configs").absolute())
+    absent = " (which is not installed)" if folders[-1] == Path("configs").absolute() else ""
     near = did_you_mean(stem, [file.stem for file in files])
     where = f"no config {stem}.py under {', '.join(map(str, folders))}, or in OpenCompass{absent}.{near}"
     if path.suffix == ".py" or stem.startswith(_CONFIG_PREFIXES):
@@ -105,7 +104,7 @@ def _find_file(name: str, folders: list[Path]) -> tuple[Path | None, str]:
     return None, "" if name.lower() in SHORT_NAMES else f" There is also {where}"
 
 
-def _entrant(entry: Mapping[str, Any], overrides: Overrides) -> Entrant:
+def _model_spec(entry: Mapping[str, Any], overrides: Overrides) -> ModelSpec:
     def get(name: str, kind: Kind, layer: Mapping[str, Any] | None = None) -> Any:
         value = ({**entry, **overrides.keys} if layer is None else layer).get(name)
         return None if value is None else kind.check(name, value, ConfigError)
@@ -115,18 +114,18 @@ def _entrant(entry: Mapping[str, Any], overrides: Overrides) -> Entrant:
     for layer in (entry, overrides.keys):
         for key, value in layer.items():
             if key == "pred_postprocessor" and "non_reasoning_content" in str(value).replace("-", "_"):
-                continue  # every reply is marked so
-            if key in spellings.MODEL_KEYS:
-                spellings.MODEL_KEYS[key].judge(key, value, ConfigError)
+                continue  # reasoning is always left out before grading
+            if key in opencompass.MODEL_KEYS:
+                opencompass.MODEL_KEYS[key].judge(key, value, ConfigError)
             elif key in _ENGINE_KEYS:
                 engine[key] = value
             elif key not in _KEYS:
                 raise UnknownOptionError.among(str(key), [*_KEYS, *_ENGINE_KEYS], "a key of a local model")
         engine |= {"tokenizer": layer["tokenizer_path"]} if layer.get("tokenizer_path") else {}
         for key in ("engine_config", "model_kwargs"):
-            engine |= spellings.engine_options(get(key, MAPPING, layer) or {})
+            engine |= opencompass.engine_options(get(key, MAPPING, layer) or {})
         for key in ("gen_config", "generation_kwargs"):
-            generation |= spellings.sampling_options(get(key, MAPPING, layer) or {})
+            generation |= opencompass.sampling_options(get(key, MAPPING, layer) or {})
     if not entry.get("path"):
         raise ConfigError("a model has no path. Give its Hub id or its folder as path=...")
     engine = {**engine, **overrides.engine, "model": entry["path"]}
@@ -134,18 +133,18 @@ def _entrant(entry: Mapping[str, Any], overrides: Overrides) -> Entrant:
         del engine["tokenizer"]
     config = _with_gpus(EngineConfig.from_options(engine), get("run_cfg", MAPPING) or {}, engine)
     if config.skip_tokenizer_init:
-        raise ConfigError("Data sets are text, and need a tokenizer. Leave out skip_tokenizer_init.")
+        raise ConfigError("Datasets are text, and need a tokenizer. Leave out skip_tokenizer_init.")
 
-    stops = [word for key in ("stop_words", "end_str") for word in get(key, _WORDS) or ()]
-    generation["stop"] = (get("stop", _WORDS, generation) or []) + stops
+    stops = [word for key in ("stop_words", "end_str") for word in get(key, TEXTS) or ()]
+    generation["stop"] = (get("stop", TEXTS, generation) or []) + stops
     generation |= {"min_tokens": least} if (least := get("min_out_len", whole(0))) else {}
     get("do_sample", SWITCH, generation)
     most = get("max_tokens", whole(1), generation)
     generation.pop("max_tokens", None)
     SamplingParams(max_tokens=None, **{name: value for name, value in generation.items() if name != "do_sample"})
     kind = str(entry.get("type") or "")
-    flagged = spellings.sampling_options(overrides.keys.get("generation_kwargs") or {}).get("max_tokens")
-    return Entrant(
+    flagged = opencompass.sampling_options(overrides.keys.get("generation_kwargs") or {}).get("max_tokens")
+    return ModelSpec(
         name=get("abbr", TEXT) or str(entry["path"]),
         config=config,
         chat=overrides.chat if overrides.chat is not None or not kind else "chattemplate" in kind.lower(),
@@ -159,7 +158,7 @@ def _entrant(entry: Mapping[str, Any], overrides: Overrides) -> Entrant:
 
 
 def _with_gpus(config: EngineConfig, run: Mapping[str, Any], options: Mapping[str, Any]) -> EngineConfig:
-    """``num_gpus`` counts GPUs, so it gives the ranks only where there are any, and nothing else gives them."""
+    """``num_gpus`` sets the number of ranks, but only on GPUs, and only if ``tensor_parallel_size`` is not given."""
     gpus = whole(0).check("num_gpus", run.get("num_gpus") or 0, ConfigError)
     if gpus < 2 or options.get("tensor_parallel_size") is not None:
         return config

@@ -1,10 +1,10 @@
-"""The keywords that OpenCompass passes on to transformers, vLLM or LMDeploy, in our own spelling."""
+"""The keywords that OpenCompass passes on to transformers, vLLM or LMDeploy, translated to our options."""
 
 from collections.abc import Mapping
 from typing import Any
 
 from abreast.core.errors import ConfigError, brief
-from abreast.options.foreign import LORA, Foreign, inert, refused
+from abreast.options.foreign import LORA, Foreign, ignored, refused
 
 _ENGINE_NAMES = {
     "torch_dtype": "dtype",
@@ -16,28 +16,28 @@ _ENGINE_NAMES = {
 _QUANTIZE = "set quantization to int8 or int4, or use a quantized checkpoint"
 _ONE_ENGINE = "one engine loads the model once, and batches all that fits"
 ENGINE_KEYS: dict[str, Foreign] = {
-    **inert("weights are read a block at a time", switches="low_cpu_mem_usage use_safetensors"),
-    **inert("each backend has one attention kernel", "attn_implementation", "use_flash_attention_2"),
-    **inert(_ONE_ENGINE, "max_batch_size"),
-    **inert("the context is as long as the items need", "session_len"),
-    **inert("the checkpoint's format is detected", "model_format"),
+    **ignored("weights are read a block at a time", switches="low_cpu_mem_usage use_safetensors"),
+    **ignored("each backend has one attention kernel", "attn_implementation", "use_flash_attention_2"),
+    **ignored(_ONE_ENGINE, "max_batch_size"),
+    **ignored("the context is as long as the items need", "session_len"),
+    **ignored("the checkpoint's format is detected", "model_format"),
     **dict.fromkeys(("load_in_8bit", "load_in_4bit"), refused(_QUANTIZE, switch=True)),
     "quantization_config": refused(_QUANTIZE),
 }
 _SAMPLING_NAMES = {"max_new_tokens": "max_tokens", "min_new_tokens": "min_tokens", "eos_token_id": "stop_token_ids"}
 _ONE_REPLY = refused("an item has one reply, so leave it out", 1)
 SAMPLING_KEYS: dict[str, Foreign] = {
-    **inert("sequences are never padded, and always cached", "pad_token_id use_cache"),
+    **ignored("sequences are never padded, and always cached", "pad_token_id use_cache"),
     **dict.fromkeys(("n", "num_return_sequences", "num_beams"), _ONE_REPLY),
     **dict.fromkeys(("logprobs", "prompt_logprobs", "truncate_prompt_tokens"), refused("leave it out")),
-    "detokenize": refused("a reply is marked as text, so leave it out", True),
+    "detokenize": refused("a reply is graded as text, so leave it out", True),
 }
 
 MODEL_KEYS: dict[str, Foreign] = {
-    **inert(_ONE_ENGINE, "batch_size max_num_workers max_workers_per_gpu", "batch_padding"),
-    **inert("sequences are never padded", "pad_token_id", "extract_pred_after_decode"),
-    **inert("the tokenizer is read from tokenizer.json, and a prompt is cut in its middle", "tokenizer_kwargs mode"),
-    **inert("there is one engine, and one report", "accelerator backend summarizer summarizer_abbr"),
+    **ignored(_ONE_ENGINE, "batch_size max_num_workers max_workers_per_gpu", "batch_padding"),
+    **ignored("sequences are never padded", "pad_token_id", "extract_pred_after_decode"),
+    **ignored("the tokenizer is read from tokenizer.json, and a prompt is cut in its middle", "tokenizer_kwargs mode"),
+    **ignored("there is one engine, and one report", "accelerator backend summarizer summarizer_abbr"),
     **dict.fromkeys(("peft_path", "lora_path", "peft_kwargs"), refused(LORA.why, {})),
     "pred_postprocessor": refused("no code is run, so leave it out; text within <think> never counts"),
     **dict.fromkeys(("fastchat_template", "use_fastchat_template"), refused("give a chat_template", False)),
@@ -45,14 +45,14 @@ MODEL_KEYS: dict[str, Foreign] = {
 }
 
 
-def _respelled(options: Mapping[str, Any], names: Mapping[str, str], table: Mapping[str, Foreign]) -> dict[str, Any]:
+def _translate(options: Mapping[str, Any], names: Mapping[str, str], table: Mapping[str, Foreign]) -> dict[str, Any]:
     for name in options.keys() & table.keys():
         table[name].judge(name, options[name], ConfigError)
     return {names.get(name, name): value for name, value in options.items() if name not in table}
 
 
 def engine_options(options: Mapping[str, Any]) -> dict[str, Any]:
-    own = _respelled(options, _ENGINE_NAMES, ENGINE_KEYS)
+    own = _translate(options, _ENGINE_NAMES, ENGINE_KEYS)
     place = own.pop("device_map", None)
     if isinstance(place, Mapping):
         raise ConfigError(f"device_map={brief(place)} is not supported: use tensor_parallel_size, or device.")
@@ -62,5 +62,5 @@ def engine_options(options: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def sampling_options(options: Mapping[str, Any]) -> dict[str, Any]:
-    """``do_sample`` stays."""
-    return _respelled(options, _SAMPLING_NAMES, SAMPLING_KEYS)
+    """``do_sample`` is passed through."""
+    return _translate(options, _SAMPLING_NAMES, SAMPLING_KEYS)

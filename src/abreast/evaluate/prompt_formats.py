@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from abreast.core.errors import ConfigError, brief
+from abreast.text.messages import alternating
 from abreast.text.tokenizer import Tokenizer
 
 Shots = Sequence[tuple[str, str]]
@@ -14,7 +15,7 @@ _TODAY = datetime.datetime(2024, 7, 26)
 
 
 class Frame(NamedTuple):
-    """What stands around the last answer."""
+    """The text around the last answer."""
 
     prompt: str
     before: str = ""
@@ -23,10 +24,10 @@ class Frame(NamedTuple):
 
 
 def plain(layout: str, header: str, shots: Shots, question: str) -> Frame:
-    """OpenCompass joins turns with a newline. In its losses of few-shot sets, the separators are joined too."""
+    """OpenCompass joins turns with a newline. For few-shot losses, it joins the separators as turns too."""
     if layout == "text":
         return Frame(header + "".join(f"{human}{bot}\n\n" for human, bot in shots) + question)
-    gap = ["\n"] * (layout == "spaced_turns")
+    gap = ["\n"] if layout == "spaced_turns" else []
     pieces = [header, *(piece for shot in shots for piece in (*shot, *gap)), *gap, question]
     return Frame("\n".join(piece for piece in pieces if piece), "\n")
 
@@ -36,16 +37,15 @@ def chat(
 ) -> Frame:
     texts = [*(text for shot in shots for text in shot), question]
     texts = [plain(layout, header, shots, question).prompt] if layout == "text" else [header + texts[0], *texts[1:]]
-    messages = [{"role": ("user", "assistant")[index % 2], "content": text} for index, text in enumerate(texts)]
     variables: dict[str, Any] = {"strftime_now": _TODAY.strftime, **options, "add_generation_prompt": True}
-    return Frame(tokenizer.templates.render(messages, **variables))
+    return Frame(tokenizer.templates.render(alternating(texts), **variables))
 
 
 class Role(NamedTuple):
     name: str
     begin: str
     default: str
-    """What it says when the data set has no turn for it."""
+    """What it says when the dataset has no turn for it."""
     end: str
 
 
@@ -70,9 +70,9 @@ class MetaTemplate:
         return cls(_text(given, "begin"), roles, _text(given, "end"), (eos,) if isinstance(eos, int) else ())
 
     def frame(self, layout: str, header: str, shots: Shots, question: str) -> Frame:
-        if layout == "text":  # it wraps turns alone
+        if layout == "text":  # a meta template only wraps turns
             return plain(layout, header, shots, question)
-        gap = "\n" * (layout == "spaced_turns")
+        gap = "\n" if layout == "spaced_turns" else ""
         rounds = "".join(
             f"{opening}{bot}{closing}{gap}" for human, bot in shots for opening, closing in [self._round(human)]
         )

@@ -1,7 +1,10 @@
-"""What a benchmark times: this engine, or transformers."""
+"""What a benchmark times: this engine, or transformers.
+
+``run`` samples at temperature 1, ignores the end of sequence, and returns the number of output tokens.
+"""
 
 from collections.abc import Sequence
-from typing import Any, Protocol
+from typing import Any
 
 from abreast.api.beam_params import BeamSearchParams
 from abreast.api.sampling_params import SamplingParams
@@ -11,15 +14,7 @@ from abreast.core.notices import progress
 from abreast.engine import calls
 from abreast.engine.engine import Engine
 from abreast.options.config import EngineConfig
-from abreast.runner.model import Model, open_model
-
-
-class Subject(Protocol):
-    model: Model
-    context: int
-
-    def run(self, jobs: Sequence[Job], show_progress: bool) -> int:
-        """Samples at temperature 1, past any end of sequence. Returns the output tokens that were asked and made."""
+from abreast.runner.model import open_model
 
 
 class OwnEngine:
@@ -91,3 +86,6 @@ class Transformers:
                 batches.append([])
             batches[-1].append(job)
         return batches
+
+
+BenchEngine = OwnEngine | Transformers

@@ -9,14 +9,9 @@ from abreast.engine.scoring import ScoreRequest, score_request
 from abreast.evaluate import answers
 from abreast.evaluate.data import Item
 from abreast.evaluate.tasks import Job, Task
+from abreast.text import reasoning
 
 Record = dict[str, Any]
-METRICS = {"ending_logprob": ("acc_norm", "acc"), "rouge": answers.ROUGE, "perplexity": ("perplexity",)}
-
-
-def metrics(scoring: str) -> tuple[str, ...]:
-    """The main one is first."""
-    return METRICS.get(scoring, ("accuracy",))
 
 
 def request_for(engine: Engine, task: Task, job: Job) -> Request:
@@ -36,19 +31,19 @@ def record_of(task: Task, job: Job, outcome: Request | str) -> Record:
     if scoring != "perplexity":
         text, endings = task.prompt(job)
         record |= {"prompt": text, **({"endings": endings} if endings else {}), "gold": job.item.gold}
-    record["truncated"] = ["prompt"] * task.is_cut(job)
+    record["truncated"] = ["prompt"] if task.is_cut(job) else []
     if isinstance(outcome, str) or outcome.error:
         return record | {"error": outcome if isinstance(outcome, str) else outcome.error}
     if isinstance(outcome, ScoreRequest):
         scores = outcome.scores()
         totals, counts = [-score.logprob for score in scores], [len(score.logprobs) for score in scores]
-        record |= {"losses": [total / max(count, 1) for total, count in zip(totals, counts, strict=True)]}
-        record |= {"tokens": counts}
-        return record if scoring == "perplexity" else record | _choose(scoring, job.item, totals, record["losses"])
+        losses = [total / max(count, 1) for total, count in zip(totals, counts, strict=True)]
+        record |= {"losses": losses, "tokens": counts}
+        return record if scoring == "perplexity" else record | _choose(scoring, job.item, totals, losses)
     (reply,) = outcome.output().outputs
-    record["truncated"] += ["reply"] * (reply.finish_reason == "length")
-    opened = "<think>" * record["prompt"].rstrip().endswith("<think>")  # by the chat template
-    return record | {"reply": reply.text} | mark_reply(scoring, job.item, opened + reply.text)
+    record["truncated"] += ["reply"] if reply.finish_reason == "length" else []
+    opened = reasoning.OPENER if reasoning.is_open(record["prompt"]) else ""  # a chat template may open the block
+    return record | {"reply": reply.text} | grade_reply(scoring, job.item, opened + reply.text)
 
 
 def _choose(scoring: str, item: Item, totals: list[float], means: list[float]) -> Record:
@@ -62,7 +57,7 @@ def _choose(scoring: str, item: Item, totals: list[float], means: list[float]) -
     return {"prediction": by_length, "scores": scores}
 
 
-def mark_reply(scoring: str, item: Item, reply: str) -> Record:
+def grade_reply(scoring: str, item: Item, reply: str) -> Record:
     reply = answers.without_thinking(reply)
     if scoring == "letter":
         found = answers.letter(reply, item.options)

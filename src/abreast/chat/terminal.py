@@ -1,4 +1,4 @@
-"""Lines from the user: edited at a terminal, or read from a pipe. Bad bytes never end the chat."""
+"""Reads the user's lines from a terminal or a pipe, and writes the model's text. Bad bytes never end the chat."""
 
 import io
 import os
@@ -10,7 +10,16 @@ from typing import Any
 from abreast.core.notices import notice
 from abreast.system.files import unicode_encoding
 
-_HALF_CHARACTERS = re.compile("[\ud800-\udfff]+")
+_SURROGATES = re.compile("[\ud800-\udfff]+")
+_CONTROLS = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+
+
+def show(text: str) -> None:
+    """At a terminal, control characters are escaped, so that a model cannot move the cursor or set the title."""
+    if sys.stdout.isatty():
+        text = _CONTROLS.sub(lambda match: "" if match[0] == "\r" else f"\\x{ord(match[0]):02x}", text)
+    sys.stdout.write(text)
+    sys.stdout.flush()
 
 
 def interactive() -> bool:
@@ -19,7 +28,7 @@ def interactive() -> bool:
 
 def lines() -> Iterator[str]:
     for line in _typed() if interactive() else _piped():
-        whole = _HALF_CHARACTERS.sub("", line)
+        whole = _SURROGATES.sub("", line)
         if whole != line:
             notice("some bytes of that line are not UTF-8, and were left out. Send the text as UTF-8.")
         yield whole.strip()
@@ -41,7 +50,7 @@ def _typed() -> Iterator[str]:
     from prompt_toolkit import PromptSession
     from prompt_toolkit.output import create_output
 
-    # Asking a terminal for its cursor only serves menus, and hangs on one that does not answer.
+    # Only menus need the cursor position, and asking for it hangs on a terminal that does not answer.
     os.environ.setdefault("PROMPT_TOOLKIT_NO_CPR", "1")
     session: PromptSession[str] = PromptSession(key_bindings=_bindings(), output=create_output(always_prefer_tty=True))
     while True:
@@ -54,7 +63,7 @@ def _typed() -> Iterator[str]:
 
 
 def _bindings() -> Any:
-    """Moves and deletes by what the eye takes for a character. An emoji may be several code points."""
+    """Moves and deletes by graphemes, the characters that a reader sees. An emoji may be several code points."""
     from prompt_toolkit.key_binding import KeyBindings
     from wcwidth import iter_graphemes
 

@@ -4,8 +4,8 @@ import csv
 import io
 import json
 
-from abreast.evaluate.data import Places, open_data_set
-from abreast.evaluate.entrants import Overrides, find_entrants
+from abreast.evaluate.data import DataLocations, open_dataset
+from abreast.evaluate.model_specs import Overrides, find_model_specs
 from abreast.evaluate.run import plan_tasks
 
 SUBJECTS = ("computer_network", "law")
@@ -48,5 +48,5 @@ def write_data(folder, items=4):
 
 
 def task(model, name, data_dir=None, limit=None, chat=None, engine=None, **keys):
-    entrants = find_entrants([str(model)], None, Overrides(keys, engine or {}, chat))
-    return plan_tasks(entrants, [open_data_set(str(name), Places(data_dir))], limit)[0]
+    specs = find_model_specs([str(model)], None, Overrides(keys, engine or {}, chat))
+    return plan_tasks(specs, [open_dataset(str(name), DataLocations(data_dir))], limit)[0]
