@@ -19,8 +19,8 @@ WINDOW = 512
 
 def logprobs(llm, ids):
     """Of the second half of the window, as llama.cpp takes them. They come from the backend, to spare their sorting."""
-    backend, rows = llm._engine.backend, []
-    backend.pick = lambda *arguments: (rows.append(backend.logits()), type(backend).pick(backend, *arguments))
+    backend, rows = llm._engine.executor, []
+    backend.pick = lambda *arguments: (rows.append(backend.read(backend.program.logits)), type(backend).pick(backend, *arguments))
     llm.generate([ids], SamplingParams(max_tokens=0, prompt_logprobs=0), use_tqdm=False)
     del backend.pick
     logits = np.concatenate(rows)[WINDOW // 2 :].astype(np.float64)
@@ -29,7 +29,7 @@ def logprobs(llm, ids):
 
 
 def bits_a_weight(llm):
-    backend = llm._engine.backend
+    backend = llm._engine.executor
     weights = [op.weight for op in backend.program.body if isinstance(op, Linear)]
     return (
         8 * sum(packed_bytes(it, backend.source) for it in weights) / sum(len(it.rows) * it.columns for it in weights)

@@ -31,7 +31,7 @@ def measure(options, count, length, reply):
     seconds, grown = time.perf_counter() - began, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - before
     program, tokens = llm._engine.model.program, length + reply - 1
     body = sum(len(it.rows) * it.columns for op in program.body[1:] for it in op.weights)
-    attention = 2 * program.cache.layers * program.head[0].x.width * tokens / 2
+    attention = 2 * len(program.caches) * program.head[0].x.width * tokens / 2
     work = count * (tokens * (body + attention) + reply * program.logits.width * program.head[0].x.width)
     return work, work + count * tokens * attention, seconds, grown / 1024
 

@@ -84,12 +84,12 @@ def allowance(folder, precision):
     """From the peaks to each cell's tokens a second, were our bytes and products to move at them."""
     model = open_model(EngineConfig(str(folder), quantization=None if precision == "16-bit" else precision))
     program = model.program
-    source = FixedPoint(model.source, program, forms(TARGET))
+    source = FixedPoint.of(model.source, program, forms(TARGET))
     body, head = ([op.weight for op in part if isinstance(op, Linear)] for part in (program.body, program.head))
     held = sum(packed_bytes(weight, source) for weight in body + head)
     each, last = (sum(len(it.rows) * it.columns for it in part) for part in (body, head))
     attending = 2 * sum(op.out.width for op in program.body if isinstance(op, Attend))
-    cached = 4 * program.cache.layers * program.cache.heads * program.cache.head_dim
+    cached = 4 * sum(cache.heads * cache.head_dim for cache in program.caches)
 
     def allowed(peaks):
         bandwidth, real, shorts, small = peaks

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from abreast import LLM, AbreastError
-from abreast.backends.cpu.backend import CpuBackend
+from abreast.backends.cpu.executor import CpuExecutor
 
 from support.checkpoints import edit_json, edit_tensors, own_logprobs, random_ids, shards, write_checkpoint
 
@@ -20,7 +20,7 @@ INDEX = "model.safetensors.index.json"
 @pytest.fixture
 def refusal(folder, monkeypatch):
     def load():
-        monkeypatch.setattr(CpuBackend, "load", lambda *_: pytest.fail("it allocated"))
+        monkeypatch.setattr(CpuExecutor, "load", lambda *_: pytest.fail("it allocated"))
         with pytest.raises(AbreastError) as caught:
             LLM(folder, device="cpu")
         assert "\n" not in str(caught.value)

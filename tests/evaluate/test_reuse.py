@@ -61,12 +61,12 @@ def test_results_of_another_quantizer_are_refused(evaluate, tiny, data):
 
 @pytest.mark.parametrize(("working", "fix"), [([PORTABLE], "--dtype float32"), ([], "--backend torch --device cpu")])
 def test_a_fallback_gives_no_results_under_the_name_of_what_failed(evaluate, tiny, data, monkeypatch, working, fix):
-    def proved(config, share, target, real=select._proved):
+    def tested(shard, forms, threads, target, real=select.tested_executor):
         if target not in working:
             raise BackendError("the kernels disagree")
-        return real(config, share, target)
+        return real(shard, forms, threads, target)
 
-    monkeypatch.setattr(select, "_proved", proved)
+    monkeypatch.setattr(select, "tested_executor", tested)
     monkeypatch.setattr(Target, "multiplies_bytes", property(lambda target: target != PORTABLE))
     command = ["--models", tiny, "--datasets", "ceval_ppl", "--data-dir", data, "--limit", 1, "-q", "int8"]
     done = evaluate(*command)

@@ -1,6 +1,7 @@
 """It starts whatever is missing, damaged or read-only on the machine, or says what to install."""
 
 import ctypes
+import functools
 import os
 import re
 import subprocess
@@ -11,10 +12,17 @@ import pytest
 import torch
 
 from abreast import LLM, AbreastError, SamplingParams
+from abreast.backends.base import Shard
 from abreast.backends.cpu.compiler import load
 from abreast.backends.cpu.compiler.target import PORTABLE, Target
+from abreast.backends.cpu.runtime import pool
+from abreast.backends.cpu.self_test import tested_executor as run_self_test
+from abreast.backends.cpu.weights.fixed_point import forms
+from abreast.options.config import EngineConfig
 from abreast.runner import select
+from abreast.runner.model import open_model
 
+from support.checkpoints import write_checkpoint
 from support.processes import COMMAND, abreast, python, refusal
 
 ASK = ["--prompt", "hello", "--temperature", "0", "--max-tokens", "8", "--device", "cpu"]
@@ -33,6 +41,7 @@ def without(tmp_path, *packages):
     return {"PYTHONPATH": tmp_path, "ABREAST_CACHE_DIR": tmp_path / "kernels"}
 
 
+@pytest.mark.slow
 def test_no_compiler_no_torch_and_no_writable_cache(tiny, tmp_path, answer):
     (tmp_path / "file").touch()
     env = without(tmp_path, "torch", "transformers", "safetensors") | {"PATH": "", "NUMBA_DISABLE_JIT": 1}
@@ -41,6 +50,7 @@ def test_no_compiler_no_torch_and_no_writable_cache(tiny, tmp_path, answer):
     assert "pip install torch" in refusal(abreast("generate", tiny, *ASK, "--backend", "torch", env=env))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("package", ["numba", "llvmlite"])
 def test_a_broken_numba_falls_back_to_torch_or_says_how_to_mend_it(tiny, tmp_path, answer, package):
     done = abreast("generate", tiny, *ASK, env=without(tmp_path, package))
@@ -48,6 +58,7 @@ def test_a_broken_numba_falls_back_to_torch_or_says_how_to_mend_it(tiny, tmp_pat
     assert "force-reinstall" in refusal(abreast("generate", tiny, *ASK, env=without(tmp_path, "torch")))
 
 
+@pytest.mark.slow
 def test_two_first_starts_at_once_and_then_a_damaged_cache(tiny, tmp_path, answer):
     env = {"ABREAST_CACHE_DIR": str(tmp_path)}
     pair = [
@@ -57,7 +68,7 @@ def test_two_first_starts_at_once_and_then_a_damaged_cache(tiny, tmp_path, answe
     assert [out.decode() for out, _ in results] == [answer] * 2
     assert sum(b"compiling" in err for _, err in results) == 1
     assert len({total for _, err in results for total in re.findall(rb"\(once\): \d+/(\d+)", err)}) == 1, "one round"
-    add, norm, rope = (next(tmp_path.glob(f"kernels/*/rows.{name}")) for name in ("add", "norm", "rope"))
+    add, norm, rope = (next(tmp_path.glob(f"kernels/*/rows.{name}.*")) for name in ("elementwise", "norm", "rope"))
     rope.write_bytes(add.read_bytes())
     add.write_bytes(add.read_bytes()[:-9])
     norm.write_bytes(b"")
@@ -65,19 +76,35 @@ def test_two_first_starts_at_once_and_then_a_damaged_cache(tiny, tmp_path, answe
     assert done.stdout == answer and "3/3" in done.stderr
 
 
+@pytest.mark.slow
 def test_a_cpu_without_avx_f16c_or_fma(tiny, answer):
     done = abreast("generate", tiny, *ASK, env={"NUMBA_CPU_NAME": "generic", "NUMBA_CPU_FEATURES": ""})
     assert done.stdout == answer and ("portable code" in done.stderr or Target.host().arm)
 
 
+DOES_NOTHING = ctypes.CFUNCTYPE(None)(lambda: None)
+IDLE = ctypes.cast(DOES_NOTHING, ctypes.c_void_p).value
+
+
+@pytest.mark.parametrize(("family", "quantization"), [("mixtral", None), ("gemma2", "int4"), ("gpt2", None)])
+def test_the_self_test_notices_any_kernel_of_the_model_that_is_broken(tmp_path, monkeypatch, family, quantization):
+    model = open_model(EngineConfig(str(write_checkpoint(tmp_path, family)), quantization=quantization))
+    target = Target.host()
+    start = functools.partial(run_self_test, Shard(model.program, model.source, 260), forms(target), 1, target)
+    names = start().kernels - set(pool.KERNELS)
+    assert len(names) >= 10
+    for name in names:
+        with monkeypatch.context() as patch, pytest.raises(AbreastError, match="disagrees"):
+            patch.setitem(load._loaded[target], name, IDLE)
+            start()
+
+
+@pytest.mark.slow
 def test_a_kernel_that_gives_wrong_numbers_is_found_at_start(tiny, llm, monkeypatch, capsys):
     greedy = SamplingParams(temperature=0)
-    kernels = load._loaded[Target.host()]
-    does_nothing = ctypes.CFUNCTYPE(None)(lambda: None)
-    idle = ctypes.cast(does_nothing, ctypes.c_void_p).value
-    monkeypatch.setitem(load._loaded, Target.host(), kernels | {"linear.linear.bf16": idle})
+    monkeypatch.setitem(load._loaded[Target.host()], "rows.norm", IDLE)
     with LLM(tiny, device="cpu") as fallen:
-        assert fallen._engine.backend._target == PORTABLE and "disagree" in capsys.readouterr().err
+        assert fallen._engine.executor._target == PORTABLE and "disagree" in capsys.readouterr().err
         assert fallen.generate("a", greedy)[0].outputs == llm.generate("a", greedy)[0].outputs
 
 
@@ -95,6 +122,7 @@ def test_help_and_a_warm_start_load_no_heavy_library(tiny, answer):
     assert python(script, "generate", tiny, *ASK).stdout == answer + "['numpy']\n"
 
 
+@pytest.mark.slow
 def test_a_stale_package_in_the_current_folder_is_not_compiled_from(tiny, tmp_path, answer):
     (tmp_path / "abreast").mkdir()
     (tmp_path / "abreast/__init__.py").write_text("raise SystemExit('stale')")
@@ -109,7 +137,7 @@ def test_auto_takes_torch_when_it_sees_a_gpu(tiny, monkeypatch):
 
     monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 1)
-    monkeypatch.setattr(select, "_torch_backend", chosen)
+    monkeypatch.setattr(select, "_torch_executor", chosen)
     with pytest.raises(AbreastError, match="torch on cuda"):
         LLM(tiny)
     LLM(tiny, backend="cpu").close()
