@@ -20,7 +20,10 @@ WINDOW = 512
 def logprobs(llm, ids):
     """Of the second half of the window, as llama.cpp takes them. They come from the backend, to spare their sorting."""
     backend, rows = llm._engine.executor, []
-    backend.pick = lambda *arguments: (rows.append(backend.read(backend.program.logits)), type(backend).pick(backend, *arguments))
+    backend.pick = lambda *arguments: (
+        rows.append(backend.read(backend.program.logits)),
+        type(backend).pick(backend, *arguments),
+    )
     llm.generate([ids], SamplingParams(max_tokens=0, prompt_logprobs=0), use_tqdm=False)
     del backend.pick
     logits = np.concatenate(rows)[WINDOW // 2 :].astype(np.float64)

@@ -22,7 +22,8 @@ def pytest_configure(config):
         if not torch.cuda.is_available():
             raise pytest.UsageError(f"torch {torch.__version__} sees no GPU, so there is nothing to check here.")
     elif importlib.util.find_spec("triton"):
-        define_kernels()
+        with contextlib.suppress(ImportError):
+            define_kernels()
 
 
 def pytest_collection_modifyitems(items):

@@ -95,12 +95,13 @@ def reading_bytes(weight: Weight, source: WeightSource) -> int:
     """The most that a source and a backend hold of one block, with their copies of it."""
     count = len(weight.rows) * weight.columns
     block = min(count, max(rows_per_block(width) * width for width in (weight.shape[-1], weight.columns)))
-    if weight.period > 1:  # the stored rows between the view's own are read too
-        block += (block + 2 * len(weight.pattern) * weight.shape[-1]) * weight.period // len(weight.pattern)
+    # A regrouped view reads the stored rows between its own too.
+    between = 8 * weight.period * (block // len(weight.pattern) + 2 * weight.shape[-1]) if weight.period > 1 else 0
     if source.dtype(weight) in STORAGE:
-        return 12 * block
+        return 12 * block + between
     joined = 8 * min(count, _JOINED * block) if weight.transposed else 0  # one in use, and the next
-    return 64 * block + joined + (8 * min(count, CODES_PER_BLOCK) if source.dtype(weight) in QUANTIZED else 0)
+    codes = 8 * min(count * weight.period // len(weight.pattern), CODES_PER_BLOCK)
+    return 64 * block + between + joined + (codes if source.dtype(weight) in QUANTIZED else 0)
 
 
 def whole_rows(source: WeightSource, weight: Weight, multiple: int = 1) -> Iterator[tuple[int, Array]]:
