@@ -67,8 +67,8 @@ def ours(folder, args, **options):
             params = [SamplingParams(temperature=0, max_tokens=length, ignore_eos=True) for length in lengths]
             llm.generate(ids.tolist(), params, use_tqdm=False)
 
-        backend = llm._engine.backend
-        read = sum(backend._sizes.of(op.weight) for op in backend.program.ops if isinstance(op, Linear))
+        executor = llm._engine.executor
+        read = sum(executor.sizes.of(op.weight) for op in executor.program.ops if isinstance(op, Linear))
         return *measure(generate, args), read
 
 

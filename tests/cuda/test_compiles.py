@@ -9,15 +9,19 @@ import pytest
 
 from abreast.backends.cuda import kernels
 
+from support.checkpoints import write_config_only
 from support.processes import run
 
-SHARED = {80: 99 << 10, 90: 227 << 10, "gfx942": 64 << 10}
-"""The A100 allows 163 KiB, but the same code runs on sm_86 and sm_89, which allow 99."""
+pytestmark = pytest.mark.slow
+
+SHARED = {80: 99 << 10, 89: 99 << 10, 90: 227 << 10, "gfx942": 64 << 10}
+"""The A100 allows 163 KiB, but the same code runs on sm_86, which allows 99."""
+SIZES = ("hidden_size", "intermediate_size", "num_attention_heads", "num_key_value_heads", "head_dim")
 
 
-def compiled(capability, dtype, dim, order):
+def compiled(capability, dtype, order, what):
     pytest.importorskip("triton")
-    command = [sys.executable, "-m", "support.ahead_of_time", capability, dtype, dim, order]
+    command = [sys.executable, "-m", "support.ahead_of_time", capability, dtype, order, what]
     done = run(command, cwd=Path(__file__).parent.parent)
     assert done.returncode == 0, done.stderr[-3000:]
     launches = json.loads(done.stdout)
@@ -25,18 +29,31 @@ def compiled(capability, dtype, dim, order):
     return {name for name, _ in launches}
 
 
-@pytest.mark.parametrize(
-    ("capability", "dtype"),
-    [(80, "float16"), (90, "bfloat16"), pytest.param("gfx942", "bfloat16", marks=pytest.mark.slow)],
-)
+@pytest.mark.parametrize(("capability", "dtype"), [(80, "float16"), (90, "bfloat16"), ("gfx942", "bfloat16")])
 def test_every_kernel_at_the_shapes_of_a_7b_model(capability, dtype):
     sources = Path(kernels.__file__).parent.glob("*.py")
     launched = {f"{path.stem}.{name}" for path in sources for name in re.findall(r" (_\w+)\[", path.read_text())}
-    assert compiled(capability, dtype, 128, "free") == launched
+    assert compiled(capability, dtype, "free", "every_op") == launched
 
 
 @pytest.mark.parametrize(
-    ("capability", "dtype"), [(80, "bfloat16"), pytest.param(90, "float16", marks=pytest.mark.slow)]
+    ("capability", "dtype", "dim"),
+    [(80, "bfloat16", 256), (90, "float16", 256), (89, "bfloat16", 512), (90, "bfloat16", 512), (80, "float32", 512)],
 )
-def test_the_widest_heads_in_the_fixed_order(capability, dtype):
-    assert compiled(capability, dtype, 256, "fixed") == {"attention._attend", "matmul._matmul"}
+def test_the_widest_heads_in_the_fixed_order(capability, dtype, dim):
+    assert compiled(capability, dtype, "fixed", dim) == {"attention._attend", "matmul._matmul"}
+
+
+@pytest.mark.parametrize(
+    ("family", "sizes", "capability", "dtype"),
+    [
+        ("gemma2", (3584, 14336, 16, 8, 256), 89, "bfloat16"),
+        ("gemma3_text", (2560, 10240, 8, 4, 256), 90, "bfloat16"),
+        ("gpt_neox", (2560, 10240, 32), 80, "float16"),
+    ],
+)
+def test_families_at_their_published_shapes(tmp_path, family, sizes, capability, dtype):
+    settings = {"num_key_value_heads": None, **dict(zip(SIZES, sizes, strict=False))}
+    folder = write_config_only(tmp_path, model_type=family, num_hidden_layers=6, **settings)
+    wanted = {"attention._attend", "attention._join", "elementwise._formula", "rows._add_norm", "rows._rope_store"}
+    assert compiled(capability, dtype, "free", folder) == wanted

@@ -8,9 +8,12 @@ import torch
 from torch.nn import functional
 
 from abreast import AbreastError, SamplingParams
-from abreast.backends.cuda import faults, probe, toolchain
-from abreast.backends.cuda.backend import GpuBackend
+from abreast.backends.cuda import faults, toolchain
+from abreast.backends.cuda.executor import GpuExecutor
 from abreast.backends.cuda.graphs import Graphs
+from abreast.backends.cuda.self_test import SelfTest
+from abreast.backends.torch import table
+from abreast.backends.torch.executor import TorchExecutor
 from abreast.core.errors import MemoryPlanError
 from abreast.core.sizes import GIB, MIB
 from abreast.system.host import Memory
@@ -26,6 +29,12 @@ def small(tmp_path_factory):
     return write_checkpoint(tmp_path_factory.mktemp("small"), num_hidden_layers=1)
 
 
+@pytest.fixture(scope="module")
+def mixture(tmp_path_factory):
+    experts = {"num_local_experts": 3, "num_experts_per_tok": 2, "intermediate_size": 32}
+    return write_checkpoint(tmp_path_factory.mktemp("mixture"), "mixtral", num_hidden_layers=1, **experts)
+
+
 @pytest.fixture
 def start(small, gpu):
     return lambda **options: on_gpu(small, gpu, **{"max_num_seqs": 1, "max_num_batched_tokens": 6} | options)
@@ -33,9 +42,21 @@ def start(small, gpu):
 
 @pytest.fixture
 def kernels(gpu):
-    from abreast.backends.cuda import tuned
+    from abreast.backends.cuda import kernels
 
-    return tuned
+    return kernels
+
+
+@pytest.fixture
+def put(kernels, monkeypatch):
+    """Puts a function in place of each kernel of a name."""
+
+    def change(name, launch):
+        changed = [it._replace(launch=launch) if it.name == name else it for it in table.KERNELS]
+        monkeypatch.setattr("abreast.backends.cuda.executor.KERNELS", changed)
+        monkeypatch.setattr(table, "KERNELS", changed)
+
+    return change
 
 
 def raises(error):
@@ -52,23 +73,41 @@ def assert_right(llm, folder):
     assert abs(rows[range(3), reply.token_ids].sum() - reply.cumulative_logprob) < 1e-4
 
 
-def test_a_kernel_that_raises_and_one_that_is_wrong_give_way_to_plain_ops(start, small, kernels, monkeypatch, capsys):
-    attend = kernels.attention.attend
-    monkeypatch.setattr(kernels.rows, "activation", raises(RuntimeError("no kernel image is available")))
-    monkeypatch.setattr(
-        kernels.attention, "attend", lambda op, x, *more: attend(op, x, *more) * (1 + (len(x) > 9) / 50)
-    )
+def test_a_kernel_that_raises_and_one_that_is_wrong_give_way_to_plain_ops(start, small, kernels, put, capsys):
+    def wrong_for_many_rows(frame, op):
+        kernels.attention.attend(frame, op)
+        frame.values[op.out] *= 1.02 if len(frame[op.x]) > 9 else 1
+
+    put("elementwise", raises(RuntimeError("no kernel image is available")))
+    put("attention", wrong_for_many_rows)
     with start() as llm:
-        assert llm._engine.backend.kernels == {"norm", "rope", "sampling"} and not llm._engine.backend._graphs
+        assert llm._engine.executor.kernels == {"norm", "rope", "sampling"} and not llm._engine.executor._graphs.replays
         assert_right(llm, small)
     said = capsys.readouterr().err
-    assert re.search(r"activation kernel is off.*Activation of \[3, 160\].*torch .*Triton \d.*no kernel image", said)
+    assert re.search(r"elementwise kernel is off.*Elementwise of \[3, 160\].*torch .*Triton \d.*no kernel image", said)
     assert re.search(r"attention kernel is off.*Attend of \[\d+, 96\].*it is off by.*Reinstall torch", said)
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["norm", "rope", "elementwise", "routing", "experts"])
+def test_the_self_test_sees_a_result_that_is_a_little_wrong(mixture, gpu, kernels, monkeypatch, name):
+    def skewed(launch):
+        def run(frame, *stage):
+            launch(frame, *stage)
+            if isinstance(result := frame.values[stage[0].output], torch.Tensor):
+                result *= 1.02
+
+        return run
+
+    changed = [it._replace(launch=skewed(it.launch)) if it.name == name else it for it in table.KERNELS]
+    monkeypatch.setattr("abreast.backends.cuda.executor.KERNELS", changed)
+    with on_gpu(mixture, gpu, enforce_eager=True, max_num_batched_tokens=2) as llm:
+        assert {it.name for it in changed} - llm._engine.executor.kernels == {name, "matmul", "quantized matmul"}
+
+
 def test_a_wrong_sampler_gives_way(start, small, kernels, monkeypatch, capsys):
-    pick = kernels.pick
-    monkeypatch.setattr(kernels, "pick", lambda logits, *more: pick(logits * 1.1, *more))
+    pick = kernels.sample.pick
+    monkeypatch.setattr(kernels.sample, "pick", lambda logits, *more: pick(logits * 1.1, *more))
     with start() as llm:
         assert_right(llm, small)
     assert "sampling kernel is off" in capsys.readouterr().err
@@ -86,32 +125,40 @@ def test_without_a_compiler_plain_ops_run(start, small, monkeypatch, capsys):
     monkeypatch.setattr(toolchain, "interpreted", lambda: False)
     monkeypatch.setenv("CC", "no-such-compiler")
     with start() as llm:
-        assert not llm._engine.backend.kernels
+        assert not llm._engine.executor.kernels
         assert_right(llm, small)
     assert re.search(r"plain torch ops run.*CC=no-such-compiler is no program\. Install one", capsys.readouterr().err)
 
 
 def broken_cublas(monkeypatch):
     """The reference that is then taken on the host must still work."""
-    linear, run, host = functional.linear, probe.Trial.run, []
+    linear, run, on_host = functional.linear, TorchExecutor.run_inputs, [False]
 
-    def trial(self, stage, device=None):
-        made = probe.Trial(stage, self._program, self._source, device or self._device, self._dtype)
-        made.run = lambda *given: (host.append(device), run(made, *given), host.clear())[1]
-        return made
+    def noted(executor, inputs):
+        on_host[0] = not isinstance(executor, GpuExecutor)
+        run(executor, inputs)
 
-    monkeypatch.setattr(probe.Probe, "_trial", trial)
+    monkeypatch.setattr(TorchExecutor, "run_inputs", noted)
     fail = raises(RuntimeError(CUBLAS))
-    monkeypatch.setattr(functional, "linear", lambda *given: (linear if host and host[-1] else fail)(*given))
+    monkeypatch.setattr(functional, "linear", lambda *given: (linear if on_host[0] else fail)(*given))
 
 
 def test_a_call_that_cublas_does_not_support_goes_to_triton(start, small, monkeypatch, capsys):
     with monkeypatch.context() as broken:
         broken_cublas(broken)
         llm = start()
-    assert "matmul" in llm._engine.backend.kernels
+    assert "matmul" in llm._engine.executor.kernels
     assert_right(llm, small)
     assert re.search("Triton's matmul runs in place of torch's.*CUBLAS_STATUS_NOT_SUPPORTED", capsys.readouterr().err)
+
+
+@pytest.mark.slow
+def test_so_do_the_experts_and_their_routing_is_not_blamed(mixture, gpu, monkeypatch, capsys):
+    with monkeypatch.context() as broken:
+        broken_cublas(broken)
+        llm = on_gpu(mixture, gpu, enforce_eager=True, max_num_batched_tokens=6)
+    assert_right(llm, mixture)
+    assert re.findall(r"Triton's (\w+) runs in place", capsys.readouterr().err) == ["matmul", "experts"]
 
 
 def test_and_without_triton_it_is_reported_as_what_it_is(start, monkeypatch):
@@ -119,22 +166,22 @@ def test_and_without_triton_it_is_reported_as_what_it_is(start, monkeypatch):
     with pytest.raises(AbreastError) as caught:
         start(tuned_kernels=False)
     assert not isinstance(caught.value, MemoryPlanError) and "\n" not in str(caught.value)
-    wanted = (
-        r"Linear of \[1, 96\] by \[320, 96\] \(lm_head.weight\) failed in float32 on .*torch \d.*CUBLAS_STATUS_NOT_SUP"
-    )
+    wanted = r"Linear \+ Linear \+ Linear of \[3, 96\] by \[96, 96\], \[32, 96\], \[32, 96\] \(.*q_proj.weight\) "
+    wanted += r"failed in float32 on .*torch \d.*CUBLAS_STATUS_NOT_SUP"
     assert re.match(wanted + ".*not a shortage of memory", str(caught.value))
 
 
-def test_a_fault_that_kills_the_gpu_names_its_kernel(start, kernels, monkeypatch):
-    monkeypatch.setattr(kernels.rows, "rope_store", raises(RuntimeError("CUDA error: an illegal memory access")))
-    monkeypatch.setattr(probe.Probe, "_alive", lambda self: False)
+def test_a_fault_that_kills_the_gpu_names_its_kernel(start, put, monkeypatch):
+    put("rope", raises(RuntimeError("CUDA error: an illegal memory access")))
+    monkeypatch.setattr(SelfTest, "_alive", lambda self: False)
     with pytest.raises(AbreastError, match=r"The rope kernel, for Rope \+ Rope \+ Store.*illegal.*tuned_kernels=False"):
         start()
 
 
-@pytest.mark.parametrize(("where", "doing"), [("_allocate", "loading the weights"), ("pick", "the worst-case step")])
+@pytest.mark.parametrize(("where", "doing"), [("load", "loading the weights"), ("pick", "the worst-case step")])
 def test_memory_that_vanishes_after_the_plan_stops_the_start(start, monkeypatch, where, doing):
-    monkeypatch.setattr(GpuBackend, where, raises(torch.OutOfMemoryError("CUDA out of memory. Tried to allocate")))
+    monkeypatch.setattr(SelfTest, "choose", lambda *_: set())
+    monkeypatch.setattr(TorchExecutor, where, raises(torch.OutOfMemoryError("CUDA out of memory. Tried to allocate")))
     with pytest.raises(MemoryPlanError, match=f"ran out of memory in {doing}.*another program.*gpu_memory_utilization"):
         start(tuned_kernels=False)
 
@@ -165,7 +212,7 @@ def test_the_plan_follows_our_own_share_and_not_the_load_of_others(start, monkey
         start(tuned_kernels=False)
 
 
-def test_the_largest_step_that_the_scheduler_makes_fits_in_the_feed(tmp_path, gpu):
+def test_the_largest_step_that_the_scheduler_makes_fits_in_the_step_buffer(tmp_path, gpu):
     folder = write_config_only(tmp_path, vocab_size=40_000, num_hidden_layers=1)
     options = {"load_format": "dummy", "skip_tokenizer_init": True, "tuned_kernels": False, "max_num_seqs": 40}
     heavy = {"logit_bias": dict.fromkeys(range(40_000), 1), "allowed_token_ids": [1, 2], "repetition_penalty": 2}

@@ -1,5 +1,6 @@
 """Whole models through the Triton kernels, graphs and sampler."""
 
+import functools
 from pathlib import Path
 
 import numpy as np
@@ -8,8 +9,8 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from abreast import SamplingParams
-from abreast.backends.cuda import fusion
 from abreast.backends.cuda.graphs import Graphs
+from abreast.backends.cuda.self_test import SelfTest
 
 from support.checkpoints import TOKENS, oracle_logprobs, own_logprobs, random_ids, write_checkpoint
 from support.engines import assert_idle, bits
@@ -33,17 +34,25 @@ def small(tmp_path_factory):
 
 
 def assert_tuned(llm, *more):
-    assert llm._engine.backend.kernels == {"attention", "norm", "rope", "activation", "sampling", *more}
+    assert llm._engine.executor.kernels == {"attention", "norm", "rope", "elementwise", "sampling", *more}
+
+
+slow = functools.partial(pytest.param, marks=pytest.mark.slow)
+GEMMA = {"head_dim": 32, "sliding_window": 5, "layer_types": ["sliding_attention", "full_attention"]}
+EXPERTS = {"num_experts": 5, "num_experts_per_tok": 2, "moe_intermediate_size": 40, "num_hidden_layers": 1}
 
 
 @pytest.mark.parametrize(
     ("family", "settings", "dtype", "tolerance"),
     [
-        ("llama", {}, "float32", 1e-4),
+        slow("llama", {}, "float32", 1e-4),
         ("llama", {}, "bfloat16", 0.4),
-        ("gpt2", {}, "float16", 0.05),
-        ("qwen2", {"use_sliding_window": True, "sliding_window": 9, "max_window_layers": 1}, "float16", 0.05),
-        ("qwen3_moe", {"num_experts": 5, "num_experts_per_tok": 2, "moe_intermediate_size": 40}, "float32", 1e-4),
+        slow("gpt2", {}, "float16", 0.05),
+        slow("qwen2", {"use_sliding_window": True, "sliding_window": 9, "max_window_layers": 1}, "float16", 0.05),
+        ("qwen3_moe", EXPERTS, "float32", 1e-4),
+        slow("gemma2", GEMMA | {"attn_logit_softcapping": 2.0, "final_logit_softcapping": 3.0}, "float32", 1e-4),
+        slow("gemma3_text", GEMMA, "float32", 1e-4),
+        ("gpt_neox", {"num_hidden_layers": 1}, "float16", 0.05),
     ],
 )
 def test_logprobs_match_transformers(tmp_path, gpu, family, settings, dtype, tolerance):
@@ -51,17 +60,17 @@ def test_logprobs_match_transformers(tmp_path, gpu, family, settings, dtype, tol
         pytest.skip("Triton's interpreter is wrong in bfloat16")
     folder, ids = write_checkpoint(tmp_path, family, **settings), random_ids(23)
     with on_gpu(folder, gpu, dtype=dtype, enforce_eager=True, max_num_batched_tokens=11) as llm:
-        assert_tuned(llm, *["experts", "routing"] * (family == "qwen3_moe"))
+        assert_tuned(llm, *(["experts", "routing"] if family == "qwen3_moe" else []))
         assert np.abs(own_logprobs(llm, ids) - oracle_logprobs(folder, ids)[:-1, :TOKENS]).max() < tolerance
 
 
 @pytest.mark.parametrize(
-    ("case", "dtype"), [("awq", "float16"), ("gptq-desc-act", "float32"), ("ct-fp8-block", "float16")]
+    ("case", "dtype"), [slow("awq", "float16"), ("gptq-desc-act", "float32"), slow("ct-fp8-block", "float16")]
 )
 def test_quantized_checkpoints_match_the_dequantized_model(gpu, case, dtype):
     options = {"skip_tokenizer_init": True, "enforce_eager": True, "max_num_batched_tokens": 17, "dtype": dtype}
     with on_gpu(FIXTURES / case, gpu, **options) as llm:
-        assert_tuned(llm, fusion.QUANTIZED_MATMUL)
+        assert_tuned(llm, "quantized matmul")
         logprobs = own_logprobs(llm, [(7 * index + 3) % 64 for index in range(24)])
     assert np.abs(logprobs - np.load(FIXTURES / case / "expected.npy")[:-1]).max() < (
         1e-4 if dtype == "float32" else 0.05
@@ -83,7 +92,7 @@ class Crossings(TorchDispatchMode):
 
 def test_padded_buckets_follow_transformers_with_one_transfer_each_way(small, gpu, monkeypatch):
     with on_gpu(small, gpu) as llm:
-        backend, replay, buckets, out = llm._engine.backend, Graphs.replay, [], []
+        executor, replay, buckets, out = llm._engine.executor, Graphs.replay, [], []
 
         def watched(graphs, bucket):
             with Crossings() as crossings:
@@ -91,14 +100,14 @@ def test_padded_buckets_follow_transformers_with_one_transfer_each_way(small, gp
             assert crossings.seen == []
             buckets.append(bucket)
 
-        sent, send, run = [], backend._feed.send, backend.run
+        sent, send, run = [], executor._buffer.send, executor.run
         monkeypatch.setattr(Graphs, "replay", watched)
-        monkeypatch.setattr(backend._feed, "send", lambda *given: (sent.append(1), send(*given))[1])
-        monkeypatch.setattr(backend, "run", lambda step: (out.append(len(step.picks) > 0), run(step))[1])
+        monkeypatch.setattr(executor._buffer, "send", lambda *given: (sent.append(1), send(*given))[1])
+        monkeypatch.setattr(executor, "run", lambda step: (out.append(len(step.picks) > 0), run(step))[1])
         copies, to_host = [], torch.Tensor.cpu
 
         def counted(tensor):
-            copies.append(tensor.data_ptr() == backend._results.words.data_ptr())
+            copies.append(tensor.data_ptr() == executor._results.words.data_ptr())
             return to_host(tensor)
 
         monkeypatch.setattr(torch.Tensor, "cpu", counted)
@@ -113,14 +122,33 @@ def test_padded_buckets_follow_transformers_with_one_transfer_each_way(small, gp
             assert max(abs(row[token] - each.logprob) for token, each in entry.items()) < 1e-4
 
 
+def test_graphs_with_two_groups_of_the_cache_follow_transformers_past_the_window(tmp_path, gpu, monkeypatch):
+    folder, replay, buckets = write_checkpoint(tmp_path, "gemma3_text", **GEMMA), Graphs.replay, []
+    prompts, params = (
+        [random_ids(2), random_ids(19), random_ids(3, 1)],
+        SamplingParams(max_tokens=3, logprobs=0, seed=1),
+    )
+    monkeypatch.setattr(Graphs, "replay", lambda graphs, bucket: (buckets.append(bucket), replay(graphs, bucket)))
+    monkeypatch.setattr(SelfTest, "choose", lambda *_: {"attention", "rope", "sampling"})
+    with on_gpu(folder, gpu, max_num_batched_tokens=24) as llm:
+        results = llm.generate(prompts, params)
+        assert len(llm._engine.plan.limits.pages) == 2 and 4 in buckets
+    for prompt, result in zip(prompts, results, strict=True):
+        reply = result.outputs[0]
+        rows = oracle_logprobs(folder, prompt + reply.token_ids)[len(prompt) - 1 : -1]
+        assert abs(rows[range(len(rows)), reply.token_ids].sum() - reply.cumulative_logprob) < 1e-4
+
+
+@pytest.mark.slow
 def test_the_same_bits_in_any_batch_with_graphs_or_without_and_on_two_ranks(small, gpu):
     options = {"deterministic": True, "dtype": "float16" if gpu == "cpu" else "bfloat16"}
     with on_gpu(small, gpu, **options) as llm:
-        assert_tuned(llm, fusion.MATMUL)
+        assert_tuned(llm, "matmul")
         together = list(map(bits, llm.generate(PROMPTS, PARAMS)))
     with on_gpu(small, gpu, enforce_eager=True, max_num_batched_tokens=7, **options) as llm:
         assert [bits(llm.generate([one], its)[0]) for one, its in zip(PROMPTS, PARAMS, strict=True)] == together
     if gpu == "cpu" or torch.cuda.device_count() > 1:
         with on_gpu(small, gpu, tensor_parallel_size=2, **options) as llm:
-            assert "2 ranks" in llm._engine.backend.summary and "deterministic Triton" in llm._engine.backend.summary
+            summary = llm._engine.executor.info.summary
+            assert "2 ranks" in summary and "deterministic Triton" in summary
             assert list(map(bits, llm.generate(PROMPTS, PARAMS))) == together

@@ -92,7 +92,7 @@ def test_without_a_model_the_machine_is_checked(doctor, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("NCCL_SOCKET_IFNAME", "nowhere0")
     starts, findings = doctor("--device", "cpu", "--num-threads", 111)
-    assert starts and "passed its probes: cpu" in only(findings, "kernels")
+    assert starts and "passed its self-test: cpu" in only(findings, "kernels")
     assert all(str(tmp_path / name) in only(findings, "package", "warning") for name in ("abreast", "torch.py"))
     assert "nowhere0 names no network interface" in only(findings, "network", "warning")
     assert "Leave out num_threads" in only(findings, "cpu", "warning")
@@ -108,6 +108,13 @@ def test_assumed_gpus(doctor, tmp_path):
     assert starts and not only(findings, "plan", "warning")
     starts, findings = doctor(*model, "--assume", "1x2GiB")
     assert not starts and "an assumed GPU" in only(findings, "plan", "failure")
+
+
+def test_float16_is_refused_on_assumed_gpus_too_for_a_model_that_overflows_it(doctor, tmp_path):
+    model = write_config_only(tmp_path, model_type="gemma2"), "--load-format", "dummy", "--assume", "1x24GiB"
+    assert doctor(*model)[0]
+    starts, findings = doctor(*model, "--dtype", "float16")
+    assert not starts and "65504" in only(findings, "checkpoint", "failure")
 
 
 def test_assuming_needs_no_torch(tiny):

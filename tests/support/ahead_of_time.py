@@ -1,7 +1,8 @@
-"""Compiles every launch of the start-up probe for a GPU that is not there, and prints each one's shared memory.
+"""Compiles every launch of the self-test for a GPU that is not there, and prints each one's shared memory.
 
-    python -m support.ahead_of_time 80 bfloat16 128 free
+    python -m support.ahead_of_time 80 bfloat16 free every_op
 
+The last argument may also be a folder with a config.json, or a head size, for attention and dense matmul alone.
 It needs a process without TRITON_INTERPRET. Weights are meta tensors, so real shapes cost nothing.
 """
 
@@ -13,18 +14,21 @@ import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
-from abreast.backends.base import Limits
-from abreast.backends.cuda import fusion, trial, tuned
-from abreast.backends.cuda.abi import Tiling
-from abreast.backends.cuda.feed import Feed
-from abreast.backends.cuda.probe import Probe
-from abreast.backends.cuda.results import Results
+from abreast.backends.base import Limits, Shard
+from abreast.backends.cuda import executor
+from abreast.backends.cuda.self_test import SelfTest
+from abreast.backends.self_test import distinct, sampler_case
+from abreast.backends.torch import executor as plain
+from abreast.backends.torch.table import MATMUL, SAMPLING
+from abreast.backends.torch.weights import TorchWeights
 from abreast.backends.worst_step import made_up_step
+from abreast.options.config import EngineConfig
 from abreast.program import rope
 from abreast.program.builder import Builder
+from abreast.runner.model import open_model
 from abreast.weights.source import Grouping, WeightSource
+from abreast.weights.view import Weight
 
-META = torch.device("meta")
 FORMS = {"i4": Grouping(128), "i8": Grouping(64, wide=True), "f8": Grouping(128, wide=True)}
 
 
@@ -32,7 +36,7 @@ class Forms(WeightSource):
     """A weight's name begins with its type."""
 
     def dtype(self, weight):
-        return weight.name[:2] if weight.name[:2] in FORMS and len(weight.shape) == 2 else "bf16"
+        return weight.name[:2] if weight.name[:2] in FORMS and weight.is_matrix else "bf16"
 
     def grouping(self, weight):
         return FORMS[self.dtype(weight)]
@@ -44,46 +48,68 @@ class Forms(WeightSource):
         return []
 
 
-def program(dim):
-    """Every op, at the widths of a 7B model."""
-    b, turn = Builder(), rope.linear(dim, 1e4)
+def hand_made(dim, every_op):
+    """At the widths of a 7B model."""
+    b, rotation = Builder(), rope.linear(dim // 2, 1e4)
     h = b.embed("table", 32000, 4096)
     x = b.rms_norm(b.add(h, h), "norm", 1e-5)
     q, k, v = (b.linear(x, name, width, bias=True) for name, width in (("q", 4096), ("k", 1024), ("v", 1024)))
-    x = b.attention(b.rope(q, turn), b.rope(k, turn), v, dim, window=4096, cap=50.0)
-    x = b.activation("silu", b.linear(x, "i4", 4096), b.linear(x, "i8", 4096))
-    x = b.activation("gelu", b.linear(b.layer_norm(x, "centred", 1e-5), "f8", 4096))
-    b.linear(b.select(b.experts(x, "i4.mixture", ("g", "u", "d"), 8, 2, 4096, "gelu_tanh", True)), "head", 152064)
-    return b.program(4096)
+    x = b.attention(b.rope(q, rotation, dim), b.rope(k, rotation, dim), v, dim, window=4096, cap=50.0)
+    if every_op:
+        x = b.elementwise("silu(x) * gelu_tanh(y)", x=b.linear(x, "i4", 4096), y=b.linear(x, "i8", 4096))
+        x = b.linear(b.layer_norm(x, "centred", 1e-5), "f8", 4096)
+        x = b.elementwise("cap * tanh(gelu(x)) + minimum(relu(x), cap) / maximum(sigmoid(x), 1)", x=x, cap=30.0)
+        grouped = {"scoring": "sigmoid", "bias": Weight.whole("merits", 8), "groups": 4, "kept_groups": 2}
+        for settings in ({}, grouped):
+            routing = b.route(b.linear(x, "router", 8), 2, normalise=True, **settings)
+            matrices = [Weight.whole(f"i4.{index}", 4096, 4096) for index in range(8)]
+            x = b.mix(b.experts(b.dispatch(x, routing), routing, matrices), routing)
+    b.linear(b.select(x), "head", 152064)
+    return Shard(b.program(4096), Forms(), 151665)
 
 
-def main(gpu, dtype, dim, fixed):
+def compile_only(gpu):
+    """From here on, launches compile and do not run. Returns where each one's name and shared memory are noted."""
     target = GPUTarget("cuda", int(gpu), 32) if gpu.isdigit() else GPUTarget("hip", gpu, 64)
-    launches = {}
     triton.runtime.driver.set_active(
         SimpleNamespace(get_current_target=lambda: target, get_current_device=int, get_current_stream=int)
     )
-    launch = triton.JITFunction.run
+    launch, launches = triton.JITFunction.run, {}
 
-    def compile_only(kernel, *arguments, warmup, **options):
+    def run(kernel, *arguments, warmup, **options):
         compiled = launch(kernel, *arguments, warmup=True, **options)
         assert compiled.asm["cubin" if gpu.isdigit() else "hsaco"]
         launches[compiled.hash] = f"{kernel.fn.__module__.rpartition('.')[2]}.{compiled.name}", compiled.metadata.shared
 
-    triton.JITFunction.run = compile_only
-    trial._tile = lambda place, pool: place
-    whole, source, tiling = program(dim), Forms(), Tiling(fixed, 132)
-    probe = Probe(whole, source, META, dtype, tiling)
-    for stage in fusion.fuse(whole.body, source):
-        kernel = fusion.kernel_of(stage, source)
-        if kernel and (dim == 128 or kernel in (fusion.ATTENTION, fusion.MATMUL, fusion.EXPERTS)):
-            for batch in probe._batches(stage):
-                probe._trial(stage).run(batch, tiling)
-    if dim == 128 and not fixed:
-        fed = Feed(4096, META, 1, tiling).send(made_up_step([1], Limits(1, 1, 1, 1)))
-        tuned.pick(torch.empty(1, 152064, dtype=dtype, device=META), 151665, fed, 0, Results(1, META).words)
+    triton.JITFunction.run = run
+    plain.open_device, executor._INTERPRETED_PROCESSORS = torch.device, 132
+    TorchWeights._fill, torch.Tensor.cpu = lambda *_: None, lambda tensor: torch.zeros(1)
+    return launches
+
+
+@torch.inference_mode()
+def main(gpu, dtype, order, what):
+    launches = compile_only(gpu)
+    config = EngineConfig(what, dtype=dtype, deterministic=order == "fixed", load_format="dummy")
+    if what == "every_op" or what.isdigit():
+        shard = hand_made(int(what) if what.isdigit() else 128, what == "every_op")
+    else:
+        model = open_model(config)
+        shard = Shard(model.program, model.source, model.sampleable)
+    real = executor.GpuExecutor(shard, config, "meta", executor.ALL_KERNELS)
+    test = SelfTest(real, config, real._tiling)
+    for stage in distinct(real.table.fuse(shard.program.ops), shard.source):
+        name = (kernel := real.table.match(stage)) and kernel.name
+        if name and (name != MATMUL or config.deterministic) and (name in (MATMUL, "attention") or not what.isdigit()):
+            list(test.results(test.executor(test.case(stage), {name, "experts"}), stage))
+    if what == "every_op":
+        sampler = test.executor(sampler_case(shard.source, 152064, shard.sampleable), {SAMPLING})
+        sampler.load(limits := Limits(4, 4, 4, (2,)))
+        sampler.run_body(step := made_up_step([4], limits))
+        sampler.run_head(step, slice(0, 4))
+        sampler.pick(step, slice(0, 4), None)
     print(json.dumps(list(launches.values())))
 
 
 if __name__ == "__main__":
-    main(sys.argv[1], getattr(torch, sys.argv[2]), int(sys.argv[3]), sys.argv[4] == "fixed")
+    main(*sys.argv[1:])

@@ -10,7 +10,7 @@ def define_kernels():
     with mock.patch.dict(os.environ, TRITON_INTERPRET="1"):
         from triton.runtime import interpreter
 
-        import abreast.backends.cuda.tuned  # noqa: F401
+        import abreast.backends.cuda.kernels  # noqa: F401
 
     builder, patch, known = interpreter.interpreter_builder, interpreter._patch_lang, []
     builder.options = dataclasses.replace(builder.options, sanitize_overflow=False)  # it asserts only when debugging

@@ -63,6 +63,6 @@ def test_without_torch_auto_says_so_and_cuda_is_refused(machine, tiny, monkeypat
     LLM(tiny).close()
     first = capsys.readouterr().err.splitlines()[0]
     assert "the GPU is not used" in first and "torch is not installed. Install a build of torch for CUDA" in first
-    monkeypatch.setitem(sys.modules, "abreast.backends.cuda.backend", None)
+    monkeypatch.setitem(sys.modules, "abreast.backends.cuda.executor", None)
     with pytest.raises(AbreastError, match=r"needs PyTorch.*Install a build of torch for CUDA"):
         LLM(tiny, device="cuda")

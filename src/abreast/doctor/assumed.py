@@ -4,7 +4,8 @@ import re
 from dataclasses import replace
 from typing import NamedTuple
 
-from abreast.backends.cuda.sizes import GpuSizes
+from abreast.backends.cuda.footprint import GpuFootprint
+from abreast.backends.torch.footprint import TorchFootprint, check_dtype
 from abreast.core.errors import ConfigError
 from abreast.core.sizes import GIB, MIB, format_size, parse_size
 from abreast.options.config import EngineConfig
@@ -35,15 +36,16 @@ class Assumed(NamedTuple):
         return config if ranks_given else replace(config, tensor_parallel_size=self.gpus)
 
     def needs(self, config: EngineConfig, model: Model) -> Needs:
+        check_dtype(model.program, config.dtype)
         ranks, itemsize = config.tensor_parallel_size, 4 if config.dtype == "float32" else 2
         programs = (shard(model.program, rank, ranks, config.tp_compress == "int8") for rank in range(ranks))
-        sizes = [GpuSizes(program, model.source, itemsize, not config.enforce_eager) for program in programs]
+        sizes = [GpuFootprint(TorchFootprint(it, model.source, itemsize), not config.enforce_eager) for it in programs]
         gpu = host.Memory(self.size, max(0, self.size - _DRIVER_BYTES), "an assumed GPU")
         sites = [
-            Site(host.machine(), host.memory(), gpu, _PROCESS_BYTES, it.weights, it.least, it.page) for it in sizes
+            Site(host.machine(), host.memory(), gpu, _PROCESS_BYTES, it.weights, it.least, it.pages) for it in sizes
         ]
-        summary = f"{ranks} assumed GPU{'s' * (ranks > 1)} of {format_size(self.size)}"
-        return Needs(summary, model.program.context, sites, lambda limits: [it.scratch(limits) for it in sizes])
+        summary = f"{ranks} assumed GPU{'s' if ranks > 1 else ''} of {format_size(self.size)}"
+        return Needs(summary, model.program, sites, lambda limits: [it.scratch(limits) for it in sizes])
 
 
 def _parse(text: str) -> Assumed:

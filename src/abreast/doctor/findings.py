@@ -25,24 +25,19 @@ def failure(check: str, error: Exception) -> Finding:
     return Finding(check, "failure", " ".join(causes) or fix, fix)
 
 
-class _Listener(logging.Handler):
-    def __init__(self, check: str, findings: list[Finding]) -> None:
-        super().__init__()
-        self._check, self._findings = check, findings
-
-    def emit(self, record: logging.LogRecord) -> None:
-        fix = getattr(record, "fix", "")
-        detail = record.getMessage().removesuffix(fix).strip()
-        if not any(detail in finding.detail for finding in self._findings):
-            self._findings.append(Finding(self._check, "warning" if fix else "ok", detail, fix))
-
-
 @contextlib.contextmanager
 def notices_as(check: str, findings: list[Finding]) -> Iterator[None]:
     """The engine's notices become findings, and are not printed."""
-    handlers, propagate = logger.handlers, logger.propagate
-    logger.handlers, logger.propagate = [_Listener(check, findings)], False
+
+    def take(record: logging.LogRecord) -> bool:
+        fix = getattr(record, "fix", "")
+        detail = record.getMessage().removesuffix(fix).strip()
+        if not any(detail in finding.detail for finding in findings):
+            findings.append(Finding(check, "warning" if fix else "ok", detail, fix))
+        return False
+
+    logger.filters.insert(0, take)
     try:
         yield
     finally:
-        logger.handlers, logger.propagate = handlers, propagate
+        logger.removeFilter(take)

@@ -26,10 +26,8 @@ def examine(config: EngineConfig) -> Iterator[Finding]:
     on_gpus = config.backend != "cpu" and config.device != "cpu"
     yield from _package()
     yield _cpu(config)
-    memory = host.memory()
-    yield Finding(
-        "memory", "ok", f"{format_size(memory.free)} of {format_size(memory.total)} is free in {memory.name}."
-    )
+    ram = host.memory()
+    yield Finding("memory", "ok", f"{format_size(ram.free)} of {format_size(ram.total)} is free in {ram.name}.")
     yield _gpus(on_gpus)
     on_gpus = on_gpus and gpus.count_gpus() > 0
     yield _compiler(on_gpus and config.tuned_kernels)
@@ -57,15 +55,13 @@ def _package() -> Iterator[Finding]:
 
 def _cpu(config: EngineConfig) -> Finding:
     cores, threads = len(host.cores()), host.default_threads()
-    detail = f"Affinity allows {cores} core{'s' * (cores > 1)}" + f", and the cgroup's quota {threads}" * (
-        threads < cores
-    )
+    quota = f", and the cgroup's quota {threads}" if threads < cores else ""
+    detail = f"Affinity allows {cores} core{'s' if cores > 1 else ''}{quota}"
     try:
         target = Target.host()
     except (ImportError, OSError) as error:
-        return Finding(
-            "cpu", "warning", f"llvmlite cannot be loaded ({one_line(error)}).", "Reinstall numba and llvmlite."
-        )
+        fix = "Reinstall numba and llvmlite."
+        return Finding("cpu", "warning", f"llvmlite cannot be loaded ({one_line(error)}).", fix)
     detail = f"{platform.machine()} {target.name}, with {target.label}. {detail}."
     if (config.num_threads or 0) > threads:
         return Finding("cpu", "warning", f"{detail} More threads only wait for each other.", "Leave out num_threads.")
@@ -100,9 +96,8 @@ def _compiler(needed: bool) -> Finding:
 def _shared_memory(ranks: int) -> Finding:
     if fault := nccl.shared_memory_fault(ranks):
         return Finding("/dev/shm", "warning", *fault)
-    free = (
-        f"{format_size(shutil.disk_usage('/dev/shm').free)} is free" if os.path.isdir("/dev/shm") else "There is none"
-    )
+    there = os.path.isdir("/dev/shm")
+    free = f"{format_size(shutil.disk_usage('/dev/shm').free)} is free" if there else "There is none"
     return Finding("/dev/shm", "ok", f"{free}. Only ranks on several GPUs of one host use it.")
 
 

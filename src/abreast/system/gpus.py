@@ -88,7 +88,7 @@ def unused_gpu() -> tuple[str, str] | None:
     """Why torch sees no GPU although the machine has one, and the fix. None too if the user has hidden them."""
     if any(os.environ.get(name) in ("", "-1") for name in _HIDING) or count_gpus() or not (gpu := installed_gpu()):
         return None
-    has = f"This machine has {gpu.name}" + f" (driver {gpu.driver})" * bool(gpu.driver)
+    has = f"This machine has {gpu.name}" + (f" (driver {gpu.driver})" if gpu.driver else "")
     if not gpu.reachable:
         fix = "Install or reload NVIDIA's driver; in Docker, add --gpus all."
         if gpu.vendor == "AMD":
@@ -104,5 +104,5 @@ def unused_gpu() -> tuple[str, str] | None:
     if built == "NVIDIA" and (newest := _newest_cuda(gpu)) and int(torch.version.cuda.split(".")[0]) > newest:
         return f"{has}, too old a driver for the CUDA {torch.version.cuda} of this torch.", install_advice(gpu)
     if hiding := [f"{name}={os.environ[name]}" for name in _HIDING if name in os.environ]:
-        return f"{has}, but {' and '.join(hiding)} names none that is there.", "Mend or unset that."
+        return f"{has}, but {' and '.join(hiding)} names none that is there.", "Correct or unset that."
     return f"{has}, but torch {torch.__version__} cannot open it.", "Restart the machine if its driver was updated."

@@ -4,17 +4,13 @@ from typing import NamedTuple
 
 import numpy as np
 
+from abreast.program.ops import Attend
+from abreast.program.program import Program
+
 BLOCK = np.dtype([(name, "i4") for name in ("row", "count", "table", "first")])
 """One program's part of attention. A sequence has ``count`` tokens from ``row`` on, and its pages at ``table``.
 
 For one KV head, its queries are its tokens times the head's group. The block takes a tile of them from ``first`` on."""
-
-DRAW = np.dtype(
-    [(name, "i4") for name in ("row", "target", "top", "edits_at", "edits", "mask_at", "top_k")]
-    + [(name, "f4") for name in ("temperature", "top_p", "min_p", "noise")]
-    + [("unused", "i4")]
-)
-"""A pick, with offsets into the feed in place of its indices."""
 
 MOST_TOP = 32
 """The sampler takes a pass over the row for each top logprob. For more than these, the row is sorted."""
@@ -27,6 +23,24 @@ FEW_ROWS = 16
 """Up to here a matmul is bound by reading its weights, and takes the smallest tile."""
 
 
+class Layout(NamedTuple):
+    """Attention layers that agree in this share their blocks."""
+
+    group: int
+    """Of the KV cache."""
+    queries: int
+    """The query heads of one KV head."""
+    head_dim: int
+
+    @classmethod
+    def of(cls, op: Attend, program: Program) -> "Layout":
+        return cls(program.group(op.cache), op.group, op.cache.head_dim)
+
+
+def layouts(program: Program) -> list[Layout]:
+    return sorted({Layout.of(op, program) for op in program.body if isinstance(op, Attend)})
+
+
 class Tiling(NamedTuple):
     """What kernels may choose their tiles by, besides their shapes."""
 
@@ -34,9 +48,12 @@ class Tiling(NamedTuple):
     """Sums must take one order, whatever the batch and the shard."""
     processors: int
     """Of the GPU. Small launches split their sums to keep this many busy."""
+    itemsize: int
 
-    def query_tile(self, decoding: bool) -> int:
-        return 16 if decoding and not self.fixed else 64
+    def query_tile(self, decoding: bool, head_dim: int) -> int:
+        """At most 32 KiB of queries, which wait in shared memory."""
+        fitting = 32768 // self.itemsize >> (head_dim - 1).bit_length()
+        return 16 if decoding and not self.fixed else max(16, min(64, fitting))
 
     def splits(self, programs: int, most: int) -> int:
         return 1 if self.fixed else max(1, min(most, 2 * self.processors // programs))

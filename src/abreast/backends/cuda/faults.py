@@ -1,4 +1,4 @@
-"""Says what failed on a GPU, as what it is. Only a real shortage is blamed on memory."""
+"""Explains a failure on a GPU. Only a real shortage is blamed on memory."""
 
 import contextlib
 import sys
@@ -32,7 +32,7 @@ def describe(stage: Stage, rows: int) -> str:
     values = ", ".join(f"[{rows * value.depth}, {value.width}]" for value in stage[0].inputs)
     shapes = [f"[{len(it.rows)}, {it.columns}]" for op in stage for it in op.weights[:1] if it.is_matrix]
     weights = f" by {', '.join(shapes)} ({stage[0].weights[0].name})" if shapes else ""
-    return f"{names}{f' of {values}' * bool(values)}{weights}"
+    return f"{names} of {values}{weights}" if values else names + weights
 
 
 def cause(error: BaseException) -> str:
@@ -44,9 +44,7 @@ def cause(error: BaseException) -> str:
     return f"{type(error).__name__}: {one_line(text, 200)}" if text else type(error).__name__
 
 
-def explain(
-    error: Exception, doing: str, device: torch.device, dtype: torch.dtype, fix: str = OTHER_BUILD
-) -> AbreastError:
+def explain(error: BaseException, doing: str, device: torch.device, dtype: str, fix: str = OTHER_BUILD) -> AbreastError:
     if isinstance(error, AbreastError):
         return error
     name, free = str(device), ""
@@ -54,13 +52,13 @@ def explain(
         name = gpu_name(device)
         if memory := gpu_memory(device):
             ours = format_size(torch.cuda.memory_reserved(device))
-            free = f" {format_size(memory.free)} of its {format_size(memory.total)} is free, and we hold {ours}."
+            free = f" {format_size(memory.free)} of its {format_size(memory.total)} is free, and Abreast holds {ours}."
     if out_of_memory(error):
         return MemoryPlanError(
             f"{name} ran out of memory in {doing}.{free} If another program has taken memory since the plan was made, "
             "end it; otherwise lower gpu_memory_utilization or max_num_batched_tokens."
         )
     return BackendError(
-        f"{doing[0].upper()}{doing[1:]} failed in {str(dtype).removeprefix('torch.')} on {name}, with {versions()} "
+        f"{doing[0].upper()}{doing[1:]} failed in {dtype} on {name}, with {versions()} "
         f"({cause(error)}). This is not a shortage of memory.{free} {fix}"
     )

@@ -1,6 +1,5 @@
 """Decoding steps as CUDA graphs, one for each bucket of batch sizes."""
 
-import bisect
 from collections.abc import Callable
 from typing import Any
 
@@ -18,21 +17,16 @@ class Graphs:
 
     def __init__(self, device: torch.device) -> None:
         self._device = device
-        self._replays: dict[int, Work] = {}
-        self._sizes: list[int] = []
+        self.replays: dict[int, Work] = {}
         self._pool: Any = None
         self._broken = False
 
-    def __len__(self) -> int:
-        return len(self._sizes)
-
     def bucket(self, rows: int) -> int:
         """0 if none is large enough."""
-        index = bisect.bisect_left(self._sizes, rows)
-        return self._sizes[index] if index < len(self._sizes) else 0
+        return min((size for size in self.replays if size >= rows), default=0)
 
     def replay(self, bucket: int) -> None:
-        self._replays[bucket]()
+        self.replays[bucket]()
 
     def add(self, bucket: int, work: Work, agree: Callable[[Work, Work], bool]) -> None:
         """Largest first, so that the others fit in its memory. ``agree`` runs both on a step that is new to them."""
@@ -47,8 +41,7 @@ class Graphs:
         if not agree(replay, work) and replay is not work:
             self._give_up(f"the one for {bucket} sequences does not give the eager result, with {faults.versions()}")
             replay = work
-        self._replays[bucket] = replay
-        bisect.insort(self._sizes, bucket)
+        self.replays[bucket] = replay
 
     def _give_up(self, reason: str) -> None:
         self._broken = True

@@ -8,6 +8,7 @@ from pathlib import Path
 
 from abreast.core.errors import one_line
 
+KERNEL_PACKAGE = "abreast.backends.cuda.kernels"
 REINSTALL = "Reinstall torch, which brings the Triton that suits it."
 
 
@@ -30,7 +31,7 @@ def compiler_fault() -> tuple[str, str] | None:
 
 def triton_fault() -> tuple[str, str] | None:
     try:
-        importlib.import_module("abreast.backends.cuda.tuned")
+        importlib.import_module(KERNEL_PACKAGE)
     except Exception as error:  # a Triton that does not suit its torch fails in many ways
         return f"Triton cannot be imported ({one_line(error, 160)}).", REINSTALL
     return None if interpreted() else compiler_fault()

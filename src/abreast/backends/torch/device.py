@@ -2,8 +2,11 @@
 
 import torch
 
+from abreast.backends.torch.footprint import check_dtype
 from abreast.core.errors import BackendError, ConfigError, MemoryPlanError, one_line
+from abreast.program.program import Program
 from abreast.system.gpus import install_advice, unused_gpu
+from abreast.weights.source import STORAGE, WeightSource
 
 _OLDEST_TORCH = "2.5"
 """Checked here and not by pip, which would replace a vendor's build with one that does not suit the GPU."""
@@ -60,13 +63,15 @@ def open_device(name: str) -> torch.device:
     return device
 
 
-def choose_dtype(name: str, stored: str, device: torch.device) -> torch.dtype:
+def choose_dtype(name: str, program: Program, source: WeightSource, device: torch.device) -> str:
+    check_dtype(program, name)
     has_bfloat16 = device.type != "cuda" or torch.version.hip or torch.cuda.get_device_capability(device)[0] >= 8
+    narrow = "float32" if program.overflows_float16 else "float16"
     if name == "bfloat16" and not has_bfloat16:
-        raise BackendError(f"{torch.cuda.get_device_name(device)} has no bfloat16. Use dtype='float16' or 'float32'.")
-    if name == "auto" and device.type == "cpu":
-        name = "float32"
-    elif name == "auto":
-        name = "bfloat16" if has_bfloat16 and stored != "f16" else "float16"
-    dtype: torch.dtype = getattr(torch, name)
-    return dtype
+        raise BackendError(f"{torch.cuda.get_device_name(device)} has no bfloat16. Use dtype={narrow!r}.")
+    if name != "auto":
+        return name
+    if device.type == "cpu":
+        return "float32"
+    stored = next((dtype for dtype in map(source.dtype, program.weights()) if dtype in STORAGE), "bf16")
+    return "bfloat16" if has_bfloat16 and (stored != "f16" or program.overflows_float16) else narrow

@@ -1,5 +1,6 @@
 """Weights as tensors. Quantized ones stay small, and are widened a few rows at a time as they are used."""
 
+import functools
 import time
 from collections.abc import Callable, Hashable, Iterable
 from dataclasses import dataclass, replace
@@ -9,7 +10,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from abreast.backends.torch.sizes import WIDENED, Sizes
+from abreast.backends.self_test import MadeUpWeights
+from abreast.backends.torch.footprint import WIDENED, TorchFootprint
 from abreast.core.notices import progress
 from abreast.core.sizes import MIB
 from abreast.program.residence import choose_absent, tell_speed
@@ -48,37 +50,34 @@ class Quantized:
 Multiply = Callable[[Tensor, Tensor | Quantized, Tensor | None], Tensor]
 
 
-def linear(x: Tensor, weight: Tensor | Quantized, bias: Tensor | None = None) -> Tensor:
-    weight = weight.to(x.device, non_blocking=True)
-    if isinstance(weight, Tensor):
-        return functional.linear(x, weight, bias)
-    x, step = x if weight.order is None else x[:, weight.order], max(1, WIDENED // weight.columns)
-    out = x.new_empty(len(x), len(weight.codes))
-    for start in range(0, len(weight.codes), step):
-        out[:, start : start + step] = functional.linear(x, weight.rows(slice(start, start + step)).to(x.dtype))
-    return out if bias is None else out.add_(bias)
+class RepeatedRows(MadeUpWeights):
+    """Only the first rows of a matrix are made on the host. The device repeats them, which is far quicker."""
+
+    rows = 127  # a prime, so that tiles differ
 
 
 class TorchWeights:
-    """Those that do not fit on a GPU stay in the host's memory, and cross over each time that they are used."""
+    """Those that do not fit on a GPU stay in the host's memory, and are copied over each time that they are used."""
 
-    def __init__(self, sizes: Sizes, source: WeightSource, device: torch.device, dtype: torch.dtype) -> None:
-        self._sizes, self._source, self.device, self._dtype = sizes, source, device, dtype
+    def __init__(self, sizes: TorchFootprint, source: WeightSource, device: torch.device, dtype: torch.dtype) -> None:
+        self._sizes, self._source, self.device, self.dtype = sizes, source, device, dtype
         self.absent: set[Hashable] = set()
+        self.joined: dict[Weight, Tensor | Quantized] = {}
+        """Weights that lie end to end as one matrix, under the first of them."""
+        self.constant = functools.cache(functools.partial(torch.tensor, dtype=torch.float32, device=device))
         self.done = 0
 
-    def load(self, resident: float, slabs: Iterable[tuple[Weight, ...]] = ()) -> None:
-        """The weights of a slab lie end to end, as one matrix, if they are of one form and all stay."""
+    def load(self, resident: float, to_join: Iterable[tuple[Weight, ...]] = ()) -> None:
+        """Weights are joined only if they have one form, and all stay on the device."""
         sizes, source = self._sizes, self._source
-        if resident < 1 and sizes.least < sizes.weights:
-            self.absent = choose_absent(sizes.program, source, sizes.of, int(resident * (sizes.weights - sizes.least)))
+        if resident < 1 and (movable := sizes.weights - sizes.least_on_gpu):
+            self.absent = choose_absent(sizes.program, source, sizes.of, int(resident * movable))
         places: dict[Hashable, Tensor | Quantized] = {}
-        self._slabs: dict[Weight, Tensor | Quantized] = {}
-        for slab in slabs:
-            if len({source.form(it) for it in slab}) == 1 and self.absent.isdisjoint(map(source.identity, slab)):
-                whole, start = self._blank(slab[0], sum(len(it.rows) for it in slab), False), 0
-                self._slabs[slab[0]] = whole
-                for weight in slab:
+        for parts in to_join:
+            if len({source.form(it) for it in parts}) == 1 and self.absent.isdisjoint(map(source.identity, parts)):
+                whole, start = self._blank(parts[0], sum(len(it.rows) for it in parts), False), 0
+                self.joined[parts[0]] = whole
+                for weight in parts:
                     places[source.identity(weight)] = whole[start : start + len(weight.rows)]
                     start += len(weight.rows)
         with progress("loading weights", sizes.weights, unit="B", unit_scale=True, delay=2, leave=False) as bar:
@@ -96,8 +95,16 @@ class TorchWeights:
     def __getitem__(self, weight: Weight) -> Tensor | Quantized:
         return self._loaded[weight]
 
-    def slab(self, first: Weight) -> Tensor | Quantized | None:
-        return self._slabs.get(first)
+    @staticmethod
+    def multiply(x: Tensor, weight: Tensor | Quantized, bias: Tensor | None) -> Tensor:
+        weight = weight.to(x.device, non_blocking=True)
+        if isinstance(weight, Tensor):
+            return functional.linear(x, weight, bias)
+        x, step = x if weight.order is None else x[:, weight.order], max(1, WIDENED // weight.columns)
+        out = x.new_empty(len(x), len(weight.codes))
+        for start in range(0, len(weight.codes), step):
+            out[:, start : start + step] = functional.linear(x, weight.rows(slice(start, start + step)).to(x.dtype))
+        return out if bias is None else out.add_(bias)
 
     def vector(self, weight: Weight) -> Tensor:
         vector = self._loaded[weight]
@@ -105,17 +112,18 @@ class TorchWeights:
         return vector
 
     def rows(self, weight: Weight, ids: Tensor) -> Tensor:
-        """They are picked where the table is, so that it need not cross."""
+        """They are picked where the table is, so that it need not be copied to the device."""
         table = self._loaded[weight]
         if isinstance(table, Tensor):
             return table[ids.to(table.device)].to(self.device)
-        return table.rows(ids.to(table.codes.device)).to(self.device, self._dtype)
+        return table.rows(ids.to(table.codes.device)).to(self.device, self.dtype)
 
     def _blank(self, like: Weight, rows: int, on_host: bool) -> Tensor | Quantized:
         # Not pinned: torch rounds pinned memory up to a power of two, which could double it.
         device, dtype = torch.device("cpu") if on_host else self.device, self._source.dtype(like)
         if dtype not in QUANTIZED:
-            return torch.empty((rows, like.columns)[: len(like.shape)], dtype=self._dtype, device=device)
+            shape = (rows, like.columns) if like.is_matrix else (rows,)
+            return torch.empty(shape, dtype=torch.float32 if like.plus else self.dtype, device=device)
         grouping, order = self._source.grouping(like), self._source.order(like)
         groups = grouping.count(like.columns)
         codes = torch.empty(rows, groups * grouping.size * QUANTIZED[dtype] // 8, dtype=torch.uint8, device=device)
@@ -124,7 +132,8 @@ class TorchWeights:
         return Quantized(dtype, grouping, like.columns, codes, words, indices)
 
     def _fill(self, weight: Weight, place: Tensor | Quantized) -> None:
-        for block in self._source.blocks(weight):
+        filled = self._source.rows if isinstance(self._source, RepeatedRows) else len(weight.rows)
+        for block in self._source.blocks(weight.part(0, filled)):
             rows, values = slice(block.row, block.row + len(block.values)), block.values
             if isinstance(place, Quantized):
                 place.codes[rows] = torch.from_numpy(code_bytes(block, place.grouping, place.dtype))
@@ -133,10 +142,14 @@ class TorchWeights:
                 part = torch.from_numpy(values.view(np.int16) if values.dtype == np.uint16 else values)
                 part = part.view(torch.bfloat16) if part.dtype == torch.int16 else part
                 place.view(len(place), -1)[rows, block.column : block.column + part.shape[1]] = part
+        while rest := min(filled, max(0, len(weight.rows) - filled)):
+            for tensor in (place.codes, place.words) if isinstance(place, Quantized) else (place,):
+                tensor[filled : filled + rest] = tensor[:rest]
+            filled += rest
 
     def _time(self) -> float:
         """Bytes a second, from the host to the device."""
-        sample = torch.ones(min(self._sizes.least, 64 * MIB), dtype=torch.uint8)
+        sample = torch.ones(min(self._sizes.least_on_gpu, 64 * MIB), dtype=torch.uint8)
         for _ in range(2):
             began = time.perf_counter()
             sample.to(self.device, copy=True)[-1].item()

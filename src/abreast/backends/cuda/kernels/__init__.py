@@ -1,9 +1,13 @@
-"""Triton kernels, each beside the function that launches it. Nothing else imports Triton.
+"""Triton kernels, each beside the function that launches it. Importing this registers them. Nothing else needs Triton.
 
-No kernel is specialised on a number that changes from step to step, so the start-up probe compiles all that will run.
+No kernel is specialised on a number that changes from step to step, so the self-test compiles all that will run.
 All sums are in float32, and ``tl.dot`` is told not to round float32 inputs to TF32.
 """
 
+import importlib
 import os
+import pkgutil
 
 os.environ.setdefault("TRITON_DEFAULT_FP_FUSION", "1")  # Triton's default up to 3.9, which warns unless it is named
+for _module in pkgutil.iter_modules(__path__):
+    importlib.import_module(f"{__name__}.{_module.name}")

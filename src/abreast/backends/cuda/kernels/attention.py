@@ -3,10 +3,11 @@
 import torch
 import triton
 import triton.language as tl
-from torch import Tensor
 
-from abreast.backends.cuda.abi import Tiling
-from abreast.backends.cuda.feed import Fed
+from abreast.backends.cuda.abi import BLOCK, Layout
+from abreast.backends.cuda.buffers import views
+from abreast.backends.torch.ops import Frame
+from abreast.backends.torch.table import Batch, kernel
 from abreast.core.step import PAGE
 from abreast.program.ops import Attend
 
@@ -18,22 +19,27 @@ _HIDDEN = tl.constexpr(float("-inf"))
 _PAGE = tl.constexpr(PAGE)
 
 
-def attend(op: Attend, x: Tensor, cache: Tensor, fed: Fed, tiling: Tiling) -> Tensor:
-    """``cache`` is one layer's. In decoding, keys are split among programs when there are few sequences."""
-    kv_heads, dim = cache.shape[-2:]
+@kernel(
+    "attention", Attend, plain_needs_host=True,
+    batches=lambda op, processors: [Batch(1, 1), Batch(processors + 1, 1), Batch(2, 37)],
+)  # fmt: skip
+def attend(frame: Frame, op: Attend) -> None:
+    """In decoding, keys are split among programs when there are few sequences."""
+    x, step, kv_heads, dim = frame[op.x], views(frame), op.cache.heads, op.cache.head_dim
+    blocks = step.blocks[Layout.of(op, frame.program)].view(-1, BLOCK.itemsize // 4)
     heads, dims = x.shape[1] // dim, max(16, triton.next_power_of_2(dim))
-    splits = tiling.splits(len(fed.blocks) * kv_heads, _MOST_SPLITS) if fed.decoding else 1
-    out = torch.empty(x.shape, dtype=x.dtype, device=x.device)
+    splits = step.tiling.splits(len(blocks) * kv_heads, _MOST_SPLITS) if step.decoding else 1
+    keys = _KEY_TILE_BYTES // (dims * x.element_size())
+    out = frame.values[op.out] = x.new_empty(x.shape)
     parts = x.new_empty(len(x), heads, splits, dim + 2, dtype=torch.float32) if splits > 1 else out
-    _attend[len(fed.blocks), kv_heads, splits](
-        x, parts, cache[0], cache[1], fed.words, fed.blocks, fed.positions, x.stride(0), op.scale, op.cap or 0.0,
-        HEADS=heads, KV_HEADS=kv_heads, GROUP=op.group, SKIP=op.skip, DIM=dim, WINDOW=op.window or 0,
-        CAPPED=bool(op.cap), SPLIT=splits > 1, QUERIES=tiling.query_tile(fed.decoding), DIMS=dims,
-        KEYS=max(16, min(64, _KEY_TILE_BYTES // (dims * x.element_size()))), num_warps=4, num_stages=3,
+    _attend[len(blocks), kv_heads, splits](
+        x, parts, *frame.caches[op.cache], step.words, blocks, step.positions, x.stride(0), op.scale, op.cap or 0.0,
+        HEADS=heads, KV_HEADS=kv_heads, GROUP=op.group, SKIP=op.skip, DIM=dim, WINDOW=op.cache.window or 0,
+        CAPPED=bool(op.cap), SPLIT=splits > 1, QUERIES=step.tiling.query_tile(step.decoding, dim), DIMS=dims,
+        KEYS=max(16, min(64, keys)), num_warps=4, num_stages=3 if keys >= 16 else 1,
     )  # fmt: skip
     if splits > 1:
         _join[(len(x) * heads,)](parts, out, splits, DIM=dim, DIMS=dims, SPLITS=_MOST_SPLITS)
-    return out
 
 
 @triton.jit
@@ -57,9 +63,10 @@ def _attend(
 
     origin = tl.load(positions + row)
     position, stop = origin + token, origin + tl.minimum(count, tl.cdiv(first + QUERIES, GROUP))
-    start = stop * 0
+    earliest = stop * 0
     if WINDOW:
-        start = tl.maximum(origin + first // GROUP + 1 - WINDOW, 0) // KEYS * KEYS
+        earliest = tl.maximum(origin + first // GROUP + 1 - WINDOW, 0)
+    start = earliest // KEYS * KEYS
     if SPLIT:
         share = tl.cdiv(tl.cdiv(stop - start, KEYS), tl.num_programs(2)) * KEYS
         start += tl.program_id(2) * share
@@ -69,7 +76,7 @@ def _attend(
     sums = tl.zeros([QUERIES, DIMS], tl.float32)
     for tile in range(start, stop, KEYS):
         key = tile + tl.arange(0, KEYS)
-        written = key < stop  # later slots may hold NaN, which a weight of 0 would not hide
+        written = (key >= earliest) & (key < stop)  # other slots may hold NaN, which a weight of 0 would not hide
         page = tl.load(words + table + key // _PAGE, written, other=0).to(tl.int64)
         at = (((page * _PAGE + key % _PAGE) * KV_HEADS + kv_head) * DIM)[:, None] + d[None, :]
         there = written[:, None] & (d < DIM)[None, :]

@@ -4,23 +4,50 @@ A program owns a tile of the output, and sums along the input in order. A quanti
 codes less their zero are exact in 16 bits, and the scale is applied once, to the sum.
 """
 
+import functools
+
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
 from abreast.backends.cuda.abi import FEW_ROWS, Tiling
+from abreast.backends.cuda.buffers import views
+from abreast.backends.torch import ops as plain
+from abreast.backends.torch.ops import Frame
+from abreast.backends.torch.table import MATMUL, Batch, kernel, run_linears
 from abreast.backends.torch.weights import Quantized
+from abreast.program.ops import Experts, Linear
 
 _MOST_SPLITS = 8
 _COLUMNS = 1024
+
+
+def _batches(op: Linear | Experts, processors: int) -> list[Batch]:
+    few = max(1, FEW_ROWS * len(op.matrices) // op.depth)
+    return [Batch(1, 1), Batch(1, few), Batch(1, few + 21)]
+
+
+@kernel(MATMUL, Linear, when=lambda table, op: not table.source.form(op.weight), batches=_batches)
+@kernel("quantized matmul", Linear, when=lambda table, op: bool(table.source.form(op.weight)), batches=_batches)
+def linears(frame: Frame, *layers: Linear) -> None:
+    run_linears(frame, *layers, multiply=functools.partial(matmul, tiling=views(frame).tiling))
+
+
+@kernel("experts", Experts, batches=_batches, plain_needs_host=True)
+def experts(frame: Frame, op: Experts) -> None:
+    joined, tiling = frame.weights.joined.get(op.experts[0]), views(frame).tiling
+    if joined is None:  # they are on the host, or each takes its inputs in an order of its own
+        frame.values[op.out] = plain.experts(frame, op, functools.partial(matmul, tiling=tiling))
+    else:
+        frame.values[op.out] = matmul(frame[op.x], joined, None, tiling, frame.values[op.routing].starts)
 
 
 def matmul(
     x: Tensor, weight: Tensor | Quantized, bias: Tensor | None, tiling: Tiling, starts: Tensor | None = None
 ) -> Tensor:
     """With ``starts``, ``weight`` is the experts' matrices end to end, and expert e has the rows from starts[e] on."""
-    experts = 1 if starts is None else len(starts) - 1
+    weight, experts = weight.to(x.device, non_blocking=True), 1 if starts is None else len(starts) - 1
     few = len(x) <= FEW_ROWS * experts and not tiling.fixed
     rows, outputs, inputs = (16, 64, 256) if few else (64, 64 if tiling.fixed else 128, 128)
     inputs //= x.element_size()

@@ -9,7 +9,7 @@ import triton.language as tl
 from torch import Tensor
 
 from abreast.backends.cuda import abi
-from abreast.backends.cuda.feed import Fed
+from abreast.backends.cuda.buffers import BufferViews
 from abreast.core import step
 
 _WIDEST_TILE = 8192
@@ -17,18 +17,18 @@ _INF = tl.constexpr(float("inf"))
 _NO_TOKEN = tl.constexpr(1 << 30)
 _SAMPLE, _NO_MASK = tl.constexpr(step.SAMPLE), tl.constexpr(step.NO_MASK)
 _NOT_FINITE, _NOTHING_ALLOWED = tl.constexpr(step.NOT_FINITE), tl.constexpr(step.NOTHING_ALLOWED)
-_DRAW_WORDS, _RESULT_WORDS, _MOST_TOP = map(tl.constexpr, (abi.DRAW.itemsize // 4, abi.RESULT_WORDS, abi.MOST_TOP))
+_PICK_WORDS, _RESULT_WORDS, _MOST_TOP = map(tl.constexpr, (step.PICK.itemsize // 4, abi.RESULT_WORDS, abi.MOST_TOP))
 _LOGPROB, _RANK, _SHIFT = map(tl.constexpr, (abi.LOGPROB, abi.RANK, abi.SHIFT))
 _TOP_TOKENS, _TOP_LOGPROBS = map(tl.constexpr, (abi.TOP_TOKENS, abi.TOP_LOGPROBS))
 
 
-def pick(logits: Tensor, sampleable: int, fed: Fed, first: int, results: Tensor) -> None:
-    """Row i of the logits is for draw first + i, and fills that row of the results."""
+def pick(logits: Tensor, sampleable: int, inputs: BufferViews, first: int, results: Tensor) -> None:
+    """Row i of the logits is for pick first + i, and fills that row of the results."""
     work = logits.new_empty(len(logits), sampleable, dtype=torch.float32)
     tile = min(_WIDEST_TILE, triton.next_power_of_2(logits.shape[1]))
     _pick[(len(logits),)](
-        logits, work, fed.words, fed.draws, results, first, logits.stride(0), WIDTH=logits.shape[1], REAL=sampleable,
-        TILE=tile, num_warps=max(1, tile // 512), num_stages=1,
+        logits, work, inputs.words, inputs.picks, results, first, logits.stride(0), WIDTH=logits.shape[1],
+        REAL=sampleable, TILE=tile, num_warps=max(1, tile // 512), num_stages=1,
     )  # fmt: skip
 
 
@@ -86,10 +86,7 @@ def _measure(
         j = tile + tl.arange(0, TILE)
         weights = tl.load(work + j, j < REAL, other=0.0)
         heavy = weights.to(tl.int32, bitcast=True) >= least
-        if BY_WEIGHT:
-            sums += tl.where(heavy, weights, 0.0)
-        else:
-            sums += heavy.to(tl.float32)
+        sums += tl.where(heavy, weights if BY_WEIGHT else 1.0, 0.0)
     return tl.sum(sums, 0)
 
 
@@ -100,8 +97,8 @@ def _keep_heaviest(
     """Keeps the fewest that reach the goal. Weights are at most 1, and are ordered as their 30 bits are."""
     least = tl.zeros([], tl.int32)
     for bit in range(30):
-        trial = least | ((1 << 29) >> bit)
-        least = tl.where(_measure(work, trial, BY_WEIGHT, REAL, TILE) >= goal, trial, least)
+        candidate = least | ((1 << 29) >> bit)
+        least = tl.where(_measure(work, candidate, BY_WEIGHT, REAL, TILE) >= goal, candidate, least)
     above, tied = _measure(work, least + 1, BY_WEIGHT, REAL, TILE), tl.zeros([], tl.int32)
     tl.debug_barrier()
     for tile in range(0, REAL, TILE):
@@ -134,7 +131,8 @@ def _drawn(
         _keep_heaviest(work, top_k.to(tl.float32), False, REAL, TILE)
     if top_p < 1:
         _keep_heaviest(work, top_p * _measure(work, 0, True, REAL, TILE), True, REAL, TILE)
-    goal = _real(draw + 10) * _measure(work, 0, True, REAL, TILE)
+    noise = tl.load((draw + 10).to(tl.pointer_type(tl.float64))).to(tl.float32)
+    goal = noise * _measure(work, 0, True, REAL, TILE)
     reached, token = tl.zeros([], tl.float32), tl.full([], _NO_TOKEN, tl.int32)
     for tile in range(0, REAL, TILE):
         j = tile + tl.arange(0, TILE)
@@ -175,7 +173,7 @@ def _pick(
 ) -> None:  # fmt: skip
     row = tl.program_id(0).to(tl.int64)
     logits, work = all_logits + row * logits_row, all_work + row * REAL
-    draw, result = draws + (first + row) * _DRAW_WORDS, results + (first + row) * _RESULT_WORDS
+    draw, result = draws + (first + row) * _PICK_WORDS, results + (first + row) * _RESULT_WORDS
     highs = tl.full([TILE], -_INF, tl.float32)
     for tile in range(0, WIDTH, TILE):
         j = tile + tl.arange(0, TILE)

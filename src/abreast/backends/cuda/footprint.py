@@ -1,0 +1,57 @@
+"""What a run on a GPU takes beyond the plain ops. Like the rest of the plan, it needs no torch."""
+
+from dataclasses import replace
+
+from abreast.backends.base import Limits
+from abreast.backends.cuda.abi import BLOCK, RESULT_WORDS, layouts
+from abreast.backends.torch.footprint import TorchFootprint
+from abreast.core.sizes import MIB, ceil_div
+from abreast.core.step import EDIT, PAGE, PICK, SAMPLER_BYTES
+from abreast.program.op import Access
+from abreast.program.ops import Gather
+from abreast.program.stages import stages
+
+_BUCKETS = (1, 2, 4, 8, 16, 24, 32, 48, 64, 96, 128, 192, 256, 384, 512)
+_ROUNDING = 2 * MIB
+"""torch's allocator rounds each large block up to a multiple of this."""
+_GRAPH_BYTES_PER_OP = 32 << 10
+_GRAPH_BYTES_PER_LOGIT = 16
+_SPLIT_BYTES = 64 * MIB
+"""The partial sums of a split matmul or attention, which is split only as long as it is small."""
+_NCCL_BYTES = 512 * MIB
+_LIBRARY_BYTES = 352 * MIB
+"""What cuBLAS and torch take on a GPU, beyond the allowance for any device."""
+
+
+def buckets(limits: Limits) -> list[int]:
+    """The batch sizes that have a graph. The largest holds all running sequences, if they are not too many."""
+    most = min(limits.sequences, limits.tokens, _BUCKETS[-1])
+    return [*(rows for rows in _BUCKETS if rows < most), most]
+
+
+class GpuFootprint:
+    def __init__(self, plain: TorchFootprint, graphs: bool) -> None:
+        self._plain, self._program, self._graphs = plain, plain.program, graphs
+        self.weights, self.least, self.pages = plain.weights, plain.least_on_gpu, plain.pages
+        large = [it for it in stages(plain.program.ops) if sum(plain.of(w) for op in it for w in op.weights) > MIB]
+        # The linear layers of a stage share one allocation, and each layer of experts has its own.
+        self._fixed = _ROUNDING * sum(len(stage) if stage[0].depth > 1 else 1 for stage in large)
+        self._fixed += _NCCL_BYTES if any(isinstance(op, Gather) for op in plain.program.ops) else 0
+        self._blocks = sum(ceil_div(layout.queries, 16) for layout in layouts(plain.program))
+
+    def step_buffer(self, limits: Limits) -> int:
+        """The scheduler bounds masks and biases. A sequence's penalties name each token of its history once."""
+        vocabulary, groups = self._program.vocabulary, len(self.pages)
+        per_token = 4 * (2 + groups) + PICK.itemsize + BLOCK.itemsize * self._blocks
+        per_sequence = 4 * groups * ceil_div(limits.context, PAGE) + EDIT.itemsize * min(limits.context, vocabulary)
+        fixed = SAMPLER_BYTES + 2 * EDIT.itemsize * vocabulary + 1024
+        return limits.tokens * per_token + (min(limits.sequences, limits.tokens) + 1) * per_sequence + fixed
+
+    def scratch(self, limits: Limits) -> int:
+        size = self._plain.scratch(limits) + self.step_buffer(limits) + 4 * RESULT_WORDS * limits.tokens
+        if self._graphs:  # they share one pool, which no other step can use; and they never hold plain attention
+            sizes = buckets(limits)
+            largest = replace(limits, tokens=sizes[-1], head_rows=min(limits.head_rows, sizes[-1]))
+            size += self._plain.step(largest, _GRAPH_BYTES_PER_LOGIT, lambda op: op.access is not Access.READS)
+            size += _SPLIT_BYTES + len(sizes) * len(self._program.ops) * _GRAPH_BYTES_PER_OP
+        return size + self._fixed + _SPLIT_BYTES + _LIBRARY_BYTES

@@ -1,0 +1,113 @@
+"""Runs a program on a torch device: a loop over its stages, each with a kernel from a table."""
+
+import time
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+
+from abreast.backends.base import Info, Limits, LocalExecutor, Shard
+from abreast.backends.torch import sample
+from abreast.backends.torch.device import choose_dtype, open_device
+from abreast.backends.torch.footprint import TorchFootprint
+from abreast.backends.torch.ops import Frame, Inputs
+from abreast.backends.torch.table import KernelTable
+from abreast.backends.torch.weights import TorchWeights
+from abreast.core.step import PAGE, Array, Picked, Step
+from abreast.options.config import EngineConfig
+from abreast.program.buffers import parts
+from abreast.program.op import Paged, Value
+from abreast.program.stages import Stage
+
+
+class TorchExecutor(LocalExecutor):
+    """For a particular device, a subclass may set another ``table``, and ``send`` steps in another way."""
+
+    running: Stage = ()
+    """The stage that is running, or that has failed."""
+
+    def __init__(self, shard: Shard, config: EngineConfig, device: str) -> None:
+        super().__init__(shard)
+        self.device = open_device(device)
+        self.dtype = choose_dtype(config.dtype, self.program, self.source, self.device)
+        dtype, kind = getattr(torch, self.dtype), self.device.type
+        self.footprint = self.sizes = TorchFootprint(self.program, self.source, dtype.itemsize)
+        self.table = KernelTable(shard)
+        self.weights = TorchWeights(self.sizes, self.source, self.device, dtype)
+        advice = f"That happened even in {self.dtype}, so the weights are probably damaged. Download them again."
+        if self.dtype == "float16":
+            advice = "It runs in float16, which ends at 65504. Use dtype='bfloat16' or 'float32'."
+        self.info = Info(f"torch ({self.device}, {self.dtype})", f"{kind} ({self.dtype})", f"torch on {kind}", advice)
+        if config.num_threads:
+            torch.set_num_threads(config.num_threads)
+
+    @property
+    def loaded_bytes(self) -> int:
+        return self.weights.done
+
+    @torch.inference_mode()
+    def load(self, limits: Limits) -> None:
+        self.limits, table = limits, self.table
+        self._body, self._head = (
+            [(table.launch(stage), stage, dying) for stage, dying in zip(part.stages, part.dying, strict=True)]
+            for part in parts(self.program, table.fuse)
+        )
+        to_join = [weights for _, stage, _ in self._body + self._head for weights in table.joined(stage)]
+        self.weights.load(limits.resident, to_join)
+        alike: defaultdict[Paged, list[Paged]] = defaultdict(list)  # these share a tensor, so a page is copied at once
+        for cache in self.program.caches:
+            alike[replace(cache, layer=0)].append(cache)
+        self._pools: dict[Paged, Tensor] = {}
+        self.caches: dict[Paged, Tensor] = {}
+        for kind, layers in alike.items():
+            shape = len(layers), 2, limits.pages[self.program.group(kind)], PAGE, kind.heads, kind.head_dim
+            self._pools[kind] = torch.empty(shape, dtype=self.weights.dtype, device=self.device)
+            self._pools[kind][:, :, 0] = 0  # padding reads the null page
+            self.caches.update(zip(layers, self._pools[kind], strict=True))
+
+    def send(self, step: Step) -> Inputs:
+        arrays = step.tokens, step.positions, step.slots, step.picks["row"]
+        tokens, positions, slots, rows = (torch.tensor(it.astype("i8"), device=self.device) for it in arrays)
+        return Inputs(step, tokens, positions, slots.unbind(), rows)
+
+    @torch.inference_mode()
+    def copy_pages(self, step: Step) -> None:
+        for group, source, copy in step.copies.tolist():
+            for kind, pool in self._pools.items():
+                if self.program.group(kind) == group:
+                    pool[:, :, copy] = pool[:, :, source]
+
+    def run_body(self, step: Step) -> None:
+        self.copy_pages(step)
+        self.run_inputs(self.send(step))
+
+    def run_inputs(self, inputs: Inputs) -> None:
+        """The body, for a step that is on the device already."""
+        self.frame = Frame(self.program, self.weights, self.caches, self.transport, inputs)
+        self._run(self._body)
+
+    def run_head(self, step: Step, picks: slice) -> None:
+        self.frame.selected = self.frame.inputs.picked_rows[picks]
+        self._run(self._head)
+
+    @torch.inference_mode()
+    def _run(self, part: Sequence[tuple[Callable[..., None], Stage, list[Value]]]) -> None:
+        for launch, self.running, dying in part:
+            launch(self.frame, *self.running)
+            self.moved = time.monotonic()
+            for value in dying:
+                self.frame.values.pop(value, None)  # a fused kernel need not make them all
+        self.running = ()
+
+    def read(self, value: Value) -> Array:
+        return self.frame[value].float().cpu().numpy().copy()
+
+    @torch.inference_mode()
+    def pick(self, step: Step, picks: slice, picked: Picked) -> None:
+        sample.pick(self.frame.values.pop(self.program.logits), self.sampleable, step, picks, picked)
+
+    def close(self) -> None:
+        for name in ("weights", "caches", "_pools", "frame"):
+            vars(self).pop(name, None)

@@ -1,0 +1,74 @@
+"""What the torch backend takes of a device's memory. It needs no torch, so GPUs that are not there can be planned."""
+
+from collections.abc import Callable
+
+from abreast.backends.base import Limits
+from abreast.backends.torch.ops import REGISTRY, check_op
+from abreast.core.errors import ConfigError
+from abreast.core.sizes import MIB
+from abreast.core.step import PAGE
+from abreast.program.buffers import parts
+from abreast.program.op import Op, Split
+from abreast.program.program import Program
+from abreast.weights.source import QUANTIZED, WeightSource, reading_bytes
+from abreast.weights.view import Weight
+
+WIDENED = 1 << 22
+"""Quantized weights that a plain matmul widens at a time."""
+_BYTES_PER_LOGIT = 64
+"""The logits, and the copies, sort order and running sums that plain sampling makes of them."""
+_TEMPORARIES = 4
+"""Float32 copies of the widest value that any op may make."""
+_LIBRARY_BYTES = 160 * MIB
+"""What torch takes on its first calls: kernels, workspaces and the allocator's slack."""
+
+
+def check_dtype(program: Program, dtype: str) -> None:
+    if dtype == "float16" and program.overflows_float16:
+        raise ConfigError(
+            "This model's activations are known to pass 65504, where float16 ends. Leave out dtype, or use "
+            "dtype='bfloat16' or 'float32'."
+        )
+
+
+class TorchFootprint:
+    def __init__(self, program: Program, source: WeightSource, itemsize: int) -> None:
+        for op in program.ops:
+            check_op(op)
+        self.program, self._source, self._itemsize = program, source, itemsize
+        self.distinct = {source.identity(weight): weight for weight in program.weights()}
+        self.weights = self.least = sum(map(self.of, self.distinct.values()))
+        vectors = sum(self.of(weight) for weight in self.distinct.values() if not weight.is_matrix)
+        crossing = (self.of(weight) for op in program.ops if op.split is not Split.IDS for weight in op.weights)
+        self.least_on_gpu = min(self.weights, vectors + 2 * max(crossing, default=0))
+        """With every matrix on the host: room for one in use, and the next."""
+        self.pages = tuple(
+            sum(2 * PAGE * it.heads * it.head_dim * itemsize for it in program.caches if it.window == window)
+            for window in program.windows
+        )
+        quantized = [it for it in self.distinct.values() if source.dtype(it) in QUANTIZED]
+        self._reading = max((reading_bytes(weight, source) for weight in self.distinct.values()), default=0)
+        self._reading += max((16 * min(WIDENED, len(it.rows) * it.columns) for it in quantized), default=0)
+        self._widths = [value.depth * value.width for value in parts(program)[0].shapes]
+
+    def of(self, weight: Weight) -> int:
+        dtype = self._source.dtype(weight)
+        if dtype not in QUANTIZED:
+            return len(weight.rows) * weight.columns * (4 if weight.plus else self._itemsize)
+        grouping = self._source.grouping(weight)
+        group = grouping.size * QUANTIZED[dtype] // 8 + 4 * (1 + grouping.wide)
+        return len(weight.rows) * grouping.count(weight.columns) * group + (8 * weight.columns if grouping.order else 0)
+
+    def scratch(self, limits: Limits) -> int:
+        return self.step(limits, _BYTES_PER_LOGIT) + self._reading + _LIBRARY_BYTES
+
+    def step(self, limits: Limits, per_logit: int, counted: Callable[[Op], bool] = lambda op: True) -> int:
+        """The values, the logits, and the largest scratch of each kind of op that is ``counted``."""
+        largest: dict[type[Op], int] = {}
+        for part, rows in (self.program.body, limits.tokens), (self.program.head, limits.head_rows):
+            for op in filter(counted, part):
+                if scratch := REGISTRY[type(op)][1]:
+                    size = scratch(op, rows * op.depth, limits.context, self._itemsize)
+                    largest[type(op)] = max(size, largest.get(type(op), 0))
+        values = limits.tokens * (self._itemsize * sum(self._widths) + 4 * _TEMPORARIES * max(self._widths))
+        return values + limits.head_rows * self.program.logits.width * per_logit + sum(largest.values())
