@@ -108,7 +108,7 @@ def test_repeated_failures_end_with_an_error_that_keeps_what_was_done(tiny, monk
 
 
 def test_failures_far_apart_do_not_add_up(tiny, monkeypatch):
-    monkeypatch.setattr(group, "_FORGIVEN", 0)
+    monkeypatch.setattr(group, "_RESET_SECONDS", 0)
     with start(tiny) as llm:
         for _ in range(group.MOST_RESTARTS + 1):
             workers()[1].kill()
@@ -125,21 +125,21 @@ def test_a_restart_does_not_go_on_with_other_weights(folder):
 
 def test_ctrl_c_reaches_the_workers_too_and_harms_nothing(tiny, expected):
     with start(tiny) as llm:
-        crew = workers()
+        before = workers()
         for delay in (0.011, 0.023, 0.037, 0.05):
             gc.collect()  # Python drops an interrupt that lands in a finalizer, such as that of the last call's bar
-            threading.Timer(delay, lambda: [it.send_signal(2) for it in (*crew.values(), psutil.Process())]).start()
+            threading.Timer(delay, lambda: [it.send_signal(2) for it in (*before.values(), psutil.Process())]).start()
             with pytest.raises(KeyboardInterrupt):
                 llm.generate(["a"] * 500, SamplingParams(max_tokens=1000, ignore_eos=True), use_tqdm=False)
-        assert [bits(output) for output in llm.generate(PROMPTS, PARAMS)] == expected and workers() == crew
+        assert [bits(output) for output in llm.generate(PROMPTS, PARAMS)] == expected and workers() == before
 
 
 PARENT = """
 import sys
 from abreast import LLM, SamplingParams
-from abreast.runner.ranks import process
+from abreast.runner.ranks import launcher
 if sys.argv[2] == "loading":
-    process.WORKER = "support.faulty_worker"
+    launcher.WORKER = "support.faulty_worker"
 llm = LLM(sys.argv[1], device="cpu", tensor_parallel_size=2)
 llm.generate("a")
 open(sys.argv[3], "w").close()
@@ -154,12 +154,12 @@ def test_a_killed_parent_leaves_no_worker_and_no_segment(tiny, tmp_path, moment)
     env = {"FAULT": '[0, "hangs_loading", null]', "LOADING": mark, "PYTHONPATH": Path(__file__).parent.parent}
     with background([sys.executable, "-c", PARENT, tiny, moment, mark], env, stderr=subprocess.DEVNULL) as parent:
         eventually(mark.exists)
-        crew = workers(psutil.Process(parent.pid))
+        before = workers(psutil.Process(parent.pid))
         if "frozen" in moment:
-            crew[1].suspend()
+            before[1].suspend()
         parent.kill()
-        eventually(lambda: not any(map(alive, crew.values())), 5)
-    assert len(crew) == 2 and set(os.listdir("/dev/shm")) == segments
+        eventually(lambda: not any(map(alive, before.values())), 5)
+    assert len(before) == 2 and set(os.listdir("/dev/shm")) == segments
 
 
 def test_a_forked_child_is_refused_and_harms_nothing(tiny):

@@ -7,7 +7,7 @@ import time
 import psutil
 
 from abreast import SamplingParams
-from abreast.runner.ranks import process
+from abreast.runner.ranks import launcher
 
 from support.checkpoints import random_ids
 
@@ -67,5 +67,5 @@ def free_port():
 
 def sabotage(monkeypatch, rank, fault, once=None):
     """``fault`` is a function of support.faulty_worker. With a path in ``once``, only the first such worker has it."""
-    monkeypatch.setattr(process, "WORKER", "support.faulty_worker")
+    monkeypatch.setattr(launcher, "WORKER", "support.faulty_worker")
     monkeypatch.setenv("FAULT", json.dumps([rank, fault, once and str(once)]))

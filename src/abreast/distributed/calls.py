@@ -22,10 +22,10 @@ class Call:
     """Why this rank's own arguments cannot work."""
 
     def __str__(self) -> str:
-        arguments = [str(self.form)] * bool(self.form) + [f"{name}={value!r}" for name, value in self.options.items()]
-        return f"{self.name}({', '.join(arguments)})"
+        options = [f"{name}={value!r}" for name, value in self.options.items()]
+        return f"{self.name}({', '.join([str(self.form), *options] if self.form else options)})"
 
-    def essence(self) -> Any:
+    def signature(self) -> Any:
         """What must be the same on all ranks."""
         shape = self.form and list(self.form.shape)
         if self.name == "all_gather" and shape:
@@ -48,7 +48,7 @@ def announce(transport: HostTransport, call: Call) -> list[Call]:
         raise OutOfStep(str(disagreement(transport, calls, "Every rank must call the same groups in the same order.")))
     if faults := {each.fault: None for each in calls if each.fault}:
         raise disagreement(transport, calls, " ".join(faults))
-    if any(each.essence() != calls[0].essence() for each in calls):
+    if any(each.signature() != calls[0].signature() for each in calls):
         rule = "Every rank of a group must make the same calls, in the same order, with the same arguments."
         if all(each.name == "all_gather" and each.members == call.members for each in calls):
             rule = "all_gather needs one dtype and one axis, and sizes may differ on that axis alone."

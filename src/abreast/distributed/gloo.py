@@ -10,14 +10,13 @@ from typing import Any
 from abreast.core.errors import one_line
 from abreast.core.step import Array
 from abreast.distributed.network import chosen_interface
-from abreast.distributed.store import torch_distributed
-from abreast.distributed.transport import HostTransport, PeerLost
+from abreast.distributed.transport import HostTransport, PeerLost, torch_distributed
 
 INTERFACE = "GLOO_SOCKET_IFNAME"
 
 
 @contextlib.contextmanager
-def _threads_wait_their_turn() -> Iterator[None]:
+def _batch_scheduling() -> Iterator[None]:
     """Threads started here do not push a running one off its core when they wake.
 
     gloo's network thread spins on a lock that the sender holds. Taking the sender's core costs a time slice a gather.
@@ -45,7 +44,7 @@ class Gloo(HostTransport):
         options._timeout = timedelta(seconds=timeout)
         where = {"interface": interface.split(",")[0]} if interface else {"hostname": host}
         try:
-            with _threads_wait_their_turn():
+            with _batch_scheduling():
                 options._devices = [kind.create_device(**where)]
             self._group = kind(dist.PrefixStore("gloo", store), rank, size, options)
         except RuntimeError as error:
@@ -58,8 +57,8 @@ class Gloo(HostTransport):
         began, peer, works = time.monotonic(), 0, []
         outgoing = [self._tensor(piece if piece.flags.writeable else piece.copy())]
         try:
-            for peer, room in arrivals.items():
-                works.append((peer, self._group.recv([self._tensor(room)], peer, 0)))
+            for peer, buffer in arrivals.items():
+                works.append((peer, self._group.recv([self._tensor(buffer)], peer, 0)))
             for peer in readers:
                 works.append((peer, self._group.send(outgoing, peer, 0)))
             for peer, work in works:  # noqa: B007

@@ -17,11 +17,11 @@ from abreast.distributed.transport import HostTransport, PeerLost, Transport
 _REDUCTIONS = {"sum": "add", "prod": "multiply", "max": "maximum", "min": "minimum"}
 
 
-class _Shared:
+class ProcessState:
     """What all groups of one process have in common."""
 
-    def __init__(self, join_gpus: Callable[[Sequence[int]], Transport] | None) -> None:
-        self.join_gpus = functools.cache(join_gpus) if join_gpus else None
+    def __init__(self) -> None:
+        self.gpu_transport: Callable[[Sequence[int]], Transport] | None = None
         self.lock = threading.Lock()
         self.broken: str | None = None
 
@@ -33,7 +33,7 @@ class Group:
     leaves it unchanged, and returns a new one of the same kind, on the same device and without a gradient.
     """
 
-    def __init__(self, transport: HostTransport, local_rank: int, device: str, shared: _Shared) -> None:
+    def __init__(self, transport: HostTransport, local_rank: int, device: str, shared: ProcessState) -> None:
         self.rank: int = transport.rank
         self.size: int = transport.size
         self.local_rank = local_rank
@@ -81,9 +81,9 @@ class Group:
     def subgroup(self, ranks: Iterable[int]) -> "Group | None":
         """A group of these ranks, numbered in this order. Every rank calls it, and those outside get None."""
         listed = [_number(rank) for rank in ranks] if isinstance(ranks, Iterable) else []
-        sound = all(isinstance(rank, int) and 0 <= rank < self.size for rank in listed)
+        valid = all(isinstance(rank, int) and 0 <= rank < self.size for rank in listed)
         fault = None
-        if not (listed and sound and len(set(listed)) == len(listed)):
+        if not (listed and valid and len(set(listed)) == len(listed)):
             fault = f"ranks must be a list of different ranks of this group, from 0 to {self.size - 1}."
 
         def agree(calls: list[Call]) -> None:
@@ -104,20 +104,20 @@ class Group:
         def move(calls: list[Call]) -> list[Any]:
             senders = [options["src"]] if "src" in options else range(self.size)
             forms = {rank: form for rank in senders if (form := calls[rank].form)}
-            join_gpus = self._shared.join_gpus
-            on_gpu = join_gpus is not None and all(call.form and call.form.place == "cuda" for call in calls)
-            transport = join_gpus(tuple(members)) if join_gpus and on_gpu else self._transport
+            gpu_transport = self._shared.gpu_transport
+            on_gpu = gpu_transport is not None and all(call.form and call.form.place == "cuda" for call in calls)
+            transport = gpu_transport(tuple(members)) if gpu_transport and on_gpu else self._transport
             piece = np.empty(0, np.uint8) if value is None else values.to_bytes(value, on_gpu)
             sizes = [forms[rank].bytes if rank in forms else 0 for rank in range(self.size)]
             pieces = transport.gather(piece[: sizes[self.rank]], sizes)
-            if value is None:  # it comes as its sender had it
+            if value is None:  # the result is then of the sender's kind
                 device = {"numpy": None, "cpu": "cpu"}.get(forms[senders[0]].place, self.device)
             else:
                 device = value.device if values.is_tensor(value) else None
             return [values.from_bytes(pieces[rank], form, device) for rank, form in forms.items()]
 
         form = None if value is None else values.form_of(value)
-        if form and form.place == "cuda" and self._shared.join_gpus is None:  # so that all go through the host
+        if form and form.place == "cuda" and self._shared.gpu_transport is None:  # so that all go through the host
             form = dataclasses.replace(form, place="cpu")
         parts: list[Any] = self._run(Call(name, list(members), options, form, fault), move)
         return parts
@@ -141,15 +141,6 @@ class Group:
                 raise
             shared.broken = None
             return result
-
-
-def new_world(
-    transport: HostTransport,
-    local_rank: int,
-    device: str,
-    join_gpus: Callable[[Sequence[int]], Transport] | None = None,
-) -> Group:
-    return Group(transport, local_rank, device, _Shared(join_gpus))
 
 
 def _check(value: Any) -> tuple[Any, str | None]:

@@ -15,7 +15,7 @@ from abreast.system.gpus import count_gpus
 
 SUMMARY = "Run a script once for each rank, with abreast.distributed.init() ready in it."
 _PORT = 29500
-_INERT = {
+_IGNORED = {
     "--job-id": "ranks meet at --master",
     "--log-level": "all output is logged",
     "--max-restart": "a script that fails is not run again",
@@ -27,45 +27,36 @@ def _count(text: str) -> int | None:
 
 
 def add_arguments(parser: Any) -> None:
-    count = {"type": typed(whole(1, 4096)), "metavar": "N"}
-    parser.add_argument(
-        "--nproc-per-node",
-        type=_count,
-        metavar="N",
-        help="processes on this host (default: one a visible GPU, else 1)",
+    add = parser.add_argument
+    add(
+        "--nproc-per-node", type=_count, metavar="N", help="processes on this host (default: one a visible GPU, else 1)"
     )
-    parser.add_argument("--devices", "--gpus", "--selected-gpus", metavar="0,1", help="the GPUs to use, one a process")
-    parser.add_argument(
-        "--log-dir", type=Path, default=Path("log"), metavar="DIR", help="for workerlog.N (default: log)"
-    )
-    parser.add_argument("--nnodes", help="how many hosts run this command", **count)
-    parser.add_argument(
-        "--node-rank", "--rank", type=typed(whole(0)), metavar="N", help="which of them this is, from 0"
-    )
-    parser.add_argument(
-        "--master", "--dist-init-addr", type=typed(ADDRESS), metavar="HOST:PORT", help="node 0, and a free port on it"
-    )
-    parser.add_argument("--master-addr", metavar="HOST", help="the host of --master, as torchrun spells it")
-    parser.add_argument("--master-port", type=typed(whole(1, 65535)), metavar="PORT", help="and its port")
-    parser.add_argument("--ips", metavar="A,B", help="the addresses of all hosts, in place of the flags above")
-    for inert in _INERT:
-        parser.add_argument(inert, help=argparse.SUPPRESS)
-    parser.add_argument("--run-mode", choices=["collective"], help=argparse.SUPPRESS)
-    parser.add_argument("--standalone", action="store_true", help=argparse.SUPPRESS)
-    parser.add_argument("--module", "-m", action="store_true", help="run SCRIPT as `python -m` does")
-    parser.add_argument("script", metavar="SCRIPT")
-    parser.add_argument("arguments", nargs=argparse.REMAINDER, metavar="...", help="for the script")
+    add("--devices", "--gpus", "--selected-gpus", metavar="0,1", help="the GPUs to use, one a process")
+    add("--log-dir", type=Path, default=Path("log"), metavar="DIR", help="for workerlog.N (default: log)")
+    add("--nnodes", type=typed(whole(1, 4096)), metavar="N", help="how many hosts run this command")
+    add("--node-rank", "--rank", type=typed(whole(0)), metavar="N", help="which of them this is, from 0")
+    add("--master", "--dist-init-addr", type=typed(ADDRESS), metavar="HOST:PORT", help="node 0, and a free port on it")
+    add("--master-addr", metavar="HOST", help="the host of --master, as torchrun spells it")
+    add("--master-port", type=typed(whole(1, 65535)), metavar="PORT", help="and its port")
+    add("--ips", metavar="A,B", help="the addresses of all hosts, in place of the flags above")
+    for flag in _IGNORED:
+        add(flag, help=argparse.SUPPRESS)
+    add("--run-mode", choices=["collective"], help=argparse.SUPPRESS)
+    add("--standalone", action="store_true", help=argparse.SUPPRESS)
+    add("--module", "-m", action="store_true", help="run SCRIPT as `python -m` does")
+    add("script", metavar="SCRIPT")
+    add("arguments", nargs=argparse.REMAINDER, metavar="...", help="for the script")
     parser.set_defaults(run=run)
 
 
 def run(args: argparse.Namespace) -> int:
-    from abreast.distributed.supervise import supervise
+    from abreast.distributed import script
 
     if sys.platform == "win32":
         raise ConfigError("Several ranks need Linux or macOS. Use WSL.")
     if not args.module and not os.path.exists(args.script):
         raise ConfigError(f"There is no script {Path(args.script).absolute()}. Check the path, or use -m for a module.")
-    for flag, why in _INERT.items():
+    for flag, why in _IGNORED.items():
         if getattr(args, flag[2:].replace("-", "_")):
             notice(f"{flag} has no effect: {why}.")
     count, on_gpus = _processes(args)
@@ -76,9 +67,9 @@ def run(args: argparse.Namespace) -> int:
         rank: common | {"RANK": rank, "PADDLE_TRAINER_ID": rank, "LOCAL_RANK": local_rank}
         for local_rank, rank in enumerate(range(node * count, (node + 1) * count))
     }
-    python = [] if args.script.endswith(".sh") else [sys.executable, *["-m"] * args.module]
-    command = [*(python or ["bash"]), args.script, *args.arguments]
-    return supervise(command, variables, args.log_dir, share_memory=nodes == 1 and not on_gpus)
+    python = [sys.executable, "-m"] if args.module else [sys.executable]
+    command = [*(["bash"] if args.script.endswith(".sh") else python), args.script, *args.arguments]
+    return script.run(command, variables, args.log_dir, share_memory=nodes == 1 and not on_gpus)
 
 
 def _processes(args: argparse.Namespace) -> tuple[int, bool]:

@@ -11,19 +11,18 @@ from abreast.core.errors import BackendError
 from abreast.core.notices import notice
 from abreast.core.sizes import MIB, format_size, round_up
 from abreast.distributed.network import chosen_interface, interface_of
-from abreast.distributed.store import torch_distributed
-from abreast.distributed.transport import Transport
+from abreast.distributed.transport import Transport, torch_distributed
 
 INTERFACE = "NCCL_SOCKET_IFNAME"
 _SHM_BYTES = 64 * MIB
 """For each rank of a host."""
 
 
-def shared_memory_fault(neighbours: int) -> tuple[str, str] | None:
+def shared_memory_fault(local_size: int) -> tuple[str, str] | None:
     """What is wrong with /dev/shm for this many ranks of one host, and the fix."""
     with contextlib.suppress(OSError):
-        free, needed = shutil.disk_usage("/dev/shm").free, neighbours * _SHM_BYTES
-        if neighbours > 1 and free < needed:
+        free, needed = shutil.disk_usage("/dev/shm").free, local_size * _SHM_BYTES
+        if local_size > 1 and free < needed:
             return (
                 f"/dev/shm has {format_size(free)} free and NCCL may need {format_size(needed)}, so it does without, "
                 "which can be slower.",
@@ -32,11 +31,11 @@ def shared_memory_fault(neighbours: int) -> tuple[str, str] | None:
     return None
 
 
-def prepare_environment(host: str, neighbours: int) -> None:
+def prepare_environment(host: str, local_size: int) -> None:
     """Keeps NCCL on the interface that is known to work, and off a /dev/shm that is too small for it."""
     if not chosen_interface(INTERFACE) and (interface := interface_of(host)):
         os.environ[INTERFACE] = f"={interface}"
-    if "NCCL_SHM_DISABLE" not in os.environ and (fault := shared_memory_fault(neighbours)):
+    if "NCCL_SHM_DISABLE" not in os.environ and (fault := shared_memory_fault(local_size)):
         os.environ["NCCL_SHM_DISABLE"] = "1"
         notice(*fault)
 

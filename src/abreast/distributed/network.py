@@ -59,15 +59,12 @@ def _resolve(address: Address) -> tuple[socket.AddressFamily, str]:
     return family, str(where[0])
 
 
-def _misleads(name: str, host: str) -> bool:
-    """Many systems resolve their own name to loopback, where other hosts cannot reach them."""
-    return ipaddress.ip_address(host).is_loopback and name not in (host, "localhost")
-
-
 def listen(address: Address) -> socket.socket:
     family, host = _resolve(address)
+    # Many systems resolve their own name to loopback, where other hosts cannot reach them.
+    loopback_alias = ipaddress.ip_address(host).is_loopback and address[0] not in (host, "localhost")
     try:
-        return socket.create_server(("" if _misleads(address[0], host) else host, address[1]), family=family)
+        return socket.create_server(("" if loopback_alias else host, address[1]), family=family)
     except OSError as error:
         own = ", ".join(each for addresses in interfaces().values() for each in addresses[:1])
         raise ConfigError(
@@ -94,6 +91,6 @@ def connect(address: Address, timeout: float) -> socket.socket:
 def address_towards(host: str) -> str:
     """This machine's own address on the way to a host. Nothing is sent."""
     family, found = _resolve((host, 9))
-    with socket.socket(family, socket.SOCK_DGRAM) as probe:
-        probe.connect((found, 9))
-        return str(probe.getsockname()[0])
+    with socket.socket(family, socket.SOCK_DGRAM) as udp:
+        udp.connect((found, 9))
+        return str(udp.getsockname()[0])

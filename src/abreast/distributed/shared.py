@@ -11,16 +11,16 @@ import numpy as np
 
 from abreast.core.sizes import MIB, round_up
 from abreast.core.step import Array
-from abreast.distributed.segment import ENDED, PRESENT
 from abreast.distributed.transport import HostTransport
+from abreast.system.supervisor import ENDED, PRESENT
 
 if sys.platform != "win32":
     import fcntl
 
 _OUTBOX = MIB
-_EAGER_SECONDS = 0.002
-"""A wait yields its core for this long, and then naps."""
-_LONGEST_NAP = 0.01
+_SPIN_SECONDS = 0.002
+"""A wait yields its core for this long, and then sleeps."""
+_LONGEST_SLEEP = 0.01
 _fence = threading.Lock()
 
 
@@ -34,10 +34,10 @@ def _order_memory() -> None:
 class SharedMemory(HostTransport):
     name = "shared memory"
 
-    def __init__(self, segment: int, rank: int, size: int, timeout: float, crowded: bool = False) -> None:
+    def __init__(self, segment: int, rank: int, size: int, timeout: float) -> None:
         super().__init__(rank, size, timeout)
-        self.crowded = crowded
-        """There are more ranks than cores, so a waiting one should give up its core at once."""
+        self.crowded = False
+        """Set if there are more threads than cores, so that a waiting rank gives up its core at once."""
         self._segment, self._own = segment, rank
         counters = round_up(8 * size * (1 + 2 * size), mmap.ALLOCATIONGRANULARITY)
         self._end = counters + size * _OUTBOX
@@ -59,7 +59,7 @@ class SharedMemory(HostTransport):
         return np.frombuffer(mmap.mmap(self._segment, size, offset=offset), np.uint8)
 
     def _swap(self, piece: Array, readers: Sequence[int], arrivals: Mapping[int, Array]) -> None:
-        own, left, unfilled = self._own, piece[: len(piece) * bool(readers)], dict(arrivals)
+        own, left, unfilled = self._own, piece if readers else piece[:0], dict(arrivals)
         moved = time.monotonic()
         gone: list[int] = []
         while len(left) or unfilled:
@@ -71,13 +71,13 @@ class SharedMemory(HostTransport):
                 _order_memory()
                 self._sent[own, readers] += 1
             for rank in [rank for rank in unfilled if self._sent[rank, own] > self._taken[own, rank]]:
-                room = unfilled.pop(rank)
+                buffer = unfilled.pop(rank)
                 _order_memory()
-                room[:_OUTBOX] = self._outboxes[rank, : len(room)]
+                buffer[:_OUTBOX] = self._outboxes[rank, : len(buffer)]
                 _order_memory()
                 self._taken[own, rank] += 1
-                if len(room) > _OUTBOX:
-                    unfilled[rank] = room[_OUTBOX:]
+                if len(buffer) > _OUTBOX:
+                    unfilled[rank] = buffer[_OUTBOX:]
             if before != (len(left), sum(map(len, unfilled.values()))):
                 moved, gone = time.monotonic(), []
             elif gone:  # only after one more look, since a rank may send its last piece and end at once
@@ -87,12 +87,12 @@ class SharedMemory(HostTransport):
 
     def _idle(self, waited: float, awaited: list[int]) -> list[int]:
         """Returns the awaited ranks that have ended."""
-        if waited < _EAGER_SECONDS:
+        if waited < _SPIN_SECONDS:
             os.sched_yield()
             return []
         if waited > self.timeout:
             raise self._late(awaited)
-        time.sleep(min(waited / 8, _LONGEST_NAP))
+        time.sleep(min(waited / 8, _LONGEST_SLEEP))
         return [rank for rank in awaited if self._has_ended(rank)]
 
     def _has_ended(self, rank: int) -> bool:

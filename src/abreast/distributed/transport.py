@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from abreast.core.errors import CollectiveError
+from abreast.core.errors import BackendError, CollectiveError, one_line
 from abreast.core.step import Array
 
 
@@ -51,14 +51,15 @@ class HostTransport(Transport):
     def _gather(self, piece: Array, sizes: Sequence[int], root: int | None) -> list[Any]:
         others = [rank for rank in range(self.size) if rank != self.rank]
         wanted = root in (None, self.rank)
-        pieces = [piece if rank == self.rank else np.empty(wanted * size, np.uint8) for rank, size in enumerate(sizes)]
+        pieces = [np.empty(size if wanted and rank != self.rank else 0, np.uint8) for rank, size in enumerate(sizes)]
+        pieces[self.rank] = piece
         readers = [self.members[rank] for rank in others if len(piece) and root in (None, rank)]
         self._swap(piece, readers, {self.members[rank]: pieces[rank] for rank in others if len(pieces[rank])})
         return pieces
 
-    @abstractmethod
     def _swap(self, piece: Array, readers: Sequence[int], arrivals: Mapping[int, Array]) -> None:
-        """Sends the piece to the readers, and fills the arrivals. Ranks are those of the world."""
+        """Sends the piece to the readers, and fills the arrivals. Ranks are numbered as in the world."""
+        assert not readers and not arrivals, "this class itself serves only a world of one rank"
 
     def _gone(self, rank: int) -> PeerLost:
         return PeerLost(f"rank {rank} has ended, or its connection broke. Its own output says why.")
@@ -68,6 +69,19 @@ class HostTransport(Transport):
             f"{name_ranks(ranks)} did not come within {self.timeout:g} s. Every rank of a group must make the same "
             "calls. If the wait is expected, raise the timeout."
         )
+
+
+def torch_distributed() -> Any:
+    try:
+        import torch.distributed
+    except (ImportError, OSError) as error:
+        raise BackendError(
+            f"Ranks on several hosts, or under Ray, exchange through PyTorch, which cannot be imported "
+            f"({one_line(error)}). Run `pip install 'abreast[cluster]'` on every host."
+        ) from None
+    if not torch.distributed.is_available():
+        raise BackendError("This build of torch has no torch.distributed. Install one from pytorch.org.")
+    return torch.distributed
 
 
 def name_ranks(ranks: Sequence[int], noun: str = "rank") -> str:

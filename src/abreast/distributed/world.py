@@ -1,31 +1,22 @@
 """Joins the processes that a launcher started, ours or torchrun."""
 
 import contextlib
+import functools
 import os
 import threading
-from collections.abc import Mapping, Sequence
 
 from abreast.core.errors import ConfigError
-from abreast.core.step import Array
-from abreast.distributed import gloo, nccl, network, store
-from abreast.distributed.group import Group, new_world
-from abreast.distributed.segment import LAUNCHED, SEGMENT, identify
-from abreast.distributed.shared import SharedMemory
-from abreast.distributed.transport import HostTransport, Transport
+from abreast.distributed import gloo, nccl, network
+from abreast.distributed.group import Group, ProcessState
+from abreast.distributed.rendezvous import Rendezvous
+from abreast.distributed.script import LAUNCHED, SEGMENT, identify
+from abreast.distributed.transport import torch_distributed
 from abreast.options.kinds import real, whole
 from abreast.system.children import die_with_parent
 from abreast.system.gpus import count_gpus
 
-_JOIN_SECONDS = 120.0
 _lock = threading.Lock()
 _world: Group | None = None
-
-
-class _Alone(HostTransport):
-    name = "nothing"
-
-    def _swap(self, piece: Array, readers: Sequence[int], arrivals: Mapping[int, Array]) -> None:
-        assert not readers and not arrivals
 
 
 def init(timeout: float | None = None) -> Group:
@@ -35,13 +26,10 @@ def init(timeout: float | None = None) -> Group:
     Later calls return the same group.
     """
     global _world
-    waits = (
-        (_JOIN_SECONDS, 600.0)
-        if timeout is None
-        else (real(0, 1e6, above=True).check("timeout", timeout, ConfigError),) * 2
-    )
+    if timeout is not None:
+        timeout = real(0, 1e6, above=True).check("timeout", timeout, ConfigError)
     with _lock:
-        _world = _world or _join(*waits)
+        _world = _world or _join(timeout or 120.0, timeout or 600.0)
         return _world
 
 
@@ -54,50 +42,47 @@ def _variable(name: str, default: int | None, low: int, high: int | None = None)
     return int(whole(low, high).check(name, text, ConfigError))
 
 
-def _join(patience: float, timeout: float) -> Group:
+def _join(join_timeout: float, timeout: float) -> Group:
     if os.environ.get(LAUNCHED):  # a shell script between the launcher and this process does not pass its death on
         die_with_parent()
     size = _variable("WORLD_SIZE", 1, 1)
     rank = _variable("RANK", None, 0, size - 1) if size > 1 else 0
     local_rank = _variable("LOCAL_RANK", rank, 0) if size > 1 else 0
-    neighbours = _variable("LOCAL_WORLD_SIZE", local_rank + 1, 1) if size > 1 else 1
-    device, segment = "cpu", os.environ.get(SEGMENT) if size > 1 else None
-    if segment:
-        descriptor = int(segment.partition(":")[0])
-        if identify(descriptor) != segment:
+    local_size = _variable("LOCAL_WORLD_SIZE", local_rank + 1, 1) if size > 1 else 1
+    rendezvous, device, state = Rendezvous(rank, size, timeout, None), "cpu", ProcessState()
+    if size > 1 and (segment := os.environ.get(SEGMENT)):
+        rendezvous.segment = int(segment.partition(":")[0])
+        if identify(rendezvous.segment) != segment:
             raise ConfigError(
                 "This process has a rank's variables, but was not started by the launcher itself. Call init() in the "
                 "script, not in a process that the script starts."
             )
-        transport: HostTransport = SharedMemory(descriptor, rank, size, patience)
-    elif count_gpus() >= neighbours:
+    elif count_gpus() >= local_size:
         import torch
 
-        device = f"cuda:{local_rank}"
-        torch.cuda.set_device(device)
-    if size == 1:
-        return new_world(_Alone(0, 1, timeout), 0, device)
-    if segment:
-        world = new_world(transport, local_rank, device)
-        world.barrier()
-        transport.timeout = timeout
-        return world
+        torch.cuda.set_device(device := f"cuda:{local_rank}")
+    if size > 1 and rendezvous.segment is None:
+        _meet_at_master(rendezvous, join_timeout)
+        if device != "cpu":
+            nccl.prepare_environment(rendezvous.address, local_size)
+            state.gpu_transport = functools.cache(rendezvous.gpu_transport)
+    transport = rendezvous.host_transport()
+    world = Group(transport, local_rank, device, state)
+    # Over shared memory, this barrier is the join. Otherwise it keeps rank 0 and its store alive for the others.
+    transport.timeout = timeout if rendezvous.segment is None else join_timeout
+    world.barrier()
+    transport.timeout = timeout
+    return world
 
+
+def _meet_at_master(rendezvous: Rendezvous, timeout: float) -> None:
     if not os.environ.get("MASTER_ADDR"):
         raise ConfigError("WORLD_SIZE is set, but MASTER_ADDR is not. Start the script with `abreast launch`.")
     master = os.environ["MASTER_ADDR"], _variable("MASTER_PORT", None, 1, 65535)
     network.chosen_interface(gloo.INTERFACE)
-    hosted = rank > 0 or os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True"
-    keys = (store.join_store if hosted else store.host_store)(master, patience)
-    keys = store.torch_distributed().PrefixStore(f"abreast/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}", keys)
-    own = store.roll_call(keys, rank, size, network.address_towards(master[0]), patience)
-
-    def join_gpus(members: Sequence[int]) -> Transport:
-        return nccl.Nccl(nccl.nccl_group(keys, str(members), members.index(rank), len(members), timeout))
-
-    if device != "cpu":
-        nccl.prepare_environment(own, neighbours)
-    transport = gloo.Gloo(keys, rank, size, own, timeout)
-    world = new_world(transport, local_rank, device, join_gpus if device != "cpu" else None)
-    world.barrier()  # rank 0 holds the store, and must not end while others still need it
-    return world
+    hosted = rendezvous.rank > 0 or os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True"
+    (rendezvous.join_store if hosted else rendezvous.host_store)(master, timeout)
+    prefix = f"abreast/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}"
+    rendezvous.store = torch_distributed().PrefixStore(prefix, rendezvous.store)
+    rendezvous.address = network.address_towards(master[0])
+    rendezvous.wait_for_all(timeout)

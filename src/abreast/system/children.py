@@ -55,7 +55,8 @@ def how_it_ended(status: int) -> str:
     if status >= 0:
         return f"exited with status {status}"
     name = next((each.name for each in signal.Signals if each == -status), f"signal {-status}")
-    return f"was killed by {name}" + " (which the system also sends when memory runs out)" * (name == "SIGKILL")
+    hint = " (which the system also sends when memory runs out)" if name == "SIGKILL" else ""
+    return f"was killed by {name}{hint}"
 
 
 def reserve_standard_streams() -> None:

@@ -1,19 +1,48 @@
 """Messages between our own processes: a JSON object and some runs of plain bytes. Nothing is ever unpickled."""
 
+import contextlib
+import importlib
 import json
 import socket
 import struct
+import sys
+import traceback
 from collections import deque
 from collections.abc import Sequence
+from dataclasses import asdict, dataclass, field
 from typing import Any, NamedTuple
 
+from abreast.core.errors import AbreastError, BackendError
 from abreast.core.sizes import round_up
 
 _PREFIX = struct.Struct("<4sIQ")
 _MAGIC = b"ABR1"
-_JOINED = 1 << 16
+_SMALL = 1 << 16
 """A message up to this size is copied into one piece, so that it takes one system call."""
 _ALIGN = 8
+_IMPORTABLE = ("abreast", "numpy", "torch")
+"""The only packages that are imported because an exception from another process names them."""
+
+
+@dataclass
+class WorkerSpec:
+    """What a worker reads from its standard input, before it has a channel."""
+
+    rank: int
+    options: dict[str, Any] = field(repr=False)
+    """The engine's, with ``backend`` and ``device`` already chosen."""
+    connection: int | None = None
+    """An inherited socket to the caller's process. Without one, the worker connects to ``listener``."""
+    listener: tuple[str, int] | None = None
+    token: str = ""
+    address: str | None = None
+    """Where other ranks reach this one. With a ``listener``, the worker fills it in."""
+    segment: int | None = None
+    """The inherited memory that all ranks share."""
+    most_threads: int | None = None
+
+    def encode(self) -> bytes:
+        return json.dumps(asdict(self), default=str).encode() + b"\n"
 
 
 class Message(NamedTuple):
@@ -35,7 +64,7 @@ class Channel:
         self.unsent: deque[memoryview] = deque()
         self._expect(_PREFIX.size, None)
 
-    def watch_link(self, timeout: float) -> None:
+    def keep_alive(self, timeout: float) -> None:
         """For TCP: no delay, and an error after about ``timeout`` seconds on a dead link, also when idle."""
         self.socket.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
         pause = min(max(1, int(timeout / 4)), 600)
@@ -51,7 +80,7 @@ class Channel:
             parts += blob, bytes(-len(blob) % _ALIGN)
         size = sum(map(len, parts))
         parts.insert(0, _PREFIX.pack(_MAGIC, len(head), size))
-        self.unsent.extend(memoryview(part) for part in ([b"".join(parts)] if size < _JOINED else parts) if len(part))
+        self.unsent.extend(memoryview(part) for part in ([b"".join(parts)] if size < _SMALL else parts) if len(part))
         self.flush()
 
     def flush(self) -> None:
@@ -103,3 +132,33 @@ def _parse(data: memoryview, head: int) -> Message:
         return Message(str(kind), dict(fields), blobs)
     except (ValueError, TypeError, RecursionError):
         raise ConnectionError("the other end is not Abreast") from None
+
+
+class RemoteTraceback(Exception):
+    """The cause of a worker's exception: its traceback in the worker."""
+
+
+def describe_exception(error: BaseException) -> dict[str, Any]:
+    plain = all(isinstance(argument, str | int | float | None) for argument in error.args)
+    arguments = list(error.args) if plain else [str(error)]
+    if isinstance(error, OSError) and error.filename is not None:
+        arguments.append(str(error.filename))
+    kind, trace = type(error), "".join(traceback.format_exception(error))
+    return {"module": kind.__module__, "name": kind.__qualname__, "args": arguments, "text": str(error), "trace": trace}
+
+
+def rebuild_exception(fields: dict[str, Any], where: str) -> Exception:
+    """With its own type, if this process knows that. ``where`` names the rank, the host and the phase."""
+    module, name, text = (str(fields[key]) for key in ("module", "name", "text"))
+    if module.partition(".")[0] in _IMPORTABLE and not module.endswith("__main__"):
+        with contextlib.suppress(ImportError, OSError):
+            importlib.import_module(module)
+    kind = getattr(sys.modules.get(module), name, None)
+    error: Exception = BackendError(f"{where}: {name}: {text}")
+    if isinstance(kind, type) and issubclass(kind, AbreastError):
+        error = kind(f"{where}: {text}")
+    elif isinstance(kind, type) and issubclass(kind, Exception):
+        with contextlib.suppress(Exception):  # its constructor may want more than its arguments
+            error = kind(*fields["args"])
+    error.__cause__ = RemoteTraceback(f"{where}:\n{fields['trace']}")
+    return error

@@ -1,4 +1,4 @@
-"""The ranks as one backend: started, checked, loaded, and started anew when one of them fails."""
+"""The ranks as one backend: started, checked, loaded, and restarted when one of them fails."""
 
 import dataclasses
 import os
@@ -17,17 +17,17 @@ from abreast.options.config import EngineConfig
 from abreast.runner.ceilings import Site
 from abreast.runner.model import Model
 from abreast.runner.ranks import preflight, steps
-from abreast.runner.ranks.crew import Crew, Phase, RankLate, RankLost
-from abreast.runner.ranks.faults import RemoteTraceback
+from abreast.runner.ranks.channel import RemoteTraceback
 from abreast.runner.ranks.launcher import Launcher
-from abreast.system.children import package_digest
+from abreast.runner.ranks.workers import Phase, RankLost, RankTimeout, Workers
+from abreast.system import polling
 from abreast.system.host import Memory
 
 MOST_RESTARTS = 3
-_FORGIVEN = 600.0
-"""Seconds after a restart, when the failures before it no longer count."""
+_RESET_SECONDS = 600.0
+"""After this long without a failure, the earlier ones no longer count."""
 _SLOW_SILENCE, _SLOW_STALL = 30.0, 300.0
-"""The least deadlines while libraries load and kernels compile, which can hold a healthy process for long."""
+"""The shortest deadlines while libraries load and kernels compile, which can block a healthy process for long."""
 _CALLER = "what the caller's process started with"
 
 
@@ -48,12 +48,12 @@ class RankGroup:
         self._model, self._launcher = model, launcher
         self._timeout = timeout = config.distributed_timeout_seconds
         self._stepping = Phase("running a step", timeout / 4, timeout)
-        self._facts = preflight.model_facts(model, config) | {"Abreast's code": package_digest()}
-        self._crew: Crew | None = None
-        """Once it has loaded."""
-        self._said: set[str] = set()
+        self._facts = preflight.model_facts(model, config)
+        self._workers: Workers | None = None
+        """Set once they have loaded their weights."""
+        self._notices: set[str] = set()
         self._failures: list[str] = []
-        self._well_since = time.monotonic()
+        self._healthy_since = polling.clock()
         self._owner = os.getpid()
         self._finalizer = weakref.finalize(self, _close, launcher, self._owner)
 
@@ -64,148 +64,132 @@ class RankGroup:
 
     def start(self) -> None:
         """Up to where the memory plan can be made."""
-        said = self._said
+        members = self._launcher.start(self._model)
+        self._starting = Workers(members, self._launcher.exit_reason, self._notices)
+        registered = [message.fields for message in self._starting.wait(self._slow("starting"))]
+        for worker, own in zip(members, registered, strict=True):
+            label = f"Rank {worker}, run from {own['package']},"
+            preflight.compare(self._facts, _CALLER, {label: {"Abreast's code": own["code"]}}, "starting")
 
-        def say_once(text: str, fix: str) -> None:
-            if text not in said:
-                said.add(text)
-                notice(text, fix)
-
-        crew = self._starting = Crew(self._launcher.start(self._model), say_once)
-        hellos = [message.fields for message in crew.wait(self._slow("starting"))]
-        codes = [
-            (f"{member.label}, run from {hello['package']},", {"Abreast's code": hello["code"]})
-            for member, hello in zip(crew.members, hellos, strict=True)
-        ]
-        preflight.compare(self._facts, _CALLER, codes, "starting")
-
-        cores = [hello["cores"] for hello in hellos]
-        seats = [{"index": cores[:rank].count(own), "neighbours": cores.count(own)} for rank, own in enumerate(cores)]
-        meeting = self._survey(crew, "inspecting the host and the checkpoint", "inspect", seats)[0]["store"]
-        if len(crew.members) > 1:
-            link = self._connect(crew, meeting)
-            if not self._failures:
-                notice(link)
-        replies = self._survey(
-            crew, "compiling and checking kernels", "prepare", {"sampleable": self._model.sampleable}
-        )
-        self.sites = [_site(reply["site"], member.host) for member, reply in zip(crew.members, replies, strict=True)]
-        self.summary = f"{len(replies)} rank{'s' * (len(replies) > 1)} of {replies[0]['summary']}"
+        cores = [each["cores"] for each in registered]
+        shares = [{"local_rank": cores[:n].count(own), "local_size": cores.count(own)} for n, own in enumerate(cores)]
+        store = self._call_and_compare("inspecting the host and the checkpoint", "inspect", shares)[0]["store"]
+        if len(members) > 1:
+            self._connect(store)
+        vocabulary = {"sampleable": self._model.sampleable}
+        replies = self._call_and_compare("compiling and self-testing kernels", "prepare", vocabulary)
+        self.sites = [_site(reply["site"], worker.host) for worker, reply in zip(members, replies, strict=True)]
+        self.summary = f"{len(replies)} {'ranks' if len(replies) > 1 else 'rank'} of {replies[0]['summary']}"
         self.method: str = replies[0]["method"]
         self.overflow_advice: str = replies[0]["overflow_advice"]
         self.drafts_pay: bool = replies[0]["drafts_pay"]
 
     def _slow(self, doing: str) -> Phase:
         timeout, advice = self._timeout, "Check that host's disk, memory and network."
-        return Phase(doing, max(timeout, _SLOW_SILENCE), max(timeout, _SLOW_STALL), advice, together=False)
+        return Phase(doing, max(timeout, _SLOW_SILENCE), max(timeout, _SLOW_STALL), advice, collective=False)
 
-    def _survey(self, crew: Crew, doing: str, command: str, fields: Any) -> list[dict[str, Any]]:
-        """Replies whose facts must agree with ours, and with each other."""
-        style: dict[str, Any] = {
-            "delay": 3,
-            "leave": False,
-            "miniters": 0,
-            "mininterval": 1,
-            "bar_format": "{desc}: {elapsed}",
-        }
-        with progress(f"ranks are {doing}", 1, **style) as bar:
-            messages = crew.ask(self._slow(doing), command, fields, on_tick=lambda: bar.update(0))
-        facts = [(member.label, reply.fields["facts"]) for member, reply in zip(crew.members, messages, strict=True)]
+    def _call_and_compare(self, doing: str, command: str, fields: Any) -> list[dict[str, Any]]:
+        """The facts in the replies must agree with ours, and with each other."""
+        style: dict[str, Any] = {"leave": False, "miniters": 0, "mininterval": 1, "bar_format": "{desc}: {elapsed}"}
+        with progress(f"ranks are {doing}", 1, delay=3, **style) as bar:
+            replies = self._starting.call(self._slow(doing), command, fields, on_tick=lambda: bar.update(0))
+        members, first = self._starting.members, replies[0].fields["facts"]
+        facts = {f"Rank {worker}": replies[worker.rank].fields["facts"] for worker in members}
         preflight.compare(self._facts, _CALLER, facts, doing)
-        preflight.compare(facts[0][1], facts[0][0], facts[1:], doing)
-        self._facts = facts[0][1] | self._facts  # a restart must give the same bits
-        return [message.fields for message in messages]
+        preflight.compare(first, f"rank {members[0]}", facts, doing)
+        self._facts = first | self._facts  # a restart must give the same bits
+        return [reply.fields for reply in replies]
 
-    def _connect(self, crew: Crew, meeting: Any) -> str:
-        timeout, members = self._timeout, crew.members
+    def _connect(self, store: Any) -> None:
+        timeout, members = self._timeout, self._starting.members
         firewall = "Open all TCP ports between the hosts, or name their interface in GLOO_ or NCCL_SOCKET_IFNAME."
         joining = Phase("connecting to the other ranks", timeout, timeout, firewall)
-        transport = crew.ask(joining, "connect", {"meeting": meeting})[0].fields["transport"]
-        advice = preflight.link_advice(transport)
-        phase = Phase(f"testing an all-gather over {transport}", timeout, timeout, advice)
-        results = [reply.fields for reply in crew.ask(phase, "prove")]
-        for member, result in zip(members, results, strict=True):
-            if result["wrong"]:
-                senders = " and ".join(members[rank].label for rank in result["wrong"])
-                raise RankError(f"{member.title} got wrong bytes from {senders} while {phase.doing}. {advice}")
-        hosts = dict.fromkeys(member.host for member in members)
+        transport = self._starting.call(joining, "connect", {"store": store})[0].fields["transport"]
+        phase = Phase(f"testing an all-gather over {transport}", timeout, timeout, preflight.LINK_ADVICE[transport])
+        results = [reply.fields for reply in self._starting.call(phase, "test_link")]
+        for worker, result in zip(members, results, strict=True):
+            if senders := " and ".join(f"rank {members[rank]}" for rank in result["wrong"]):
+                raise RankError(f"Rank {worker} got wrong bytes from {senders} while {phase.doing}. {phase.advice}")
+        hosts = dict.fromkeys(worker.host for worker in members)
         places = "; ".join(f"{name_ranks([m.rank for m in members if m.host == host])} on {host}" for host in hosts)
         small, large = (1000 * max(result[size] for result in results) for size in ("small", "large"))
-        return f"{places}. An all-gather over {transport} takes {small:.2f} ms for 1 KiB, and {large:.1f} ms for 1 MiB."
+        times = f"{small:.2f} ms for 1 KiB, and {large:.1f} ms for 1 MiB"
+        if not self._failures:
+            notice(f"{places}. An all-gather over {transport} takes {times}.")
 
     def scratch_bytes(self, limits: Limits) -> list[int]:
-        replies = self._starting.ask(self._slow("planning memory"), "size", dataclasses.asdict(limits))
+        replies = self._starting.call(self._slow("planning memory"), "scratch", dataclasses.asdict(limits))
         return [reply.fields["bytes"] for reply in replies]
 
     def load(self, limits: Limits) -> None:
-        self.limits, crew = limits, self._starting
+        self.limits, workers = limits, self._starting
         total = sum(site.weights for site in self.sites)
         with progress("loading weights", total, unit="B", unit_scale=True, delay=2, leave=False) as bar:
 
             def show() -> None:
-                bar.update(max(0, min(total, sum(member.pulse.get("done", 0) for member in crew.members)) - bar.n))
+                bar.update(max(0, min(total, sum(it.heartbeat.get("done", 0) for it in workers.members)) - bar.n))
 
-            crew.ask(self._slow("loading its weights"), "load", dataclasses.asdict(limits), on_tick=show)
-        self._crew, self._well_since = crew, time.monotonic()
+            workers.call(self._slow("loading its weights"), "load", dataclasses.asdict(limits), on_tick=show)
+        self._workers, self._healthy_since = workers, polling.clock()
 
     def run(self, step: Step) -> Picked:
         if os.getpid() != self._owner:  # its steps would overwrite pages that the parent's scheduler trusts
             raise GaveUp("The ranks belong to the process that made this LLM. In a forked child, make a new LLM.")
-        crew = self._crew or self._restart()
-        if not crew.sound:
-            self._drop()
+        workers = self._workers or self._restart()
+        if not workers.usable:
+            self._discard_workers()
             raise StepLost
         try:
-            words = crew.ask(self._stepping, "step", *steps.pack(step))[0].blobs[0]
+            words = workers.call(self._stepping, "step", *steps.pack(step))[0].blobs[0]
         except RankLost as error:
-            self._count(error)
+            self._record_failure(error)
             raise StepLost from None
         except Exception:
-            if not crew.sound:  # a worker's own exception, rather than one from a signal handler during the wait
-                self._drop()
+            if not workers.usable:  # a worker's own exception, rather than one from a signal handler during the wait
+                self._discard_workers()
             raise
         return Picked(np.frombuffer(words, np.int32), Picked.layout(step.picks))
 
-    def _drop(self) -> None:
-        self.cache_lost, self._crew = True, None
+    def _discard_workers(self) -> None:
+        self.cache_lost, self._workers = True, None
         self._launcher.stop()
 
-    def _count(self, error: RankLost) -> None:
+    def _record_failure(self, error: RankLost) -> None:
         if not self._finalizer.alive:
             raise GaveUp("The ranks were ended, since the program is exiting.")
-        if self._crew and time.monotonic() - self._well_since > _FORGIVEN:
+        if self._workers and polling.clock() - self._healthy_since > _RESET_SECONDS:
             self._failures.clear()
         self._failures.append(str(error))
-        self._drop()
+        self._discard_workers()
         if len(self._failures) > MOST_RESTARTS:
             self._give_up(f"The ranks failed {len(self._failures)} times, and were given up. The last time: {error}")
         notice(f"{error} Restarting the ranks ({len(self._failures)} of {MOST_RESTARTS}); open requests will go on.")
 
-    def _restart(self) -> Crew:
-        while self._crew is None:
+    def _restart(self) -> Workers:
+        while self._workers is None:
             if self.fault:
                 raise GaveUp(self.fault)
-            self._launcher.stop()  # of a restart that Ctrl-C cut short
+            self._launcher.stop()  # Ctrl-C may have cut the last restart short
             try:
                 self.start()
                 self.load(self.limits)
             except Exception as error:
-                if isinstance(error, RankLost) and not isinstance(error, RankLate):
-                    self._count(error)
+                if isinstance(error, RankLost) and not isinstance(error, RankTimeout):
+                    self._record_failure(error)
                 elif not isinstance(error, AbreastError) and not isinstance(error.__cause__, RemoteTraceback):
                     raise  # from a signal handler of the user's. The next step tries again.
                 else:
                     reason = error if isinstance(error, AbreastError) else f"{type(error).__name__}: {one_line(error)}."
                     self._give_up(" ".join([*self._failures[-1:], f"The ranks could not be restarted: {reason}"]))
-        return self._crew
+        return self._workers
 
     def _give_up(self, reason: str) -> None:
-        self.fault = f"{reason} Once that is mended, start the model again."
+        self.fault = f"{reason} Once that is fixed, start the model again."
         self.close(self.fault)
         raise GaveUp(self.fault)
 
     def close(self, fault: str | None = None) -> None:
-        self._crew = None
+        self._workers = None
         if self._finalizer.detach() and os.getpid() == self._owner:
             self._launcher.close(fault)
 

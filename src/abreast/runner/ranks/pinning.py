@@ -12,7 +12,7 @@ from abreast.system import host
 
 class Allotment(NamedTuple):
     cpus: list[int]
-    """To pin the rank to. Empty where the system had better place it."""
+    """To pin the rank to. Empty if that is better left to the system."""
     threads: int
     crowded: bool = False
     """There are more ranks than cores."""
@@ -30,10 +30,10 @@ def allot(index: int, ranks: int) -> Allotment:
     if ranks <= len(nodes):
         own = [core for node in split(len(nodes), ranks)[index] for core in nodes[node]]
     else:
-        seats = [1] * len(nodes)
+        counts = [1] * len(nodes)
         for _ in range(ranks - len(nodes)):
-            seats[max(range(len(nodes)), key=lambda node: len(nodes[node]) / (seats[node] + 1))] += 1
-        shares = [(node, part) for node, count in zip(nodes, seats, strict=True) for part in split(len(node), count)]
+            counts[max(range(len(nodes)), key=lambda node: len(nodes[node]) / (counts[node] + 1))] += 1
+        shares = [(node, part) for node, count in zip(nodes, counts, strict=True) for part in split(len(node), count)]
         node, part = shares[index]
         own = node[part.start : part.stop]
     cpus = [cpu for core in own for cpu in core] if hasattr(os, "sched_setaffinity") else []
@@ -41,7 +41,7 @@ def allot(index: int, ranks: int) -> Allotment:
 
 
 def pin(cpus: list[int]) -> None:
-    """Every thread of this process, and so those that they start."""
+    """Pins every thread of this process. Threads that are started later inherit that."""
     for thread in psutil.Process().threads():
         with contextlib.suppress(OSError):
             os.sched_setaffinity(thread.id, cpus)

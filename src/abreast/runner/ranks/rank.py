@@ -9,108 +9,96 @@ import psutil
 
 from abreast.backends.base import Limits
 from abreast.core.sizes import MIB
-from abreast.distributed import gloo, nccl, network, store
+from abreast.distributed import gloo, nccl, network
+from abreast.distributed.rendezvous import Rendezvous
 from abreast.distributed.shared import SharedMemory
-from abreast.distributed.transport import Transport
+from abreast.distributed.transport import Transport, torch_distributed
 from abreast.options.config import EngineConfig
 from abreast.program.shard import shard
 from abreast.runner.ceilings import Site
 from abreast.runner.model import open_model
 from abreast.runner.ranks import preflight, steps
-from abreast.runner.ranks.brief import Brief
-from abreast.runner.ranks.channel import Message
+from abreast.runner.ranks.channel import Message, WorkerSpec
 from abreast.runner.ranks.pinning import allot, pin
 from abreast.runner.select import Share, select_backend
 
 Reply = dict[str, Any]
-_PATIENCE = 20
-"""Times the time-out, for a transport's own waits. The caller's process sees all ranks, and so is the better judge."""
+_TRANSPORT_FACTOR = 20
+"""Multiplies the time-out in a transport. The caller's process sees all ranks, so it should time out first."""
 
 
 class Rank:
-    def __init__(self, brief: Brief, address: str | None) -> None:
-        self._brief, self._address = brief, address or network.LOOPBACK
-        self._config = EngineConfig(**brief.options)
+    def __init__(self, spec: WorkerSpec) -> None:
+        self._spec, self._config = spec, EngineConfig(**spec.options)
         self._size, self._on_gpu = self._config.tensor_parallel_size, self._config.device != "cpu"
-        self._timeout = _PATIENCE * self._config.distributed_timeout_seconds
-        self._store: Any = None
+        timeout = _TRANSPORT_FACTOR * self._config.distributed_timeout_seconds
+        self._rendezvous = Rendezvous(spec.rank, self._size, timeout, spec.segment, spec.address or network.LOOPBACK)
         self._transport: Transport | None = None
-        self._command, self._entered = "", 0
+        self._command, self._joined = "", False
         self._clocks = time.monotonic(), time.process_time()
 
-    def obey(self, message: Message) -> tuple[Reply, list[memoryview]]:
+    def handle(self, message: Message) -> tuple[Reply, list[memoryview]]:
+        """Each command but ``step`` is the method of that name."""
         self._command = message.kind
         if message.kind == "step":
             return {}, [steps.as_blob(self._backend.run(steps.unpack(message)).words)]
-        commands: dict[str, Any] = {
-            "inspect": self._inspect,
-            "connect": self._connect,
-            "prove": self._prove,
-            "prepare": self._prepare,
-            "size": self._scratch,
-            "load": self._load,
-        }
-        return commands[message.kind](**message.fields), []
+        return getattr(self, f"_{message.kind}")(**message.fields), []
 
-    def pulse(self) -> Reply:
-        """From another thread. ``done`` grows as long as the work goes on."""
+    def progress(self) -> Reply:
+        """For the heartbeat, which another thread sends. ``done`` grows as long as the work goes on."""
         before, self._clocks = self._clocks, (time.monotonic(), time.process_time())
         if self._command == "step":
             turns = self._backend.turns
             on_cpu = self._clocks[1] - before[1] > 0.02 * (self._clocks[0] - before[0])
-            # A GPU's work is waited for by spinning, so there only the turns tell.
+            # A process spins while it waits for a GPU, so there CPU time is no sign of progress.
             return {"done": turns, "busy": self._size == 1 or (on_cpu and turns % 2 == 0 and not self._on_gpu)}
         if self._command == "load":
             return {"done": self._backend.loaded_bytes}
-        if self._command in ("connect", "prove"):
-            return {"done": self._entered + (self._transport.turns if self._transport else 0)}
+        if self._command in ("connect", "test_link"):
+            return {"done": int(self._joined) + (self._transport.turns if self._transport else 0)}
         with contextlib.suppress(AttributeError, psutil.Error):  # a download, or the reading of libraries
             counts = psutil.Process().io_counters()
             return {"done": (counts.read_chars + counts.write_chars) // MIB}
         return {"busy": True}
 
-    def _inspect(self, index: int, neighbours: int) -> Reply:
-        """This is rank ``index`` of the ``neighbours`` that have the same cores."""
-        config, brief = self._config, self._brief
-        self._allotment = allot(index, neighbours)
+    def _inspect(self, local_rank: int, local_size: int) -> Reply:
+        """This is rank ``local_rank`` of the ``local_size`` ranks that have the same cores."""
+        config, rendezvous = self._config, self._rendezvous
+        self._allotment = allot(local_rank, local_size)
         self._model = open_model(dataclasses.replace(config, skip_tokenizer_init=True))
-        if self._size > 1 and brief.segment is None:
+        if self._size > 1 and rendezvous.segment is None:
             if self._on_gpu:
-                nccl.prepare_environment(self._address, neighbours)
+                nccl.prepare_environment(rendezvous.address, local_size)
             else:
                 network.chosen_interface(gloo.INTERFACE)
-            store.torch_distributed()
-            if brief.rank == 0:
-                self._store = store.host_store((self._address, 0), self._timeout)
+            torch_distributed()  # imported now, since the deadline for connecting is shorter
+            if rendezvous.rank == 0:
+                rendezvous.host_store((rendezvous.address, 0), rendezvous.timeout)
         facts = preflight.model_facts(self._model, config) | preflight.host_facts(config)
-        return {"facts": facts, "store": [self._address, self._store.port] if self._store else None}
+        return {"facts": facts, "store": [rendezvous.address, rendezvous.store.port] if rendezvous.store else None}
 
-    def _connect(self, meeting: list[Any] | None) -> Reply:
-        rank, size = self._brief.rank, self._size
-        if self._brief.segment is not None:
-            self._transport = SharedMemory(self._brief.segment, rank, size, self._timeout, self._allotment.crowded)
-        elif meeting:
-            keys = self._store or store.join_store((meeting[0], meeting[1]), self._timeout)
-            self._entered = 1
-            if self._on_gpu:
-                import torch
+    def _connect(self, store: list[Any] | None) -> Reply:
+        rendezvous = self._rendezvous
+        if store and rendezvous.rank > 0:
+            rendezvous.join_store((store[0], store[1]), rendezvous.timeout)
+        self._joined = True
+        if self._on_gpu:
+            import torch
 
-                torch.cuda.set_device(self._config.device)
-                self._transport = nccl.Nccl(nccl.nccl_group(keys, "engine", rank, size, self._timeout))
-            else:
-                self._transport = gloo.Gloo(keys, rank, size, self._address, self._timeout)
-        return {"transport": self._transport and self._transport.name}
+            torch.cuda.set_device(self._config.device)
+        self._transport = rendezvous.gpu_transport(range(self._size)) if self._on_gpu else rendezvous.host_transport()
+        return {"transport": self._transport.name}
 
-    def _prove(self) -> Reply:
+    def _test_link(self) -> Reply:
         assert self._transport
         return preflight.prove(self._transport, self._config.device)
 
     def _prepare(self, sampleable: int) -> Reply:
         config, own = self._config, self._allotment
-        threads = config.num_threads or min(own.threads, self._brief.most_threads or own.threads)
-        program = shard(self._model.program, self._brief.rank, self._size, config.tp_compress == "int8")
+        threads = config.num_threads or min(own.threads, self._spec.most_threads or own.threads)
+        program = shard(self._model.program, self._spec.rank, self._size, config.tp_compress == "int8")
         if isinstance(self._transport, SharedMemory):
-            self._transport.crowded |= threads > max(own.threads, len(own.cpus))
+            self._transport.crowded = own.crowded or threads > max(own.threads, len(own.cpus))
         share = Share(program, self._model.source, sampleable, self._transport)
         backend = self._backend = select_backend(dataclasses.replace(config, num_threads=threads), share)
         # After compiling, which may use every core; before loading, so that the memory comes from this NUMA node.

@@ -1,12 +1,14 @@
 """Ranks on a Ray cluster. Ray finds them a place and starts them; after that it carries nothing."""
 
 import contextlib
-import json
+import io
 import math
 import os
 import secrets
+import subprocess
 import sys
-import time
+import tempfile
+import zipfile
 from pathlib import Path
 from typing import Any
 
@@ -15,86 +17,108 @@ from abreast.core.notices import notice
 from abreast.distributed import network
 from abreast.options.config import EngineConfig
 from abreast.runner.model import Model
-from abreast.runner.ranks import process
-from abreast.runner.ranks.brief import Brief
-from abreast.runner.ranks.crew import Member, RankLate
-from abreast.runner.ranks.door import Door
-from abreast.runner.ranks.launcher import Launcher, settle, worker_options
+from abreast.runner.ranks.channel import WorkerSpec
+from abreast.runner.ranks.launcher import ENVIRONMENT, WORKER, Launcher, describe_exit
+from abreast.runner.ranks.listener import Listener
 from abreast.runner.ranks.ray_session import ray_session
-from abreast.runner.ranks.ray_task import make_task, packed_package
+from abreast.runner.ranks.workers import RankTimeout, Worker
 from abreast.runner.select import choose_device
-from abreast.system.children import BOOTSTRAP
+from abreast.system.children import BOOTSTRAP, PACKAGE, package_sources
+from abreast.system.polling import attempts
 
 _PASSED_ON = ("NCCL_", "GLOO_", "NUMBA_CPU_", "HF_TOKEN", "HF_ENDPOINT", "HF_HUB_OFFLINE", "ABREAST_CACHE_DIR")
 """Variables that a rank takes from the caller, unless its own host sets them."""
 _GRACE = 2.0
 
 
+def _zip_package() -> bytes:
+    buffer = io.BytesIO()
+    with zipfile.ZipFile(buffer, "w", zipfile.ZIP_DEFLATED) as archive:
+        for path in package_sources():
+            archive.writestr(f"abreast/{path.relative_to(PACKAGE).as_posix()}", path.read_bytes())
+    return buffer.getvalue()
+
+
+def _make_task() -> Any:
+    """What Ray runs for a rank: it unpacks the caller's own copy of the package, and starts a worker from it.
+
+    A local function is sent by value. It may use only the standard library and plain constants, so that Ray's process
+    never imports Abreast, and it does not matter whether a host has another copy, or none.
+    """
+
+    def abreast_rank(package: bytes, rank: int, spec: bytes, variables: dict[str, str]) -> tuple[int, str]:
+        with tempfile.TemporaryDirectory(prefix="abreast-rank-") as folder, tempfile.TemporaryFile() as output:
+            zipfile.ZipFile(io.BytesIO(package)).extractall(folder)
+            command = [sys.executable, "-c", BOOTSTRAP, f"{folder}/abreast", "null", WORKER, f"rank={rank}"]
+            done = subprocess.run(command, input=spec, stdout=output, stderr=output, env=variables | dict(os.environ))
+            output.seek(0)
+            text = output.read().decode(errors="replace")
+        print(text, end="", file=sys.stderr)
+        return done.returncode, text[-2000:].strip().rpartition("\n")[2]
+
+    return abreast_rank
+
+
 class RayLauncher(Launcher):
     def __init__(self, config: EngineConfig) -> None:
-        self._timeout, self._size = config.distributed_timeout_seconds, config.tensor_parallel_size
-        self._package = packed_package()
-        passed = {name: value for name, value in os.environ.items() if name.startswith(_PASSED_ON)}
-        self._variables = json.dumps(process.ENVIRONMENT | passed)
-        self._door: Door | None = None
+        self._size, self._package = config.tensor_parallel_size, _zip_package()
+        self._variables = ENVIRONMENT | {name: os.environ[name] for name in os.environ if name.startswith(_PASSED_ON)}
+        self._listener: Listener | None = None
         self._group: Any = None
         self._bundle: dict[str, float] = {}
         self._tasks: list[Any] = []
         with contextlib.ExitStack() as stack:
-            self._ray = stack.enter_context(ray_session(self._timeout))
+            self._ray = stack.enter_context(ray_session(config.distributed_timeout_seconds))
             # The caller's own host may have no GPU.
-            self._config = settle(config, choose_device(config, lambda: "GPU" in self._ray.cluster_resources()))
+            super().__init__(config, choose_device(config, lambda: "GPU" in self._ray.cluster_resources()))
             self._session = stack.pop_all()
 
-    def start(self, model: Model) -> list[Member]:
+    def start(self, model: Model) -> list[Worker]:
         hosts = self._place()
-        abroad = [host for host in hosts if network.interface_of(host) is None]
-        self._door = Door((network.address_towards(abroad[0]) if abroad else network.LOOPBACK, 0), self._timeout)
+        remote = [host for host in hosts if network.interface_of(host) is None]
+        self._listener = Listener((network.address_towards(remote[0]) if remote else network.LOOPBACK, 0), self.timeout)
         token = secrets.token_hex(16)
-        options = worker_options(self._config, 0)  # Ray shows each rank its own GPU alone
-        if Path(self._config.model).expanduser().is_dir():
+        options = self._worker_options(0)  # Ray shows each rank its own GPU alone
+        if Path(self.config.model).expanduser().is_dir():
             options["model"] = str(model.folder)
         else:
             options["revision"] = model.folder.name
         threads = max(1, int(self._bundle["CPU"])) if "CPU" in self._bundle else None
         needs = {"num_cpus": self._bundle.get("CPU", 0), "num_gpus": self._bundle.get("GPU", 0)}
-        task = self._ray.remote(make_task())
+        task = self._ray.remote(_make_task())
         for rank in range(self._size):
-            brief = Brief(rank, options, door=self._door.address, token=token, most_threads=threads).encode()
+            spec = WorkerSpec(rank, options, listener=self._listener.address, token=token, most_threads=threads)
             strategy = self._ray.util.scheduling_strategies.PlacementGroupSchedulingStrategy(self._group, rank)
             placed = task.options(scheduling_strategy=strategy, max_retries=0, **needs)
-            arguments = [process.WORKER, f"rank={rank}"]
-            self._tasks.append(placed.remote(self._package, BOOTSTRAP, arguments, brief, self._variables))
-        return self._door.admit(dict(enumerate(hosts)), token, self._farewell)
+            self._tasks.append(placed.remote(self._package, rank, spec.encode(), self._variables))
+        return self._listener.accept_workers(dict(enumerate(hosts)), token, self.exit_reason)
 
     def _place(self) -> list[str]:
         """Reserves a bundle for each rank, and returns their hosts. Nodes are never asked for by name or address."""
-        ray, on_gpus = self._ray, self._config.device == "cuda"
-        self._bundle = self._bundle or ({"GPU": 1.0} if on_gpus else {"CPU": self._cpus_a_rank()})
+        ray, on_gpus = self._ray, self.config.device == "cuda"
+        self._bundle = self._bundle or ({"GPU": 1.0} if on_gpus else {"CPU": self._cpus_per_rank()})
         # Ranks on GPUs talk fastest within a host. On CPUs, the point of several hosts is their memory and bandwidth.
         self._group = ray.util.placement_group([self._bundle] * self._size, "PACK" if on_gpus else "SPREAD")
-        began, told = time.monotonic(), False
-        while (table := ray.util.placement_group_table(self._group))["state"] != "CREATED":
-            waited = time.monotonic() - began
-            if waited > self._timeout:
-                raise RankLate(
-                    f"Ray found no place within {self._timeout:g} s for {self._shortage()}. Add or restore nodes, end "
-                    "the jobs that hold them, or lower tensor_parallel_size. An LLM on CPUs takes all that are free, "
-                    "unless num_threads limits it."
-                )
+        told = False
+        for waited in attempts(self.timeout, 0.02):
+            if (table := ray.util.placement_group_table(self._group))["state"] == "CREATED":
+                addresses = {node["NodeID"]: node["NodeManagerAddress"] for node in ray.nodes()}
+                return [addresses[table["bundles_to_node_id"][rank]] for rank in range(self._size)]
             if waited > _GRACE and not told:
                 told = True
-                notice(f"waiting up to {self._timeout:g} s for Ray to place {self._shortage()}.")
-            time.sleep(0.02)
-        addresses = {node["NodeID"]: node["NodeManagerAddress"] for node in ray.nodes()}
-        return [addresses[table["bundles_to_node_id"][rank]] for rank in range(self._size)]
+                notice(f"waiting up to {self.timeout:g} s for Ray to place {self._shortage()}.")
+        raise RankTimeout(
+            f"Ray found no place within {self.timeout:g} s for {self._shortage()}. Add or restore nodes, end the jobs "
+            "that hold them, or lower tensor_parallel_size. An LLM on CPUs takes all that are free, unless num_threads "
+            "limits it."
+        )
 
     def _shortage(self) -> str:
         ((kind, amount),) = self._bundle.items()
-        nodes = "; ".join(f"{host} has {free:g} free of {total:g}" for host, free, total in self._stock(kind))
+        nodes = "; ".join(f"{host} has {free:g} free of {total:g}" for host, free, total in self._resources(kind))
         return f"{self._size} ranks of {amount:g} {kind} each: {nodes}"
 
-    def _stock(self, kind: str) -> list[tuple[str, float, float]]:
+    def _resources(self, kind: str) -> list[tuple[str, float, float]]:
         """Each living node's address, and how much of a resource it has free and in all."""
         free = self._ray._private.state.available_resources_per_node()
         return [
@@ -103,28 +127,28 @@ class RayLauncher(Launcher):
             if node["Alive"]
         ]
 
-    def _cpus_a_rank(self) -> float:
+    def _cpus_per_rank(self) -> float:
         """The largest equal share of the free CPUs, up to num_threads. It is a fraction if there are more ranks."""
-        stock = self._stock("CPU")
-        counts = [free for _, free, _ in stock] if any(free for _, free, _ in stock) else [each[2] for each in stock]
+        nodes = self._resources("CPU")
+        counts = [free for _, free, _ in nodes] if any(free for _, free, _ in nodes) else [each[2] for each in nodes]
         shares = sorted((count / ranks for count in counts for ranks in range(1, self._size + 1)), reverse=True)
-        share = min(shares[self._size - 1], self._config.num_threads or sys.maxsize)
+        share = min(shares[self._size - 1], self.config.num_threads or sys.maxsize)
         if share == 0:
             raise RankError("No node of the Ray cluster offers a CPU. Start one with `ray start --num-cpus`.")
         return float(math.floor(share)) if share >= 1 else max(0.001, math.floor(1000 * share) / 1000)
 
-    def _farewell(self, rank: int, wait: float) -> str | None:
+    def exit_reason(self, rank: int, wait: float) -> str | None:
         if not self._ray.wait([self._tasks[rank]], timeout=wait)[0]:
             return None
         try:
-            return process.last_words(*self._ray.get(self._tasks[rank]))
+            return describe_exit(*self._ray.get(self._tasks[rank]))
         except self._ray.exceptions.RayError as error:
             return f"Ray reports {type(error).__name__} ({one_line(error, 200)})"
 
     def stop(self) -> None:
-        if self._door:
-            self._door.close()
-        tasks, group, self._door, self._tasks, self._group = self._tasks, self._group, None, [], None
+        if self._listener:
+            self._listener.close()
+        tasks, group, self._tasks, self._group = self._tasks, self._group, [], None
         if group is None or not self._ray.is_initialized():  # any call would start a new Ray
             return
         with contextlib.suppress(self._ray.exceptions.RayError):

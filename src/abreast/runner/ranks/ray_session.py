@@ -18,15 +18,14 @@ _OBJECT_STORE = 80 * MIB
 """About the least that Ray takes. No tensor passes through it."""
 _PRIVATE = {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0", "RAY_USAGE_STATS_ENABLED": "0"}
 """Despite its name, the first keeps a local Ray on loopback on Linux too."""
-_GLANCE = 1.0
 _lock = threading.RLock()
 _users = 0
-"""The engines that use a session that we opened."""
+"""How many engines use the session that we opened."""
 
 
 @contextlib.contextmanager
 def ray_session(timeout: float) -> Iterator[Any]:
-    """Gives the module. A session that the user's program opened is left open."""
+    """Yields the ``ray`` module. A session that the user's program opened is left open."""
     global _users
     try:
         import ray
@@ -39,12 +38,12 @@ def ray_session(timeout: float) -> Iterator[Any]:
         ours = _users > 0 or not ray.is_initialized()
         if not ray.is_initialized():
             _open(ray, timeout)
-        _users += ours
+        _users += 1 if ours else 0
     try:
         yield ray
     finally:
         with _lock:
-            _users -= ours
+            _users -= 1 if ours else 0
             if ours and _users == 0:
                 ray.shutdown()
 
@@ -70,7 +69,7 @@ def _open(ray: Any, timeout: float) -> None:
 
 @contextlib.contextmanager
 def _on_loopback(ray: Any) -> Iterator[None]:
-    """Ray's own processes read the variable; this one has read it already."""
+    """Ray's own processes read the variable. This process has already read it into a constant, so that is set too."""
     constants, before = ray._private.ray_constants, {name: os.environ.get(name) for name in _PRIVATE}
     clustered = getattr(constants, "ENABLE_RAY_CLUSTER", True)
     os.environ.update(_PRIVATE)
@@ -85,7 +84,7 @@ def _on_loopback(ray: Any) -> Iterator[None]:
 
 
 def _running_cluster(timeout: float) -> str | None:
-    """It is knocked at first, since Ray tries a dead address for many minutes."""
+    """Its address, after a test connection: Ray itself would try a dead address for many minutes."""
     given = os.environ.get("RAY_ADDRESS") or None
     if given == "local":
         return None
@@ -102,7 +101,7 @@ def _running_cluster(timeout: float) -> str | None:
         except OSError:
             return given
     try:
-        network.connect(parse_address(address or ""), min(timeout, 10) if given else _GLANCE).close()
+        network.connect(parse_address(address or ""), min(timeout, 10) if given else 1).close()
     except (OSError, ValueError) as error:
         if not given:  # `ray start` was run here once, and that cluster has ended
             return None
