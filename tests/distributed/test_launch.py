@@ -76,7 +76,9 @@ def test_paddles_flags_a_log_a_rank_and_the_scripts_own_arguments(tmp_path, monk
 def test_by_default_one_process_a_gpu(monkeypatch, capsys, gpus, flags, count):
     monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
     monkeypatch.setattr(torch.cuda, "device_count", lambda: gpus)
-    monkeypatch.setattr("abreast.distributed.script.run", lambda command, variables, logs, share_memory: len(variables))
+    monkeypatch.setattr(
+        "abreast.distributed.launch._run_ranks", lambda command, variables, logs, share_memory: len(variables)
+    )
     assert main(["launch", *flags, script("")]) == count
     if gpus:
         assert main(["launch", "--nproc-per-node=5", "script.py"]) == 1

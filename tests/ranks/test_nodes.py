@@ -1,5 +1,6 @@
 """``--nnodes``, with every node on loopback."""
 
+import itertools
 import pickle
 import shutil
 import socket
@@ -11,6 +12,7 @@ import pytest
 
 from abreast import LLM, AbreastError, SamplingParams
 from abreast.distributed import network
+from abreast.system import polling
 
 from support.checkpoints import edit_tensors
 from support.engines import bits
@@ -74,9 +76,12 @@ def test_a_node_that_differs_is_named_on_both_hosts(tiny, folder, address, chang
     assert node.returncode == 1 and str(caught.value)[-40:] in err and "Traceback" not in err
 
 
-def test_a_node_that_never_comes_is_named(tiny, address):
-    with pytest.raises(AbreastError, match=rf"Node 1 \(ranks 1 and 2\) did not join {address} within 1 s.*--node-rank"):
-        leader(tiny, address, distributed_timeout_seconds=1)
+def test_a_node_that_never_comes_is_named(tiny, address, monkeypatch):
+    monkeypatch.setattr(polling, "clock", itertools.count(step=30).__next__)
+    with pytest.raises(
+        AbreastError, match=rf"Node 1 \(ranks 1 and 2\) did not join {address} within 60 s.*--node-rank"
+    ):
+        leader(tiny, address)
     message = refusal(abreast(*flags(tiny, address), "--distributed-timeout-seconds", 1))
     assert f"could not join node 0 at {address} within 1 s" in message
 

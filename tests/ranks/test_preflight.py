@@ -12,12 +12,12 @@ import torch
 from abreast import LLM, AbreastError, SamplingParams
 from abreast.core.sizes import GIB, MIB
 from abreast.distributed import nccl
-from abreast.runner.ranks.pinning import allot
+from abreast.runner.ranks.rank import allot
 from abreast.system import host
 
 from support.checkpoints import edit_tensors, write_config_only
 from support.processes import abreast, python, refusal, run
-from support.ranks import listening, sabotage, workers
+from support.ranks import hurry_once_hung, listening, sabotage, workers
 
 HOST = socket.gethostname()
 
@@ -46,7 +46,8 @@ def test_a_faulty_rank_is_named(tiny, monkeypatch, fault, message):
 
 
 @pytest.mark.parametrize("fault", ["never_connects", "never_enters_the_collective"])
-def test_a_rank_that_gloo_waits_for_is_named(tiny, monkeypatch, fault):
+def test_a_rank_that_gloo_waits_for_is_named(tiny, monkeypatch, tmp_path, fault):
+    hurry_once_hung(monkeypatch, tmp_path / "hung")
     sabotage(monkeypatch, 1, fault)
     with pytest.raises(AbreastError, match=rf"^Rank 1 on {HOST} made no progress.*GLOO_"):
         start(tiny, backend="torch", tensor_parallel_size=2, distributed_timeout_seconds=12)

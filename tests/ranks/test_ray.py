@@ -18,6 +18,7 @@ from support.ranks import alive, eventually, free_port, listening, workers
 
 RAY = ["--distributed-executor-backend", "ray", "--device", "cpu"]
 BENCH = ["bench", "throughput", "--num-prompts", 2, "--input-len", 8, "--output-len", 4, "--tensor-parallel-size", 2]
+pytestmark = pytest.mark.slow
 
 
 @pytest.fixture
@@ -77,6 +78,15 @@ def test_the_callers_own_copy_is_what_runs(tiny, tmp_path, cluster):
     path.write_text(path.read_text().replace('f"cpu (', 'f"edited ('))
     done = run([*COMMAND, *BENCH, "--model", tiny, *RAY], cwd=tmp_path / "src", env=cluster[0])
     assert done.returncode == 0 and "2 ranks of edited (" in done.stderr and "local Ray" not in done.stderr, done.stderr
+
+
+def test_rays_own_process_does_not_import_abreast(tmp_path):
+    from ray import cloudpickle
+
+    from abreast.runner.ranks.ray_cluster import _make_task
+
+    (tmp_path / "task").write_bytes(cloudpickle.dumps(_make_task()))
+    python("import pickle, sys; sys.modules['abreast'] = None; pickle.load(open(sys.argv[1], 'rb'))", tmp_path / "task")
 
 
 RECOVERS = """

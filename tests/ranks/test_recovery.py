@@ -6,6 +6,7 @@ import signal
 import subprocess
 import sys
 import threading
+import time
 from pathlib import Path
 from unittest.mock import Mock
 
@@ -14,6 +15,7 @@ import pytest
 
 from abreast import LLM, AbreastError, SamplingParams
 from abreast.runner.ranks import group
+from abreast.system import polling
 
 from support.checkpoints import edit_tensors
 from support.engines import assert_idle, bits
@@ -108,9 +110,9 @@ def test_repeated_failures_end_with_an_error_that_keeps_what_was_done(tiny, monk
 
 
 def test_failures_far_apart_do_not_add_up(tiny, monkeypatch):
-    monkeypatch.setattr(group, "_RESET_SECONDS", 0)
     with start(tiny) as llm:
-        for _ in range(group.MOST_RESTARTS + 1):
+        for failure in range(1, group.MOST_RESTARTS + 2):
+            monkeypatch.setattr(polling, "clock", lambda later=601 * failure: time.monotonic() + later)
             workers()[1].kill()
             assert llm.generate("a")[0].finished
 
@@ -151,7 +153,7 @@ while True:
 @pytest.mark.parametrize("moment", ["loading", "generating", "with a frozen worker"])
 def test_a_killed_parent_leaves_no_worker_and_no_segment(tiny, tmp_path, moment):
     mark, segments = tmp_path / "mark", set(os.listdir("/dev/shm"))
-    env = {"FAULT": '[0, "hangs_loading", null]', "LOADING": mark, "PYTHONPATH": Path(__file__).parent.parent}
+    env = {"FAULT": '[0, "hangs_loading", null]', "HUNG": mark, "PYTHONPATH": Path(__file__).parent.parent}
     with background([sys.executable, "-c", PARENT, tiny, moment, mark], env, stderr=subprocess.DEVNULL) as parent:
         eventually(mark.exists)
         before = workers(psutil.Process(parent.pid))

@@ -14,6 +14,7 @@ from support.hosts import background, ray_environment, ray_node, two_hosts
 from support.processes import run
 from support.ranks import alive, eventually, workers
 
+pytestmark = pytest.mark.slow
 TIMEOUT = 16
 PARAMS = {"seed": 1, "max_tokens": 20, "logprobs": 1, "ignore_eos": True}
 PIPES = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
@@ -36,7 +37,7 @@ except AbreastError as error:
 """
 
 
-@pytest.mark.parametrize("through", [pytest.param("ray", marks=pytest.mark.slow), "nnodes"])
+@pytest.mark.parametrize("through", ["ray", "nnodes"])
 def test_one_model_runs_on_both_and_a_cut_link_is_named(llm, tiny, through):
     with contextlib.ExitStack() as stack:
         (alpha, beta), env = stack.enter_context(two_hosts()), stack.enter_context(ray_environment())

@@ -27,12 +27,18 @@ def throw(error):
     raise error
 
 
+def hang():
+    """The file named by HUNG tells the test that it has come this far."""
+    open(os.environ.get("HUNG", os.devnull), "w").close()
+    time.sleep(600)
+
+
 def never_enters_the_collective():
-    before(Transport, "gather", lambda: time.sleep(600))
+    before(Transport, "gather", hang)
 
 
 def never_connects():
-    before(Rank, "_connect", lambda: time.sleep(600))
+    before(Rank, "_connect", hang)
 
 
 def sends_wrong_bytes():
@@ -62,7 +68,7 @@ def runs_out_of_memory_loading():
 
 
 def hangs_loading():
-    before(Rank, "_load", lambda: (open(os.environ["LOADING"], "w").close(), time.sleep(600)))
+    before(Rank, "_load", hang)
 
 
 def raises_in_a_step():
@@ -70,7 +76,7 @@ def raises_in_a_step():
 
 
 def hangs_in_a_step():
-    before(CpuBackend, "run", lambda: time.sleep(600), call=3)
+    before(CpuBackend, "run", hang, call=3)
 
 
 def computes_for_long():
@@ -92,4 +98,5 @@ def main():
         if once:
             open(once, "w").close()
         globals()[fault]()
+    worker._HEARTBEATS *= 4  # as often as usual by the clock of support.ranks.hurry_once_hung
     worker.main()

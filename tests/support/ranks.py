@@ -8,6 +8,7 @@ import psutil
 
 from abreast import SamplingParams
 from abreast.runner.ranks import launcher
+from abreast.system import polling
 
 from support.checkpoints import random_ids
 
@@ -69,3 +70,17 @@ def sabotage(monkeypatch, rank, fault, once=None):
     """``fault`` is a function of support.faulty_worker. With a path in ``once``, only the first such worker has it."""
     monkeypatch.setattr(launcher, "WORKER", "support.faulty_worker")
     monkeypatch.setenv("FAULT", json.dumps([rank, fault, once and str(once)]))
+
+
+def hurry_once_hung(monkeypatch, mark):
+    """From the moment that a sabotaged worker hangs, the deadlines' clock runs four times as fast."""
+    since = []
+
+    def clock():
+        now = time.monotonic()
+        if not since and mark.exists():
+            since.append(now)
+        return now + 3 * (now - since[0]) if since else now
+
+    monkeypatch.setenv("HUNG", str(mark))
+    monkeypatch.setattr(polling, "clock", clock)

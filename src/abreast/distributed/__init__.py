@@ -8,14 +8,12 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from abreast.core.errors import CollectiveError
-    from abreast.distributed.group import Group
-    from abreast.distributed.world import init
+    from abreast.distributed.group import Group, init
 
 __all__ = ["CollectiveError", "Group", "init"]
-_HOMES = {"CollectiveError": "core.errors", "Group": "distributed.group", "init": "distributed.world"}
 
 
 def __getattr__(name: str) -> Any:
-    if name not in _HOMES:
+    if name not in __all__:
         raise AttributeError(f"module 'abreast.distributed' has no attribute {name!r}")
-    return getattr(importlib.import_module(f"abreast.{_HOMES[name]}"), name)
+    return getattr(importlib.import_module("abreast.distributed.group"), name)

@@ -31,6 +31,7 @@ def _batch_scheduling() -> Iterator[None]:
 
 class Gloo(HostTransport):
     name = "gloo"
+    advice = f"Check the network between the hosts, or choose another interface with {INTERFACE}."
 
     def __init__(self, store: Any, rank: int, size: int, host: str, timeout: float) -> None:
         """``host`` is this rank's address. Left to itself, gloo takes whatever the host's name resolves to."""

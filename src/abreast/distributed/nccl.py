@@ -53,6 +53,7 @@ class Nccl(Transport):
     """Carries tensors that stay on their device. Its all-gather takes one size, so pieces are padded and trimmed."""
 
     name = "NCCL"
+    advice = "Set NCCL_P2P_DISABLE=1, or turn off PCIe ACS and the IOMMU, which can break copies between GPUs."
 
     def __init__(self, group: Any) -> None:
         super().__init__(group.rank(), group.size())

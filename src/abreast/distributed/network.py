@@ -3,11 +3,11 @@
 import ipaddress
 import os
 import socket
-import time
 
 import psutil
 
 from abreast.core.errors import ConfigError
+from abreast.system.polling import attempts
 
 LOOPBACK = "127.0.0.1"
 Address = tuple[str, int]
@@ -75,17 +75,15 @@ def listen(address: Address) -> socket.socket:
 
 def connect(address: Address, timeout: float) -> socket.socket:
     """Tries until something listens there. Raises the last OSError when the time is up."""
-    deadline, (_, host) = time.monotonic() + timeout, _resolve(address)
-    while True:
+    _, host = _resolve(address)
+    for waited in attempts(timeout, 0.1):
         try:
-            connection = socket.create_connection((host, address[1]), max(0.1, deadline - time.monotonic()))
-        except OSError:
-            if time.monotonic() > deadline:
-                raise
-            time.sleep(0.1)
-        else:
+            connection = socket.create_connection((host, address[1]), max(0.1, timeout - waited))
             connection.settimeout(None)
             return connection
+        except OSError as error:
+            failure = error
+    raise failure
 
 
 def address_towards(host: str) -> str:

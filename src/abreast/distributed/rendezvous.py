@@ -90,6 +90,5 @@ class Rendezvous:
 
     def gpu_transport(self, members: Sequence[int]) -> Transport:
         """Between these ranks, each on torch's current device."""
-        return nccl.Nccl(
-            nccl.nccl_group(self.store, str(members), members.index(self.rank), len(members), self.timeout)
-        )
+        rank, size = members.index(self.rank), len(members)
+        return nccl.Nccl(nccl.nccl_group(self.store, str(members), rank, size, self.timeout))

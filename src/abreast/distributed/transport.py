@@ -17,6 +17,8 @@ class PeerLost(CollectiveError):
 
 class Transport(ABC):
     name: str
+    advice = "Check the host's memory and load."
+    """What to try if a test all-gather hangs, or gives wrong bytes."""
 
     def __init__(self, rank: int, size: int) -> None:
         self.rank, self.size = rank, size

@@ -6,13 +6,14 @@ import selectors
 import signal
 import subprocess
 import sys
-import tempfile
 import threading
 from collections.abc import Callable, Sequence
+from tempfile import TemporaryFile
 from typing import Any
 
 import psutil
 
+from abreast.core.notices import logger
 from abreast.system.children import reserve_standard_streams
 from abreast.system.polling import attempts
 
@@ -23,7 +24,7 @@ _LONGEST_LINE = 1 << 16
 
 
 class Child:
-    """One rank's process. A subclass decides where its output goes."""
+    """One rank's process. What it prints goes to the logger, unless a subclass sends it elsewhere."""
 
     process: "subprocess.Popen[bytes]"
 
@@ -46,7 +47,14 @@ class Child:
             self.on_line(line, stream)
 
     def on_line(self, line: bytes, stream: str) -> None:
-        raise NotImplementedError
+        log = logger.info if os.environ.get("NCCL_DEBUG") else logger.debug
+        log("rank %d: %s", self.rank, line.decode(errors="replace").rstrip())
+
+    def send(self, data: bytes) -> None:
+        """Writes the whole of its standard input. If it has already ended, ``poll`` will tell."""
+        assert self.process.stdin
+        with contextlib.suppress(OSError), self.process.stdin as stdin:
+            stdin.write(data)
 
 
 class Supervisor(contextlib.ExitStack):
@@ -59,16 +67,14 @@ class Supervisor(contextlib.ExitStack):
         super().__init__()
         reserve_standard_streams()
         self.running: list[Child] = []
-        self.failed: list[Child] = []
-        """Those that ended with a status other than 0, in the order that they did."""
+        self.failed: list[int] = []
+        """The ranks that ended with a status other than 0, in the order that they did."""
         self._selector = self.enter_context(selectors.DefaultSelector())
-        self.segment = self._new_segment() if share_memory else None
-
-    def _new_segment(self) -> int:
+        self.segment: int | None = None
         """An empty file for the children to map. It has no name, so it needs no /dev/shm and cannot outlive them."""
-        if not hasattr(os, "memfd_create"):
-            return self.enter_context(tempfile.TemporaryFile()).fileno()
-        return self.enter_context(open(os.memfd_create("abreast-ranks"), "rb")).fileno()
+        if share_memory:
+            file = open(os.memfd_create("abreast-ranks")) if hasattr(os, "memfd_create") else TemporaryFile()  # noqa: SIM115
+            self.segment = self.enter_context(file).fileno()
 
     def start(self, child: Child, command: Sequence[str], inherit: int | None = None, **options: Any) -> None:
         """The child inherits the segment and the descriptor ``inherit``. The options are those of ``Popen``."""
@@ -92,7 +98,7 @@ class Supervisor(contextlib.ExitStack):
         for child in exited:
             self.running.remove(child)
             if child.process.returncode:
-                self.failed.append(child)
+                self.failed.append(child.rank)
             if self.segment is not None:  # the other ranks may be waiting for one that never connected
                 os.pwrite(self.segment, ENDED.to_bytes(8, sys.byteorder, signed=True), 8 * child.rank)
             child.ended.set()

@@ -8,23 +8,26 @@ import struct
 import sys
 import traceback
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import asdict, dataclass, field
 from typing import Any, NamedTuple
 
 from abreast.core.errors import AbreastError, BackendError
 from abreast.core.sizes import round_up
+from abreast.distributed import network
+from abreast.system.polling import attempts
 
 _PREFIX = struct.Struct("<4sIQ")
 _MAGIC = b"ABR1"
 _SMALL = 1 << 16
 """A message up to this size is copied into one piece, so that it takes one system call."""
 _ALIGN = 8
+_MOST_UNIDENTIFIED, _FIRST_MESSAGE_BYTES = 128, 1 << 16
 _IMPORTABLE = ("abreast", "numpy", "torch")
 """The only packages that are imported because an exception from another process names them."""
 
 
-@dataclass
+@dataclass(frozen=True)
 class WorkerSpec:
     """What a worker reads from its standard input, before it has a channel."""
 
@@ -35,8 +38,6 @@ class WorkerSpec:
     """An inherited socket to the caller's process. Without one, the worker connects to ``listener``."""
     listener: tuple[str, int] | None = None
     token: str = ""
-    address: str | None = None
-    """Where other ranks reach this one. With a ``listener``, the worker fills it in."""
     segment: int | None = None
     """The inherited memory that all ranks share."""
     most_threads: int | None = None
@@ -132,6 +133,44 @@ def _parse(data: memoryview, head: int) -> Message:
         return Message(str(kind), dict(fields), blobs)
     except (ValueError, TypeError, RecursionError):
         raise ConnectionError("the other end is not Abreast") from None
+
+
+class Listener:
+    """The port at which remote workers and nodes join. Anything else that connects to it disturbs nothing."""
+
+    def __init__(self, address: network.Address, timeout: float) -> None:
+        self._socket, self._timeout = network.listen(address), timeout
+        self._socket.settimeout(0.02)
+        self.address: network.Address = address[0], self._socket.getsockname()[1]
+        self._unidentified: list[Channel] = []
+
+    def first_messages(self, until: Callable[[], bool]) -> Iterator[tuple[Channel, Message]]:
+        """Each new connection with its first message, until the condition holds or the time-out has passed."""
+        for _ in attempts(self._timeout):
+            if until():
+                return
+            with contextlib.suppress(OSError):
+                connection, _ = self._socket.accept()
+                connection.setblocking(False)
+                self._unidentified.append(Channel(connection, _FIRST_MESSAGE_BYTES))
+                self._unidentified[-1].keep_alive(self._timeout)
+            if len(self._unidentified) > _MOST_UNIDENTIFIED:
+                self._unidentified.pop(0).close()
+            for channel in list(self._unidentified):
+                try:
+                    message = channel.receive()
+                except OSError:
+                    self._unidentified.remove(channel)
+                    channel.close()
+                    continue
+                if message:
+                    self._unidentified.remove(channel)
+                    yield channel, message
+
+    def close(self) -> None:
+        for channel in self._unidentified:
+            channel.close()
+        self._socket.close()
 
 
 class RemoteTraceback(Exception):

@@ -104,8 +104,8 @@ class RankGroup:
         timeout, members = self._timeout, self._starting.members
         firewall = "Open all TCP ports between the hosts, or name their interface in GLOO_ or NCCL_SOCKET_IFNAME."
         joining = Phase("connecting to the other ranks", timeout, timeout, firewall)
-        transport = self._starting.call(joining, "connect", {"store": store})[0].fields["transport"]
-        phase = Phase(f"testing an all-gather over {transport}", timeout, timeout, preflight.LINK_ADVICE[transport])
+        link = self._starting.call(joining, "connect", {"store": store})[0].fields
+        phase = Phase(f"testing an all-gather over {link['transport']}", timeout, timeout, link["advice"])
         results = [reply.fields for reply in self._starting.call(phase, "test_link")]
         for worker, result in zip(members, results, strict=True):
             if senders := " and ".join(f"rank {members[rank]}" for rank in result["wrong"]):
@@ -115,7 +115,7 @@ class RankGroup:
         small, large = (1000 * max(result[size] for result in results) for size in ("small", "large"))
         times = f"{small:.2f} ms for 1 KiB, and {large:.1f} ms for 1 MiB"
         if not self._failures:
-            notice(f"{places}. An all-gather over {transport} takes {times}.")
+            notice(f"{places}. An all-gather over {link['transport']} takes {times}.")
 
     def scratch_bytes(self, limits: Limits) -> list[int]:
         replies = self._starting.call(self._slow("planning memory"), "scratch", dataclasses.asdict(limits))

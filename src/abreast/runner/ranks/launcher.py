@@ -1,24 +1,25 @@
 """Where workers come from. This file has those of one host; ``nodes`` and ``ray_cluster`` have those of several."""
 
 import contextlib
+import hmac
 import os
 import queue
 import signal
 import socket
 import threading
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
+from collections.abc import Sequence
 from dataclasses import replace
 from subprocess import PIPE, STDOUT
 from typing import Any
 
 from abreast.core.errors import BackendError, ConfigError, one_line
-from abreast.core.notices import logger
 from abreast.core.sizes import split
+from abreast.distributed import network
 from abreast.options.config import EngineConfig
 from abreast.runner.model import Model
-from abreast.runner.ranks.channel import Channel, WorkerSpec
-from abreast.runner.ranks.workers import Worker
+from abreast.runner.ranks.channel import Channel, Listener, WorkerSpec
+from abreast.runner.ranks.workers import RAISE_TIMEOUT, RankLost, RankTimeout, Worker
 from abreast.runner.select import choose_backend, choose_device
 from abreast.system.children import how_it_ended, python_command, reserve_standard_streams
 from abreast.system.gpus import count_gpus
@@ -42,6 +43,7 @@ class Launcher(ABC):
         self.config = replace(config, device=device, backend=choose_backend(config, device))
         """Every rank runs the same backend, so none may choose, or fall back, for itself."""
         self.timeout = config.distributed_timeout_seconds
+        self._workers: dict[int, Worker] = {}
 
     @abstractmethod
     def start(self, model: Model) -> list[Worker]:
@@ -51,9 +53,10 @@ class Launcher(ABC):
     def exit_reason(self, rank: int, wait: float) -> str | None:
         """How that rank's process ended, if this becomes known within ``wait`` seconds."""
 
-    @abstractmethod
     def stop(self) -> None:
-        """Ends the workers, in whatever state they are."""
+        """Ends the workers. A healthy one ends when its connection does, and subclasses kill the rest."""
+        while self._workers:
+            self._workers.popitem()[1].channel.close()
 
     def close(self, fault: str | None = None) -> None:
         """For good. ``fault`` is why, for other hosts to show."""
@@ -62,15 +65,34 @@ class Launcher(ABC):
     def _worker_options(self, gpu: int) -> dict[str, Any]:
         return vars(self.config) | {"device": f"cuda:{gpu}" if self.config.device == "cuda" else "cpu"}
 
+    def _accept_workers(self, listener: Listener, hosts: Sequence[str], token: str) -> list[Worker]:
+        """Waits until a worker for each rank has connected, and has shown the token."""
+        missing = list(range(len(hosts)))
+
+        def all_joined() -> bool:
+            for rank in missing:
+                if how := self.exit_reason(rank, 0):
+                    raise RankLost(f"Rank {rank} on {hosts[rank]} was lost while starting: {how}.")
+            return not missing
+
+        for channel, message in listener.first_messages(all_joined):
+            rank, shown = message.fields.get("rank", -1), ascii(message.fields.get("token"))
+            if message.kind != "register" or not hmac.compare_digest(shown, ascii(token)) or rank not in missing:
+                channel.close()
+                continue
+            missing.remove(rank)
+            channel.limit, host = None, f"{message.fields['host']} ({message.fields['address']})"
+            self._workers[rank] = Worker(rank, host, channel, message)
+        if missing:
+            raise RankTimeout(
+                f"Rank {missing[0]} on {hosts[missing[0]]} did not join within {self.timeout:g} s while starting. "
+                f"Check that host, and that it can reach {network.show(listener.address)}. {RAISE_TIMEOUT}"
+            )
+        return [self._workers[rank] for rank in range(len(hosts))]
+
 
 def describe_exit(status: int, last_line: str) -> str:
     return f"it {how_it_ended(status)}" + (f", and its last output was: {one_line(last_line)}" if last_line else "")
-
-
-class _WorkerProcess(Child):
-    def on_line(self, line: bytes, stream: str) -> None:
-        log = logger.info if os.environ.get("NCCL_DEBUG") else logger.debug
-        log("rank %d: %s", self.rank, line.decode(errors="replace").rstrip())
 
 
 class LocalLauncher(Launcher):
@@ -81,7 +103,6 @@ class LocalLauncher(Launcher):
         self.ranks = split(config.tensor_parallel_size, config.nnodes)[config.node_rank]
         self._environment = ENVIRONMENT | dict(os.environ)
         """As it is now, so that a restart finds the same GPUs."""
-        self._channels: list[Channel] = []
         self._running: tuple[Supervisor, threading.Thread] | None = None
         reserve_standard_streams()
         if self.config.device == "cuda" and (gpus := count_gpus()) < len(self.ranks):
@@ -92,35 +113,30 @@ class LocalLauncher(Launcher):
                 "make more GPUs visible, or use device='cpu'."
             )
 
-    def start(self, model: Model, address: str | None = None) -> list[Worker]:
+    def start(self, model: Model) -> list[Worker]:
         """Each worker is connected by a pair of sockets, so that no port is opened."""
         ours, theirs = zip(*(socket.socketpair() for _ in self.ranks), strict=True)
-        self._channels = [Channel(each) for each in ours]
+        self._workers = {rank: Worker(rank, socket.gethostname(), Channel(ours[rank])) for rank in self.ranks}
         with contextlib.ExitStack() as stack:
-            connections = {rank: stack.enter_context(theirs[rank]).fileno() for rank in self.ranks}
-            self.spawn(str(model.folder), connections, address=address)
-        host = socket.gethostname() + (f" ({address})" if address else "")
-        return [Worker(rank, host, self._channels[rank]) for rank in self.ranks]
+            self.spawn(str(model.folder), [stack.enter_context(each).fileno() for each in theirs])
+        return list(self._workers.values())
 
-    def spawn(self, model: str, connections: Mapping[int, int], **spec_fields: Any) -> None:
+    def spawn(self, model: str, connections: Sequence[int] = (), **spec_fields: Any) -> None:
+        """The workers inherit the ``connections``, or else connect to the listener that ``spec_fields`` names."""
         supervisor = Supervisor(share_memory=self.config.backend == "cpu" and self.config.nnodes == 1)
-        self._children = {rank: _WorkerProcess(rank) for rank in self.ranks}
+        self._children = {rank: Child(rank) for rank in self.ranks}
         outcome: queue.SimpleQueue[Exception | None] = queue.SimpleQueue()
-
-        def start(gpu: int, child: Child) -> None:
-            options, connection = self._worker_options(gpu) | {"model": model}, connections.get(child.rank)
-            spec = WorkerSpec(child.rank, options, connection, segment=supervisor.segment, **spec_fields).encode()
-            command = python_command(WORKER, f"rank={child.rank}")
-            supervisor.start(child, command, connection, stdin=PIPE, stderr=STDOUT, env=self._environment)
-            assert child.process.stdin
-            with contextlib.suppress(OSError), child.process.stdin as stdin:
-                stdin.write(spec)
 
         def supervise() -> None:
             with supervisor:
                 try:
-                    for gpu, child in enumerate(self._children.values()):
-                        start(gpu, child)
+                    for local_rank, rank in enumerate(self.ranks):
+                        options = self._worker_options(local_rank) | {"model": model}
+                        connection = connections[local_rank] if connections else None
+                        spec = WorkerSpec(rank, options, connection, segment=supervisor.segment, **spec_fields)
+                        command, child = python_command(WORKER, f"rank={rank}"), self._children[rank]
+                        supervisor.start(child, command, connection, stdin=PIPE, stderr=STDOUT, env=self._environment)
+                        child.send(spec.encode())
                 except Exception as error:
                     return outcome.put(error)
                 outcome.put(None)
@@ -140,10 +156,10 @@ class LocalLauncher(Launcher):
 
     def stop(self) -> None:
         """The workers' memory is free again once this returns."""
-        while self._channels:
-            self._channels.pop().close()
+        super().stop()
         if self._running:
             supervisor, thread = self._running
             supervisor.send_signal(signal.SIGKILL)
-            thread.join(_EXIT_SECONDS)
+            if thread is not threading.current_thread():  # the garbage collector can call this on any thread
+                thread.join(_EXIT_SECONDS)
             self._running = None

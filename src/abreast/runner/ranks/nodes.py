@@ -16,9 +16,8 @@ from abreast.options.config import EngineConfig
 from abreast.options.kinds import parse_address
 from abreast.runner.model import Model
 from abreast.runner.ranks import preflight
-from abreast.runner.ranks.channel import Channel
+from abreast.runner.ranks.channel import Channel, Listener
 from abreast.runner.ranks.launcher import LocalLauncher
-from abreast.runner.ranks.listener import Listener
 from abreast.runner.ranks.workers import RAISE_TIMEOUT, RankTimeout, Worker
 from abreast.system.polling import attempts
 
@@ -55,15 +54,17 @@ class NodeLauncher(LocalLauncher):
         self._listener = Listener(parse_address(config.dist_init_addr or ""), self.timeout)
         self._nodes: dict[int, _Node] = {}
 
-    def start(self, model: Model, address: str | None = None) -> list[Worker]:
+    def start(self, model: Model) -> list[Worker]:
         self._wait_for_nodes()
         self._token = secrets.token_hex(16)
         for node in self._nodes.values():
             node.exits.clear()
             node.send("start", token=self._token)
-        own = super().start(model, self._nodes[1].channel.socket.getsockname()[0])
-        hosts = {rank: node.host for number, node in self._nodes.items() for rank in self._shares[number]}
-        return own + self._listener.accept_workers(hosts, self._token, self.exit_reason)
+        address = self._nodes[1].channel.socket.getsockname()[:2]  # of the listener, as the other hosts reach it
+        self.spawn(str(model.folder), listener=address, token=self._token)
+        hosts = [socket.gethostname(), *(self._nodes[number].host for number in sorted(self._nodes))]
+        by_rank = [host for host, ranks in zip(hosts, self._shares, strict=True) for _ in ranks]
+        return self._accept_workers(self._listener, by_rank, self._token)
 
     def _wait_for_nodes(self) -> None:
         """A node whose command has ended may be started again, and is waited for."""
@@ -114,7 +115,6 @@ class NodeLauncher(LocalLauncher):
     def stop(self) -> None:
         for node in self._nodes.values():
             node.send("stop")
-        self._listener.disconnect_workers()
         super().stop()
 
     def close(self, fault: str | None = None) -> None:
@@ -174,7 +174,7 @@ def _serve(channel: Channel, launcher: LocalLauncher) -> Any:
                 return command.fields["fault"]
             if command.kind == "start":
                 token, running = command.fields["token"], set(launcher.ranks)
-                launcher.spawn(launcher.config.model, {}, listener=listener, token=token)
+                launcher.spawn(launcher.config.model, listener=listener, token=token)
         for rank in sorted(running):
             if how := launcher.exit_reason(rank, 0):
                 running.remove(rank)

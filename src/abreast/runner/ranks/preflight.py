@@ -31,11 +31,6 @@ _FIXES = {
     "arithmetic": "Use devices of one type, and the same dtype. See the notices above for a rank that fell back.",
 }
 _SMALL, _LARGE, _ROUNDS = 1 << 10, 1 << 20, 9
-LINK_ADVICE = {
-    "shared memory": "Check the host's memory and load.",
-    "NCCL": "Set NCCL_P2P_DISABLE=1, or number off PCIe ACS and the IOMMU, which can break copies between GPUs.",
-    "gloo": "Check the network between the hosts, or choose another interface with GLOO_SOCKET_IFNAME.",
-}
 
 
 def launch_facts(config: EngineConfig) -> Facts:
@@ -54,10 +49,9 @@ def host_facts(config: EngineConfig) -> Facts:
     spread = config.distributed_executor_backend == "ray" or config.nnodes > 1
     libraries = ["numpy", "numba", "llvmlite"] if config.backend == "cpu" else ["numpy"]
     for library in [*libraries, "torch"] if spread or config.backend != "cpu" else libraries:
-        try:
+        facts[library] = "none"
+        with contextlib.suppress(importlib.metadata.PackageNotFoundError):
             facts[library] = importlib.metadata.version(library).partition("+")[0]
-        except importlib.metadata.PackageNotFoundError:
-            facts[library] = "none"
     if config.backend == "cpu":
         with contextlib.suppress(ImportError, OSError):  # compiling the kernels fails too, and gives the fix
             facts["CPU type"] = f"{platform.machine()} {Target.host().arithmetic}"

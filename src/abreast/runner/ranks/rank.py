@@ -2,14 +2,15 @@
 
 import contextlib
 import dataclasses
+import os
 import time
-from typing import Any
+from typing import Any, NamedTuple
 
 import psutil
 
 from abreast.backends.base import Limits
-from abreast.core.sizes import MIB
-from abreast.distributed import gloo, nccl, network
+from abreast.core.sizes import MIB, split
+from abreast.distributed import nccl
 from abreast.distributed.rendezvous import Rendezvous
 from abreast.distributed.shared import SharedMemory
 from abreast.distributed.transport import Transport, torch_distributed
@@ -19,8 +20,8 @@ from abreast.runner.ceilings import Site
 from abreast.runner.model import open_model
 from abreast.runner.ranks import preflight, steps
 from abreast.runner.ranks.channel import Message, WorkerSpec
-from abreast.runner.ranks.pinning import allot, pin
 from abreast.runner.select import Share, select_backend
+from abreast.system import host
 
 Reply = dict[str, Any]
 _TRANSPORT_FACTOR = 20
@@ -28,11 +29,11 @@ _TRANSPORT_FACTOR = 20
 
 
 class Rank:
-    def __init__(self, spec: WorkerSpec) -> None:
+    def __init__(self, spec: WorkerSpec, address: str) -> None:
         self._spec, self._config = spec, EngineConfig(**spec.options)
         self._size, self._on_gpu = self._config.tensor_parallel_size, self._config.device != "cpu"
         timeout = _TRANSPORT_FACTOR * self._config.distributed_timeout_seconds
-        self._rendezvous = Rendezvous(spec.rank, self._size, timeout, spec.segment, spec.address or network.LOOPBACK)
+        self._rendezvous = Rendezvous(spec.rank, self._size, timeout, spec.segment, address)
         self._transport: Transport | None = None
         self._command, self._joined = "", False
         self._clocks = time.monotonic(), time.process_time()
@@ -69,8 +70,6 @@ class Rank:
         if self._size > 1 and rendezvous.segment is None:
             if self._on_gpu:
                 nccl.prepare_environment(rendezvous.address, local_size)
-            else:
-                network.chosen_interface(gloo.INTERFACE)
             torch_distributed()  # imported now, since the deadline for connecting is shorter
             if rendezvous.rank == 0:
                 rendezvous.host_store((rendezvous.address, 0), rendezvous.timeout)
@@ -87,7 +86,7 @@ class Rank:
 
             torch.cuda.set_device(self._config.device)
         self._transport = rendezvous.gpu_transport(range(self._size)) if self._on_gpu else rendezvous.host_transport()
-        return {"transport": self._transport.name}
+        return {"transport": self._transport.name, "advice": self._transport.advice}
 
     def _test_link(self) -> Reply:
         assert self._transport
@@ -101,9 +100,11 @@ class Rank:
             self._transport.crowded = own.crowded or threads > max(own.threads, len(own.cpus))
         share = Share(program, self._model.source, sampleable, self._transport)
         backend = self._backend = select_backend(dataclasses.replace(config, num_threads=threads), share)
-        # After compiling, which may use every core; before loading, so that the memory comes from this NUMA node.
+        # Pinned after compiling, which may use every core, and before loading, so that memory comes from its NUMA node.
         if own.cpus and not self._on_gpu:
-            pin(own.cpus)
+            for thread in psutil.Process().threads():  # those that start later inherit it
+                with contextlib.suppress(OSError):
+                    os.sched_setaffinity(thread.id, own.cpus)
         return {
             "facts": {"arithmetic": backend.arithmetic},
             "site": dataclasses.asdict(Site.of(backend)),
@@ -119,3 +120,33 @@ class Rank:
     def _load(self, **limits: int) -> Reply:
         self._backend.load(Limits(**limits))
         return {}
+
+
+class Allotment(NamedTuple):
+    cpus: list[int]
+    """To pin the rank to. Empty if that is better left to the system."""
+    threads: int
+    crowded: bool = False
+    """There are more ranks than cores."""
+
+
+def allot(index: int, ranks: int) -> Allotment:
+    """This rank's share of the host: whole cores, and in one NUMA node unless it has several nodes to itself."""
+    cores, budget = host.cores(), host.default_threads()
+    if ranks > budget:
+        return Allotment([], 1, crowded=True)
+    by_node: dict[int, list[list[int]]] = {}
+    for core in cores:
+        by_node.setdefault(host.numa_node(core[0]), []).append(core)
+    nodes = [by_node[node] for node in sorted(by_node)]
+    if ranks <= len(nodes):
+        own = [core for node in split(len(nodes), ranks)[index] for core in nodes[node]]
+    else:
+        counts = [1] * len(nodes)
+        for _ in range(ranks - len(nodes)):
+            counts[max(range(len(nodes)), key=lambda node: len(nodes[node]) / (counts[node] + 1))] += 1
+        shares = [(node, part) for node, count in zip(nodes, counts, strict=True) for part in split(len(node), count)]
+        node, part = shares[index]
+        own = node[part.start : part.stop]
+    cpus = [cpu for core in own for cpu in core] if hasattr(os, "sched_setaffinity") else []
+    return Allotment(cpus, len(own) if budget == len(cores) else min(len(own), budget // ranks))

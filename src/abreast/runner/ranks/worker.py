@@ -13,6 +13,7 @@ from typing import Any, NoReturn
 
 from abreast.core.errors import BackendError, one_line
 from abreast.core.notices import hide_bars, logger
+from abreast.distributed.network import LOOPBACK
 from abreast.runner.ranks.channel import Channel, WorkerSpec, describe_exception
 from abreast.system import host
 from abreast.system.children import PACKAGE, die_with_parent, package_digest
@@ -35,7 +36,6 @@ def main() -> NoReturn:
         except OSError as error:
             sys.exit(f"it cannot reach the first host at {ip}, port {port} ({error}). Open all TCP ports to it")
         channel.keep_alive(timeout)
-        spec.address = channel.socket.getsockname()[0]
     channel.socket.settimeout(None)
     with contextlib.suppress(ConnectionError, TimeoutError):
         _CommandLoop(channel, min(1.0, timeout / _HEARTBEATS)).serve(spec)
@@ -55,12 +55,13 @@ class _CommandLoop(logging.Handler):
         threading.Thread(target=self._send_heartbeats, args=(heartbeat_interval,), daemon=True).start()
 
     def serve(self, spec: WorkerSpec) -> None:
-        who = {"rank": spec.rank, "token": spec.token, "host": socket.gethostname(), "address": spec.address}
+        address = self._channel.socket.getsockname()[0] if spec.listener else LOOPBACK
+        who = {"rank": spec.rank, "token": spec.token, "host": socket.gethostname(), "address": address}
         self._send("register", who | {"code": package_digest(), "package": str(PACKAGE), "cores": host.core_set()})
         while message := self._channel.receive():
             self._busy = True
             try:
-                self._rank = self._rank or _make_rank(spec)
+                self._rank = self._rank or _make_rank(spec, address)
                 reply = "done", *self._rank.handle(message)
             except Exception as error:
                 # It stays alive, so that the other ranks do not report its end as a fault of their own.
@@ -86,11 +87,11 @@ class _CommandLoop(logging.Handler):
         os._exit(0)
 
 
-def _make_rank(spec: WorkerSpec) -> Any:
+def _make_rank(spec: WorkerSpec, address: str) -> Any:
     try:
         from abreast.runner.ranks.rank import Rank
     except ImportError as error:
         raise BackendError(
             f"{sys.executable} lacks a library ({one_line(error)}). Install Abreast's dependencies on every host."
         ) from None
-    return Rank(spec)
+    return Rank(spec, address)

@@ -17,7 +17,6 @@ _BUSY_FACTOR = 10
 _DIAGNOSIS_SECONDS = 1.0
 """How long to wait for the cause of a failure to become known."""
 RAISE_TIMEOUT = "If it is only slow, raise distributed_timeout_seconds."
-ExitReason = Callable[[int, float], str | None]
 
 
 class RankLost(RankError):
@@ -54,7 +53,7 @@ class Worker:
 
 
 class Workers:
-    def __init__(self, members: list[Worker], exit_reason: ExitReason, shown: set[str]) -> None:
+    def __init__(self, members: list[Worker], exit_reason: Callable[[int, float], str | None], shown: set[str]) -> None:
         """``shown`` has the notices that the user has seen, so that no other rank and no restart repeats them."""
         self.members, self._exit_reason, self._shown = members, exit_reason, shown
         self.usable = True
