@@ -45,11 +45,13 @@ def test_collectives_over_shared_memory():
     assert done.stdout.count("all is well") == 3, done.stderr
 
 
+@pytest.mark.slow
 def test_collectives_over_several_nodes():
     for out, err, status in on_nodes(3, CHECKS):
         assert status == 0 and "all is well" in out, err
 
 
+@pytest.mark.slow
 def test_under_torchrun():
     torchrun = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2", f"--master-port={free_port()}"]
     # torchrun's own store listens on every address, so it gets a network of its own.
@@ -110,11 +112,12 @@ def test_the_failing_ranks_error_comes_first_and_the_others_are_stopped():
         ),
         ("", "os.environ['RANK'] == '1' or abreast.distributed.init()", 1, "rank 1 has ended"),
         ("os.kill(os.getpid(), 9) if world.rank else world.barrier()", None, 137, "rank 1 was killed by SIGKILL"),
-        (
+        pytest.param(
             "time.sleep(600) if world.rank else world.barrier()",
             "world = abreast.distributed.init(3)",
             1,
             "rank 1 did not come within 3 s",
+            marks=pytest.mark.slow,
         ),
     ],
 )
@@ -123,6 +126,7 @@ def test_a_rank_that_is_missing_is_named(body, start, status, said):
     assert done.returncode == status and said in done.stderr
 
 
+@pytest.mark.slow
 def test_between_nodes_too():
     (_, err, status), _ = on_nodes(2, script("world.rank or world.barrier()"))
     assert status == 1 and "rank 0 called barrier(), but rank 1 has ended" in err

@@ -11,9 +11,13 @@ from support.processes import run
 PAGE = (Path(__file__).parents[2] / "docs/collectives.md").read_text()
 SCRIPTS = {name: code for code, name in re.findall(r"```python\n(# (\S+)\n.*?)```", PAGE, re.DOTALL)}
 RUNS = re.findall(r"```console\n\$ (.*?)\n(.*?)```", PAGE, re.DOTALL)
+CASES = [  # several ranks that each import torch take long
+    pytest.param(command, out, id=command, marks=[pytest.mark.slow] if "torch" in SCRIPTS[command.split()[-1]] else [])
+    for command, out in RUNS
+]
 
 
-@pytest.mark.parametrize(("command", "printed"), RUNS, ids=[command for command, _ in RUNS])
+@pytest.mark.parametrize(("command", "printed"), CASES)
 def test_an_example_prints_what_the_page_says(tmp_path, command, printed):
     program, *arguments = command.split()
     (tmp_path / arguments[-1]).write_text(SCRIPTS[arguments[-1]])

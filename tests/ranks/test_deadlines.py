@@ -109,7 +109,8 @@ def test_time_spent_suspended_does_not_count(monkeypatch):
 
 def test_a_rank_that_lost_a_peer_is_blamed_only_if_no_other_fails(monkeypatch):
     lost = until(3, working, ("failed", describe_exception(PeerLost("rank 2 has ended"))))
-    ranks = Scripted(monkeypatch, lost, working, until(4, working, "dies"), exits={2: "it was killed by SIGKILL"})
+    ranks = Scripted(monkeypatch, lost, working, until(3.5, working, "dies"), exits={2: "it was killed by SIGKILL"})
+    ranks.tick = 0.05
     with pytest.raises(RankLost, match=r"^Rank 2 on host2 was lost while running a step: it was killed by SIGKILL"):
         ranks.call()
     assert not ranks.workers.usable

@@ -38,6 +38,7 @@ def leader(folder, address, **options):
     return LLM(folder, device="cpu", tensor_parallel_size=3, nnodes=2, dist_init_addr=address, **options)
 
 
+@pytest.mark.slow
 def test_two_nodes_give_the_same_bits_also_after_a_death_and_strangers_disturb_nothing(llm, tiny, tmp_path, address):
     def knock():
         for noise in (b"GET / HTTP/1.1\r\nHost: a\r\n\r\n", pickle.dumps(print), b"ABR1" + b"\xff" * 12):
@@ -61,7 +62,9 @@ def test_two_nodes_give_the_same_bits_also_after_a_death_and_strangers_disturb_n
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        ("weights", r"Rank 1 on .*\(127.0.0.1\) differs.*checkpoint is.*Copy the same files"),
+        pytest.param(
+            "weights", r"Rank 1 on .*\(127.0.0.1\) differs.*checkpoint is.*Copy the same files", marks=pytest.mark.slow
+        ),
         ("size", "Node 1 on .* differs from node 0.*tensor_parallel_size=2.*same command"),
         ("folder", "Rank [12] on .*, while inspecting.*: There is no folder"),
     ],
@@ -91,6 +94,7 @@ def test_a_port_in_use_is_refused(tiny):
         leader(tiny, f"127.0.0.1:{taken.getsockname()[1]}")
 
 
+@pytest.mark.slow
 def test_a_follower_ends_with_its_workers_when_node_0_is_killed(tiny, address):
     command = [*COMMAND, "chat", tiny, *flags(tiny, address)[4:], "--node-rank", 0]
     with follower(tiny, address) as node, background(command, stdin=subprocess.PIPE, stderr=subprocess.PIPE) as first:

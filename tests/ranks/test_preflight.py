@@ -31,7 +31,9 @@ def start(folder, **options):
     [
         ("never_enters_the_collective", "^Rank 1 on HOST made no progress for 2 s while testing an all-gather.*Check"),
         ("sends_wrong_bytes", "got wrong bytes from rank 1 on HOST while testing an all-gather"),
-        ("never_connects", "^Rank 1 on HOST made no progress for 2 s while connecting.*ports"),
+        pytest.param(
+            "never_connects", "^Rank 1 on HOST made no progress for 2 s while connecting.*ports", marks=pytest.mark.slow
+        ),
         ("has_other_code", "^Rank 1 on HOST, run from .*abreast, differs.*while starting: Abreast's code.*Install"),
         ("has_another_numpy", r"^Rank 1 on HOST differs from rank 0.*inspecting.*numpy is 0.1, not.*Install numpy \d"),
         ("has_another_cpu", "^Rank 1 on HOST differs from rank 0.*CPU type is .*generic.*NUMBA_CPU_NAME"),
@@ -46,6 +48,7 @@ def test_a_faulty_rank_is_named(tiny, monkeypatch, fault, message):
 
 
 @pytest.mark.parametrize("fault", ["never_connects", "never_enters_the_collective"])
+@pytest.mark.slow
 def test_a_rank_that_gloo_waits_for_is_named(tiny, monkeypatch, tmp_path, fault):
     hurry_once_hung(monkeypatch, tmp_path / "hung")
     sabotage(monkeypatch, 1, fault)
@@ -67,6 +70,7 @@ def test_a_bad_weight_in_one_ranks_share_is_a_checkpoint_error(folder):
     assert f"Rank 1 on {HOST}, while loading its weights: lm_head.weight" in message and "NaN" in message
 
 
+@pytest.mark.slow
 def test_an_interface_that_does_not_exist_is_named_with_the_real_ones(tiny, monkeypatch):
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", "ib7")
     with pytest.raises(ValueError, match=r"Rank \d on .*GLOO_SOCKET_IFNAME=ib7.*lo \(127.0.0.1\)"):
@@ -118,12 +122,15 @@ def test_a_layout_that_cannot_work_is_refused(tiny, options, named):
         start(tiny, **options)
 
 
-@pytest.mark.parametrize(("backend", "addresses"), [("cpu", set()), ("torch", {"127.0.0.1"})])
+@pytest.mark.parametrize(
+    ("backend", "addresses"), [("cpu", set()), pytest.param("torch", {"127.0.0.1"}, marks=pytest.mark.slow)]
+)
 def test_one_host_opens_no_port_beyond_loopback(tiny, backend, addresses):
     with start(tiny, backend=backend, tensor_parallel_size=2, distributed_timeout_seconds=None):
         assert listening([psutil.Process(), *workers().values()]) == addresses
 
 
+@pytest.mark.slow
 def test_a_script_without_a_guard_or_torch_beside_a_stale_package(tiny, tmp_path, llm):
     (tmp_path / "torch.py").write_text("raise ImportError('not installed')")
     (tmp_path / "here/abreast").mkdir(parents=True)
@@ -164,6 +171,7 @@ BOUNDED = """
 """
 
 
+@pytest.mark.slow
 def test_max_memory_holds_for_each_process(tmp_path):
     limit, peaks = json.loads(python(BOUNDED, write_config_only(tmp_path, vocab_size=152_000, hidden_size=192)).stdout)
     assert len(peaks) == 3 and max(peaks) <= limit < 350 * MIB

@@ -35,7 +35,7 @@ def expected(llm):
     return [bits(output) for output in llm.generate(PROMPTS, PARAMS)]
 
 
-@pytest.mark.parametrize("rank", [0, 1])
+@pytest.mark.parametrize("rank", [pytest.param(0, marks=pytest.mark.slow), 1])
 @pytest.mark.parametrize(
     ("number", "said"), [(signal.SIGKILL, "killed by SIGKILL"), (signal.SIGSTOP, "no sign of life")]
 )
@@ -57,6 +57,7 @@ def test_streams_go_on_with_the_same_text(tiny, capsys, rank, number, said):
     assert f"Rank {rank} on" in line and said in line
 
 
+@pytest.mark.slow
 def test_a_death_is_not_blamed_on_the_rank_that_gloo_tells_first(tiny, capsys):
     with start(tiny, backend="torch", distributed_timeout_seconds=None) as llm:
         stream = llm.stream("a", LONG)
@@ -66,7 +67,10 @@ def test_a_death_is_not_blamed_on_the_rank_that_gloo_tells_first(tiny, capsys):
     assert "Rank 1 on" in capsys.readouterr().err.partition("Restarting")[0].splitlines()[-1]
 
 
-@pytest.mark.parametrize(("fault", "said"), [("crashes_in_a_step", "status 7"), ("hangs_in_a_step", "no progress")])
+@pytest.mark.parametrize(
+    ("fault", "said"),
+    [("crashes_in_a_step", "status 7"), pytest.param("hangs_in_a_step", "no progress", marks=pytest.mark.slow)],
+)
 def test_a_batch_keeps_its_bits(tiny, expected, monkeypatch, tmp_path, capsys, fault, said):
     sabotage(monkeypatch, 1, fault, once=tmp_path / "done")
     with start(tiny, max_num_batched_tokens=64, distributed_timeout_seconds=2) as llm:
@@ -82,6 +86,7 @@ def test_a_death_while_idle_leaves_no_stale_prefix(tiny, expected):
         assert [bits(output) for output in llm.generate(PROMPTS, PARAMS)] == expected
 
 
+@pytest.mark.slow
 def test_a_long_step_is_no_false_alarm(tiny, monkeypatch, capsys):
     sabotage(monkeypatch, 1, "computes_for_long")
     with start(tiny, distributed_timeout_seconds=2) as llm:
@@ -98,6 +103,7 @@ def test_an_exception_in_a_step_arrives_as_itself_and_the_next_call_works(tiny, 
         assert [bits(output) for output in llm.generate(PROMPTS, PARAMS)] == expected
 
 
+@pytest.mark.slow
 def test_repeated_failures_end_with_an_error_that_keeps_what_was_done(tiny, monkeypatch, capsys):
     sabotage(monkeypatch, 1, "crashes_in_a_step")
     with start(tiny) as llm:
@@ -109,6 +115,7 @@ def test_repeated_failures_end_with_an_error_that_keeps_what_was_done(tiny, monk
             list(llm.stream("a"))
 
 
+@pytest.mark.slow
 def test_failures_far_apart_do_not_add_up(tiny, monkeypatch):
     with start(tiny) as llm:
         for failure in range(1, group.MOST_RESTARTS + 2):
@@ -117,6 +124,7 @@ def test_failures_far_apart_do_not_add_up(tiny, monkeypatch):
             assert llm.generate("a")[0].finished
 
 
+@pytest.mark.slow
 def test_a_restart_does_not_go_on_with_other_weights(folder):
     with start(folder) as llm:
         edit_tensors(folder, lambda tensors: [tensor.mul_(2) for tensor in tensors.values()])
@@ -125,6 +133,7 @@ def test_a_restart_does_not_go_on_with_other_weights(folder):
             llm.generate("a")
 
 
+@pytest.mark.slow
 def test_ctrl_c_reaches_the_workers_too_and_harms_nothing(tiny, expected):
     with start(tiny) as llm:
         before = workers()
@@ -150,7 +159,10 @@ while True:
 """
 
 
-@pytest.mark.parametrize("moment", ["loading", "generating", "with a frozen worker"])
+@pytest.mark.parametrize(
+    "moment",
+    [*(pytest.param(moment, marks=pytest.mark.slow) for moment in ("loading", "generating")), "with a frozen worker"],
+)
 def test_a_killed_parent_leaves_no_worker_and_no_segment(tiny, tmp_path, moment):
     mark, segments = tmp_path / "mark", set(os.listdir("/dev/shm"))
     env = {"FAULT": '[0, "hangs_loading", null]', "HUNG": mark, "PYTHONPATH": Path(__file__).parent.parent}
@@ -164,6 +176,7 @@ def test_a_killed_parent_leaves_no_worker_and_no_segment(tiny, tmp_path, moment)
     assert len(before) == 2 and set(os.listdir("/dev/shm")) == segments
 
 
+@pytest.mark.slow
 def test_a_forked_child_is_refused_and_harms_nothing(tiny):
     script = """
         import os, sys
@@ -186,6 +199,7 @@ def test_a_forked_child_is_refused_and_harms_nothing(tiny):
     assert done.stdout.endswith("make a new LLM.\nTrue\n") and "Restarting" not in done.stderr
 
 
+@pytest.mark.slow
 def test_a_restart_keeps_its_environment_and_survives_the_users_own_exception(tiny, monkeypatch):
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "2,3")
     with start(tiny) as llm:

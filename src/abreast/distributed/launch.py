@@ -40,9 +40,8 @@ def _count(text: str) -> int | None:
 
 def add_arguments(parser: Any) -> None:
     add = parser.add_argument
-    default = "one a visible GPU, else 1"
-    add("--nproc-per-node", type=_count, metavar="N", help=f"processes on this host (default: {default})")
-    add("--devices", "--gpus", "--selected-gpus", metavar="0,1", help="the GPUs to use, one a process")
+    add("--nproc-per-node", type=_count, metavar="N", help="processes on this host (default: one per GPU, else 1)")
+    add("--devices", "--gpus", "--selected-gpus", metavar="0,1", help="the GPUs to use, one per process")
     add("--log-dir", type=Path, default=Path("log"), metavar="DIR", help="for workerlog.N (default: log)")
     add("--nnodes", type=typed(whole(1, 4096)), metavar="N", help="how many hosts run this command")
     add("--node-rank", "--rank", type=typed(whole(0)), metavar="N", help="which of them this is, from 0")
