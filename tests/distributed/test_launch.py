@@ -10,7 +10,6 @@ import pytest
 import torch
 
 from abreast.cli.main import main
-from abreast.distributed import supervise
 
 from support.hosts import background
 from support.processes import COMMAND, abreast, refusal, run
@@ -46,11 +45,13 @@ def test_collectives_over_shared_memory():
     assert done.stdout.count("all is well") == 3, done.stderr
 
 
+@pytest.mark.slow
 def test_collectives_over_several_nodes():
     for out, err, status in on_nodes(3, CHECKS):
         assert status == 0 and "all is well" in out, err
 
 
+@pytest.mark.slow
 def test_under_torchrun():
     torchrun = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2", f"--master-port={free_port()}"]
     # torchrun's own store listens on every address, so it gets a network of its own.
@@ -77,7 +78,9 @@ def test_paddles_flags_a_log_a_rank_and_the_scripts_own_arguments(tmp_path, monk
 def test_by_default_one_process_a_gpu(monkeypatch, capsys, gpus, flags, count):
     monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
     monkeypatch.setattr(torch.cuda, "device_count", lambda: gpus)
-    monkeypatch.setattr(supervise, "supervise", lambda command, variables, logs, share_memory: len(variables))
+    monkeypatch.setattr(
+        "abreast.distributed.launch._run_ranks", lambda command, variables, logs, share_memory: len(variables)
+    )
     assert main(["launch", *flags, script("")]) == count
     if gpus:
         assert main(["launch", "--nproc-per-node=5", "script.py"]) == 1
@@ -109,11 +112,12 @@ def test_the_failing_ranks_error_comes_first_and_the_others_are_stopped():
         ),
         ("", "os.environ['RANK'] == '1' or abreast.distributed.init()", 1, "rank 1 has ended"),
         ("os.kill(os.getpid(), 9) if world.rank else world.barrier()", None, 137, "rank 1 was killed by SIGKILL"),
-        (
+        pytest.param(
             "time.sleep(600) if world.rank else world.barrier()",
             "world = abreast.distributed.init(3)",
             1,
             "rank 1 did not come within 3 s",
+            marks=pytest.mark.slow,
         ),
     ],
 )
@@ -122,6 +126,7 @@ def test_a_rank_that_is_missing_is_named(body, start, status, said):
     assert done.returncode == status and said in done.stderr
 
 
+@pytest.mark.slow
 def test_between_nodes_too():
     (_, err, status), _ = on_nodes(2, script("world.rank or world.barrier()"))
     assert status == 1 and "rank 0 called barrier(), but rank 1 has ended" in err

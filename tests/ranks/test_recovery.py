@@ -6,6 +6,7 @@ import signal
 import subprocess
 import sys
 import threading
+import time
 from pathlib import Path
 from unittest.mock import Mock
 
@@ -14,6 +15,7 @@ import pytest
 
 from abreast import LLM, AbreastError, SamplingParams
 from abreast.runner.ranks import group
+from abreast.system import polling
 
 from support.checkpoints import edit_tensors
 from support.engines import assert_idle, bits
@@ -33,7 +35,7 @@ def expected(llm):
     return [bits(output) for output in llm.generate(PROMPTS, PARAMS)]
 
 
-@pytest.mark.parametrize("rank", [0, 1])
+@pytest.mark.parametrize("rank", [pytest.param(0, marks=pytest.mark.slow), 1])
 @pytest.mark.parametrize(
     ("number", "said"), [(signal.SIGKILL, "killed by SIGKILL"), (signal.SIGSTOP, "no sign of life")]
 )
@@ -55,6 +57,7 @@ def test_streams_go_on_with_the_same_text(tiny, capsys, rank, number, said):
     assert f"Rank {rank} on" in line and said in line
 
 
+@pytest.mark.slow
 def test_a_death_is_not_blamed_on_the_rank_that_gloo_tells_first(tiny, capsys):
     with start(tiny, backend="torch", distributed_timeout_seconds=None) as llm:
         stream = llm.stream("a", LONG)
@@ -64,7 +67,10 @@ def test_a_death_is_not_blamed_on_the_rank_that_gloo_tells_first(tiny, capsys):
     assert "Rank 1 on" in capsys.readouterr().err.partition("Restarting")[0].splitlines()[-1]
 
 
-@pytest.mark.parametrize(("fault", "said"), [("crashes_in_a_step", "status 7"), ("hangs_in_a_step", "no progress")])
+@pytest.mark.parametrize(
+    ("fault", "said"),
+    [("crashes_in_a_step", "status 7"), pytest.param("hangs_in_a_step", "no progress", marks=pytest.mark.slow)],
+)
 def test_a_batch_keeps_its_bits(tiny, expected, monkeypatch, tmp_path, capsys, fault, said):
     sabotage(monkeypatch, 1, fault, once=tmp_path / "done")
     with start(tiny, max_num_batched_tokens=64, distributed_timeout_seconds=2) as llm:
@@ -80,6 +86,7 @@ def test_a_death_while_idle_leaves_no_stale_prefix(tiny, expected):
         assert [bits(output) for output in llm.generate(PROMPTS, PARAMS)] == expected
 
 
+@pytest.mark.slow
 def test_a_long_step_is_no_false_alarm(tiny, monkeypatch, capsys):
     sabotage(monkeypatch, 1, "computes_for_long")
     with start(tiny, distributed_timeout_seconds=2) as llm:
@@ -96,6 +103,7 @@ def test_an_exception_in_a_step_arrives_as_itself_and_the_next_call_works(tiny, 
         assert [bits(output) for output in llm.generate(PROMPTS, PARAMS)] == expected
 
 
+@pytest.mark.slow
 def test_repeated_failures_end_with_an_error_that_keeps_what_was_done(tiny, monkeypatch, capsys):
     sabotage(monkeypatch, 1, "crashes_in_a_step")
     with start(tiny) as llm:
@@ -107,14 +115,16 @@ def test_repeated_failures_end_with_an_error_that_keeps_what_was_done(tiny, monk
             list(llm.stream("a"))
 
 
+@pytest.mark.slow
 def test_failures_far_apart_do_not_add_up(tiny, monkeypatch):
-    monkeypatch.setattr(group, "_FORGIVEN", 0)
     with start(tiny) as llm:
-        for _ in range(group.MOST_RESTARTS + 1):
+        for failure in range(1, group.MOST_RESTARTS + 2):
+            monkeypatch.setattr(polling, "clock", lambda later=601 * failure: time.monotonic() + later)
             workers()[1].kill()
             assert llm.generate("a")[0].finished
 
 
+@pytest.mark.slow
 def test_a_restart_does_not_go_on_with_other_weights(folder):
     with start(folder) as llm:
         edit_tensors(folder, lambda tensors: [tensor.mul_(2) for tensor in tensors.values()])
@@ -123,23 +133,24 @@ def test_a_restart_does_not_go_on_with_other_weights(folder):
             llm.generate("a")
 
 
+@pytest.mark.slow
 def test_ctrl_c_reaches_the_workers_too_and_harms_nothing(tiny, expected):
     with start(tiny) as llm:
-        crew = workers()
+        before = workers()
         for delay in (0.011, 0.023, 0.037, 0.05):
             gc.collect()  # Python drops an interrupt that lands in a finalizer, such as that of the last call's bar
-            threading.Timer(delay, lambda: [it.send_signal(2) for it in (*crew.values(), psutil.Process())]).start()
+            threading.Timer(delay, lambda: [it.send_signal(2) for it in (*before.values(), psutil.Process())]).start()
             with pytest.raises(KeyboardInterrupt):
                 llm.generate(["a"] * 500, SamplingParams(max_tokens=1000, ignore_eos=True), use_tqdm=False)
-        assert [bits(output) for output in llm.generate(PROMPTS, PARAMS)] == expected and workers() == crew
+        assert [bits(output) for output in llm.generate(PROMPTS, PARAMS)] == expected and workers() == before
 
 
 PARENT = """
 import sys
 from abreast import LLM, SamplingParams
-from abreast.runner.ranks import process
+from abreast.runner.ranks import launcher
 if sys.argv[2] == "loading":
-    process.WORKER = "support.faulty_worker"
+    launcher.WORKER = "support.faulty_worker"
 llm = LLM(sys.argv[1], device="cpu", tensor_parallel_size=2)
 llm.generate("a")
 open(sys.argv[3], "w").close()
@@ -148,20 +159,24 @@ while True:
 """
 
 
-@pytest.mark.parametrize("moment", ["loading", "generating", "with a frozen worker"])
+@pytest.mark.parametrize(
+    "moment",
+    [*(pytest.param(moment, marks=pytest.mark.slow) for moment in ("loading", "generating")), "with a frozen worker"],
+)
 def test_a_killed_parent_leaves_no_worker_and_no_segment(tiny, tmp_path, moment):
     mark, segments = tmp_path / "mark", set(os.listdir("/dev/shm"))
-    env = {"FAULT": '[0, "hangs_loading", null]', "LOADING": mark, "PYTHONPATH": Path(__file__).parent.parent}
+    env = {"FAULT": '[0, "hangs_loading", null]', "HUNG": mark, "PYTHONPATH": Path(__file__).parent.parent}
     with background([sys.executable, "-c", PARENT, tiny, moment, mark], env, stderr=subprocess.DEVNULL) as parent:
         eventually(mark.exists)
-        crew = workers(psutil.Process(parent.pid))
+        before = workers(psutil.Process(parent.pid))
         if "frozen" in moment:
-            crew[1].suspend()
+            before[1].suspend()
         parent.kill()
-        eventually(lambda: not any(map(alive, crew.values())), 5)
-    assert len(crew) == 2 and set(os.listdir("/dev/shm")) == segments
+        eventually(lambda: not any(map(alive, before.values())), 5)
+    assert len(before) == 2 and set(os.listdir("/dev/shm")) == segments
 
 
+@pytest.mark.slow
 def test_a_forked_child_is_refused_and_harms_nothing(tiny):
     script = """
         import os, sys
@@ -184,6 +199,7 @@ def test_a_forked_child_is_refused_and_harms_nothing(tiny):
     assert done.stdout.endswith("make a new LLM.\nTrue\n") and "Restarting" not in done.stderr
 
 
+@pytest.mark.slow
 def test_a_restart_keeps_its_environment_and_survives_the_users_own_exception(tiny, monkeypatch):
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "2,3")
     with start(tiny) as llm:
