@@ -22,8 +22,7 @@ def pytest_configure(config):
         if not torch.cuda.is_available():
             raise pytest.UsageError(f"torch {torch.__version__} sees no GPU, so there is nothing to check here.")
     elif importlib.util.find_spec("triton"):
-        with contextlib.suppress(ImportError):
-            define_kernels()
+        define_kernels()
 
 
 def pytest_collection_modifyitems(items):

@@ -6,7 +6,7 @@ import torch
 
 from abreast import LLM, SamplingParams
 from abreast.distributed import nccl
-from abreast.runner.ranks.preflight import prove
+from abreast.runner.ranks.preflight import check_link
 
 from support.checkpoints import TOKENS, oracle_logprobs, own_logprobs, random_ids
 
@@ -44,4 +44,6 @@ def test_nccl_gathers_on_one_gpu(pytestconfig, monkeypatch):
     if not (device := pytestconfig.getoption("--device")).startswith("cuda"):
         pytest.skip("it takes a GPU")
     monkeypatch.setenv("NCCL_SOCKET_IFNAME", "=lo")
-    assert prove(nccl.Nccl(nccl.nccl_group(torch.distributed.HashStore(), "test", 0, 1, 60)), device)["wrong"] == []
+    assert (
+        check_link(nccl.Nccl(nccl.nccl_group(torch.distributed.HashStore(), "test", 0, 1, 60)), device)["wrong"] == []
+    )

@@ -52,5 +52,5 @@ def test_an_executor_that_has_given_up_fails_every_request_with_its_reason(tiny,
         with pytest.raises(AbreastError, match=r"3 of 3 prompts failed.*It gave up"):
             llm.generate(PROMPTS, PARAMS)
         with pytest.raises(AbreastError, match="It gave up"):
-            llm._engine.prove()
+            llm._engine.run_worst_step()
         assert_idle(llm)

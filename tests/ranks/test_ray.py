@@ -74,7 +74,7 @@ def test_a_local_ray_keeps_to_loopback_and_goes_with_a_killed_parent(tiny, env):
 def test_the_callers_own_copy_is_what_runs(tiny, tmp_path, cluster):
     """As from a source checkout that the cluster has never seen. Its ranks would otherwise differ in their code."""
     copy = shutil.copytree(Path(package.__file__).parent, tmp_path / "src/abreast")
-    path = copy / "backends/cpu/backend.py"
+    path = copy / "backends/cpu/executor.py"
     path.write_text(path.read_text().replace('f"cpu (', 'f"edited ('))
     done = run([*COMMAND, *BENCH, "--model", tiny, *RAY], cwd=tmp_path / "src", env=cluster[0])
     assert done.returncode == 0 and "2 ranks of edited (" in done.stderr and "local Ray" not in done.stderr, done.stderr

@@ -11,8 +11,8 @@ import pytest
 import torch
 
 from abreast import LLM, AbreastError
-from abreast.backends.base import Limits
-from abreast.backends.torch.backend import TorchBackend
+from abreast.backends.base import Limits, Shard
+from abreast.backends.torch.executor import TorchExecutor
 from abreast.options.config import EngineConfig
 from abreast.program.ops import Gather
 from abreast.program.shard import shard
@@ -69,15 +69,18 @@ def test_the_torch_backend_over_gloo_equals_transformers(models, name, size):
 
 @pytest.mark.parametrize("compress", [False, True])
 def test_the_transport_of_the_gpus_with_gloo_in_place_of_nccl(models, compress):
-    model, store = open_model(EngineConfig(str(models["odd widths"]))), torch.distributed.HashStore()
+    config = EngineConfig(str(models["odd widths"]))
+    model, store = open_model(config), torch.distributed.HashStore()
 
     def logits(rank, size):
         options = torch.distributed.ProcessGroupGloo._Options()
         options._devices = [torch.distributed.ProcessGroupGloo.create_device(hostname="127.0.0.1")]
         options._timeout = timedelta(seconds=30)
-        gpus = Nccl(torch.distributed.ProcessGroupGloo(store, rank, size, options)) if size > 1 else None
-        backend = TorchBackend(shard(model.program, rank, size, compress), model.source, 260, "cpu", "auto", None, gpus)
-        backend.load(Limits(200, 200, 200, 20))
+        gpus = nccl.Nccl(torch.distributed.ProcessGroupGloo(store, rank, size, options)) if size > 1 else None
+        backend = TorchExecutor(
+            Shard(shard(model.program, rank, size, compress), model.source, 260, gpus), config, "cpu"
+        )
+        backend.load(Limits(200, 200, 200, (20,)))
         return outputs(backend, prompt_step(200))
 
     with ThreadPoolExecutor(4) as threads:
@@ -107,12 +110,12 @@ def test_a_rank_reads_and_holds_its_share(tmp_path, family):
     folder = write_checkpoint(tmp_path, family, dtype=torch.float32, vocab_size=20_000, **wide)
     stored = sum(path.stat().st_size for path in folder.glob("*.safetensors"))
     with LLM(folder, device="cpu") as whole:
-        page = whole._engine.backend.page_bytes()
+        (page,) = whole._engine.executor.footprint.pages
     with LLM(folder, device="cpu", tensor_parallel_size=2, load_format="dummy"):
         libraries = min(worker.io_counters().read_chars for worker in workers().values())
     with LLM(folder, device="cpu", tensor_parallel_size=2) as llm:
-        for site, worker in zip(llm._engine.backend.sites, workers().values(), strict=True):
-            assert site.page == page // 2 and site.weights < 0.6 * stored
+        for site, worker in zip(llm._engine.executor.sites, workers().values(), strict=True):
+            assert site.pages[0] == page // 2 and site.weights < 0.6 * stored
             assert 0.4 * stored < worker.io_counters().read_chars - libraries < 0.6 * stored
             assert worker.memory_info().rss - site.resident < 0.6 * stored
 

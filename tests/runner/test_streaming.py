@@ -40,7 +40,7 @@ def keep(monkeypatch):
 
 def results(folder, **options):
     with LLM(folder, device="cpu", **options) as llm:
-        return [bits(output) for output in llm.generate(PROMPTS, PARAMS)], len(llm._engine.backend._weights.absent)
+        return [bits(output) for output in llm.generate(PROMPTS, PARAMS)], len(llm._engine.executor._weights.absent)
 
 
 @pytest.mark.parametrize(
@@ -92,7 +92,7 @@ def test_a_batch_shares_each_read_and_only_busy_experts_are_read(tmp_path, keep,
             return sum(sizes)
 
         bytes_read(1)
-        assert 0 < bytes_read(1) == bytes_read(8) < llm._engine.backend.weight_bytes() / 4
+        assert 0 < bytes_read(1) == bytes_read(8) < llm._engine.executor.footprint.weights / 4
 
 
 @pytest.fixture(scope="module")

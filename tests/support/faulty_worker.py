@@ -5,7 +5,7 @@ import os
 import sys
 import time
 
-from abreast.backends.cpu.backend import CpuBackend
+from abreast.backends.cpu.executor import CpuExecutor
 from abreast.distributed.transport import Transport
 from abreast.runner.ranks import preflight, worker
 from abreast.runner.ranks.rank import Rank
@@ -72,11 +72,11 @@ def hangs_loading():
 
 
 def raises_in_a_step():
-    before(CpuBackend, "run", lambda: throw(KeyError("layer", 7)), call=3)
+    before(CpuExecutor, "run", lambda: throw(KeyError("layer", 7)), call=3)
 
 
 def hangs_in_a_step():
-    before(CpuBackend, "run", hang, call=3)
+    before(CpuExecutor, "run", hang, call=3)
 
 
 def computes_for_long():
@@ -85,11 +85,11 @@ def computes_for_long():
         while time.monotonic() < deadline:
             pass
 
-    before(CpuBackend, "run", compute)
+    before(CpuExecutor, "run", compute)
 
 
 def crashes_in_a_step():
-    before(CpuBackend, "run", lambda: os._exit(7), call=3)
+    before(CpuExecutor, "run", lambda: os._exit(7), call=3)
 
 
 def main():

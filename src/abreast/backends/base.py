@@ -1,5 +1,6 @@
 """What the runner asks of a backend: a footprint to plan with, an executor to run steps, and a record of what it is."""
 
+import time
 from abc import ABC, abstractmethod
 from concurrent.futures import Future
 from dataclasses import dataclass
@@ -54,7 +55,7 @@ class Info(NamedTuple):
 
 
 class StateLost(Exception):
-    """The step was not run, and the KV cache is gone. The executor takes further steps, unless it has a ``fault``."""
+    """The step was not run. The executor has set ``state_lost`` and takes further steps, or it has a ``fault``."""
 
 
 class Executor(ABC):
@@ -63,8 +64,14 @@ class Executor(ABC):
     info: Info
     fault: str | None = None
     """Why it has given up."""
+    state_lost = False
+    """Set when the KV cache no longer holds what was written to it, until the engine has seen that."""
     moved = 0.0
     """When a step last got a little further, by the monotonic clock. Another thread may read it."""
+
+    def stalled_for(self, began: float) -> float:
+        """The seconds for which the step that ``began`` then has made no progress."""
+        return time.monotonic() - max(began, self.moved)
 
     @abstractmethod
     def load(self, limits: Limits) -> None: ...
@@ -104,7 +111,7 @@ class LocalExecutor(Executor):
     @property
     def gather_progress(self) -> int:
         """Odd while it waits in a gather. Another thread may read it during a step."""
-        return self.transport.turns if self.transport else 0
+        return self.transport.progress if self.transport else 0
 
     @property
     @abstractmethod

@@ -49,7 +49,7 @@ class SharedMemory(HostTransport):
         fcntl.lockf(segment, fcntl.LOCK_EX, 1, rank)  # the system lifts it when this process ends, however it ends
         self._states[rank] = PRESENT
 
-    def board(self, size: int) -> Array:
+    def native_buffer(self, size: int) -> Array:
         """More of the segment, zeroed, for kernels to exchange through. Every rank must ask for the same size."""
         return self._map(self._end, size)
 

@@ -22,14 +22,14 @@ class Transport(ABC):
 
     def __init__(self, rank: int, size: int) -> None:
         self.rank, self.size = rank, size
-        self.turns = 0
+        self.progress = 0
         """Counts up on entering and on leaving a gather, so it is odd while this rank waits for others."""
 
     def gather(self, piece: Any, sizes: Sequence[int], root: int | None = None) -> list[Any]:
         """Every rank's piece, flat bytes of the given sizes. With a ``root``, the other ranks get an empty list."""
-        self.turns += 1
+        self.progress += 1
         pieces = self._gather(piece, sizes, root)
-        self.turns += 1
+        self.progress += 1
         return pieces if root in (None, self.rank) else []
 
     @abstractmethod

@@ -55,19 +55,21 @@ class Engine:
         self._changed, self.stepped = {}, 0
         if self._unfinished:
             self.scheduler.abandon(self._unfinished)
+        if self.executor.state_lost:
+            self.scheduler.restart()
+            self.executor.state_lost = False
         self._read_inbox()
 
     def _run(self, step: Step) -> Picked | None:
         try:
             return self.executor.submit(step).result()
         except StateLost:
-            with interrupts_deferred():
-                self.scheduler.restart()
-                if self.executor.fault:
+            if self.executor.fault:
+                with interrupts_deferred():
                     self.fail_all(self.executor.fault)
             return None
 
-    def prove(self) -> None:
+    def run_worst_step(self) -> None:
         """Runs the worst step that a request could cause. It leaves the KV cache as it was."""
         self._run(worst_step(self.plan.limits, self.model.sampleable, all_drawn=True))
         if self.executor.fault:

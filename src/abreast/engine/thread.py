@@ -35,7 +35,7 @@ class EngineThread:
         began, executor = self._began, self.engine.executor
         if self._stopped or executor.fault or began is None:
             return self._stopped or executor.fault
-        still = time.monotonic() - max(began, executor.moved)
+        still = executor.stalled_for(began)
         if still > self.engine.config.distributed_timeout_seconds:
             return f"A step has made no progress for {still:.0f} s. Restart the engine, and check the device."
         return None

@@ -75,7 +75,11 @@ def open_model(config: EngineConfig, for_chat: bool = False, fetch: bool = True)
         faults.append(str(error))
     if config.load_format == "dummy":
         return Model(
-            folder, program, quantized(program, DummyWeights(stored_type, program.names.ties), bits), tokenizer, defaults
+            folder,
+            program,
+            quantized(program, DummyWeights(stored_type, program.names.ties), bits),
+            tokenizer,
+            defaults,
         )
     if isinstance(place, HubRepo):
         place.fetch_weights(folder, fetch)

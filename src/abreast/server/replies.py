@@ -130,7 +130,10 @@ async def _events(job: Job, head: Json, changed: asyncio.Event) -> AsyncIterator
         if failed := next((request for request in job.requests if request.error), None):
             yield b"data: %b\n\ndata: [DONE]\n\n" % encode(_error(failed).body())
             return
-        heavy = scored or sum(update.records.nbytes for _, update in batch if update.records is not None) > 8 * _FEW_LOGPROBS
+        heavy = (
+            scored
+            or sum(update.records.nbytes for _, update in batch if update.records is not None) > 8 * _FEW_LOGPROBS
+        )
         if data := await asyncio.to_thread(events, batch) if heavy else events(batch):
             yield data
     if counted:

@@ -69,7 +69,7 @@ def web_server(service: Service, middleware: Sequence[Any] = ()) -> uvicorn.Serv
 
 def _run_worst_case_step(engine: Engine) -> None:
     try:
-        engine.prove()
+        engine.run_worst_step()
     except Exception as error:
         engine.close()
         if isinstance(error, AbreastError):

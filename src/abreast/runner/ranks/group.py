@@ -1,14 +1,13 @@
-"""The ranks as one backend: started, checked, loaded, and restarted when one of them fails."""
+"""The ranks as one executor: started, checked, loaded, and restarted when one of them fails."""
 
 import dataclasses
 import os
-import time
 import weakref
 from typing import Any
 
 import numpy as np
 
-from abreast.backends.base import Limits
+from abreast.backends.base import Executor, Info, Limits, StateLost
 from abreast.core.errors import AbreastError, RankError, one_line
 from abreast.core.notices import notice, progress
 from abreast.core.step import Picked, Step
@@ -31,20 +30,8 @@ _SLOW_SILENCE, _SLOW_STALL = 30.0, 300.0
 _CALLER = "what the caller's process started with"
 
 
-class StepLost(Exception):
-    """The step was not run, and the cache is gone. The next one will find new ranks."""
-
-
-class GaveUp(RankError):
-    """The ranks failed too often, or could not be started again."""
-
-
-class RankGroup:
+class RankGroup(Executor):
     def __init__(self, config: EngineConfig, model: Model, launcher: Launcher) -> None:
-        self.cache_lost = False
-        """For the engine to see and clear."""
-        self.fault: str | None = None
-        """Why it has given up."""
         self._model, self._launcher = model, launcher
         self._timeout = timeout = config.distributed_timeout_seconds
         self._stepping = Phase("running a step", timeout / 4, timeout)
@@ -57,10 +44,9 @@ class RankGroup:
         self._owner = os.getpid()
         self._finalizer = weakref.finalize(self, _close, launcher, self._owner)
 
-    @property
-    def moved(self) -> float:
+    def stalled_for(self, began: float) -> float:
         """Every wait here has a deadline of its own, after which the ranks are restarted or given up."""
-        return time.monotonic()
+        return 0.0
 
     def start(self) -> None:
         """Up to where the memory plan can be made."""
@@ -79,10 +65,8 @@ class RankGroup:
         vocabulary = {"sampleable": self._model.sampleable}
         replies = self._call_and_compare("compiling and self-testing kernels", "prepare", vocabulary)
         self.sites = [_site(reply["site"], worker.host) for worker, reply in zip(members, replies, strict=True)]
-        self.summary = f"{len(replies)} {'ranks' if len(replies) > 1 else 'rank'} of {replies[0]['summary']}"
-        self.method: str = replies[0]["method"]
-        self.overflow_advice: str = replies[0]["overflow_advice"]
-        self.drafts_pay: bool = replies[0]["drafts_pay"]
+        info = Info(*replies[0]["info"])
+        self.info = info._replace(summary=f"{len(replies)} {'ranks' if len(replies) > 1 else 'rank'} of {info.summary}")
 
     def _slow(self, doing: str) -> Phase:
         timeout, advice = self._timeout, "Check that host's disk, memory and network."
@@ -134,16 +118,18 @@ class RankGroup:
 
     def run(self, step: Step) -> Picked:
         if os.getpid() != self._owner:  # its steps would overwrite pages that the parent's scheduler trusts
-            raise GaveUp("The ranks belong to the process that made this LLM. In a forked child, make a new LLM.")
+            self.fault = "The ranks belong to the process that made this LLM. In a forked child, make a new LLM."
+        if self.fault:
+            raise StateLost
         workers = self._workers or self._restart()
         if not workers.usable:
             self._discard_workers()
-            raise StepLost
+            raise StateLost
         try:
             words = workers.call(self._stepping, "step", *steps.pack(step))[0].blobs[0]
         except RankLost as error:
             self._record_failure(error)
-            raise StepLost from None
+            raise StateLost from None
         except Exception:
             if not workers.usable:  # a worker's own exception, rather than one from a signal handler during the wait
                 self._discard_workers()
@@ -151,12 +137,13 @@ class RankGroup:
         return Picked(np.frombuffer(words, np.int32), Picked.layout(step.picks))
 
     def _discard_workers(self) -> None:
-        self.cache_lost, self._workers = True, None
+        self.state_lost, self._workers = True, None
         self._launcher.stop()
 
     def _record_failure(self, error: RankLost) -> None:
         if not self._finalizer.alive:
-            raise GaveUp("The ranks were ended, since the program is exiting.")
+            self.fault = "The ranks were ended, since the program is exiting."
+            raise StateLost
         if self._workers and polling.clock() - self._healthy_since > _RESET_SECONDS:
             self._failures.clear()
         self._failures.append(str(error))
@@ -167,8 +154,6 @@ class RankGroup:
 
     def _restart(self) -> Workers:
         while self._workers is None:
-            if self.fault:
-                raise GaveUp(self.fault)
             self._launcher.stop()  # Ctrl-C may have cut the last restart short
             try:
                 self.start()
@@ -186,7 +171,7 @@ class RankGroup:
     def _give_up(self, reason: str) -> None:
         self.fault = f"{reason} Once that is fixed, start the model again."
         self.close(self.fault)
-        raise GaveUp(self.fault)
+        raise StateLost
 
     def close(self, fault: str | None = None) -> None:
         self._workers = None

@@ -73,7 +73,7 @@ def _pattern(rank: int, size: int, number: int) -> Array:
     return np.random.default_rng([rank, number]).integers(0, 256, size + 8 * rank, np.uint8)
 
 
-def prove(transport: Transport, device: str) -> dict[str, Any]:
+def check_link(transport: Transport, device: str) -> dict[str, Any]:
     """All-gathers known bytes, in small and large pieces. Returns the times, and the ranks whose bytes were wrong."""
     wrong, seconds = set(), []
     for number, size in enumerate([_SMALL] * _ROUNDS + [_LARGE] * 2):

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import psutil
 
-from abreast.backends.base import Limits
+from abreast.backends.base import Limits, Shard
 from abreast.core.sizes import MIB, split
 from abreast.distributed import nccl
 from abreast.distributed.rendezvous import Rendezvous
@@ -20,7 +20,7 @@ from abreast.runner.ceilings import Site
 from abreast.runner.model import open_model
 from abreast.runner.ranks import preflight, steps
 from abreast.runner.ranks.channel import Message, WorkerSpec
-from abreast.runner.select import Share, select_backend
+from abreast.runner.select import select_executor
 from abreast.system import host
 
 Reply = dict[str, Any]
@@ -42,21 +42,21 @@ class Rank:
         """Each command but ``step`` is the method of that name."""
         self._command = message.kind
         if message.kind == "step":
-            return {}, [steps.as_blob(self._backend.run(steps.unpack(message)).words)]
+            return {}, [steps.as_blob(self._executor.run(steps.unpack(message)).words)]
         return getattr(self, f"_{message.kind}")(**message.fields), []
 
     def progress(self) -> Reply:
         """For the heartbeat, which another thread sends. ``done`` grows as long as the work goes on."""
         before, self._clocks = self._clocks, (time.monotonic(), time.process_time())
         if self._command == "step":
-            turns = self._backend.turns
+            done = self._executor.gather_progress
             on_cpu = self._clocks[1] - before[1] > 0.02 * (self._clocks[0] - before[0])
             # A process spins while it waits for a GPU, so there CPU time is no sign of progress.
-            return {"done": turns, "busy": self._size == 1 or (on_cpu and turns % 2 == 0 and not self._on_gpu)}
+            return {"done": done, "busy": self._size == 1 or (on_cpu and done % 2 == 0 and not self._on_gpu)}
         if self._command == "load":
-            return {"done": self._backend.loaded_bytes}
+            return {"done": self._executor.loaded_bytes}
         if self._command in ("connect", "test_link"):
-            return {"done": int(self._joined) + (self._transport.turns if self._transport else 0)}
+            return {"done": int(self._joined) + (self._transport.progress if self._transport else 0)}
         with contextlib.suppress(AttributeError, psutil.Error):  # a download, or the reading of libraries
             counts = psutil.Process().io_counters()
             return {"done": (counts.read_chars + counts.write_chars) // MIB}
@@ -90,7 +90,7 @@ class Rank:
 
     def _test_link(self) -> Reply:
         assert self._transport
-        return preflight.prove(self._transport, self._config.device)
+        return preflight.check_link(self._transport, self._config.device)
 
     def _prepare(self, sampleable: int) -> Reply:
         config, own = self._config, self._allotment
@@ -98,27 +98,21 @@ class Rank:
         program = shard(self._model.program, self._spec.rank, self._size, config.tp_compress == "int8")
         if isinstance(self._transport, SharedMemory):
             self._transport.crowded = own.crowded or threads > max(own.threads, len(own.cpus))
-        share = Share(program, self._model.source, sampleable, self._transport)
-        backend = self._backend = select_backend(dataclasses.replace(config, num_threads=threads), share)
+        own_part = Shard(program, self._model.source, sampleable, self._transport)
+        executor = self._executor = select_executor(dataclasses.replace(config, num_threads=threads), own_part)
         # Pinned after compiling, which may use every core, and before loading, so that memory comes from its NUMA node.
         if own.cpus and not self._on_gpu:
             for thread in psutil.Process().threads():  # those that start later inherit it
                 with contextlib.suppress(OSError):
                     os.sched_setaffinity(thread.id, own.cpus)
-        return {
-            "facts": {"arithmetic": backend.arithmetic},
-            "site": dataclasses.asdict(Site.of(backend)),
-            "summary": backend.summary,
-            "method": backend.method,
-            "overflow_advice": backend.overflow_advice,
-            "drafts_pay": backend.drafts_pay,
-        }
+        facts = {"arithmetic": executor.info.arithmetic}
+        return {"facts": facts, "site": dataclasses.asdict(Site.of(executor)), "info": executor.info}
 
-    def _scratch(self, **limits: int) -> Reply:
-        return {"bytes": self._backend.scratch_bytes(Limits(**limits))}
+    def _scratch(self, **limits: Any) -> Reply:
+        return {"bytes": self._executor.footprint.scratch(Limits(**limits))}
 
-    def _load(self, **limits: int) -> Reply:
-        self._backend.load(Limits(**limits))
+    def _load(self, **limits: Any) -> Reply:
+        self._executor.load(Limits(**limits))
         return {}
 
 

@@ -31,7 +31,7 @@ def side_bytes(program: Program, limits: Limits) -> int:
 class Exchange:
     def __init__(self, transport: SharedMemory, side: int) -> None:
         self._rank, sides = transport.rank, abi.PROGRESS + transport.size * abi.LINE
-        self._memory = transport.board(sides + 2 * side)
+        self._memory = transport.native_buffer(sides + 2 * side)
         self._progress = self._memory[abi.PROGRESS + transport.rank * abi.LINE :][:8].view(np.int64)
         futex = _FUTEX.get(platform.machine(), 0) if sys.platform == "linux" else 0
         self._record = abi.EXCHANGE(
