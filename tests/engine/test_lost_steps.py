@@ -19,6 +19,7 @@ def fail_at(monkeypatch, executor, steps, error):
 
     def failing(step):
         if next(count) in steps:
+            executor.state_lost = isinstance(error, StateLost)
             raise error
         return run(step)
 

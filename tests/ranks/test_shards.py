@@ -13,6 +13,7 @@ import torch
 from abreast import LLM, AbreastError
 from abreast.backends.base import Limits, Shard
 from abreast.backends.torch.executor import TorchExecutor
+from abreast.distributed.nccl import Nccl
 from abreast.options.config import EngineConfig
 from abreast.program.ops import Gather
 from abreast.program.shard import shard
@@ -76,7 +77,7 @@ def test_the_transport_of_the_gpus_with_gloo_in_place_of_nccl(models, compress):
         options = torch.distributed.ProcessGroupGloo._Options()
         options._devices = [torch.distributed.ProcessGroupGloo.create_device(hostname="127.0.0.1")]
         options._timeout = timedelta(seconds=30)
-        gpus = nccl.Nccl(torch.distributed.ProcessGroupGloo(store, rank, size, options)) if size > 1 else None
+        gpus = Nccl(torch.distributed.ProcessGroupGloo(store, rank, size, options)) if size > 1 else None
         backend = TorchExecutor(
             Shard(shard(model.program, rank, size, compress), model.source, 260, gpus), config, "cpu"
         )

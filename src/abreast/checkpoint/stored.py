@@ -81,10 +81,8 @@ def same_contents(one: Tensor, other: Tensor) -> bool:
     if (one.dtype, one.shape) != (other.dtype, other.shape) or one.dtype not in STORAGE or len(one.shape) != 2:
         return False
     rows, step = range(one.shape[0]), rows_per_block(one.shape[1])
-    return all(
-        np.array_equal(*(read_part(each, rows[start : start + step]).view(np.uint16) for each in (one, other)))
-        for start in rows[::step]
-    )
+    parts = (rows[start : start + step] for start in rows[::step])
+    return all(read_part(one, part).tobytes() == read_part(other, part).tobytes() for part in parts)
 
 
 def _finite(values: Array, dtype: str) -> bool:

@@ -80,7 +80,7 @@ class Evaluation:
         left = {task.spec.name: None for task in self._tasks if len(done[task]) < len(task.jobs)}
         for name in list(left)[1:]:
             with prepared(self._configs[name], for_chat=False) as (_, backend, needs):
-                self._confirm(name, backend.method)
+                self._confirm(name, backend.info.method)
                 plan_memory(self._configs[name], needs)
                 backend.close()
         for name, config in self._configs.items():

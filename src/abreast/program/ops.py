@@ -25,7 +25,7 @@ class Embed(Op, axis=Axis.ROWS, split=Split.IDS, access=Access.NONE):
     by: Literal["tokens", "positions"]
 
     def evaluate(self, given: Operands) -> Array:
-        return np.take(given[self.table], given[self.by] - self.table.rows.start, 0)
+        return np.asarray(given[self.table][given[self.by] - self.table.rows.start])
 
 
 @dataclass(frozen=True)

@@ -74,13 +74,8 @@ def open_model(config: EngineConfig, for_chat: bool = False, fetch: bool = True)
             raise
         faults.append(str(error))
     if config.load_format == "dummy":
-        return Model(
-            folder,
-            program,
-            quantized(program, DummyWeights(stored_type, program.names.ties), bits),
-            tokenizer,
-            defaults,
-        )
+        dummy = DummyWeights(stored_type, program.names.ties)
+        return Model(folder, program, quantized(program, dummy, bits), tokenizer, defaults)
     if isinstance(place, HubRepo):
         place.fetch_weights(folder, fetch)
     try:

@@ -23,10 +23,11 @@ from abreast.weights.source import QUANTIZED, WeightSource
 from abreast.weights.view import Weight
 
 _Lower = Callable[[Any, Addresses], Array]
+_Kernels = Callable[[Any, WeightSource], list[str]]
 
 
 class Entry(NamedTuple):
-    kernels: Callable[[Any, WeightSource], list[str]]
+    kernels: _Kernels
     """The first is called with the record."""
     lower: _Lower | None
     """Fills the record. None for an op that has no kernel of its own."""
@@ -47,7 +48,7 @@ def entry(op: Op) -> Entry:
     return REGISTRY[type(op)]
 
 
-def lowers(kind: type[Op], kernels: str | Callable[[Any, WeightSource], list[str]], **more: Any) -> Any:
+def lowers(kind: type[Op], kernels: str | _Kernels, **more: Any) -> Callable[[_Lower], None]:
     """A kernel's name is ``module.function``, or ``module.factory.argument``."""
 
     def register(lower: _Lower) -> None:

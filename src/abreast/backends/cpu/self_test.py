@@ -27,11 +27,11 @@ def tested_executor(shard: Shard, forms: dict[str, str], threads: int, target: T
     def small(op: Op) -> Op:
         return case(op) if (case := entry(op).case) else op
 
-    stages = {(small(op),): (op,) for (op,) in self_test.distinct(((op,) for op in program.ops), source)}
+    originals = {small(op): op for (op,) in self_test.distinct(zip(program.ops), source)}
     cases = {
-        stage[0]: Shard(self_test.isolated(stages[stage], program, small), FixedPoint(made_up, source.forms), 1)
-        for stage in self_test.distinct(stages, source)
-        if entry(stage[0]).case
+        op: Shard(self_test.isolated((originals[op],), program, small), FixedPoint(made_up, source.forms), 1)
+        for (op,) in self_test.distinct(zip(originals), source)
+        if entry(op).case
     }
     runs = {op: CpuExecutor(case, 1, target) for op, case in cases.items()}
     sampler = CpuExecutor(self_test.sampler_case(shard.source, 300, 300), 1, target)
