@@ -91,6 +91,14 @@ def test_routing(make, settings):
     assert_allclose(*got_and_expected(make, b), atol=1e-6)
 
 
+@pytest.mark.parametrize("dim", [256, 512])
+def test_wide_heads_take_smaller_tiles(make, dim):
+    b = Builder()
+    q, k, v = (b.embed(name, TOKENS, heads * dim) for name, heads in zip("qkv", (2, 1, 1), strict=True))
+    b.select(b.attention(q, k, v, dim, window=7))
+    assert_allclose(*got_and_expected(make, b), atol=1e-5)
+
+
 def test_layers_that_differ_and_pages_that_left_a_window(make):
     """The null page, and all that lies before the window, hold NaN."""
     b, start = Builder(), TOKENS - 1

@@ -13,6 +13,7 @@ from abreast.backends.cpu.weights import file as weight_file
 from abreast.backends.cpu.weights import packing
 from abreast.core.sizes import GIB, MIB
 from abreast.options.config import EngineConfig
+from abreast.program.program import Program
 from abreast.runner import start as starting
 from abreast.runner.ceilings import Site
 from abreast.runner.plan import Needs, plan_memory
@@ -142,8 +143,9 @@ def test_a_containers_limit_streams_too(large, monkeypatch, capsys):
 
 
 def plan_on_a_gpu(gpu, ram, **options):
-    site = Site("m", host.Memory(ram, ram, "RAM"), host.Memory(gpu, gpu, "the GPU"), 0, 14 * GIB, GIB, 8 * MIB)
-    return plan_memory(EngineConfig("m", **options), Needs("a GPU", 4096, [site], lambda limits: [GIB]))
+    site = Site("m", host.Memory(ram, ram, "RAM"), host.Memory(gpu, gpu, "the GPU"), 0, 14 * GIB, GIB, (8 * MIB,))
+    needs = Needs("a GPU", Program((), (), 4096), [site], lambda limits: [GIB])
+    return plan_memory(EngineConfig("m", **options), needs)
 
 
 def test_a_gpu_keeps_its_overflow_in_host_memory():
