@@ -92,7 +92,7 @@ def qwen(folder, cache):
             f"Loaded in {loaded - began:.0f} s. Scored 64 tokens ({total:.1f}) in {time.perf_counter() - loaded:.0f} s."
         )
         workers = sorted(psutil.Process().children(), key=lambda child: child.cmdline()[-1])
-        for rank, (worker, site) in enumerate(zip(workers, llm._engine.backend.sites, strict=True)):
+        for rank, (worker, site) in enumerate(zip(workers, llm._engine.executor.sites, strict=True)):
             planned = site.resident + sum(llm._engine.plan.on_device([rank]).values())
             print(f"Rank {rank}: peak {format_size(peak_of(worker.pid))}, planned {format_size(planned)}.")
 

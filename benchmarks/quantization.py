@@ -4,6 +4,7 @@ python benchmarks/quantization.py wiki.test.raw [--windows 40]
 """
 
 import argparse
+import functools
 import statistics
 from pathlib import Path
 
@@ -19,8 +20,9 @@ WINDOW = 512
 
 def logprobs(llm, ids):
     """Of the second half of the window, as llama.cpp takes them. They come from the backend, to spare their sorting."""
-    backend, rows = llm._engine.backend, []
-    backend.pick = lambda *arguments: (rows.append(backend.logits()), type(backend).pick(backend, *arguments))
+    backend, rows = llm._engine.executor, []
+    read = functools.partial(backend.read, backend.program.logits)
+    backend.pick = lambda *arguments: (rows.append(read()), type(backend).pick(backend, *arguments))
     llm.generate([ids], SamplingParams(max_tokens=0, prompt_logprobs=0), use_tqdm=False)
     del backend.pick
     logits = np.concatenate(rows)[WINDOW // 2 :].astype(np.float64)
@@ -29,7 +31,7 @@ def logprobs(llm, ids):
 
 
 def bits_a_weight(llm):
-    backend = llm._engine.backend
+    backend = llm._engine.executor
     weights = [op.weight for op in backend.program.body if isinstance(op, Linear)]
     return (
         8 * sum(packed_bytes(it, backend.source) for it in weights) / sum(len(it.rows) * it.columns for it in weights)

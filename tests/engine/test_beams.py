@@ -28,7 +28,11 @@ def brief(tmp_path_factory):
 
 @pytest.mark.parametrize(
     ("width", "penalty", "early"),
-    [(4, 1.0, False), (3, 0.0, False), (5, 2.0, "never"), (2, -1.0, False), (4, 1.0, True)],
+    [
+        (4, 1.0, False),
+        (2, -1.0, False),
+        *(pytest.param(*it, marks=pytest.mark.slow) for it in [(3, 0.0, False), (5, 2.0, "never"), (4, 1.0, True)]),
+    ],
 )
 def test_the_results_and_their_order_are_those_of_transformers(brief, width, penalty, early):
     model = transformers.AutoModelForCausalLM.from_pretrained(brief, attn_implementation="halves")

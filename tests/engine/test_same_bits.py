@@ -6,7 +6,7 @@ import threading
 import pytest
 
 from abreast import LLM, SamplingParams
-from abreast.backends.cpu import backend as cpu
+from abreast.backends.cpu import executor as cpu
 from abreast.backends.cpu.runtime.pool import Pool
 
 from support.checkpoints import random_ids, write_checkpoint

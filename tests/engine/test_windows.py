@@ -57,5 +57,6 @@ def test_from_the_prefix_cache(case):
     folder, _, expected = case
     with LLM(folder, device="cpu", max_num_batched_tokens=64) as llm:
         assert work(llm) == expected == work(llm)
+        llm.generate(PROMPTS[3], PARAMS[3])  # a page keeps its latest scores, and those of score() list no top tokens
         cached = [output.num_cached_tokens for output in llm.generate(PROMPTS[2:5], PARAMS[2:5])]
     assert cached == [144, 272, 400]  # the second is scored

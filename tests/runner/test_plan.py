@@ -172,15 +172,22 @@ BOUNDED = """
 """
 
 
-@pytest.mark.parametrize(("backend", "prompts"), [("cpu", 16), pytest.param("torch", 2, marks=pytest.mark.slow)])
-def test_prompt_logprobs_over_a_large_vocabulary_stay_under_the_tightest_limit(tmp_path, backend, prompts):
+@pytest.mark.parametrize(
+    ("backend", "prompts", "compiles"),
+    [
+        ("cpu", 16, False),
+        pytest.param("cpu", 16, True, marks=pytest.mark.slow),
+        pytest.param("torch", 2, True, marks=pytest.mark.slow),
+    ],
+)
+def test_prompt_logprobs_over_a_large_vocabulary_stay_under_the_tightest_limit(tmp_path, backend, prompts, compiles):
     folder = write_config_only(tmp_path / "model", vocab_size=152_000, hidden_size=48)
     words = json.loads((folder / "tokenizer.json").read_text())["model"]
     words["vocab"] |= {"<s>": 256, "</s>": 257, "<eot>": 258, "<pad>": 259} | {f"w{i}": i for i in range(260, 152_000)}
     (folder / "tokenizer.json").write_text(
         json.dumps(json.loads((folder / "tokenizer.json").read_text()) | {"model": words})
     )
-    cold = {"ABREAST_CACHE_DIR": tmp_path / "kernels"}
+    cold = {"ABREAST_CACHE_DIR": tmp_path / "kernels"} if compiles else {}
     limit, peak, rows = json.loads(python(BOUNDED, folder, backend, prompts, env=cold).stdout)
     assert rows == prompts * 1022 and peak <= limit < 1023 * 152_000 * 4 + (backend == "torch") * 200 * MIB
 
@@ -197,7 +204,9 @@ PEAK = """
     "line",
     [
         {"prompt_token_ids": [7] * 1000, "prompt_logprobs": 300},
-        {"prompt_token_ids": [7], "n": 256, "logit_bias": dict.fromkeys(range(40_000), 1)},
+        pytest.param(
+            {"prompt_token_ids": [7], "n": 256, "logit_bias": dict.fromkeys(range(40_000), 1)}, marks=pytest.mark.slow
+        ),
     ],
     ids=["logprobs", "biases"],
 )

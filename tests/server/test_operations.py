@@ -18,7 +18,7 @@ import psutil
 import pytest
 
 from abreast import SamplingParams
-from abreast.backends.cpu.backend import CpuBackend
+from abreast.backends.cpu.executor import CpuExecutor
 from abreast.cli.main import main
 from abreast.engine.request import Request
 from abreast.text.grammar import Grammars
@@ -31,7 +31,7 @@ LONG = {"prompt": "x", "max_tokens": 1000, "ignore_eos": True, "seed": 1}
 
 
 def slowed(monkeypatch, server, seconds):
-    backend = server.llm._engine.backend
+    backend = server.llm._engine.executor
     monkeypatch.setattr(backend, "run", lambda step: (time.sleep(seconds), type(backend).run(backend, step))[1])
 
 
@@ -151,13 +151,13 @@ def test_two_hundred_clients_of_whom_many_misbehave(tiny, llm):
 
 def test_health_follows_progress_and_not_the_length_of_a_step(tiny, monkeypatch):
     with serving(tiny, {"distributed_timeout_seconds": 1}) as server:
-        backend, moving, release = server.llm._engine.backend, threading.Event(), threading.Event()
+        backend, moving, release = server.llm._engine.executor, threading.Event(), threading.Event()
 
         def long_step(step):
             while not release.wait(0.02):
                 if moving.is_set():
-                    CpuBackend.run(backend, step)
-            return CpuBackend.run(backend, step)
+                    CpuExecutor.run(backend, step)
+            return CpuExecutor.run(backend, step)
 
         monkeypatch.setattr(backend, "run", long_step)
         moving.set()
@@ -176,7 +176,7 @@ def test_health_follows_progress_and_not_the_length_of_a_step(tiny, monkeypatch)
 def test_a_stream_survives_a_rank_and_health_fails_once_they_are_given_up(tiny, llm, monkeypatch):
     expected = llm.generate("x", SamplingParams(max_tokens=60, seed=1, ignore_eos=True))[0].outputs[0].text
     with serving(tiny, {"tensor_parallel_size": 2}) as server:
-        group, steps, deaths = server.llm._engine.backend, [], {20}
+        group, steps, deaths = server.llm._engine.executor, [], {20}
 
         def run(step):
             steps.append(step)
@@ -283,10 +283,12 @@ def test_what_cannot_work_is_refused_before_the_model_is_opened(flags, said, cap
 
 
 def test_it_does_not_listen_if_the_worst_step_fails(tiny, monkeypatch, capsys):
-    def fail(backend, step):
+    def fail(executor, step, run=CpuExecutor.run):
+        if executor.limits.context != 1024:  # the self-test's own executor
+            return run(executor, step)
         raise RuntimeError(f"the real cause, with {len(step.tokens)} tokens up to {step.positions.max()}")
 
-    monkeypatch.setattr(CpuBackend, "run", fail)
+    monkeypatch.setattr(CpuExecutor, "run", fail)
     assert main(["serve", str(tiny), "--port", "0", "--device", "cpu"]) == 1
     said = capsys.readouterr().err
     assert "RuntimeError: the real cause, with 512 tokens up to 1023" in said and "serving at" not in said

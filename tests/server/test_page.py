@@ -76,7 +76,7 @@ def say(server, monkeypatch):
     def scripted(*replies, pause=0):
         monkeypatch.undo()
         script(monkeypatch, server.llm, [token for reply in replies for token in (*reply.encode(), EOS)])
-        backend = server.llm._engine.backend
+        backend = server.llm._engine.executor
         run = backend.run
         monkeypatch.setattr(backend, "run", lambda step: time.sleep(pause) or run(step))
 
