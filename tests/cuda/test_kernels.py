@@ -69,7 +69,7 @@ def test_a_gain_with_a_constant_is_held_in_float32(make):
     b.select(b.rms_norm(b.embed("x", TOKENS, 8), "norm", 1e-6, plus=1.0))
     executor = make(program := b.program(TOKENS), "float16")
     executor.load(Limits(1, 1, 1, (2,)))
-    held = [executor.weights[weight] for weight in program.weights()]
+    held = [executor._weights[weight] for weight in program.weights()]
     assert [each.dtype for each in held] == [torch.float16, torch.float32]
     assert sum(each.nbytes for each in held) == executor.footprint.weights
 

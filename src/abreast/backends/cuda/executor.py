@@ -43,7 +43,7 @@ class GpuExecutor(TorchExecutor):
         processors = _INTERPRETED_PROCESSORS
         if self._on_gpu:
             processors = torch.cuda.get_device_properties(self.device).multi_processor_count
-        self._tiling = abi.Tiling(config.deterministic, processors, self.weights.dtype.itemsize)
+        self._tiling = abi.Tiling(config.deterministic, processors, self._weights.dtype.itemsize)
         self.footprint, self._graphs = GpuFootprint(self.sizes, not self._eager), Graphs(self.device)
         if tuned := self_test.can_use_triton(config) if kernels is None else bool(kernels):
             self._sampler = importlib.import_module(KERNEL_PACKAGE).sample
@@ -121,7 +121,7 @@ class GpuExecutor(TorchExecutor):
     def _capturable(self) -> bool:
         """Whether a step runs with no transfer to or from the host."""
         needed = {it.name for it in map(self.table.match, self._stages) if it and it.plain_needs_host}
-        joined = all(op.matrices[0] in self.weights.joined for op in self.program.body if len(op.matrices) > 1)
+        joined = all(op.matrices[0] in self._weights.joined for op in self.program.body if len(op.matrices) > 1)
         return {SAMPLING, *needed} <= self.kernels and joined and self.limits.resident == 1
 
     def _send_made_up(self, bucket: int, sequences: int, token: int) -> BufferViews:

@@ -35,7 +35,7 @@ class TorchExecutor(LocalExecutor):
         dtype, kind = getattr(torch, self.dtype), self.device.type
         self.footprint = self.sizes = TorchFootprint(self.program, self.source, dtype.itemsize)
         self.table = KernelTable(shard)
-        self.weights = TorchWeights(self.sizes, self.source, self.device, dtype)
+        self._weights = TorchWeights(self.sizes, self.source, self.device, dtype)
         advice = f"That happened even in {self.dtype}, so the weights are probably damaged. Download them again."
         if self.dtype == "float16":
             advice = "It runs in float16, which ends at 65504. Use dtype='bfloat16' or 'float32'."
@@ -45,7 +45,7 @@ class TorchExecutor(LocalExecutor):
 
     @property
     def loaded_bytes(self) -> int:
-        return self.weights.done
+        return self._weights.done
 
     @torch.inference_mode()
     def load(self, limits: Limits) -> None:
@@ -55,7 +55,7 @@ class TorchExecutor(LocalExecutor):
             for part in parts(self.program, table.fuse)
         )
         to_join = [weights for _, stage, _ in self._body + self._head for weights in table.joined(stage)]
-        self.weights.load(limits.resident, to_join)
+        self._weights.load(limits.resident, to_join)
         alike: defaultdict[Paged, list[Paged]] = defaultdict(list)  # these share a tensor, so a page is copied at once
         for cache in self.program.caches:
             alike[replace(cache, layer=0)].append(cache)
@@ -63,7 +63,7 @@ class TorchExecutor(LocalExecutor):
         self.caches: dict[Paged, Tensor] = {}
         for kind, layers in alike.items():
             shape = len(layers), 2, limits.pages[self.program.group(kind)], PAGE, kind.heads, kind.head_dim
-            self._pools[kind] = torch.empty(shape, dtype=self.weights.dtype, device=self.device)
+            self._pools[kind] = torch.empty(shape, dtype=self._weights.dtype, device=self.device)
             self._pools[kind][:, :, 0] = 0  # padding reads the null page
             self.caches.update(zip(layers, self._pools[kind], strict=True))
 
@@ -85,7 +85,7 @@ class TorchExecutor(LocalExecutor):
 
     def run_inputs(self, inputs: Inputs) -> None:
         """The body, for a step that is on the device already."""
-        self.frame = Frame(self.program, self.weights, self.caches, self.transport, inputs)
+        self.frame = Frame(self.program, self._weights, self.caches, self.transport, inputs)
         self._run(self._body)
 
     def run_head(self, step: Step, picks: slice) -> None:
@@ -109,5 +109,5 @@ class TorchExecutor(LocalExecutor):
         sample.pick(self.frame.values.pop(self.program.logits), self.sampleable, step, picks, picked)
 
     def close(self) -> None:
-        for name in ("weights", "caches", "_pools", "frame"):
+        for name in ("_weights", "caches", "_pools", "frame"):
             vars(self).pop(name, None)
