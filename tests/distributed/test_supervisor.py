@@ -35,9 +35,10 @@ def test_output_is_cut_into_lines_however_it_arrives():
 
 def test_an_exit_is_noticed_with_its_last_words_and_marked_in_the_segment():
     with Supervisor(share_memory=True) as supervisor:
-        sleeper, failing = start(supervisor, "exec sleep 600", "echo out; echo cause >&2; echo >&2; exit 3")
-        supervisor.wait(30, unless=failing.ended.is_set)
-        assert supervisor.failed == [1] and supervisor.running == [sleeper]
+        sleeper, failing = start(supervisor, "exec sleep 600", "printf out; echo cause >&2; echo >&2; exit 3")
+        failing.process.wait(30)
+        supervisor.poll()
+        assert failing.ended.is_set() and supervisor.failed == [1] and supervisor.running == [sleeper]
         assert failing.last_line == {"stdout": "out", "stderr": "cause"}
         assert list(memoryview(os.pread(supervisor.segment, 16, 0)).cast("q")) == [0, ENDED]
     assert sleeper.process.returncode == -signal.SIGKILL

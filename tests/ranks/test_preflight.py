@@ -64,6 +64,7 @@ def test_a_workers_exception_arrives_as_itself(tiny, monkeypatch):
     assert f"Rank 2 on {HOST}, while loading its weights" in remote and "in throw" in remote and not workers()
 
 
+@pytest.mark.slow
 def test_a_bad_weight_in_one_ranks_share_is_a_checkpoint_error(folder):
     edit_tensors(folder, lambda tensors: [it[-1].fill_(torch.nan) for name, it in tensors.items() if "lm_head" in name])
     message = refusal(abreast("generate", folder, "-p", "a", "-tp", 2, "--device", "cpu"))

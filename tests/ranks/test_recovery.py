@@ -79,6 +79,7 @@ def test_a_batch_keeps_its_bits(tiny, expected, monkeypatch, tmp_path, capsys, f
     assert line.startswith("abreast: Rank 1 on") and said in line
 
 
+@pytest.mark.slow
 def test_a_death_while_idle_leaves_no_stale_prefix(tiny, expected):
     with start(tiny) as llm:
         llm.generate(PROMPTS, PARAMS)

@@ -90,11 +90,12 @@ class Supervisor(contextlib.ExitStack):
     def poll(self) -> None:
         """Waits a moment for output and passes it on. A child counts as ended once its last output has been read."""
         exited = [child for child in self.running if child.process.poll() is not None]
-        for key, _ in self._selector.select(0 if exited else _TICK):
-            child, stream = key.data
-            child.on_data(data := os.read(key.fd, 1 << 16), stream)
-            if not data:
-                self._selector.unregister(key.fileobj)
+        for wait in (0, 0) if exited else (_TICK,):  # one read empties a pipe, and the next finds its end
+            for key, _ in self._selector.select(wait):
+                child, stream = key.data
+                child.on_data(data := os.read(key.fd, 1 << 16), stream)
+                if not data:
+                    self._selector.unregister(key.fileobj)
         for child in exited:
             self.running.remove(child)
             if child.process.returncode:
