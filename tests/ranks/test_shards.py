@@ -21,7 +21,7 @@ from abreast.runner.model import open_model
 
 from support.checkpoints import oracle_logprobs, own_logprobs, random_ids, write_checkpoint
 from support.engines import assert_idle, bits
-from support.programs import outputs, prompt_step
+from support.programs import in_groups, outputs, prompt_step
 from support.ranks import PARAMS, PROMPTS, workers
 
 HEADS = "num_attention_heads", "num_key_value_heads"
@@ -61,6 +61,7 @@ def test_the_bits_are_those_of_one_rank(models, name, size):
     assert not workers()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("name", "size"), [("odd widths", 2), ("gpt2", 3), ("experts", 2)])
 def test_the_torch_backend_over_gloo_equals_transformers(models, name, size):
     ids = random_ids(70)
@@ -81,8 +82,9 @@ def test_the_transport_of_the_gpus_with_gloo_in_place_of_nccl(models, compress):
         backend = TorchExecutor(
             Shard(shard(model.program, rank, size, compress), model.source, 260, gpus), config, "cpu"
         )
-        backend.load(Limits(200, 200, 200, (20,)))
-        return outputs(backend, prompt_step(200))
+        groups = len(model.program.windows)
+        backend.load(Limits(200, 200, 200, (20,) * groups))
+        return outputs(backend, in_groups(*[prompt_step(200)] * groups))
 
     with ThreadPoolExecutor(4) as threads:
         first, *others = threads.map(logits, range(4), [4] * 4)
@@ -105,6 +107,7 @@ def test_a_layer_takes_four_gathers_and_the_vocabulary_is_split(llm):
     assert [weight.rows for weight in program.weights() if weight.shape[0] == 320] == [range(160, 320)] * 2
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("family", ["llama", "gpt2"])
 def test_a_rank_reads_and_holds_its_share(tmp_path, family):
     wide = {"n_embd": 768} if family == "gpt2" else {"hidden_size": 768, "intermediate_size": 4096}

@@ -54,7 +54,8 @@ def write_checkpoint(folder, family="llama", dtype=torch.bfloat16, shards=2, **s
             if parameter.ndim == 2:
                 parameter.normal_(0, 1.5 * min(parameter.shape) ** -0.5)
             else:
-                parameter.normal_(float(name.endswith("weight")), 0.2)
+                is_gain = name.endswith("weight") and not family.startswith("gemma")  # Gemma adds the 1 itself
+                parameter.normal_(float(is_gain), 0.2)
     size = sum(parameter.numel() for parameter in model.parameters()) * dtype.itemsize
     model.to(dtype).save_pretrained(folder, max_shard_size=int(1.3 * size / shards))
     write_tokenizer(folder)
