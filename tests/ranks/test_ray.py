@@ -1,8 +1,10 @@
 """Ranks under a real Ray, on loopback. Each Ray runs in processes of its own."""
 
 import json
+import os
 import re
 import shutil
+import socket
 import subprocess
 import sys
 from pathlib import Path
@@ -134,3 +136,34 @@ def test_a_ray_that_is_not_there_is_named(tiny, tmp_path, env):
     assert "ray job submit" in attempt(RAY_ADDRESS="ray://127.0.0.1:1")
     (tmp_path / "ray.py").write_text("raise ImportError('No module named ray')")
     assert "abreast[cluster]" in attempt(PYTHONPATH=tmp_path)
+
+
+WATCH = """
+import os, sys
+
+def watch(event, arguments):
+    if event in ("socket.getaddrinfo", "socket.connect"):
+        place = arguments[1] if event == "socket.connect" else arguments
+        if isinstance(place, tuple):
+            with open(os.environ["CALLS"], "a") as calls:
+                print(place[0], file=calls)
+
+sys.addaudithook(watch)
+"""
+
+
+def test_a_local_ray_calls_nothing_outside(tiny, tmp_path, env):
+    """In a network namespace that has only loopback, where each Python process notes what it tries to reach."""
+    if not shutil.which("ip") or subprocess.run(["unshare", "-n", "true"]).returncode:
+        pytest.skip("a network namespace cannot be made here: that takes root and iproute2")
+    (Path(env["HOME"]) / "ray_bootstrap_config.yaml").unlink()
+    (tmp_path / "sitecustomize.py").write_text(WATCH)
+    env |= {
+        "CALLS": tmp_path / "calls",
+        "PYTHONPATH": os.pathsep.join([str(tmp_path), os.environ.get("PYTHONPATH", "")]),
+    }
+    isolated = ["unshare", "-n", "sh", "-c", 'ip link set lo up && exec "$@"', "-"]
+    done = run([*isolated, *COMMAND, "generate", tiny, "-p", "a", "--max-tokens", 2, *RAY], env=env)
+    assert done.returncode == 0 and "starting a local Ray" in done.stderr, done.stderr
+    hosts = set((tmp_path / "calls").read_text().split())
+    assert "127.0.0.1" in hosts and hosts <= {"127.0.0.1", "localhost", "::1", socket.gethostname()}

@@ -214,15 +214,22 @@ def _open(ray: Any, timeout: float) -> None:
 
 
 def _init_on_loopback(ray: Any, **options: Any) -> None:
-    """Ray's own processes read the variable. This process has already read it into a constant, so that is set too."""
-    constants, before = ray._private.ray_constants, {name: os.environ[name] for name in _PRIVATE if name in os.environ}
-    clustered = getattr(constants, "ENABLE_RAY_CLUSTER", True)
+    """Ray's own processes read the variables. This process has already read one into a constant, so that is set too.
+
+    Ray's API server is not started. Without a dashboard it only gathers usage statistics, for which it asks the cloud's
+    metadata address where it is, even when they are off.
+    """
+    from unittest import mock
+
+    before = {name: os.environ[name] for name in _PRIVATE if name in os.environ}
     os.environ.update(_PRIVATE)
-    constants.ENABLE_RAY_CLUSTER = False
     try:
-        ray.init(address="local", include_dashboard=False, object_store_memory=_OBJECT_STORE, **options)
+        with (
+            mock.patch.object(ray._private.ray_constants, "ENABLE_RAY_CLUSTER", False, create=True),
+            mock.patch.object(ray._private.node.Node, "start_api_server"),
+        ):
+            ray.init(address="local", include_dashboard=False, object_store_memory=_OBJECT_STORE, **options)
     finally:
-        constants.ENABLE_RAY_CLUSTER = clustered
         for name in _PRIVATE:
             del os.environ[name]
         os.environ.update(before)
