@@ -59,20 +59,19 @@ def test_the_bits_do_not_change(tmp_path, keep, monkeypatch, family, quantizatio
     assert whole == half == nothing and none == 0 < some < most
 
 
-def test_without_a_cache_it_streams_from_the_checkpoint(tiny, keep, monkeypatch, tmp_path, capsys):
+def test_without_a_cache_it_streams_from_the_checkpoint(tiny, keep, monkeypatch, empty_disk_cache, capsys):
     expected, _ = results(tiny)
-    monkeypatch.setenv("ABREAST_CACHE_DIR", str(tmp_path))
+    shutil.rmtree(empty_disk_cache / "weights")
     monkeypatch.setattr(shutil, "disk_usage", lambda path, usage=shutil.disk_usage: usage(path)._replace(free=0))
     keep(0)
     made, streamed = results(tiny)
     assert made == expected and streamed and "each step packs what it streams" in capsys.readouterr().err
 
 
-def test_a_damaged_piece_is_found_before_it_is_used(tiny, keep, monkeypatch, tmp_path, capsys):
-    monkeypatch.setenv("ABREAST_CACHE_DIR", str(tmp_path))
+def test_a_damaged_piece_is_found_before_it_is_used(tiny, keep, monkeypatch, empty_disk_cache, capsys):
     monkeypatch.setattr("abreast.backends.cpu.weights.packed._SAMPLE_BYTES", 1)
     expected, _ = results(tiny)
-    (path,) = tmp_path.glob("weights/*/weights.bin")
+    (path,) = empty_disk_cache.glob("weights/*/weights.bin")
     sound = path.read_bytes()
     path.write_bytes(sound[:-4096][::-1] + sound[-4096:])
     keep(0)
@@ -117,6 +116,7 @@ PEAKS = """
 """
 
 
+@pytest.mark.slow
 def test_it_happens_by_itself_under_max_memory_also_on_ranks_and_while_quantizing(large, tmp_path):
     def run(**options):
         done = python(PEAKS, large, json.dumps(options))
@@ -134,6 +134,7 @@ def test_it_happens_by_itself_under_max_memory_also_on_ranks_and_while_quantizin
     assert peak < 370 * MIB and "on disk" not in said
 
 
+@pytest.mark.slow
 def test_a_containers_limit_streams_too(large, monkeypatch, capsys):
     monkeypatch.setattr(host, "memory", lambda: host.Memory(GIB, 300 * MIB, "the container's memory"))
     before = psutil.Process().memory_info().rss
