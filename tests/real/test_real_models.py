@@ -103,3 +103,13 @@ ON_RANKS = """
 def test_smollm2_has_the_same_bits_on_one_to_four_ranks(through):
     with ray_environment() as env:
         assert python(ON_RANKS, SMOLLM2, TEXT, through, env=env).stdout == f"{[True] * 4}\n"
+
+
+@pytest.mark.slow
+def test_pythia_follows_transformers_despite_its_large_keys():
+    with LLM("EleutherAI/pythia-70m", device="cpu") as llm:
+        ids = llm.get_tokenizer().encode(TEXT)
+        (output,) = llm.generate([ids], SamplingParams(max_tokens=0, prompt_logprobs=0))
+        expected = oracle_logprobs(llm._engine.model.folder, ids)[range(len(ids) - 1), ids[1:]]
+    own = [entry[token].logprob for entry, token in zip(output.prompt_logprobs[1:], ids[1:], strict=True)]
+    assert np.abs(own - expected).mean() < 0.15
