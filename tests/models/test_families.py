@@ -8,7 +8,8 @@ import pytest
 import torch
 
 from abreast import LLM, AbreastError
-from abreast.models import FAMILIES
+from abreast.checkpoint.model_config import ModelConfig
+from abreast.models import FAMILIES, build_program
 
 from support.checkpoints import (
     EOS,
@@ -152,6 +153,15 @@ def test_gpt_neox_as_first_published(tmp_path):
     edit_tensors(tmp_path, lambda it: it.update({f"gpt_neox.layers.0.attention.{k}": v for k, v in extras.items()}))
     assert np.array_equal(logprobs(tmp_path), expected)
     assert not np.array_equal(logprobs(tmp_path, hf_overrides={"rotary_pct": 0.25}), expected)
+
+
+def program_text(family, stored, **overrides):
+    """What ranks compare, to find a host whose config differs."""
+    return repr(build_program(ModelConfig(SHAPE | {"model_type": family, "vocab_size": ROWS} | stored, "", overrides)))
+
+
+def test_programs_that_differ_only_in_rope_are_told_apart():
+    assert program_text("llama", {"rope_theta": 500}) != program_text("llama", {"rope_theta": 600})
 
 
 def test_mistral_takes_mixed_layers_under_its_own_model_type(tmp_path):

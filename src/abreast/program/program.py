@@ -65,7 +65,9 @@ def _line(op: Op) -> str:
     def shown(held: object) -> str:
         if isinstance(held, tuple):
             return ", ".join(map(shown, held[:4])) + (", ..." if len(held) > 4 else "")
-        return f"v{held.id}" if isinstance(held, Value) else held.name if isinstance(held, Weight) else repr(held)
+        if isinstance(held, str):
+            return repr(held)
+        return f"v{held.id}" if isinstance(held, Value) else held.name if isinstance(held, Weight) else str(held)
 
     given = [getattr(op, field.name) for field in fields(op) if field.name != "out"]
     result = f"v{op.output.id}[{op.output.width}] = " if op.output else ""

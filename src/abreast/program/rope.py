@@ -18,7 +18,8 @@ class Rotation:
     def width(self) -> int:
         return 2 * len(self.frequencies)
 
-    def __repr__(self) -> str:
+    def __str__(self) -> str:
+        """Short, for a printed program. The repr must stay whole, since ranks compare their programs by it."""
         return f"Rotation(width={self.width})"
 
 
