@@ -164,6 +164,24 @@ def test_programs_that_differ_only_in_rope_are_told_apart():
     assert program_text("llama", {"rope_theta": 500}) != program_text("llama", {"rope_theta": 600})
 
 
+@pytest.mark.parametrize(
+    "stored",
+    [
+        {"rope_parameters": {"rope_theta": 500, "partial_rotary_factor": 0.5}},
+        {"rotary_emb_base": 500, "rope_theta": 500, "rotary_pct": 0.5, "partial_rotary_factor": 0.5},
+    ],
+)
+def test_an_override_of_gpt_neox_rope_wins_in_any_spelling_and_changes_nothing_else(stored):
+    plain = {"rotary_emb_base": 500, "rotary_pct": 0.5}
+    for override, meaning in [
+        ({"rope_scaling": None}, {}),
+        ({"rope_scaling": {"type": "linear", "factor": 2}}, {"rope_scaling": {"type": "linear", "factor": 2}}),
+        ({"rotary_emb_base": 600}, {"rotary_emb_base": 600}),
+        ({"partial_rotary_factor": 1}, {"rotary_pct": 1}),
+    ]:
+        assert program_text("gpt_neox", stored, **override) == program_text("gpt_neox", plain | meaning), override
+
+
 def test_mistral_takes_mixed_layers_under_its_own_model_type(tmp_path):
     write_checkpoint(tmp_path, "ministral", **CASES["mistral mixed layers"][1])
     assert np.array_equal(logprobs(tmp_path, hf_overrides={"model_type": "mistral"}), logprobs(tmp_path))

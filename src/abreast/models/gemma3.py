@@ -18,7 +18,7 @@ def build(config: ModelConfig) -> Program:
     config.with_defaults(vocab_size=262208, max_position_embeddings=131072, rope_theta=1e6, rope_local_base_freq=1e4)
     b = Blocks(config.with_defaults(**gemma2.DEFAULTS), gain_plus=1.0, layer_type="full_attention")
     b.context = config.count("max_position_embeddings")  # it counts the stretch of the RoPE scaling already
-    local, _ = rotation_and_context(config, b.head_dim, "sliding_attention", theta_key="rope_local_base_freq")
+    local, _ = rotation_and_context(config, b.head_dim, "sliding_attention", rope_theta=("rope_local_base_freq",))
     period = config.count("sliding_window_pattern", config.count("_sliding_window_pattern", 6))
     window = config.count("sliding_window", 4096)
     h = gemma2.embedding(b)

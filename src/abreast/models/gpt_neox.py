@@ -7,6 +7,11 @@ from abreast.program.builder import Builder
 from abreast.program.program import Program
 from abreast.weights.view import TensorNames
 
+_ROPE_KEYS = {
+    "rope_theta": ("rope_theta", "rotary_emb_base"),
+    "partial_rotary_factor": ("rotary_pct", "partial_rotary_factor"),
+}
+
 
 def build(config: ModelConfig) -> Program:
     hidden, mlp, vocabulary = (config.count(key) for key in ("hidden_size", "intermediate_size", "vocab_size"))
@@ -14,9 +19,7 @@ def build(config: ModelConfig) -> Program:
     head_dim = quotient(config, "hidden_size", hidden, "num_attention_heads", heads)
     eps, function = config.number("layer_norm_eps", 1e-5), activation(config, "hidden_act", "gelu")
     bias, parallel = config.flag("attention_bias", True), config.flag("use_parallel_residual", True)
-    config.with_defaults(rope_theta=config.number("rotary_emb_base", 1e4))
-    share = config.number("rotary_pct", config.number("partial_rotary_factor", 0.25))
-    rotation, context = rotation_and_context(config, head_dim, share=share)
+    rotation, context = rotation_and_context(config.with_defaults(rotary_pct=0.25), head_dim, None, **_ROPE_KEYS)
 
     b = Builder()
     h = b.embed("gpt_neox.embed_in", vocabulary, hidden)

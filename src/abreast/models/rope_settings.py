@@ -10,28 +10,28 @@ from abreast.models.settings import LAYER_TYPES
 from abreast.options.kinds import MAPPING
 from abreast.program import rope
 
+Keys = tuple[str, ...]
 _WIDEST_HEAD = 4096
 
 
 def rotation_and_context(
-    config: ModelConfig,
-    head_dim: int,
-    layer_type: str | None = None,
-    theta_key: str = "rope_theta",
-    share: float | None = None,
+    config: ModelConfig, head_dim: int, layer_type: str | None = None, **outside: Keys
 ) -> tuple[rope.Rotation, int]:
-    """A scaling stretches the context, as it does in vLLM. A family that rotates part of a head gives its ``share``."""
-    scaling = ModelConfig(_rope_settings(config, layer_type, theta_key), f"the RoPE settings of {config.origin}")
-    if share is not None and not {"rotary_pct", "partial_rotary_factor"} & config.overrides.keys():
-        share = scaling.number("partial_rotary_factor", share)
-    width = int(head_dim * (share or 1))
+    """A scaling stretches the context, as it does in vLLM.
+
+    ``outside`` gives the top-level keys that may hold ``rope_theta``, and ``partial_rotary_factor`` in a family that
+    rotates part of a head. The family's default for the first key counts.
+    """
+    outside.setdefault("rope_theta", ("rope_theta",))
+    scaling = ModelConfig(_rope_settings(config, layer_type, outside), f"the RoPE settings of {config.origin}")
+    width = int(head_dim * scaling.number("partial_rotary_factor")) if "partial_rotary_factor" in outside else head_dim
     if width % 2 or not 0 < width <= head_dim <= _WIDEST_HEAD:
         raise CheckpointError(
             f"{config.origin} implies a head_dim of {head_dim}, of which RoPE rotates {width} columns. Those must be "
             f"an even number within the head, and the head at most {_WIDEST_HEAD}. Mend it."
         )
     context = config.count("max_position_embeddings", 2048)
-    theta = scaling.number("rope_theta", config.defaults.get(theta_key, 1e4))
+    theta = scaling.number("rope_theta", 1e4)
     older_type = scaling.raw("type")
     kind = scaling.raw("rope_type") or older_type or "default"
     trained = scaling.count(
@@ -59,7 +59,7 @@ def rotation_and_context(
         )
     scaling.raw("finetuned")  # a remark that the first YaRN checkpoints carry
     for key in scaling.unread():
-        if key != "partial_rotary_factor" or (share is None and scaling.raw(key) != 1):
+        if (key, scaling.raw(key)) != ("partial_rotary_factor", 1):
             raise CheckpointError(
                 f"{key!r} in {scaling.origin} is not a setting of the {kind} RoPE, and may change the model's maths. "
                 "If it does not, give rope_scaling without it in hf_overrides."
@@ -67,18 +67,19 @@ def rotation_and_context(
     return rotation, min(context, 2**31 - 1)
 
 
-def _rope_settings(config: ModelConfig, layer_type: str | None, theta_key: str) -> dict[str, Any]:
-    """Theta may be outside or inside, and the rest under either of two names. An override wins in any spelling."""
-    theta = None
+def _rope_settings(config: ModelConfig, layer_type: str | None, outside: Mapping[str, Keys]) -> dict[str, Any]:
+    """An override wins in any spelling. One of the scaling keeps the stored settings that may also be ``outside``."""
+    kept = {name: config.defaults.get(keys[0]) for name, keys in outside.items()}
     scaling: dict[str, Any] = {}
     for layer in (config.stored, config.overrides):
         new, old = (_section(config, layer, key, layer_type) for key in ("rope_parameters", "rope_scaling"))
         if "rope_parameters" in layer or "rope_scaling" in layer:
             scaling = old or new
-        spellings = (old.get("rope_theta"), new.get("rope_theta"), layer.get(theta_key), theta)
-        theta = next((value for value in spellings if value is not None), None)
-    config.raw(theta_key)
-    return {**scaling, "rope_theta": theta}
+        for name, keys in outside.items():
+            config.read.update(keys)
+            spellings = old.get(name), new.get(name), *map(layer.get, keys), kept[name]
+            kept[name] = next((value for value in spellings if value is not None), None)
+    return scaling | kept
 
 
 def _section(config: ModelConfig, layer: Mapping[str, Any], key: str, layer_type: str | None) -> dict[str, Any]:
