@@ -34,30 +34,18 @@ __all__ = [
     "TokensPrompt",
 ]
 
-_HOMES = {
-    "LLM": "engine.llm",
-    "AbreastError": "core.errors",
-    "AsyncLLM": "engine.async_llm",
-    "BeamSearchOutput": "api.beam_params",
-    "BeamSearchParams": "api.beam_params",
-    "BeamSearchSequence": "api.beam_params",
-    "StructuredOutputsParams": "api.structured",
-    "CompletionOutput": "api.outputs",
-    "Logprob": "api.outputs",
-    "RequestOutput": "api.outputs",
-    "SamplingParams": "api.sampling_params",
-    "ScoreOutput": "api.outputs",
-    "TextPrompt": "api.prompts",
-    "TokensPrompt": "api.prompts",
-}
+_API = "api.beam_params", "api.outputs", "api.prompts", "api.sampling_params", "api.structured"
+_HOMES = "core.errors", *_API, "engine.llm", "engine.async_llm"
+"""Searched in this order, so that the engine is imported only for its own names."""
 
 
 def __getattr__(name: str) -> Any:
     if name == "distributed":
         return importlib.import_module("abreast.distributed")
-    if name not in _HOMES:
+    if name not in __all__:
         raise AttributeError(f"module 'abreast' has no attribute {name!r}")
-    return getattr(importlib.import_module(f"abreast.{_HOMES[name]}"), name)
+    modules = (importlib.import_module(f"abreast.{home}") for home in _HOMES)
+    return next(getattr(module, name) for module in modules if hasattr(module, name))
 
 
 def __dir__() -> list[str]:

@@ -9,6 +9,7 @@ from abreast.core.errors import RequestError
 from abreast.options.kinds import SWITCH, Kind, check_options, option, real, whole
 
 MAX_BEAMS = 256
+_POWER = real(-8, 8)
 _EARLY = Kind("True, False or 'never'", lambda value: value if value == "never" else SWITCH.convert(value))
 
 
@@ -18,9 +19,7 @@ class BeamSearchParams:
     max_tokens: int = option(dataclasses.MISSING, whole(1), "The most tokens in a reply.")
     ignore_eos: bool = option(False, SWITCH, "Go on past the model's end-of-sequence tokens.")
     temperature: float = option(0.0, real(0), "Has no effect, as in vLLM: beams follow the model's own logprobs.")
-    length_penalty: float = option(
-        1.0, real(-8, 8), "A reply's score is its summed logprob over its length to this power."
-    )
+    length_penalty: float = option(1.0, _POWER, "A reply's score is its summed logprob over its length to this power.")
     include_stop_str_in_output: bool = option(False, SWITCH, "Keep the stop token in the text.")
     early_stopping: bool | str = option(
         False, _EARLY, "Stop once enough beams have ended (True), or no better is likely (False) or possible ('never')."

@@ -8,20 +8,9 @@ from typing import Any
 
 from abreast.api.structured import STRUCTURED, StructuredOutputsParams
 from abreast.core.errors import RequestError, UnknownOptionError
+from abreast.options import kinds
 from abreast.options.foreign import SAMPLING_OPTIONS
-from abreast.options.kinds import (
-    INTEGER,
-    MAPPING,
-    SWITCH,
-    TEXT,
-    Kind,
-    check_options,
-    choice,
-    list_of,
-    option,
-    real,
-    whole,
-)
+from abreast.options.kinds import INTEGER, MAPPING, SWITCH, TEXT, Kind, choice, list_of, option, real, whole
 
 MAX_CHOICES = 4096
 _GREEDY_BELOW = 1e-5
@@ -95,7 +84,7 @@ class SamplingParams:
             elif (name, value) != ("best_of", n):
                 SAMPLING_OPTIONS[name].judge(name, value, RequestError)
         unlimited = self.max_tokens is None
-        check_options(self, RequestError)
+        kinds.check_options(self, RequestError)
         if unlimited:
             self.max_tokens = None
         self._normalise()

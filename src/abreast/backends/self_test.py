@@ -67,10 +67,8 @@ class MadeUpWeights(WeightSource):
             if dtype not in QUANTIZED:
                 yield Block(row, 0, from_float32(values, dtype))
                 continue
-            grouping, whole = (
-                self.grouping(weight),
-                (values if order is None else values[:, order]) / self._scale(weight),
-            )
+            grouping = self.grouping(weight)
+            whole = (values if order is None else values[:, order]) / self._scale(weight)
             if dtype == "f8":  # the float16 of 1/256 of it has the same bits, one place further from the sign
                 bits = (whole / 256).astype(np.float16).view(np.uint16)
                 codes, zero = (bits >> 8 & 0x80 | bits >> 7 & 0x7F).astype(np.uint8), 0

@@ -59,9 +59,8 @@ def _run_command(conversation: Conversation, name: str, argument: str | None) ->
     elif name == "/help":
         _status("\n".join([*(f"{command:8} {meaning}" for command, meaning in _COMMANDS.items()), _KEYS]))
     else:
-        _status(
-            f"{name} is not a command.{did_you_mean(name, _COMMANDS)} See /help, or write /{name} to send it as text."
-        )
+        hint = did_you_mean(name, _COMMANDS)
+        _status(f"{name} is not a command.{hint} See /help, or write /{name} to send it as text.")
 
 
 def _reply(engine: Engine, conversation: Conversation, question: str) -> None:

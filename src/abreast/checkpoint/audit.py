@@ -45,10 +45,8 @@ def audit(folder: Path, weights: Iterable[Weight], names: TensorNames, scheme: S
             "Download the config that belongs to them."
         )
     if missing and not faults:  # a damaged file explains its own missing tensors
-        faults.append(
-            f"The weights in {folder} lack {_some(missing)}. Download them again, "
-            "or check that config.json belongs to them."
-        )
+        fix = "Download them again, or check that config.json belongs to them."
+        faults.append(f"The weights in {folder} lack {_some(missing)}. {fix}")
     by_file: defaultdict[tuple[Path, str], list[str]] = defaultdict(list)
     for name, tensor in bound.items():
         if problem := _mismatch(tensor, shapes[name]):

@@ -26,13 +26,8 @@ def _weights(source: Path, target: Path) -> None:
     header: dict[str, Any] = {}
     end = 0
     for name, tensor in state.items():
-        kind = str(tensor.dtype).removeprefix("torch.")
-        header[name] = {
-            "dtype": _TYPES.get(kind, kind),
-            "shape": tensor.shape,
-            "data_offsets": [end, end + tensor.nbytes],
-        }
-        end += tensor.nbytes
+        kind, start, end = str(tensor.dtype).removeprefix("torch."), end, end + tensor.nbytes
+        header[name] = {"dtype": _TYPES.get(kind, kind), "shape": tensor.shape, "data_offsets": [start, end]}
     text = json.dumps(header).encode()
     with target.open("wb") as file:
         file.write(len(text).to_bytes(8, "little") + text)
@@ -47,9 +42,8 @@ def _tokenizer(folder: Path, target: Path) -> None:
         tokenizer = transformers.AutoTokenizer.from_pretrained(folder, trust_remote_code=False, local_files_only=True)
         text = tokenizer.backend_tokenizer.to_str()
     except Exception as error:  # each kind of tokenizer fails in its own way
-        sys.exit(
-            f"transformers cannot read it ({one_line(error, 200)}). Name another model's with the tokenizer option"
-        )
+        reason = one_line(error, 200)
+        sys.exit(f"transformers cannot read it ({reason}). Name another model's with the tokenizer option")
     target.write_text(text, "utf-8")
 
 

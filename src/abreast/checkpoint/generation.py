@@ -11,9 +11,8 @@ from abreast.options.config import EngineConfig
 from abreast.options.kinds import INTEGER, list_of
 from abreast.system.files import read_json
 
-_SAMPLING = {name: name for name in ("temperature", "top_p", "top_k", "min_p", "repetition_penalty")} | {
-    "max_new_tokens": "max_tokens"
-}
+_SAME_NAMES = "temperature", "top_p", "top_k", "min_p", "repetition_penalty"
+_SAMPLING = {name: name for name in _SAME_NAMES} | {"max_new_tokens": "max_tokens"}
 _IDS = list_of(INTEGER, "a token id or a list of them")
 
 
@@ -42,5 +41,5 @@ def read_generation_defaults(folder: Path, model: ModelConfig, config: EngineCon
     try:
         SamplingParams(**sampling)
     except RequestError as error:
-        raise CheckpointError(f"In {path}, {error} Mend it, or set it in override_generation_config.") from None
+        raise CheckpointError(f"In {path}, {error} Fix it, or set it in override_generation_config.") from None
     return GenerationDefaults(sampling, frozenset(eos))

@@ -15,18 +15,9 @@ from abreast.core.errors import AbreastError, CheckpointError, NotAtHand, one_li
 from abreast.core.notices import notice
 from abreast.core.sizes import format_size
 
+_TOKENIZER_SETTINGS = "tokenizer_config.json", "special_tokens_map.json", "chat_template.jinja", "chat_template.json"
 # In the order of download. The last two are those that a start cannot do without.
-_SMALL_FILES = (
-    "generation_config.json",
-    "tokenizer_config.json",
-    "special_tokens_map.json",
-    "chat_template.jinja",
-    "chat_template.json",
-    *SIDE_FILES,
-    INDEX,
-    "tokenizer.json",
-    "config.json",
-)
+_SMALL_FILES = "generation_config.json", *_TOKENIZER_SETTINGS, *SIDE_FILES, INDEX, "tokenizer.json", "config.json"
 _TIMEOUT = 20.0
 _GLANCE = 3.0
 """The time-out when the model may well start from the cache alone."""
@@ -109,16 +100,15 @@ class HubRepo:
                 self._download(name, folder.name)
 
     def _cached(self) -> Path | None:
-        from huggingface_hub import constants
-
-        root = self._root(constants.HF_HUB_CACHE)
-        commit = self.revision or "main"
+        root, commit = self._root(), self.revision or "main"
         with contextlib.suppress(OSError):
             commit = (root / "refs" / commit).read_text().strip()
         return root / "snapshots" / commit if commit and os.path.isdir(root / "snapshots" / commit) else None
 
-    def _root(self, default: str) -> Path:
-        return Path(self.cache_dir or default).expanduser().absolute() / f"models--{self.name.replace('/', '--')}"
+    def _root(self) -> Path:
+        from huggingface_hub.constants import HF_HUB_CACHE
+
+        return Path(self.cache_dir or HF_HUB_CACHE).expanduser().absolute() / f"models--{self.name.replace('/', '--')}"
 
     def _sizes(self, revision: str | None, timeout: float = _TIMEOUT) -> dict[str, int]:
         from huggingface_hub import HfApi
@@ -163,7 +153,7 @@ class HubRepo:
             )
         if isinstance(error, OSError) and (error.filename or error.errno == errno.ENOSPC):
             return (
-                f"{self.name} cannot be saved under {self._root(constants.HF_HUB_CACHE)} ({error.strerror}). "
+                f"{self.name} cannot be saved under {self._root()} ({error.strerror}). "
                 "Point HF_HOME or download_dir at a folder that is writable and has room."
             )
         return (
@@ -179,11 +169,8 @@ def _absent(snapshot: Path, name: str) -> Path:
 
 
 def _has_old_form(snapshot: Path, name: str) -> bool:
-    return (
-        name == "tokenizer.json"
-        and _absent(snapshot, name).exists()
-        and bool(old_files.tokenizer_files(os.listdir(snapshot)))
-    )
+    lacks_new_form = name == "tokenizer.json" and _absent(snapshot, name).exists()
+    return lacks_new_form and bool(old_files.tokenizer_files(os.listdir(snapshot)))
 
 
 def _note_absent(snapshot: Path, present: Collection[str], names: Collection[str] = _SMALL_FILES) -> None:

@@ -25,14 +25,11 @@ class ModelConfig:
     @classmethod
     def flattened(cls, values: Mapping[str, Any], origin: Path, overrides: Mapping[str, Any] | None) -> "ModelConfig":
         """A model that also takes images nests its language model's settings. An override may be nested or not."""
-
-        def nested(layer: Mapping[str, Any], home: Path | str) -> tuple[dict[str, Any], dict[str, Any]]:
-            outer = dict(layer)
-            return outer, dict(
-                MAPPING.check(f"text_config in {home}", outer.pop("text_config", {}) or {}, CheckpointError)
-            )
-
-        (outer, inner), (flat, own) = nested(values, origin), nested(overrides or {}, "hf_overrides")
+        outer, flat = dict(values), dict(overrides or {})
+        inner, own = (
+            MAPPING.check(f"text_config in {home}", layer.pop("text_config", None) or {}, CheckpointError)
+            for layer, home in ((outer, origin), (flat, "hf_overrides"))
+        )
         shared = {key: outer[key] for key in _OF_THE_WHOLE_MODEL if outer.get(key) is not None}
         return cls(outer | inner | shared, origin, own | flat)
 
@@ -74,9 +71,6 @@ class ModelConfig:
                 f"{self._home(key)} sets {key} to {brief(value)}, which changes the model's maths in a way that "
                 f"Abreast does not implement. If the model does not use it, pass hf_overrides={{{key!r}: None}}."
             )
-
-    def unread(self) -> list[str]:
-        return [key for key, value in self.stored.items() if key not in self.read and value is not None]
 
     def check_overrides(self) -> None:
         """Call it once everything has been read."""

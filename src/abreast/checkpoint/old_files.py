@@ -69,11 +69,8 @@ def _convert(kind: str, folder: Path, names: list[str], what: str, needs: Collec
                 refuse_pointer(path, file.read(32))
         except OSError as error:
             raise unreadable(path, error) from None
-    entry = disk_cache.Entry(
-        "converted",
-        f"{kind} {folder}",
-        hashlib.sha256(" ".join(file_stamp(folder / name) for name in names).encode()).hexdigest(),
-    )
+    stamps = " ".join(file_stamp(folder / name) for name in names)
+    entry = disk_cache.Entry("converted", f"{kind} {folder}", hashlib.sha256(stamps.encode()).hexdigest())
     try:
         with entry.lock():
             if (sizes := entry.notes()) is not None and sizes == _sizes(entry.folder):

@@ -62,11 +62,5 @@ def progress(label: str, total: int, *, show: bool = True, delay: float = 1.0, *
 
     if not (sys.stderr and sys.stderr.isatty()):  # a log keeps every redrawing
         style["mininterval"] = _LOGGED_INTERVAL
-    return tqdm(
-        desc=label,
-        total=total,
-        delay=delay,
-        disable=not (show and _bars and logger.isEnabledFor(logging.INFO)),
-        dynamic_ncols=True,
-        **style,
-    )
+    shown = show and _bars and logger.isEnabledFor(logging.INFO)
+    return tqdm(desc=label, total=total, delay=delay, disable=not shown, dynamic_ncols=True, **style)

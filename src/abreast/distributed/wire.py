@@ -131,6 +131,5 @@ def disagreement(transport: HostTransport, calls: list[Call], rule: str) -> Coll
     callers: dict[str, list[int]] = {}
     for rank, call in zip(transport.members, calls, strict=True):
         callers.setdefault(str(call) + ("" if one_group else f" on the group {call.members}"), []).append(rank)
-    return CollectiveError(
-        "; ".join(f"{name_ranks(ranks)} called {call}" for call, ranks in callers.items()) + f". {rule}"
-    )
+    who = "; ".join(f"{name_ranks(ranks)} called {call}" for call, ranks in callers.items())
+    return CollectiveError(f"{who}. {rule}")

@@ -41,9 +41,8 @@ class Assumed(NamedTuple):
         programs = (shard(model.program, rank, ranks, config.tp_compress == "int8") for rank in range(ranks))
         sizes = [GpuFootprint(TorchFootprint(it, model.source, itemsize), not config.enforce_eager) for it in programs]
         gpu = host.Memory(self.size, max(0, self.size - _DRIVER_BYTES), "an assumed GPU")
-        sites = [
-            Site(host.machine(), host.memory(), gpu, _PROCESS_BYTES, it.weights, it.least, it.pages) for it in sizes
-        ]
+        place = host.machine(), host.memory(), gpu, _PROCESS_BYTES
+        sites = [Site(*place, it.weights, it.least, it.pages) for it in sizes]
         summary = f"{ranks} assumed GPU{'s' if ranks > 1 else ''} of {format_size(self.size)}"
         return Needs(summary, model.program, sites, lambda limits: [it.scratch(limits) for it in sizes])
 

@@ -34,10 +34,9 @@ def examine_without_model(config: EngineConfig, findings: list[Finding]) -> None
     """Kernels and ranks are tried on a small made-up one."""
     heads = max(4, config.tensor_parallel_size)
     sizes = {"hidden_size": 64 * heads, "intermediate_size": 128 * heads, "vocab_size": 1024, "num_hidden_layers": 1}
+    settings = {"model_type": "llama", "num_attention_heads": heads} | sizes
     with tempfile.TemporaryDirectory() as folder, _failing_as("kernels", findings):
-        Path(folder, "config.json").write_text(
-            json.dumps({"model_type": "llama", "num_attention_heads": heads} | sizes)
-        )
+        Path(folder, "config.json").write_text(json.dumps(settings))
         with _ready(replace(config, model=folder, load_format="dummy", skip_tokenizer_init=True), findings):
             pass
 

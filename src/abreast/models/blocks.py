@@ -46,10 +46,9 @@ class Blocks(Builder):
         **attention: Any,
     ) -> Value:
         """Further keywords are those of ``attention``."""
-        q, k, v = (
-            self.linear(x, f"{name}.{part}_proj", heads * self.head_dim, bias=qkv_bias)
-            for part, heads in zip("qkv", (self.heads, self.kv_heads, self.kv_heads), strict=True)
-        )
+        q = self.linear(x, f"{name}.q_proj", self.heads * self.head_dim, bias=qkv_bias)
+        k = self.linear(x, f"{name}.k_proj", self.kv_heads * self.head_dim, bias=qkv_bias)
+        v = self.linear(x, f"{name}.v_proj", self.kv_heads * self.head_dim, bias=qkv_bias)
         if qk_norm:
             q, k = self.norm(q, f"{name}.q_norm", self.head_dim), self.norm(k, f"{name}.k_norm", self.head_dim)
         q, k = (self.rope(each, rotation or self.rotation, self.head_dim) for each in (q, k))

@@ -12,6 +12,7 @@ from abreast.program import rope
 
 Keys = tuple[str, ...]
 _WIDEST_HEAD = 4096
+_TRAINED = "original_max_position_embeddings"
 
 
 def rotation_and_context(
@@ -28,15 +29,13 @@ def rotation_and_context(
     if width % 2 or not 0 < width <= head_dim <= _WIDEST_HEAD:
         raise CheckpointError(
             f"{config.origin} implies a head_dim of {head_dim}, of which RoPE rotates {width} columns. Those must be "
-            f"an even number within the head, and the head at most {_WIDEST_HEAD}. Mend it."
+            f"an even number within the head, and the head at most {_WIDEST_HEAD}. Fix it."
         )
     context = config.count("max_position_embeddings", 2048)
     theta = scaling.number("rope_theta", 1e4)
     older_type = scaling.raw("type")
     kind = scaling.raw("rope_type") or older_type or "default"
-    trained = scaling.count(
-        "original_max_position_embeddings", config.count("original_max_position_embeddings", context)
-    )
+    trained = scaling.count(_TRAINED, config.count(_TRAINED, context))
     if kind == "default":
         scaling.refuse("factor", 1)
         rotation = rope.linear(width, theta)
@@ -58,8 +57,8 @@ def rotation_and_context(
             "yarn, or run without scaling: hf_overrides={'rope_scaling': None}."
         )
     scaling.raw("finetuned")  # a remark that the first YaRN checkpoints carry
-    for key in scaling.unread():
-        if (key, scaling.raw(key)) != ("partial_rotary_factor", 1):
+    for key, value in scaling.stored.items():
+        if key not in scaling.read and value is not None and (key, value) != ("partial_rotary_factor", 1):
             raise CheckpointError(
                 f"{key!r} in {scaling.origin} is not a setting of the {kind} RoPE, and may change the model's maths. "
                 "If it does not, give rope_scaling without it in hf_overrides."
@@ -94,9 +93,7 @@ def _section(config: ModelConfig, layer: Mapping[str, Any], key: str, layer_type
 
 def _yarn_gain(scaling: ModelConfig, factor: float) -> float:
     growth = 0.1 * math.log(max(factor, 1))
-    above, below = scaling.raw("mscale"), scaling.raw("mscale_all_dim")
+    above, below, implied = scaling.raw("mscale"), scaling.raw("mscale_all_dim"), 1 + growth
     if above and below:
         implied = (1 + growth * scaling.number("mscale")) / (1 + growth * scaling.number("mscale_all_dim"))
-    else:
-        implied = 1 + growth
     return scaling.number("attention_factor", implied)

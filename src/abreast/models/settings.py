@@ -1,7 +1,6 @@
 """Settings that several families share, with every spelling of each brought to one form."""
 
 from collections.abc import Callable
-from typing import Any
 
 from abreast.checkpoint.model_config import ModelConfig
 from abreast.core.errors import CheckpointError
@@ -9,49 +8,27 @@ from abreast.options.kinds import choice, list_of, real, whole
 
 LAYER_TYPES = "full_attention", "sliding_attention"
 _MOST_LAYERS = 4096
-_FUNCTIONS = choice(
-    "silu",
-    "gelu",
-    "gelu_tanh",
-    "relu",
-    swish="silu",
-    gelu_new="gelu_tanh",
-    gelu_fast="gelu_tanh",
-    gelu_pytorch_tanh="gelu_tanh",
-)
+_TANH_GELUS = dict.fromkeys(("gelu_new", "gelu_fast", "gelu_pytorch_tanh"), "gelu_tanh")
+_FUNCTIONS = choice("silu", "gelu", "gelu_tanh", "relu", swish="silu", **_TANH_GELUS)
 _LAYER_TYPES = list_of(choice(*LAYER_TYPES), "a list of full_attention and sliding_attention")
 
-# Settings of kindred architectures, which turn up under a borrowed model_type, with the values that do nothing.
-_OTHER_MATHS: dict[str, tuple[Any, ...]] = {
-    "add_cross_attention": (False,),
-    "alibi": (False,),
-    "attention_chunk_size": (),
-    "attention_multiplier": (),
-    "attn_logit_softcapping": (0,),
-    "clip_qkv": (),
-    "dual_chunk_attention_config": (),
-    "embedding_multiplier": (1,),
-    "final_logit_softcapping": (0,),
-    "is_causal": (True,),
-    "logit_scale": (1,),
-    "logits_scaling": (1,),
-    "no_rope_layers": (),
-    "partial_rotary_factor": (1,),
-    "query_pre_attn_scalar": (),
-    "residual_multiplier": (1,),
-    "rope_interleaved": (False,),
-    "rotary_pct": (1,),
-    "scale_depth": (),
-    "scale_emb": (1,),
-    "use_bidirectional_attention": (False,),
-}
+# Settings of kindred architectures, which turn up under a borrowed model_type, by the value that does nothing.
+_OTHER_MATHS = (
+    (None, ("attention_chunk_size", "attention_multiplier", "clip_qkv", "dual_chunk_attention_config")),
+    (None, ("no_rope_layers", "query_pre_attn_scalar", "scale_depth")),
+    (False, ("add_cross_attention", "alibi", "rope_interleaved", "use_bidirectional_attention")),
+    (True, ("is_causal",)),
+    (0, ("attn_logit_softcapping", "final_logit_softcapping")),
+    (1, ("embedding_multiplier", "logit_scale", "logits_scaling", "residual_multiplier", "scale_emb")),
+    (1, ("partial_rotary_factor", "rotary_pct")),
+)
 
 
 def refuse_unknown_maths(config: ModelConfig) -> None:
     """Those that the family has not read."""
-    for key, neutral in _OTHER_MATHS.items():
-        if key not in config.read:
-            config.refuse(key, *neutral)
+    for neutral, keys in _OTHER_MATHS:
+        for key in sorted(set(keys) - config.read):
+            config.refuse(key, neutral)
 
 
 def activation(config: ModelConfig, key: str, default: str) -> str:
@@ -60,7 +37,7 @@ def activation(config: ModelConfig, key: str, default: str) -> str:
 
 def quotient(config: ModelConfig, name: str, value: int, by_name: str, by: int) -> int:
     if value % by:
-        raise CheckpointError(f"In {config.origin}, {name} ({value}) is no multiple of {by_name} ({by}). Mend it.")
+        raise CheckpointError(f"In {config.origin}, {name} ({value}) is no multiple of {by_name} ({by}). Fix it.")
     return value // by
 
 

@@ -7,22 +7,9 @@ from typing import Any
 
 from abreast.core.errors import ConfigError, UnknownOptionError
 from abreast.core.notices import notice
+from abreast.options import kinds
 from abreast.options.foreign import ENGINE_OPTIONS, translate
-from abreast.options.kinds import (
-    ADDRESS,
-    INTEGER,
-    MAPPING,
-    PATH,
-    SIZE,
-    SWITCH,
-    TEXT,
-    Kind,
-    check_options,
-    choice,
-    option,
-    real,
-    whole,
-)
+from abreast.options.kinds import ADDRESS, INTEGER, MAPPING, PATH, SIZE, SWITCH, TEXT, Kind, choice, option, real, whole
 from abreast.options.speculation import SPECULATION
 
 _DTYPE = choice("auto", "float16", "bfloat16", "float32", half="float16", float="float32")
@@ -31,6 +18,7 @@ _QUANTIZATION = choice(
     **{"absmax": "int8", "autoint8": "int8", "autoint4": "int4"},  # ZhiLight's names
     **{"awq_marlin": "awq", "gptq_marlin": "gptq", "compressed_tensors": "compressed-tensors"},  # vLLM's
 )
+_LOAD_FORMAT = choice("auto", "safetensors", "dummy")
 _DEVICE = Kind("a device such as cpu, cuda or cuda:1", lambda value: str(value).lower())
 _TOKEN = Kind("a token, True or False", lambda value: value if isinstance(value, bool) else TEXT.convert(value))
 _LENGTH = Kind(whole(2).expects, lambda value: None if value in (-1, "auto") else whole(2).convert(value), int)
@@ -49,9 +37,7 @@ class EngineConfig:
     hf_overrides: Mapping[str, Any] | None = option(None, MAPPING, "Values that replace those of config.json.")
     chat_template: str | None = option(None, PATH, "A Jinja chat template, or its file, in place of the model's.")
     skip_tokenizer_init: bool = option(False, SWITCH, "Load no tokenizer: token ids in, token ids out.")
-    load_format: str = option(
-        "auto", choice("auto", "safetensors", "dummy"), "dummy makes random weights, and reads none."
-    )
+    load_format: str = option("auto", _LOAD_FORMAT, "dummy makes random weights, and reads none.")
     quantization: str | None = option(
         None,
         _QUANTIZATION,
@@ -132,7 +118,7 @@ class EngineConfig:
     )
 
     def __post_init__(self) -> None:
-        check_options(self, ConfigError)
+        kinds.check_options(self, ConfigError)
         if self.node_rank >= self.nnodes:
             raise ConfigError(
                 f"node_rank is {self.node_rank}, and nnodes is {self.nnodes}. Hosts count from 0 to nnodes - 1."

@@ -34,9 +34,8 @@ class Foreign:
 
 
 def ignored(why: str, values: str = "", switches: str = "") -> dict[str, Foreign]:
-    return {name: Foreign(why, neutral=(0,)) for name in values.split()} | {
-        name: Foreign(why, switch=True) for name in switches.split()
-    }
+    with_values = dict.fromkeys(values.split(), Foreign(why, neutral=(0,)))
+    return with_values | dict.fromkeys(switches.split(), Foreign(why, switch=True))
 
 
 def refused(why: str, *neutral: Any, switch: bool = False) -> Foreign:
@@ -46,6 +45,7 @@ def refused(why: str, *neutral: Any, switch: bool = False) -> Foreign:
 LORA = refused("merge the adapter into the model (PEFT's merge_and_unload) and load the merged folder", switch=True)
 _GENERATES = "Abreast only generates and scores text, so leave it out"
 _BY_TENSOR = refused("use tensor_parallel_size, which takes any number of ranks and hosts", 1)
+_WHOLE_KV_CACHE = "the KV cache is not quantized; use 'auto', and max_model_len to shrink it"
 _MASTER_PORT = 29501
 _CONFIG_KEYS = ("rope_scaling", "rope_theta")
 
@@ -89,10 +89,7 @@ ENGINE_OPTIONS: dict[str, Foreign] = {
     **{key: Foreign("it becomes an entry of hf_overrides") for key in _CONFIG_KEYS},
     "tokenizer_mode": refused("the tokenizer is read from tokenizer.json, so leave it out", "auto", "slow", "hf"),
     "quantization_param_path": refused("the KV cache is not quantized, so leave it out"),
-    "kv_cache_dtype": replace(
-        refused("the KV cache is not quantized; use 'auto', and max_model_len to shrink it", "auto"),
-        harmless=("float16", "bfloat16"),
-    ),
+    "kv_cache_dtype": Foreign(_WHOLE_KV_CACHE, ("auto",), refused=True, harmless=("float16", "bfloat16")),
     "config_format": refused("the config is read from config.json, so leave it out", "auto", "hf"),
     "model_impl": refused("each family has one implementation, so leave it out", "auto", "vllm"),
     "pipeline_parallel_size": replace(_BY_TENSOR, flags=("-pp",)),

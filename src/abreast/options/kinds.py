@@ -109,9 +109,7 @@ TEXTS = list_of(TEXT, "a list of strings")
 PATH = Kind("a name or a path", lambda value: TEXT.convert(os.fspath(value)))
 ADDRESS = Kind("host:port, such as 10.0.0.1:29500", lambda value: parse_address(TEXT.convert(value)) and value)
 SIZE = Kind('a number of bytes, or a size such as "2GiB"', _size)
-MAPPING = Kind(
-    "a dict (JSON in a flag)", lambda value: dict(_require(isinstance(value, Mapping), value)), _dict_from_text
-)
+MAPPING = Kind("a dict (JSON in a flag)", lambda it: dict(_require(isinstance(it, Mapping), it)), _dict_from_text)
 
 
 def option(default: Any, kind: Kind, doc: str, *flags: str, secret: bool = False) -> Any:

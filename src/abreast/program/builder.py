@@ -62,10 +62,9 @@ class Builder:
         stored = [Weight.whole(f"{name}.weight", *shape, transposed=transposed)]
         stored.append(Weight.whole(f"{name}.bias", period * repeats))
         results = []
-        for a, b in itertools.pairwise(itertools.accumulate(widths, initial=0)):
-            weight, offsets = (
-                it.regrouped(tuple(range(a, b)), period) if repeats > 1 else it.part(a, b) for it in stored
-            )
+        for start, stop in itertools.pairwise(itertools.accumulate(widths, initial=0)):
+            own = tuple(range(start, stop))
+            weight, offsets = (it.regrouped(own, period) if repeats > 1 else it.part(start, stop) for it in stored)
             results.append(self.emit(ops.Linear, len(weight.rows), x, weight, offsets if bias else None))
         return results
 

@@ -34,9 +34,8 @@ def shard(program: Program, rank: int, size: int, compress: bool = False) -> Pro
 
 def _even(width: int, size: int) -> Cut:
     grain = _GRAIN if width >= 4 * _GRAIN * size else 1
-    return tuple(
-        range(part.start * grain, min(part.stop * grain, width)) for part in split(ceil_div(width, grain), size)
-    )
+    parts = split(ceil_div(width, grain), size)
+    return tuple(range(part.start * grain, min(part.stop * grain, width)) for part in parts)
 
 
 def _allows(op: Op, cut: Cut | None) -> bool:

@@ -78,7 +78,7 @@ def _of_device(config: EngineConfig, site: Site, ranks: list[int]) -> list[Ceili
     memory = site.device or site.memory
     with_caller = site.device is None and site.machine == host.machine()
     workers = len(ranks) if site.device is None and site.host else 0
-    processes = (workers + with_caller) * _USUAL_PROCESS + workers * PYTHON_BYTES
+    processes = workers * (_USUAL_PROCESS + PYTHON_BYTES) + (_USUAL_PROCESS if with_caller else 0)
     whose = f" for {name_ranks(ranks)} on {site.host}" if site.host else ""
 
     def higher_share(needed: int) -> str | None:

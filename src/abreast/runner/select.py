@@ -12,7 +12,7 @@ from abreast.core.notices import notice
 from abreast.options.config import EngineConfig
 from abreast.program.program import Program
 from abreast.system import host
-from abreast.system.gpus import count_gpus, install_advice, torch_works
+from abreast.system.gpus import count_gpus, install_advice, torch_fault
 from abreast.weights.source import WeightSource
 
 _REINSTALL = "Run `pip install --force-reinstall numba llvmlite` to restore the fast kernels."
@@ -53,11 +53,10 @@ def select_executor(config: EngineConfig, shard: Shard) -> LocalExecutor:
     try:
         executor = _cpu_executor(config, shard)
     except BackendError as error:
-        if config.backend == "cpu" or config.deterministic or not torch_works():
+        if config.backend == "cpu" or config.deterministic or torch_fault():
             raise _cannot_start(error) from None
-        notice(
-            f"the cpu backend is off, and torch runs instead, slower and without the same bits: {error}.", _REINSTALL
-        )
+        problem = f"the cpu backend is off, and torch runs instead, slower and without the same bits: {error}."
+        notice(problem, _REINSTALL)
         return _torch_executor(config, shard, device)
     _no_graphs(config)
     if config.dtype not in ("auto", "float32"):

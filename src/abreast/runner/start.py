@@ -28,12 +28,10 @@ def start(config: EngineConfig, for_chat: bool) -> tuple[Model, Executor, Memory
     return model, executor, plan
 
 
-@contextlib.contextmanager
-def prepared(config: EngineConfig, for_chat: bool) -> Iterator[tuple[Model, Executor, Needs]]:
+def prepared(config: EngineConfig, for_chat: bool) -> contextlib.AbstractContextManager[tuple[Model, Executor, Needs]]:
     """An executor whose kernels and links have been tested, and which holds no weight yet. An error closes it."""
     on_ranks = config.tensor_parallel_size > 1 or config.distributed_executor_backend == "ray"
-    with (_on_ranks if on_ranks else _here)(config, for_chat) as parts:
-        yield parts
+    return _on_ranks(config, for_chat) if on_ranks else _here(config, for_chat)
 
 
 @contextlib.contextmanager

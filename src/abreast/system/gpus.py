@@ -38,14 +38,10 @@ def torch_fault() -> str | None:
     return None
 
 
-def torch_works() -> bool:
-    return torch_fault() is None
-
-
 def count_gpus() -> int:
     """Importing torch takes seconds, so it is asked only on a machine that may have a GPU."""
     possible = "torch" in sys.modules or sys.platform == "win32" or any(map(os.path.exists, _GPU_FILES))
-    if not (possible and torch_works() and sys.modules["torch"].cuda.is_available()):
+    if not possible or torch_fault() or not sys.modules["torch"].cuda.is_available():
         return 0
     return int(sys.modules["torch"].cuda.device_count())
 

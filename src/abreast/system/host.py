@@ -61,11 +61,6 @@ def machine() -> str:
     return " ".join([socket.gethostname(), *_words(_BOOT)])
 
 
-def core_set() -> str:
-    """The same for all processes that share their cores."""
-    return f"{machine()} {cores()}"
-
-
 def default_threads() -> int:
     """One thread to a physical core, within the cgroup's quota. One thread too many gets all of them throttled."""
     count = len(cores())

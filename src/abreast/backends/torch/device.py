@@ -20,9 +20,8 @@ def gpu_name(device: torch.device) -> str:
 
 
 def out_of_memory(error: BaseException) -> bool:
-    return isinstance(error, torch.OutOfMemoryError) or any(
-        words in str(error) for words in ("out of memory", "BLAS_STATUS_ALLOC_FAILED")
-    )
+    said = any(words in str(error) for words in ("out of memory", "BLAS_STATUS_ALLOC_FAILED"))
+    return said or isinstance(error, torch.OutOfMemoryError)
 
 
 def open_device(name: str) -> torch.device:
@@ -33,10 +32,9 @@ def open_device(name: str) -> torch.device:
     except RuntimeError:
         raise ConfigError(f"device must be auto, cpu, or a torch device such as cuda:0, not {name!r}.") from None
     if device.type == "cuda" and (device.index or 0) >= torch.cuda.device_count():
-        built = torch.version.cuda or torch.version.hip
-        fix = (
-            "Check the driver and CUDA_VISIBLE_DEVICES" if built else "This torch is a CPU build: install one for CUDA"
-        )
+        fix = "This torch is a CPU build: install one for CUDA"
+        if torch.version.cuda or torch.version.hip:
+            fix = "Check the driver and CUDA_VISIBLE_DEVICES"
         if unused := unused_gpu():
             fix = " ".join(unused).rstrip(".")
         raise BackendError(

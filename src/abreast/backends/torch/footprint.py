@@ -42,10 +42,8 @@ class TorchFootprint:
         crossing = (self.of(weight) for op in program.ops if op.split is not Split.IDS for weight in op.weights)
         self.least_on_gpu = min(self.weights, vectors + 2 * max(crossing, default=0))
         """With every matrix on the host: room for one in use, and the next."""
-        self.pages = tuple(
-            sum(2 * PAGE * it.heads * it.head_dim * itemsize for it in program.caches if it.window == window)
-            for window in program.windows
-        )
+        groups = ([it for it in program.caches if it.window == window] for window in program.windows)
+        self.pages = tuple(sum(2 * PAGE * it.heads * it.head_dim * itemsize for it in group) for group in groups)
         quantized = [it for it in self.distinct.values() if source.dtype(it) in QUANTIZED]
         self._reading = max((reading_bytes(weight, source) for weight in self.distinct.values()), default=0)
         self._reading += max((16 * min(WIDENED, len(it.rows) * it.columns) for it in quantized), default=0)
@@ -56,7 +54,7 @@ class TorchFootprint:
         if dtype not in QUANTIZED:
             return len(weight.rows) * weight.columns * (4 if weight.plus else self._itemsize)
         grouping = self._source.grouping(weight)
-        group = grouping.size * QUANTIZED[dtype] // 8 + 4 * (1 + grouping.wide)
+        group = grouping.size * QUANTIZED[dtype] // 8 + (8 if grouping.wide else 4)
         return len(weight.rows) * grouping.count(weight.columns) * group + (8 * weight.columns if grouping.order else 0)
 
     def scratch(self, limits: Limits) -> int:

@@ -61,9 +61,8 @@ def _edit(row: Tensor, one: np.void, step: Step) -> None:
         row.masked_fill_(torch.tensor(allowed == 0, device=row.device), -torch.inf)
     if one["edits"]:
         edits = step.edits[one["first_edit"] : one["first_edit"] + one["edits"]]
-        ids, bias, repetition, penalty = (
-            _column(edits, name, row) for name in ("token", "bias", "repetition", "penalty")
-        )
+        ids, bias = _column(edits, "token", row), _column(edits, "bias", row)
+        repetition, penalty = _column(edits, "repetition", row), _column(edits, "penalty", row)
         values = row[ids] + bias
         row[ids] = (torch.where(values > 0, values / repetition, values * repetition) - penalty).clamp(max=3e38)
 

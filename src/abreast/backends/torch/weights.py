@@ -127,7 +127,7 @@ class TorchWeights:
         grouping, order = self._source.grouping(like), self._source.order(like)
         groups = grouping.count(like.columns)
         codes = torch.empty(rows, groups * grouping.size * QUANTIZED[dtype] // 8, dtype=torch.uint8, device=device)
-        words = torch.empty(rows, groups, 1 + grouping.wide, dtype=torch.int32, device=device)
+        words = torch.empty(rows, groups, 2 if grouping.wide else 1, dtype=torch.int32, device=device)
         indices = None if order is None else torch.from_numpy(order).to(self.device)
         return Quantized(dtype, grouping, like.columns, codes, words, indices)
 

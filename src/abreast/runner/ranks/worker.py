@@ -57,7 +57,8 @@ class _CommandLoop(logging.Handler):
     def serve(self, spec: WorkerSpec) -> None:
         address = self._channel.socket.getsockname()[0] if spec.listener else LOOPBACK
         who = {"rank": spec.rank, "token": spec.token, "host": socket.gethostname(), "address": address}
-        self._send("register", who | {"code": package_digest(), "package": str(PACKAGE), "cores": host.core_set()})
+        cores = f"{host.machine()} {host.cores()}"  # the same for all processes that share their cores
+        self._send("register", who | {"code": package_digest(), "package": str(PACKAGE), "cores": cores})
         while message := self._channel.receive():
             self._busy = True
             try:
