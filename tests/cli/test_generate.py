@@ -6,7 +6,7 @@ import re
 import pytest
 
 from abreast import SamplingParams
-from abreast.cli.flags import reply_params
+from abreast.batch.defaults import reply_params
 from abreast.cli.main import main
 
 from support.checkpoints import edit_json

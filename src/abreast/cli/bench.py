@@ -14,7 +14,7 @@ from abreast.core.notices import notice
 from abreast.options.command import add_command, typed
 from abreast.options.foreign import BENCH_OPTIONS
 from abreast.options.kinds import choice, real, whole
-from abreast.system.files import check_destination
+from abreast.system.files import check_destination, writing
 
 if TYPE_CHECKING:
     from abreast.bench.engines import BenchEngine
@@ -73,7 +73,8 @@ def run(args: argparse.Namespace) -> int:
     check_destination(args.output_json, getattr(args, "dataset_path", None))
     figures = args.measure(args, random.Random(flags.given(args, "engine.").get("seed", 0)))
     if args.output_json:
-        args.output_json.write_text(json.dumps(figures, indent=4) + "\n")
+        with writing(args.output_json):
+            args.output_json.write_text(json.dumps(figures, indent=4) + "\n")
     return 0
 
 

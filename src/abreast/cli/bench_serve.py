@@ -17,7 +17,7 @@ from abreast.options.command import typed
 from abreast.options.config import EngineConfig
 from abreast.options.foreign import SERVE_BENCH_OPTIONS
 from abreast.options.kinds import MAPPING, Kind, choice, real, whole
-from abreast.system.files import check_destination
+from abreast.system.files import check_destination, writing
 
 SUMMARY = "Put load on an OpenAI-compatible server, and time its streams."
 _SAMPLING = ("temperature", "top_p", "top_k", "min_p", "logprobs", "ignore_eos")
@@ -133,7 +133,7 @@ def run(args: argparse.Namespace) -> int:
             "max_concurrency": args.max_concurrency,
         }
         detail = {"requests": [vars(outcome) for outcome in outcomes]} if args.save_detailed else {}
-        with destination.open("a" if args.append_result else "w") as file:
+        with writing(destination), destination.open("a" if args.append_result else "w") as file:
             print(json.dumps(about | dict(args.metadata) | figures | detail), file=file)
     if errors:
         notice(f"{len(errors)} requests failed, the first with {errors[0]}.")

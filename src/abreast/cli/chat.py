@@ -2,6 +2,7 @@
 
 import argparse
 
+from abreast.batch.defaults import reply_params
 from abreast.cli import flags
 
 SUMMARY = "Talk to a model in the terminal. Piped input is taken a line at a time."
@@ -19,4 +20,4 @@ def run(args: argparse.Namespace) -> int:
     from abreast.engine.engine import Engine
 
     engine = Engine(config, for_chat=True)
-    return chat(engine, flags.reply_params(engine.model.defaults.sampling, options), args.system)
+    return chat(engine, reply_params(engine.model.defaults.sampling, options), args.system)

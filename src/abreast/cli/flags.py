@@ -7,6 +7,7 @@ from collections.abc import Collection, Mapping
 from typing import Any
 
 from abreast.api.sampling_params import SamplingParams
+from abreast.batch.defaults import reply_params
 from abreast.core.errors import ConfigError
 from abreast.options.command import typed
 from abreast.options.config import EngineConfig
@@ -102,16 +103,3 @@ def sampling_options(args: argparse.Namespace) -> dict[str, Any]:
     options = {**given(args, "sampling."), "seed": given(args, "engine.").get("seed")}
     reply_params({}, options)
     return options
-
-
-def reply_params(model_defaults: Mapping[str, Any], chosen: Mapping[str, Any]) -> SamplingParams:
-    """Greedy unless a flag or the generation config asks for sampling, as in transformers."""
-    options = {"max_tokens": None, **model_defaults, **chosen}
-    if model_defaults.get("temperature") == 0 and "temperature" not in chosen:  # only the user can ask for sampling
-        options["temperature"] = float(_asks_for_sampling(chosen))
-    return SamplingParams(**{"temperature": float(_asks_for_sampling(options)), **options})
-
-
-def _asks_for_sampling(options: Mapping[str, Any]) -> bool:
-    filters = ("top_p", "top_k", "min_p", "seed")
-    return options.get("n", 1) != 1 or any(options.get(name) is not None for name in filters)

@@ -4,7 +4,7 @@ import sys
 from collections.abc import Sequence
 
 from abreast import __version__
-from abreast.cli import bench, cache, chat, doctor, evaluate, generate, serve
+from abreast.cli import bench, cache, chat, doctor, evaluate, generate, run_batch, serve
 from abreast.distributed import launch
 from abreast.options.command import Parser, add_command, run_command
 
@@ -13,8 +13,8 @@ def build_parser() -> Parser:
     parser = Parser(prog="abreast", description="Chat with, serve, evaluate and benchmark open language models.")
     parser.add_argument("--version", action="version", version=f"abreast {__version__}")
     commands = parser.add_subparsers(metavar="COMMAND", required=True)
-    modules = {"chat": chat, "generate": generate, "serve": serve, "eval": evaluate, "bench": bench}
-    modules |= {"doctor": doctor, "cache": cache, "launch": launch}
+    modules = {"chat": chat, "generate": generate, "run-batch": run_batch, "serve": serve, "eval": evaluate}
+    modules |= {"bench": bench, "doctor": doctor, "cache": cache, "launch": launch}
     for name, module in modules.items():
         module.add_arguments(add_command(commands, name, module.SUMMARY, module.run))
     return parser

@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from abreast.api.beam_params import BeamSearchParams
 from abreast.api.sampling_params import SamplingParams
 from abreast.api.structured import StructuredOutputsParams
+from abreast.cli.run_batch import RUN_BATCH_OPTIONS
 from abreast.evaluate import opencompass
 from abreast.evaluate.definition import Definition
 from abreast.options import foreign
@@ -93,7 +94,9 @@ value asks for nothing.
 
 ### Server
 
-{_foreign(SERVER_OPTIONS)}
+Flags of `abreast serve` and `abreast run-batch`.
+
+{_foreign(SERVER_OPTIONS | RUN_BATCH_OPTIONS)}
 
 ### Evaluation
 

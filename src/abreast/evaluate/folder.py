@@ -15,12 +15,14 @@ from abreast.core.errors import ConfigError, brief
 from abreast.core.notices import notice
 from abreast.evaluate.grading import Record
 from abreast.evaluate.tasks import Task, digest
+from abreast.system.files import close_quietly, writing
 from abreast.system.interrupts import interrupts_deferred
 
 FORMAT = 1
 MANIFEST = "run.json"
 LATEST = "latest"
 _FIX = "Run the command that made it, or leave out --reuse to start again."
+RESUME = "run the command again with --reuse; what was finished is kept"
 _SYNC_SECONDS = 5.0
 
 
@@ -55,11 +57,15 @@ def new_run(work_dir: Path) -> Path:
 def write_atomically(path: Path, pieces: Iterator[bytes] | Sequence[bytes]) -> None:
     """Whenever the process dies, the file is either the old one or the new one."""
     scratch = path.with_name(f".{path.name}.part")
-    with scratch.open("wb") as file:
-        file.writelines(pieces)
-        file.flush()
-        os.fsync(file.fileno())
-    scratch.replace(path)
+    with writing(path, RESUME):
+        try:
+            with scratch.open("wb") as file:
+                file.writelines(pieces)
+                file.flush()
+                os.fsync(file.fileno())
+            scratch.replace(path)
+        finally:
+            scratch.unlink(missing_ok=True)
 
 
 def _file_name(name: str) -> str:
@@ -85,6 +91,9 @@ class WorkFolder:
                 raise ConfigError(f"Another run is writing to {self.path}. Wait, or leave out --reuse.") from None
             except NotImplementedError:  # a file system without locks
                 pass
+            except OSError:
+                with writing(self.path / ".lock", RESUME):
+                    raise
             yield
 
     def claim(self, tasks: Sequence[Task], identities: Mapping[str, Mapping[str, Any]]) -> dict[Task, set[Any]]:
@@ -170,21 +179,26 @@ class WorkFolder:
     def appending(self, task: Task) -> Iterator[Callable[[Record], None]]:
         """Records go in as they finish, and are put in order once all are there."""
         path = self._file(task)
-        path.parent.mkdir(parents=True, exist_ok=True)
-        with path.open("ab") as file:
-            file.write(b"\n" if file.tell() else b"")  # the last line may have been cut short
-            synced = time.monotonic()
+        with writing(path, RESUME):
+            path.parent.mkdir(parents=True, exist_ok=True)
+            file = path.open("ab")
+        synced = time.monotonic()
 
-            def append(record: Record) -> None:
-                nonlocal synced
+        def write(data: bytes) -> None:
+            nonlocal synced
+            with writing(path, RESUME):
                 with interrupts_deferred():
-                    file.write(_as_bytes(record))
+                    file.write(data)
                     file.flush()
                 if time.monotonic() - synced > _SYNC_SECONDS:
                     os.fsync(file.fileno())
                     synced = time.monotonic()
 
-            yield append
+        try:
+            write(b"\n" if file.tell() else b"")  # the last line may have been cut short
+            yield lambda record: write(_as_bytes(record))
+        finally:
+            close_quietly(file)
         found = self._index(task, lambda record: None)
 
         def in_order() -> Iterator[bytes]:

@@ -15,14 +15,14 @@ from abreast.engine.results import Footprint
 from abreast.evaluate.data import Dataset
 from abreast.evaluate.folder import WorkFolder
 from abreast.evaluate.grading import Record, record_of, request_for
+from abreast.evaluate.identity import arithmetic, identity
 from abreast.evaluate.model_specs import ModelSpec
-from abreast.evaluate.tasks import Job, Task, digest
+from abreast.evaluate.tasks import Job, Task
 from abreast.options.config import EngineConfig
-from abreast.runner.model import Model, open_model
+from abreast.runner.model import open_model
 from abreast.runner.plan import plan_memory
 from abreast.runner.select import intended_method
 from abreast.runner.start import prepared
-from abreast.system.files import read_json
 
 _QUEUE_FACTOR = 2
 """This many times ``max_num_seqs`` sequences are open at once."""
@@ -44,23 +44,6 @@ def plan_tasks(specs: Sequence[ModelSpec], datasets: Sequence[Dataset], limit: i
     return tasks
 
 
-def identity(config: EngineConfig, model: Model) -> dict[str, Any]:
-    """What changes a model's numbers. Threads, ranks, memory and batching do not, and so may differ on a resume."""
-    assert model.tokenizer is not None
-    return {
-        "checkpoint": model.source.fingerprint(),
-        # From the file, since the form of the program may change between versions.
-        "architecture": digest(read_json(model.folder / "config.json") | dict(config.hf_overrides or {})),
-        "tokenizer": digest(sorted(model.tokenizer.get_vocab().items()), model.tokenizer.encode(""), sorted(model.eos)),
-        "arithmetic": _arithmetic(intended_method(config, model.program, model.source), config),
-        "tp_compress": config.tp_compress if config.tensor_parallel_size > 1 else "none",
-    }
-
-
-def _arithmetic(method: str, config: EngineConfig) -> str:
-    return f"{method}, dtype {config.dtype}" if method.startswith("torch") else method
-
-
 class Evaluation:
     def __init__(self, tasks: Sequence[Task], show: Callable[[Task, Record], None] | None = None) -> None:
         """Fetches and audits every checkpoint."""
@@ -70,7 +53,8 @@ class Evaluation:
         for name, group in itertools.groupby(tasks, lambda task: task.spec.name):
             own = list(group)
             config = own[0].spec.config
-            self._identities[name] = identity(config, open_model(config))
+            model = open_model(config)
+            self._identities[name] = identity(config, model, intended_method(config, model.program, model.source))
             # An explicit max_model_len is refused if it does not fit. The default would shrink to suit the machine.
             longest = max(2, *(job.tokens for task in own for job in task.jobs))
             self._configs[name] = dataclasses.replace(config, max_model_len=longest)
@@ -93,7 +77,7 @@ class Evaluation:
 
     def _confirm(self, name: str, method: str) -> None:
         """Checks the recorded arithmetic, since a backend may have fallen back, or run on other machines."""
-        recorded, found = self._identities[name]["arithmetic"], _arithmetic(method, self._configs[name])
+        recorded, found = self._identities[name]["arithmetic"], arithmetic(method, self._configs[name])
         if found != recorded:
             on_torch, device = method.startswith("torch"), method.split()[-1]
             named = f"--backend torch --device {device}" if on_torch else "--dtype float32"

@@ -13,13 +13,14 @@ from abreast.core.notices import notice
 from abreast.engine.engine import Engine
 from abreast.evaluate import report
 from abreast.evaluate.data import Dataset
-from abreast.evaluate.folder import WorkFolder, find_run, new_run, write_atomically
+from abreast.evaluate.folder import RESUME, WorkFolder, find_run, new_run, write_atomically
 from abreast.evaluate.grading import Record
 from abreast.evaluate.model_specs import ModelSpec
 from abreast.evaluate.page import as_html
 from abreast.evaluate.run import Evaluation, plan_tasks
 from abreast.evaluate.summary import summarise
 from abreast.evaluate.tasks import Task
+from abreast.system.files import writing, writing_stdout
 
 _PREVIEWED = 2
 
@@ -69,8 +70,10 @@ def evaluate(specs: Sequence[ModelSpec], datasets: Sequence[Dataset], settings: 
         for name, text in reports.items():
             write_atomically(folder.path / name, [text.encode(errors="backslashreplace")])
     if settings.output_json:
-        settings.output_json.write_bytes((folder.path / "summary.json").read_bytes())
-    print(report.as_text(scores), end="", flush=True)
+        with writing(settings.output_json, RESUME):
+            settings.output_json.write_bytes((folder.path / "summary.json").read_bytes())
+    with writing_stdout(RESUME):
+        print(report.as_text(scores), end="")
     notice(f"the reports are in {folder.path}: {', '.join(reports)}")
     if failed := [(task, record) for task in tasks for record in records[task] if "error" in record]:
         raise GenerationError(
