@@ -1,6 +1,7 @@
 """Resuming a run."""
 
 import random
+import re
 import shutil
 import subprocess
 import time
@@ -129,3 +130,24 @@ def test_a_folder_of_format_1_opens_whole(evaluate, data, tmp_path):
     )
     assert (done.status, done.loads) == (0, 0), done.err
     assert len(before) == 6 and before.items() <= contents(done.folder).items()
+
+
+@pytest.mark.skipif(not Path("/dev/full").exists(), reason="needs /dev/full")
+def test_a_full_disk_names_the_path_and_the_fix_and_loses_nothing(evaluate, tiny, data, tmp_path, monkeypatch):
+    command = ["--models", tiny, "--datasets", "ceval_ppl", "--data-dir", data, "--limit", 2, "--reuse"]
+    unbroken, work = evaluate(*command).folder, tmp_path / "work"
+    open_path = Path.open
+
+    for name in ("run.json", ".jsonl", ".jsonl.part", "report.html", "scores.json"):
+
+        def open_on_a_full_disk(path, mode="r", *rest, name=name, **more):
+            full = name in path.name and mode in ("ab", "wb")
+            return open_path(Path("/dev/full") if full else path, mode, *rest, **more)
+
+        with monkeypatch.context() as patch:
+            patch.setattr(Path, "open", open_on_a_full_disk)
+            done = evaluate(*command, "-w", work)
+        named = re.escape(f"{tmp_path}/") + r"\S*" + re.escape(name.removesuffix(".part"))
+        assert done.status == 1 and re.search(f"{named} cannot be written .*Free some space.*--reuse", done.err)
+    done = evaluate(*command, "-w", work)
+    assert (done.status, done.loads) == (0, 0) and contents(max(work.iterdir())) == contents(unbroken)
