@@ -12,12 +12,12 @@ import torch
 from abreast import LLM, AbreastError, SamplingParams
 from abreast.core.sizes import GIB, MIB
 from abreast.distributed import nccl
-from abreast.runner.ranks.pinning import allot
+from abreast.runner.ranks.rank import allot
 from abreast.system import host
 
 from support.checkpoints import edit_tensors, write_config_only
 from support.processes import abreast, python, refusal, run
-from support.ranks import listening, sabotage, workers
+from support.ranks import hurry_once_hung, listening, sabotage, workers
 
 HOST = socket.gethostname()
 
@@ -31,7 +31,9 @@ def start(folder, **options):
     [
         ("never_enters_the_collective", "^Rank 1 on HOST made no progress for 2 s while testing an all-gather.*Check"),
         ("sends_wrong_bytes", "got wrong bytes from rank 1 on HOST while testing an all-gather"),
-        ("never_connects", "^Rank 1 on HOST made no progress for 2 s while connecting.*ports"),
+        pytest.param(
+            "never_connects", "^Rank 1 on HOST made no progress for 2 s while connecting.*ports", marks=pytest.mark.slow
+        ),
         ("has_other_code", "^Rank 1 on HOST, run from .*abreast, differs.*while starting: Abreast's code.*Install"),
         ("has_another_numpy", r"^Rank 1 on HOST differs from rank 0.*inspecting.*numpy is 0.1, not.*Install numpy \d"),
         ("has_another_cpu", "^Rank 1 on HOST differs from rank 0.*CPU type is .*generic.*NUMBA_CPU_NAME"),
@@ -46,7 +48,9 @@ def test_a_faulty_rank_is_named(tiny, monkeypatch, fault, message):
 
 
 @pytest.mark.parametrize("fault", ["never_connects", "never_enters_the_collective"])
-def test_a_rank_that_gloo_waits_for_is_named(tiny, monkeypatch, fault):
+@pytest.mark.slow
+def test_a_rank_that_gloo_waits_for_is_named(tiny, monkeypatch, tmp_path, fault):
+    hurry_once_hung(monkeypatch, tmp_path / "hung")
     sabotage(monkeypatch, 1, fault)
     with pytest.raises(AbreastError, match=rf"^Rank 1 on {HOST} made no progress.*GLOO_"):
         start(tiny, backend="torch", tensor_parallel_size=2, distributed_timeout_seconds=12)
@@ -60,12 +64,14 @@ def test_a_workers_exception_arrives_as_itself(tiny, monkeypatch):
     assert f"Rank 2 on {HOST}, while loading its weights" in remote and "in throw" in remote and not workers()
 
 
+@pytest.mark.slow
 def test_a_bad_weight_in_one_ranks_share_is_a_checkpoint_error(folder):
     edit_tensors(folder, lambda tensors: [it[-1].fill_(torch.nan) for name, it in tensors.items() if "lm_head" in name])
     message = refusal(abreast("generate", folder, "-p", "a", "-tp", 2, "--device", "cpu"))
     assert f"Rank 1 on {HOST}, while loading its weights: lm_head.weight" in message and "NaN" in message
 
 
+@pytest.mark.slow
 def test_an_interface_that_does_not_exist_is_named_with_the_real_ones(tiny, monkeypatch):
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", "ib7")
     with pytest.raises(ValueError, match=r"Rank \d on .*GLOO_SOCKET_IFNAME=ib7.*lo \(127.0.0.1\)"):
@@ -117,12 +123,15 @@ def test_a_layout_that_cannot_work_is_refused(tiny, options, named):
         start(tiny, **options)
 
 
-@pytest.mark.parametrize(("backend", "addresses"), [("cpu", set()), ("torch", {"127.0.0.1"})])
+@pytest.mark.parametrize(
+    ("backend", "addresses"), [("cpu", set()), pytest.param("torch", {"127.0.0.1"}, marks=pytest.mark.slow)]
+)
 def test_one_host_opens_no_port_beyond_loopback(tiny, backend, addresses):
     with start(tiny, backend=backend, tensor_parallel_size=2, distributed_timeout_seconds=None):
         assert listening([psutil.Process(), *workers().values()]) == addresses
 
 
+@pytest.mark.slow
 def test_a_script_without_a_guard_or_torch_beside_a_stale_package(tiny, tmp_path, llm):
     (tmp_path / "torch.py").write_text("raise ImportError('not installed')")
     (tmp_path / "here/abreast").mkdir(parents=True)
@@ -163,6 +172,7 @@ BOUNDED = """
 """
 
 
+@pytest.mark.slow
 def test_max_memory_holds_for_each_process(tmp_path):
     limit, peaks = json.loads(python(BOUNDED, write_config_only(tmp_path, vocab_size=152_000, hidden_size=192)).stdout)
     assert len(peaks) == 3 and max(peaks) <= limit < 350 * MIB

@@ -18,6 +18,7 @@ from support.ranks import alive, eventually, free_port, listening, workers
 
 RAY = ["--distributed-executor-backend", "ray", "--device", "cpu"]
 BENCH = ["bench", "throughput", "--num-prompts", 2, "--input-len", 8, "--output-len", 4, "--tensor-parallel-size", 2]
+pytestmark = pytest.mark.slow
 
 
 @pytest.fixture
@@ -73,10 +74,19 @@ def test_a_local_ray_keeps_to_loopback_and_goes_with_a_killed_parent(tiny, env):
 def test_the_callers_own_copy_is_what_runs(tiny, tmp_path, cluster):
     """As from a source checkout that the cluster has never seen. Its ranks would otherwise differ in their code."""
     copy = shutil.copytree(Path(package.__file__).parent, tmp_path / "src/abreast")
-    path = copy / "backends/cpu/backend.py"
+    path = copy / "backends/cpu/executor.py"
     path.write_text(path.read_text().replace('f"cpu (', 'f"edited ('))
     done = run([*COMMAND, *BENCH, "--model", tiny, *RAY], cwd=tmp_path / "src", env=cluster[0])
     assert done.returncode == 0 and "2 ranks of edited (" in done.stderr and "local Ray" not in done.stderr, done.stderr
+
+
+def test_rays_own_process_does_not_import_abreast(tmp_path):
+    from ray import cloudpickle
+
+    from abreast.runner.ranks.ray_cluster import _make_task
+
+    (tmp_path / "task").write_bytes(cloudpickle.dumps(_make_task()))
+    python("import pickle, sys; sys.modules['abreast'] = None; pickle.load(open(sys.argv[1], 'rb'))", tmp_path / "task")
 
 
 RECOVERS = """

@@ -5,7 +5,7 @@ import os
 import sys
 import time
 
-from abreast.backends.cpu.backend import CpuBackend
+from abreast.backends.cpu.executor import CpuExecutor
 from abreast.distributed.transport import Transport
 from abreast.runner.ranks import preflight, worker
 from abreast.runner.ranks.rank import Rank
@@ -27,12 +27,18 @@ def throw(error):
     raise error
 
 
+def hang():
+    """The file named by HUNG tells the test that it has come this far."""
+    open(os.environ.get("HUNG", os.devnull), "w").close()
+    time.sleep(600)
+
+
 def never_enters_the_collective():
-    before(Transport, "gather", lambda: time.sleep(600))
+    before(Transport, "gather", hang)
 
 
 def never_connects():
-    before(Rank, "_connect", lambda: time.sleep(600))
+    before(Rank, "_connect", hang)
 
 
 def sends_wrong_bytes():
@@ -62,15 +68,15 @@ def runs_out_of_memory_loading():
 
 
 def hangs_loading():
-    before(Rank, "_load", lambda: (open(os.environ["LOADING"], "w").close(), time.sleep(600)))
+    before(Rank, "_load", hang)
 
 
 def raises_in_a_step():
-    before(CpuBackend, "run", lambda: throw(KeyError("layer", 7)), call=3)
+    before(CpuExecutor, "run", lambda: throw(KeyError("layer", 7)), call=3)
 
 
 def hangs_in_a_step():
-    before(CpuBackend, "run", lambda: time.sleep(600), call=3)
+    before(CpuExecutor, "run", hang, call=3)
 
 
 def computes_for_long():
@@ -79,11 +85,11 @@ def computes_for_long():
         while time.monotonic() < deadline:
             pass
 
-    before(CpuBackend, "run", compute)
+    before(CpuExecutor, "run", compute)
 
 
 def crashes_in_a_step():
-    before(CpuBackend, "run", lambda: os._exit(7), call=3)
+    before(CpuExecutor, "run", lambda: os._exit(7), call=3)
 
 
 def main():
@@ -92,4 +98,5 @@ def main():
         if once:
             open(once, "w").close()
         globals()[fault]()
+    worker._HEARTBEATS *= 4  # as often as usual by the clock of support.ranks.hurry_once_hung
     worker.main()

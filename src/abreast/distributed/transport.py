@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from abreast.core.errors import CollectiveError
+from abreast.core.errors import BackendError, CollectiveError, one_line
 from abreast.core.step import Array
 
 
@@ -17,17 +17,19 @@ class PeerLost(CollectiveError):
 
 class Transport(ABC):
     name: str
+    advice = "Check the host's memory and load."
+    """What to try if a test all-gather hangs, or gives wrong bytes."""
 
     def __init__(self, rank: int, size: int) -> None:
         self.rank, self.size = rank, size
-        self.turns = 0
+        self.progress = 0
         """Counts up on entering and on leaving a gather, so it is odd while this rank waits for others."""
 
     def gather(self, piece: Any, sizes: Sequence[int], root: int | None = None) -> list[Any]:
         """Every rank's piece, flat bytes of the given sizes. With a ``root``, the other ranks get an empty list."""
-        self.turns += 1
+        self.progress += 1
         pieces = self._gather(piece, sizes, root)
-        self.turns += 1
+        self.progress += 1
         return pieces if root in (None, self.rank) else []
 
     @abstractmethod
@@ -51,14 +53,15 @@ class HostTransport(Transport):
     def _gather(self, piece: Array, sizes: Sequence[int], root: int | None) -> list[Any]:
         others = [rank for rank in range(self.size) if rank != self.rank]
         wanted = root in (None, self.rank)
-        pieces = [piece if rank == self.rank else np.empty(wanted * size, np.uint8) for rank, size in enumerate(sizes)]
+        pieces = [np.empty(size if wanted and rank != self.rank else 0, np.uint8) for rank, size in enumerate(sizes)]
+        pieces[self.rank] = piece
         readers = [self.members[rank] for rank in others if len(piece) and root in (None, rank)]
         self._swap(piece, readers, {self.members[rank]: pieces[rank] for rank in others if len(pieces[rank])})
         return pieces
 
-    @abstractmethod
     def _swap(self, piece: Array, readers: Sequence[int], arrivals: Mapping[int, Array]) -> None:
-        """Sends the piece to the readers, and fills the arrivals. Ranks are those of the world."""
+        """Sends the piece to the readers, and fills the arrivals. Ranks are numbered as in the world."""
+        assert not readers and not arrivals, "this class itself serves only a world of one rank"
 
     def _gone(self, rank: int) -> PeerLost:
         return PeerLost(f"rank {rank} has ended, or its connection broke. Its own output says why.")
@@ -68,6 +71,19 @@ class HostTransport(Transport):
             f"{name_ranks(ranks)} did not come within {self.timeout:g} s. Every rank of a group must make the same "
             "calls. If the wait is expected, raise the timeout."
         )
+
+
+def torch_distributed() -> Any:
+    try:
+        import torch.distributed
+    except (ImportError, OSError) as error:
+        raise BackendError(
+            f"Ranks on several hosts, or under Ray, exchange through PyTorch, which cannot be imported "
+            f"({one_line(error)}). Run `pip install 'abreast[cluster]'` on every host."
+        ) from None
+    if not torch.distributed.is_available():
+        raise BackendError("This build of torch has no torch.distributed. Install one from pytorch.org.")
+    return torch.distributed
 
 
 def name_ranks(ranks: Sequence[int], noun: str = "rank") -> str:
