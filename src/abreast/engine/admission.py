@@ -13,14 +13,18 @@ from abreast.api.sampling_params import SamplingParams
 from abreast.core.errors import RequestError, brief
 from abreast.engine.beams import BeamRequest
 from abreast.engine.request import Choice, Request
+from abreast.engine.results import beam_bytes, request_bytes
 from abreast.options.config import EngineConfig
 from abreast.runner.model import Model
 from abreast.scheduler.sampling import Sampling
 from abreast.scheduler.sequence import Sequence
-from abreast.text.grammar import Grammars, Guide, Thinking
+from abreast.system.reservations import account
+from abreast.text.grammar import Grammars
+from abreast.text.guide import Guide, Thinking
 from abreast.text.reply import ReplyText
 from abreast.text.tokenizer import Tokenizer
 
+_SPELLING_BYTES = 256
 _KEYS = ("prompt", "prompt_token_ids")
 _FORMS = "a string, {'prompt': text} or {'prompt_token_ids': ids}"
 
@@ -29,7 +33,7 @@ class Admission:
     def __init__(self, config: EngineConfig, model: Model, context: int) -> None:
         self._model = model
         self._context = context
-        self._max_logprobs = config.max_logprobs
+        self._max_logprobs, self._strict = config.max_logprobs, config.max_memory is not None
         self._eos, self._sampleable, self._vocabulary = model.eos, model.sampleable, model.program.vocabulary
         self._seeds = random.Random(config.seed)
         self._ids = itertools.count()
@@ -99,6 +103,7 @@ class Admission:
         self, text: str | None, ids: "array[int]", params: SamplingParams, thinking: Thinking | None = None
     ) -> Request:
         """Takes what ``prompt_ids`` and ``check_params`` returned."""
+        account().reserve(request_bytes(len(ids), params, self._context, self._strict))
         room = self._context - len(ids)
         tokenizer = self._model.tokenizer
         pieces = tokenizer.pieces if tokenizer is not None and params.detokenize else None
@@ -110,7 +115,7 @@ class Admission:
         bad_words = self._spellings(params.bad_words or [])
         guides: list[Guide | None] = [None] * params.n
         if self._grammars and params.structured_outputs:
-            guides, eos = [*self._grammars.guides(params.structured_outputs, params.n, thinking)], self._eos
+            guides, eos = [*self._grammars.guides(params.structured_outputs, params.n, most, thinking)], self._eos
         choices = []
         for index, guide in enumerate(guides):
             sampling = Sampling(params, seed, index, endings, bad_words, self._sampleable, guide) if most else None
@@ -125,6 +130,7 @@ class Admission:
     ) -> Request:
         """Of ``params``, only n, the length, the endings and what shapes the output count."""
         plain = self.request(text, ids, params)
+        account().reserve(beam_bytes(len(ids), plain.max_tokens, search.beam_width, params.logprobs or 0))
         endings = len({*plain.eos, *(params.stop_token_ids or ())}) + bool(params.stop)
         # Each beam offers enough tokens that a full set of beams can go on, even if all that can end a reply do.
         top = min(self._sampleable, max(params.logprobs or 0, (1 + endings) * search.beam_width))
@@ -151,8 +157,9 @@ class Admission:
         spelled = self._spelled  # the requests of a call usually share their words
         if words != spelled[0]:
             texts = [lead + (word.lstrip(" ") or word) for word in words for lead in ("", " ")]
-            found = {tuple(self.tokenizer.encode(text, False)) for text in texts}
-            spelled = self._spelled = words, [array("i", ids) for ids in sorted(found) if ids]
+            account().reserve(sum(_SPELLING_BYTES + 4 * len(text.encode(errors="replace")) for text in texts))
+            found = sorted(array("i", self.tokenizer.encode(text, False)) for text in texts)
+            spelled = self._spelled = words, [ids for ids, _ in itertools.groupby(found) if ids]
         return spelled[1]
 
     def _too_long(self, size: str) -> RequestError:

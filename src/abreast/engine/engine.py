@@ -1,5 +1,6 @@
 """The loop: plan a step, run it, commit its tokens. It has no thread of its own; whoever waits drives it."""
 
+import copy
 import threading
 from collections import deque
 from collections.abc import Callable
@@ -11,20 +12,24 @@ from abreast.core.step import NOT_FINITE, NOTHING_ALLOWED, Picked, Step
 from abreast.engine.admission import Admission
 from abreast.engine.request import Request
 from abreast.options.config import EngineConfig
-from abreast.runner.start import start
+from abreast.runner.start import BeforePlan, start
 from abreast.scheduler.proposer import make_proposer
 from abreast.scheduler.scheduler import Plan, Scheduler, TokenRun
 from abreast.scheduler.state import StateManager
 from abreast.system.interrupts import interrupts_deferred
 
+_IDLE_SECONDS = 0.005
+"""While every sequence waits for its grammar, the inbox is read this often."""
+
 
 class Engine:
     """Any thread may submit, abort and wait. Requests that are open together share steps."""
 
-    def __init__(self, config: EngineConfig, for_chat: bool = False) -> None:
+    def __init__(self, config: EngineConfig, for_chat: bool = False, before_plan: BeforePlan | None = None) -> None:
         self.config = config
-        self.model, self.executor, self.plan = start(config, for_chat)
+        self.model, self.executor, self.plan = start(config, for_chat, before_plan)
         self._inbox: deque[Callable[[], None]] = deque()
+        self._guide_done = threading.Event()
         self._open: dict[Request, None] = {}
         self._changed: dict[Request, None] = {}
         self.stepped = 0
@@ -43,11 +48,15 @@ class Engine:
         with interrupts_deferred():
             self._begin_step()
             plan = self._unfinished = self.scheduler.plan()
+        if plan is None and self._open:
+            self._guide_done.wait(_IDLE_SECONDS)
+            self._guide_done.clear()
         if plan is None or (picked := self._run(plan.step)) is None:
             return
         with interrupts_deferred():
             for run in self.scheduler.commit(plan, picked):
-                self._advance(run)
+                if not self._defer(run):
+                    self._advance(run)
             self._unfinished, self.stepped = None, len(plan.step.tokens)
 
     def _begin_step(self) -> None:
@@ -90,6 +99,14 @@ class Engine:
         running = {sequence.owner for sequence in self.scheduler.running}
         for request in [request for request in self._open if request in running or not only_running]:
             self._end(request, "error", reason)
+
+    def end_costliest_grammar(self, reason: str) -> None:
+        """Between steps."""
+        seconds = {it: sum(each.guide.seconds for each in it.choices if each.guide) for it in self._open}
+        if any(seconds.values()):
+            request = max(seconds, key=seconds.__getitem__)
+            request.own_fault = True
+            self._inbox.append(lambda: self._end(request, "error", reason))
 
     def submit(self, request: Request) -> None:
         self._inbox.append(lambda: self._queue(request))
@@ -145,6 +162,23 @@ class Engine:
     def _queue(self, request: Request) -> None:
         self._open[request] = None
         request.start(self.scheduler)
+
+    def _defer(self, run: TokenRun) -> bool:
+        """A slow grammar follows its token in another thread. Meanwhile the sequence waits for it, as a beam would."""
+        sequence = run.sequence
+        if not (guide := sequence.owner and sequence.owner.slow_guide(run)):
+            return False
+        followed = guide.follow_in_thread(sequence.tokens[sequence.prompt_length :])
+        token, run = sequence.tokens.pop(), run._replace(records=copy.copy(run.records))
+
+        def resume() -> None:
+            if sequence.owner:
+                self.scheduler.extend(sequence, token)
+                self._advance(run)
+
+        followed.add_done_callback(lambda _: self._inbox.append(resume))
+        followed.add_done_callback(lambda _: self._guide_done.set())
+        return True
 
     def _advance(self, run: TokenRun) -> None:
         request: Request | None = run.sequence.owner

@@ -14,7 +14,7 @@ from abreast.core.step import Array, record_type
 from abreast.engine.logprobs import LogprobTable
 from abreast.scheduler.scheduler import Scheduler, TokenRun
 from abreast.scheduler.sequence import Sequence, common_length
-from abreast.text.grammar import Guide
+from abreast.text.guide import Guide
 from abreast.text.pieces import Pieces
 from abreast.text.reply import ReplyText
 
@@ -35,6 +35,9 @@ class Choice:
         del self.sequence.tokens[self.sequence.prompt_length + self.count :]
         if self.text:
             self.text.finish()
+        if self.guide:
+            self.guide.cancel()
+        self.guide = None  # its memory is freed, however long the reply waits for its reader
         self.stop_reason, self.finish_reason = stop, reason
 
 
@@ -62,6 +65,13 @@ class Request:
         scheduler.add(self.first)
         for choice in self.choices[1:]:
             scheduler.fork(self.first, choice.sequence, common_length(self.first.tokens, choice.sequence.tokens))
+
+    def slow_guide(self, run: TokenRun) -> Guide | None:
+        """The guide that has to follow this run's token, if that takes too long to be done between steps."""
+        if not self.params.structured_outputs or not run.tokens or run.tokens[-1] in self.eos:
+            return None
+        guide = self._choice_of[run.sequence].guide
+        return guide if guide and guide.is_slow else None
 
     def take(self, run: TokenRun, scheduler: Scheduler) -> None:
         choice = self._choice_of[run.sequence]

@@ -12,6 +12,9 @@ _CHOICE_BYTES = 2048
 _PROMPT_TOKEN_BYTES = 48
 _REPLY_TOKEN_BYTES = 112
 _FEW = 100
+_SEQUENCE_BYTES = 2048
+"""A choice's state in the scheduler, and in the server's formatting."""
+_BEAM_TOKEN_BYTES = 512
 
 
 class Footprint(NamedTuple):
@@ -30,6 +33,18 @@ class Footprint(NamedTuple):
         records = sum(2 * rows * (12 + 8 * top) for rows, top in tables)  # once more on their way from the step
         records += max((2 * top * ENTRY_BYTES for _, top in tables if top > _FEW), default=0)  # one row, being read
         return cls(tokens, records, sum(rows * (DICT_BYTES + (top + 1) * ENTRY_BYTES) for rows, top in tables))
+
+
+def request_bytes(prompt: int, params: SamplingParams, context: int, strict: bool) -> int:
+    """What a server holds for a request whose logprobs stay records. For ``strict``, see ``must_be_compact``."""
+    footprint = Footprint.of(prompt, params, context)
+    certain = params.n * (_CHOICE_BYTES + 4 * prompt)
+    return (footprint.tokens if strict else certain) + footprint.records + params.n * _SEQUENCE_BYTES
+
+
+def beam_bytes(prompt: int, reply: int, width: int, top: int) -> int:
+    """What a search holds besides: its beams, and the paths of those and of the ones that have ended."""
+    return width * (_SEQUENCE_BYTES + 4 * prompt + 2 * reply * (_BEAM_TOKEN_BYTES + 8 * top))
 
 
 def must_be_compact(footprints: Iterable[Footprint], allowance: int, strict: bool) -> bool:

@@ -43,6 +43,8 @@ class Needs:
     program: Program
     sites: Sequence[Site]
     scratch: Callable[[Limits], Sequence[int]]
+    requests: int = 0
+    """Of the host's memory, the KV cache leaves this much to requests, or else half of what is spare."""
 
 
 @dataclass(frozen=True)
@@ -227,9 +229,13 @@ class _Planner:
             return plan
         limits, ample = plan.limits, max(_AMPLE_CACHE, _CACHE_PER_WEIGHT * sum(plan.weights))
 
+        def room(ceiling: Ceiling) -> float:
+            spare = plan.spare(ceiling)
+            return min(share * spare, spare - min(self._needs.requests if ceiling.on_host else 0, spare / 2))
+
         def fits(pages: Sequence[int]) -> bool:
             larger = replace(plan, limits=replace(limits, pages=tuple(pages)), cache=self._bytes(pages))
-            within = (larger.needs(it) - plan.needs(it) <= share * plan.spare(it) for it in self.ceilings)
+            within = (larger.needs(it) - plan.needs(it) <= room(it) for it in self.ceilings)
             return sum(self._bytes(pages, less=1)) <= ample and all(within)
 
         most = ceil_div(limits.context, PAGE) * (max(self._config.max_num_seqs, 16) - 1)

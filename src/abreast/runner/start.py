@@ -2,7 +2,8 @@
 
 import contextlib
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from dataclasses import replace
 
 from abreast.backends.base import Executor, Shard
 from abreast.core.errors import AbreastError, ConfigError, one_line
@@ -17,12 +18,23 @@ from abreast.runner.ranks.nodes import NodeLauncher, follow
 from abreast.runner.ranks.ray_cluster import RayLauncher
 from abreast.runner.select import select_executor
 from abreast.system.gpus import unused_gpu
+from abreast.system.host import resident_bytes
+
+BeforePlan = Callable[[Model], int]
+"""Loads what else the process will keep, so that the plan counts it. Gives the bytes that requests would like."""
 
 
-def start(config: EngineConfig, for_chat: bool) -> tuple[Model, Executor, MemoryPlan]:
+def start(
+    config: EngineConfig, for_chat: bool, before_plan: BeforePlan | None = None
+) -> tuple[Model, Executor, MemoryPlan]:
     if config.device == "auto" and config.backend != "cpu" and (unused := unused_gpu()):
         notice(f"the GPU is not used, which is many times slower. {unused[0]}", f"{unused[1]} Or pass device='cpu'.")
     with prepared(config, for_chat) as (model, executor, needs):
+        if before_plan:
+            needs = replace(needs, requests=before_plan(model))
+            needs = replace(
+                needs, sites=[it if it.host else replace(it, resident=resident_bytes()) for it in needs.sites]
+            )
         plan = plan_memory(config, needs)
         executor.load(plan.limits)
     return model, executor, plan

@@ -11,7 +11,7 @@ from abreast.server.protocol import ChatBody, Function, Json
 from abreast.server.replies import ChoiceFormatter, Job
 from abreast.server.service import Service
 from abreast.text import reasoning, tool_formats
-from abreast.text.grammar import Thinking
+from abreast.text.guide import Thinking
 from abreast.text.tokenizer import Tokenizer
 from abreast.text.tool_calls import CallPart, ToolCalls
 

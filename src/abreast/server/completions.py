@@ -1,6 +1,7 @@
 """``/v1/completions``"""
 
 import codecs
+import itertools
 from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
@@ -102,10 +103,10 @@ class _Formatter(ChoiceFormatter):
             own = logprobs.for_completion(update.records, top, self._name_of)
             own["text_offset"] = self._offsets.add(update.tokens)[1]
             if first and body.echo:
-                before = logprobs.for_completion(request.first.scores, top, self._name_of)
-                before["tokens"][0] = self._name_of(request.first.tokens[0])
-                before["token_logprobs"][0] = before["top_logprobs"][0] = None
-                own = {name: (before | {"text_offset": self.echo_offsets})[name] + own[name] for name in own}
+                blank = {"tokens": [self._name_of(request.first.tokens[0])], "text_offset": self.echo_offsets[:1]}
+                before = logprobs.for_completion(request.first.scores[1:], top, self._name_of)
+                before["text_offset"] = self.echo_offsets[1:]
+                own = {name: itertools.chain(blank.get(name, [None]), before[name], own[name]) for name in own}
             entry["logprobs"] = own
         if first:
             return entry | self.prompt_fields()

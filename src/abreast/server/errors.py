@@ -1,6 +1,5 @@
 """Errors in OpenAI's shape."""
 
-import json
 import re
 from collections.abc import Mapping
 from typing import Any
@@ -10,14 +9,10 @@ from starlette.exceptions import HTTPException
 from starlette.responses import Response
 
 from abreast.core.errors import AbreastError, RequestError, brief
+from abreast.server.encoding import encode
+from abreast.system.reservations import NoRoom
 
 _TYPES = {401: "authentication_error", 403: "permission_error", 404: "not_found_error", 429: "rate_limit_error"}
-
-
-def encode(value: Any) -> bytes:
-    """Strict JSON. A lone surrogate, which a client can send, goes back as its escape."""
-    text = json.dumps(value, ensure_ascii=False, allow_nan=False, separators=(",", ":"))
-    return text.encode(errors="backslashreplace")
 
 
 def json_response(value: Any, status: int = 200, headers: Mapping[str, str] | None = None) -> Response:
@@ -36,6 +31,11 @@ class ApiError(AbreastError):
     def response(self) -> Response:
         headers = {429: {"Retry-After": "1"}, 401: {"WWW-Authenticate": "Bearer"}}.get(self.status)
         return json_response(self.body(), self.status, headers)
+
+
+def from_no_room(error: NoRoom) -> ApiError:
+    status, code = (429, "queue_full") if error.for_now else (413, "request_too_large")
+    return ApiError(str(error), status=status, code=code)
 
 
 def from_refusal(error: RequestError, fields: Mapping[str, str], default: str) -> ApiError:

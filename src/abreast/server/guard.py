@@ -1,4 +1,4 @@
-"""What every request passes through, outside all other middleware: the key, the origin, the size, and disconnects."""
+"""What every request passes through, outside all other middleware: key, origin, memory budget and disconnects."""
 
 import asyncio
 import contextlib
@@ -9,9 +9,13 @@ from urllib.parse import urlsplit
 from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from abreast.core.sizes import format_size
-from abreast.server.errors import ApiError
+from abreast.server import bodies
+from abreast.server.budget import Budget, RequestAccount
+from abreast.server.connections import ABORT
+from abreast.server.encoding import PIECE_BYTES
+from abreast.server.errors import ApiError, from_no_room
 from abreast.server.settings import ServerConfig
+from abreast.system.reservations import CURRENT, NoRoom
 
 CLEANUP = "abreast.cleanup"
 """The scope's ExitStack. It owns all that a request holds, and is closed however the request ends."""
@@ -20,29 +24,41 @@ _OPEN = ("", "/", "/health", "/ping", "/api/check_health", "/version", "/metrics
 
 
 class Guard:
-    def __init__(self, app: ASGIApp, config: ServerConfig) -> None:
-        self._app, self._config = app, config
+    def __init__(self, app: ASGIApp, config: ServerConfig, budget: Budget) -> None:
+        self._app, self._config, self._budget = app, config, budget
         self._keys = [hashlib.sha256(key.encode()).digest() for key in config.api_key or ()]
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http":
             await self._app(scope, receive, send)
             return
+        loop, abort = asyncio.get_running_loop(), scope["state"][ABORT]
+        with contextlib.ExitStack() as scope[CLEANUP]:
+            account = scope[CLEANUP].enter_context(
+                RequestAccount(self._budget, lambda: loop.call_soon_threadsafe(abort))
+            )
+            scope[CLEANUP].callback(setattr, account, "abandoned", True)
+            scope[CLEANUP].callback(CURRENT.reset, CURRENT.set(account))
+            if unread := await self._admit(scope, receive, send, account):
+                # Every body is JSON, whatever content type a plain `curl -d` sends.
+                others = [pair for pair in scope["headers"] if pair[0] != b"content-type"]
+                scope["headers"] = [*others, (b"content-type", b"application/json")]
+                scope["root_path"] = self._config.root_path  # routes then match with the prefix or without
+                await self._serve(scope, unread, receive, send, account)
+
+    async def _admit(self, scope: Scope, receive: Receive, send: Send, account: RequestAccount) -> list[bytes]:
+        """The body, in a list that can let go of it. Empty if the request was refused, or its client has gone."""
         headers = Headers(scope=scope)
         try:
             self._check_origin(scope, headers)
             self._check_key(scope, headers)
-            body = await self._read(headers, receive)
-        except ApiError as error:
-            await error.response()(scope, receive, send)
-            return
-        if body is not None:
-            # Every body is JSON, whatever content type a plain `curl -d` sends.
-            others = [pair for pair in scope["headers"] if pair[0] != b"content-type"]
-            scope["headers"] = [*others, (b"content-type", b"application/json")]
-            scope["root_path"] = self._config.root_path  # routes then match with the prefix or without
-            with contextlib.ExitStack() as scope[CLEANUP]:
-                await self._serve(scope, body, receive, send)
+            body = await bodies.read(headers, receive, self._config.max_body_size, account)
+            return [] if body is None else [body]
+        except (ApiError, NoRoom) as error:
+            response = (from_no_room(error) if isinstance(error, NoRoom) else error).response()
+        with account.waiting_for_client():
+            await response(scope, receive, send)
+        return []
 
     def _check_origin(self, scope: Scope, headers: Headers) -> None:
         """A browser sends some requests without asking first, so leaving out the CORS headers would not stop them."""
@@ -64,23 +80,11 @@ class Guard:
             message = "The API key is missing or wrong. Send the header `Authorization: Bearer KEY`."
             raise ApiError(message, status=401, code="invalid_api_key")
 
-    async def _read(self, headers: Headers, receive: Receive) -> bytes | None:
-        """None if the client has gone."""
-        limit, body, more = self._config.max_body_size, bytearray(), True
-        declared = int(headers.get("content-length") or 0)
-        while more and max(declared, len(body)) <= limit:
-            message = await receive()
-            if message["type"] == "http.disconnect":
-                return None
-            body += message.get("body", b"")
-            more = message.get("more_body", False)
-        if max(declared, len(body)) > limit:
-            raise ApiError(f"The body is over {format_size(limit)}. Send less, or raise --max-body-size.", status=413)
-        return bytes(body)
-
-    async def _serve(self, scope: Scope, body: bytes, receive: Receive, send: Send) -> None:
+    async def _serve(
+        self, scope: Scope, unread: list[bytes], receive: Receive, send: Send, account: RequestAccount
+    ) -> None:
         """Cancels the work when the client disconnects, in whatever phase. No inner middleware can hide that."""
-        unread, answered = [body], False
+        answered = False
         disconnect = asyncio.ensure_future(receive())
 
         async def replay() -> Message:
@@ -88,8 +92,14 @@ class Guard:
 
         async def answer(message: Message) -> None:
             nonlocal answered
-            answered = message["type"] == "http.response.body" and not message.get("more_body")
-            await send(message)
+            with account.waiting_for_client():
+                # uvicorn takes a body of any size into its buffer, and waits for the client only before the next.
+                if len(body := message.get("body", b"")) > PIECE_BYTES:
+                    for start in range(0, len(body), PIECE_BYTES):
+                        await send({**message, "body": body[start : start + PIECE_BYTES], "more_body": True})
+                    message = {**message, "body": b""}
+                answered = message["type"] == "http.response.body" and not message.get("more_body")
+                await send(message)
 
         work = asyncio.ensure_future(self._app(scope, replay, answer))
         try:

@@ -1,14 +1,26 @@
 """The bodies of requests. Types and sizes are checked here, and ranges by the engine's own parameters."""
 
+import itertools
+from collections.abc import Callable
 from typing import Annotated, Any, Literal
 
-from pydantic import BaseModel, ConfigDict, Field, StrictInt
+from pydantic import BaseModel, ConfigDict, Field, StrictInt, WrapValidator
 
 from abreast.server.settings import MAX_BAD_WORDS, MAX_CHOICES, MAX_MESSAGES, MAX_STOP_LENGTH, MAX_STOPS, MAX_TOOLS
 
 Json = dict[str, Any]
 Stop = Annotated[str, Field(max_length=MAX_STOP_LENGTH)]
 Ids = Annotated[list[StrictInt], Field(fail_fast=True)]
+
+
+def _in_parts(value: Any, validate: Callable[[Any], Any]) -> Any:
+    """As ``fail_fast`` does for a list, this keeps a million bad entries from becoming a million errors."""
+    if not isinstance(value, dict):
+        return validate(value)
+    entries, result = iter(value.items()), {}
+    while part := dict(itertools.islice(entries, 1024)):
+        result |= validate(part)
+    return result
 
 
 class Body(BaseModel):
@@ -51,7 +63,7 @@ class Sampled(ModelBody):
     stop_token_ids: Ids | None = Field(None, max_length=MAX_STOPS)
     include_stop_str_in_output: bool | None = None
     ignore_eos: bool | None = None
-    logit_bias: dict[str, float] | None = None
+    logit_bias: Annotated[dict[str, float], WrapValidator(_in_parts)] | None = None
     allowed_token_ids: Ids | None = None
     bad_words: list[Stop] | None = Field(None, max_length=MAX_BAD_WORDS)
     prompt_logprobs: int | None = None
@@ -100,7 +112,7 @@ class ToolCall(Body):
 class ChatMessage(Body):
     role: str = Field(examples=["user"])
     content: str | list[Any] | None = None
-    tool_calls: list[ToolCall] | None = Field(None, max_length=MAX_TOOLS)
+    tool_calls: list[ToolCall] | None = Field(None, max_length=MAX_TOOLS, fail_fast=True)
 
 
 class Function(Body):
@@ -115,7 +127,7 @@ class Tool(Body):
 
 
 class Conversation(ModelBody):
-    messages: list[ChatMessage] = Field(min_length=1, max_length=MAX_MESSAGES)
+    messages: list[ChatMessage] = Field(min_length=1, max_length=MAX_MESSAGES, fail_fast=True)
     tools: list[Tool] | None = Field(None, max_length=MAX_TOOLS)
     add_generation_prompt: bool | None = None
     continue_final_message: bool | None = None
@@ -135,7 +147,7 @@ class ChatBody(Generation, Conversation):
 class TokenizeBody(Conversation):
     """A prompt, or messages."""
 
-    messages: list[ChatMessage] = Field([], max_length=MAX_MESSAGES)
+    messages: list[ChatMessage] = Field([], max_length=MAX_MESSAGES, fail_fast=True)
     prompt: str | None = None
     add_special_tokens: bool | None = None
     return_token_strs: bool | None = None

@@ -2,10 +2,11 @@
 
 import asyncio
 import contextlib
+import itertools
 import time
 import uuid
 from abc import ABC, abstractmethod
-from collections.abc import AsyncIterator, Sequence
+from collections.abc import AsyncIterator, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,12 +15,10 @@ from starlette.responses import Response, StreamingResponse
 from abreast.engine.cursor import Cursor, Delta
 from abreast.engine.request import Choice, Request
 from abreast.server import logprobs
-from abreast.server.errors import ApiError, encode, json_response
+from abreast.server.encoding import PIECE_BYTES, encode, encode_lazily, pieces
+from abreast.server.errors import ApiError
 from abreast.server.protocol import Generation, Json
 from abreast.server.service import Service
-
-_FEW_LOGPROBS = 2000
-"""A chunk with more logprobs than this is formatted in another thread, so that it does not delay other streams."""
 
 
 @dataclass
@@ -97,45 +96,59 @@ async def answer(service: Service, job: Job, cleanup: contextlib.ExitStack) -> R
     if job.body.stream:
         head["object"] += ".chunk" if is_chat else ""
         headers = {"Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
-        return StreamingResponse(_events(job, head, changed), headers=headers, media_type="text/event-stream")
+        return StreamingResponse(_events(service, job, head, changed), headers=headers, media_type="text/event-stream")
     await finish(job.requests, changed)
-
-    def whole() -> Response:
-        choices = [formatter.format(update) for formatter in job.formatters if (update := formatter.cursor.read())]
-        prompt = job.formatters[0].prompt_fields() if is_chat else {}  # a completion has these in each choice
-        return json_response(head | {"choices": choices, "usage": job.usage()} | prompt)
-
-    params = job.requests[0].params
-    return whole() if params.logprobs is None and params.prompt_logprobs is None else await asyncio.to_thread(whole)
+    body = pieces(encode_lazily(whole_reply(job, head)))
+    if len(first := next(body)) < PIECE_BYTES:
+        return Response(first, media_type="application/json")
+    return StreamingResponse(_in_turn(service, itertools.chain([first], body)), media_type="application/json")
 
 
-async def _events(job: Job, head: Json, changed: asyncio.Event) -> AsyncIterator[bytes]:
+def whole_reply(job: Job, head: Json) -> Json:
+    """Of a job that has finished. It holds iterators, and so can be encoded only once."""
+    choices = (formatter.format(update) for formatter in job.formatters if (update := formatter.cursor.read()))
+    prompt = job.formatters[0].prompt_fields() if job.kind == "chat.completion" else {}  # or else each choice has them
+    return head | {"choices": choices, "usage": job.usage()} | prompt
+
+
+async def _in_turn(service: Service, body: Iterator[bytes]) -> AsyncIterator[bytes]:
+    """Each piece is made only once the client has taken the last, and after a full one the event loop gets a turn."""
+    for piece in body:
+        yield piece
+        if len(piece) >= PIECE_BYTES:
+            async with service.writing:
+                await asyncio.sleep(0)
+
+
+async def _events(service: Service, job: Job, head: Json, changed: asyncio.Event) -> AsyncIterator[bytes]:
     options = job.body.stream_options
     counted = bool(options and options.include_usage)
     running = counted and bool(options and options.continuous_usage_stats)
 
-    def event(choice: Json | None) -> bytes:
+    def events(choices: Iterator[Json | None]) -> Iterator[bytes]:
         usage = {"usage": job.usage() if running else None} if counted else {}
-        return b"data: %b\n\n" % encode(head | {"choices": [choice]} | usage) if choice else b""
+        for choice in filter(None, choices):
+            yield b"data: "
+            yield from encode_lazily(head | {"choices": [choice]} | usage)
+            yield b"\n\n"
 
-    def events(batch: list[tuple[ChoiceFormatter, Delta]]) -> bytes:
-        return b"".join(event(formatter.format(update)) for formatter, update in batch)
+    def updates() -> Iterator[Json | None]:
+        for formatter in job.formatters:
+            if (update := formatter.cursor.read()) and not formatter.request.error:
+                yield formatter.format(update)
 
-    yield b"".join(event(formatter.first_chunk()) for formatter in job.formatters)
-    scored = job.requests[0].params.prompt_logprobs is not None
-    while not all(formatter.cursor.done for formatter in job.formatters):
-        await changed.wait()
-        changed.clear()
-        batch = [(formatter, update) for formatter in job.formatters if (update := formatter.cursor.read())]
+    choices: Iterator[Json | None] = (formatter.first_chunk() for formatter in job.formatters)
+    while True:
+        async for piece in _in_turn(service, pieces(events(choices))):
+            yield piece
         if failed := next((request for request in job.requests if request.error), None):
             yield b"data: %b\n\ndata: [DONE]\n\n" % encode(_error(failed).body())
             return
-        heavy = (
-            scored
-            or sum(update.records.nbytes for _, update in batch if update.records is not None) > 8 * _FEW_LOGPROBS
-        )
-        if data := await asyncio.to_thread(events, batch) if heavy else events(batch):
-            yield data
+        if all(formatter.cursor.done for formatter in job.formatters):
+            break
+        await changed.wait()
+        changed.clear()
+        choices = updates()
     if counted:
         yield b"data: %b\n\n" % encode(head | {"choices": [], "usage": job.usage()})
     yield b"data: [DONE]\n\n"

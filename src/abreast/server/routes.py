@@ -11,12 +11,13 @@ from starlette.exceptions import HTTPException
 
 from abreast import __version__
 from abreast.core.errors import AbreastError, brief
-from abreast.server import chat, completions, errors, jittor, tokens
+from abreast.server import bodies, chat, completions, errors, jittor, tokens
 from abreast.server.errors import ApiError, json_response
 from abreast.server.guard import CLEANUP
 from abreast.server.protocol import ChatBody, CompletionBody, DetokenizeBody, JittorBody, TokenizeBody
 from abreast.server.replies import answer
 from abreast.server.service import Service
+from abreast.system.reservations import NoRoom
 
 _STATIC = Path(__file__).with_name("static")
 _TYPES = {".html": "text/html", ".css": "text/css", ".js": "text/javascript", ".svg": "image/svg+xml"}
@@ -32,6 +33,7 @@ _ERRORS: dict[int | str, dict[str, Any]] = {"4XX": {"description": "An error, in
 def build_app(service: Service) -> FastAPI:
     # FastAPI's own pages for the schema load their scripts from a CDN.
     app = FastAPI(title="Abreast", version=__version__, docs_url=None, redoc_url=None, responses=_ERRORS)
+    app.router.route_class = bodies.Route
     for kind in (AbreastError, RequestValidationError, HTTPException):
         app.add_exception_handler(kind, _on_error)
     _add_model_routes(app, service)
@@ -43,6 +45,8 @@ def build_app(service: Service) -> FastAPI:
 async def _on_error(request: Request, error: Exception) -> Response:
     if isinstance(error, RequestValidationError):
         return errors.from_validation(error).response()
+    if isinstance(error, NoRoom):
+        return errors.from_no_room(error).response()
     if isinstance(error, HTTPException):
         response = errors.from_http(error, request.scope["path"]).response()
         response.headers.update(error.headers or {})

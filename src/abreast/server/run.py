@@ -2,6 +2,7 @@
 
 import contextlib
 import errno
+import gc
 import importlib
 import inspect
 import ipaddress
@@ -23,10 +24,12 @@ from abreast.distributed.network import show
 from abreast.engine.async_llm import AsyncLLM
 from abreast.engine.engine import Engine
 from abreast.options.config import EngineConfig
+from abreast.server.connections import bounded_protocol
 from abreast.server.guard import Guard
 from abreast.server.routes import build_app
-from abreast.server.service import Service
+from abreast.server.service import Service, before_plan
 from abreast.server.settings import ServerConfig
+from abreast.system import allocator
 
 _SWITCH_SECONDS = 0.001
 """The engine's thread needs the GIL between native calls. Python's default would keep it waiting five times as long."""
@@ -38,12 +41,16 @@ def serve(options: EngineConfig, config: ServerConfig, name: str) -> None:
     middleware = [_imported(path) for path in config.middleware or ()]
     _check_tls(config)
     with contextlib.nullcontext(socket.socket()) if options.node_rank else bind(config) as listener:
-        engine = Engine(options)
+        if options.max_memory is not None:
+            allocator.keep_little()
+        engine = Engine(options, before_plan=before_plan)
         _run_worst_case_step(engine)
         llm = AsyncLLM._over(engine)
         try:
             server = web_server(Service(llm, config, config.served_model_name or [name]), middleware)
             _listen(listener, config)
+            gc.collect()
+            gc.freeze()  # the budget collects garbage often, and need not look through all that is loaded
             sys.setswitchinterval(_SWITCH_SECONDS)
             # uvicorn finishes open requests on these signals, and then raises them again.
             for number in (signal.SIGTERM, signal.SIGINT):
@@ -57,14 +64,14 @@ def web_server(service: Service, middleware: Sequence[Any] = ()) -> uvicorn.Serv
     config, inner = service.config, build_app(service)
     for each in middleware:
         inner.add_middleware(each) if inspect.isclass(each) else inner.middleware("http")(each)  # type: ignore[arg-type]
-    app: ASGIApp = Guard(inner, config)
+    app: ASGIApp = Guard(inner, config, service.budget)
     if config.allowed_origins:
         methods, headers = config.allowed_methods or ["*"], config.allowed_headers or ["*"]
         app = CORSMiddleware(app, config.allowed_origins, methods, headers, config.allow_credentials)
     options: dict[str, Any] = {name: value for name, value in vars(config).items() if name.startswith("ssl_")}
     options |= {"log_level": config.uvicorn_log_level, "access_log": not config.disable_uvicorn_access_log}
     options |= {"timeout_keep_alive": _KEEP_ALIVE_SECONDS, "timeout_graceful_shutdown": config.drain_seconds}
-    return uvicorn.Server(uvicorn.Config(app, ws="none", **options))
+    return uvicorn.Server(uvicorn.Config(app, ws="none", http=bounded_protocol(service.budget.capacity), **options))
 
 
 def _run_worst_case_step(engine: Engine) -> None:

@@ -1,24 +1,27 @@
-"""What the routes share: the engine, the model's names, and the count of open requests."""
+"""What the routes share: the engine, the model's names, and the limits on open requests."""
 
 import asyncio
 import contextlib
 import reprlib
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeVar
 
 from abreast.api.sampling_params import SamplingParams
 from abreast.core.errors import BackendError, RequestError, brief
 from abreast.core.notices import logger, notice
-from abreast.core.sizes import format_size
+from abreast.core.sizes import MIB
 from abreast.engine.async_llm import AsyncLLM
 from abreast.engine.request import Request
-from abreast.engine.results import Footprint
+from abreast.runner.model import Model
+from abreast.server.budget import Budget
 from abreast.server.errors import ApiError, from_refusal
 from abreast.server.metrics import Metrics
 from abreast.server.protocol import ModelBody, Sampled
 from abreast.server.sampling import FIELDS, sampling_params
 from abreast.server.settings import ServerConfig
+from abreast.server.threads import in_thread
+from abreast.system import allocator
+from abreast.text.grammar import read_vocabulary
 
 T = TypeVar("T")
 _TEXT_ONLY = "the model reads and writes only text"
@@ -35,8 +38,21 @@ _REFUSED = {
 }
 _IGNORED_FIELDS = ("user", "metadata", "store", "service_tier", "prediction", "safety_identifier", "prompt_cache_key")
 _MAX_REMEMBERED = 100
-_THREADS = 32
-"""Far more than there are cores, since a thread that is busy for long is usually waiting for a grammar to compile."""
+_REQUEST_BYTES = 256 * MIB
+_CACHED_WORDS = 256
+_GRAMMAR_TOO_LARGE = (
+    "The grammar has grown past the memory that --max-memory leaves. Simplify it, or lower max_tokens or n."
+)
+
+
+def before_plan(model: Model) -> int:
+    """Loads what would otherwise come with the first requests. Returns the room that requests would like."""
+    if model.tokenizer is not None:
+        model.tokenizer.limit_cache(_CACHED_WORDS)
+        with contextlib.suppress(RequestError):
+            read_vocabulary(model.tokenizer, model.sampleable, model.eos)
+    allocator.trim()
+    return _REQUEST_BYTES
 
 
 class Service:
@@ -45,13 +61,19 @@ class Service:
         self.engine, self.engine_thread = llm._engine, llm._thread
         self.engine.scheduler.most_owners = config.dyn_max_batch_size
         self.metrics = Metrics(self.engine, names[0], log=not config.disable_log_stats)
-        self.engine_thread.on_step = self.metrics.after_step
-        self._sequences = self._bytes = 0
-        self._threads = ThreadPoolExecutor(_THREADS, "abreast-request")
+        self.engine_thread.on_step = self._after_step
+        self.budget = Budget(self.engine.plan.results, self.engine.config.max_memory)
+        self.writing = asyncio.Lock()
+        """Large replies take turns to format a piece, so that the event loop never has more than one to do."""
+        self._started: set[Request] = set()
+        self._preparing = 0
         self._unknown = set(_IGNORED_FIELDS)
-        # llguidance holds the GIL while it reads the vocabulary, so have it do that before any request comes.
-        with contextlib.suppress(RequestError):
-            self.engine.admission.check_params(SamplingParams(structured_outputs={"json_object": True}))
+
+    def _after_step(self, began: float, changed: Sequence[Request]) -> None:
+        self.metrics.after_step(began, changed)
+        self._started.difference_update([request for request in changed if request.finished])
+        if any(request.params.structured_outputs for request in changed) and self.budget.is_near_ceiling():
+            self.engine.end_costliest_grammar(_GRAMMAR_TOO_LARGE)
 
     def check(self, body: ModelBody) -> str:
         """Returns the model's name. A field that would change the reply is refused; an unknown one is logged once."""
@@ -72,19 +94,22 @@ class Service:
         ``renamed`` maps the engine's options to the request's fields. ``default`` is for an error that names neither.
         """
         fields = {name: name for name in (*FIELDS, "logprobs", "length_penalty", "continue_final_message")}
-        with self._counted(1, 0):
-            try:
-                return await asyncio.wrap_future(self._threads.submit(work))
-            except RequestError as error:
-                raise from_refusal(error, {**fields, **(renamed or {})}, default) from None
-            except RecursionError:
-                raise ApiError("The request is nested too deeply. Flatten it.", default) from None
+        self._check_queue(1)
+        self._preparing += 1
+        try:
+            return await in_thread(work)
+        except RequestError as error:
+            raise from_refusal(error, {**fields, **(renamed or {})}, default) from None
+        except RecursionError:
+            raise ApiError("The request is nested too deeply. Flatten it.", default) from None
+        finally:
+            self._preparing -= 1
 
     def start(self, requests: Sequence[Request], cleanup: contextlib.ExitStack) -> asyncio.Event:
-        context, strict = self.engine.plan.limits.context, self.engine.config.max_memory is not None
-        footprints = [Footprint.of(request.prompt_length, request.params, context) for request in requests]
-        size = sum((it.tokens if strict else 0) + it.records + 2 * it.dicts for it in footprints)
-        cleanup.enter_context(self._counted(sum(request.width for request in requests), size))
+        """A request leaves the queue once it is computed, whether or not its client has read the reply."""
+        self._check_queue(sum(request.width for request in requests))
+        self._started.update(requests)
+        cleanup.callback(self._started.difference_update, requests)
         self.metrics.expect(requests)
         try:
             changed = cleanup.enter_context(self.engine_thread.running(requests))
@@ -96,24 +121,13 @@ class Service:
                 logger.info("request %s: %r, %s", request.id, prompt[: self.config.max_log_len], _brief(request))
         return changed
 
-    @contextlib.contextmanager
-    def _counted(self, sequences: int, size: int) -> Iterator[None]:
-        most, room = self.config.max_queued_sequences, self.engine.plan.results
+    def _check_queue(self, sequences: int) -> None:
+        most = self.config.max_queued_sequences
         if sequences > most:
             raise ApiError(f"The request has {sequences} sequences, and the queue holds {most}. Send fewer.", "n")
-        if size > room:
-            raise ApiError(
-                f"The reply could take {format_size(size)}, and the memory plan leaves {format_size(room)}. Lower "
-                "max_tokens, n or the number of logprobs.",
-                "max_tokens",
-            )
-        if self._sequences + sequences > most or self._bytes + size > room:
+        if self._preparing + sum(request.width for request in self._started.copy()) + sequences > most:
+            self.budget.evict_stalled()
             raise ApiError("The server's queue is full. Try again shortly.", status=429, code="queue_full")
-        self._sequences, self._bytes = self._sequences + sequences, self._bytes + size
-        try:
-            yield
-        finally:
-            self._sequences, self._bytes = self._sequences - sequences, self._bytes - size
 
     def sampling_params(self, body: Sampled, default_max_tokens: int | None = None, /, **more: Any) -> SamplingParams:
         defaults = {"max_tokens": default_max_tokens, **self.engine.model.defaults.sampling}

@@ -5,6 +5,8 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from abreast.core.errors import RequestError, brief, did_you_mean
+from abreast.system.reservations import account
+from abreast.text.json_size import structure_bytes
 
 _EXAMPLE = "{'role': 'user', 'content': 'Hello'}"
 _ROLES = ("system", "user", "assistant", "tool", "developer", "function", "ipython", "observation")
@@ -58,6 +60,7 @@ def _tool_call(call: Any, name: str) -> Any:
     function = call.get("function") if isinstance(call, Mapping) else None
     if not isinstance(function, Mapping) or not isinstance(function.get("arguments"), str):
         return call
+    account().reserve(structure_bytes(function["arguments"].encode(errors="replace")))
     try:
         return {**call, "function": {**function, "arguments": json.loads(function["arguments"] or "{}")}}
     except (ValueError, RecursionError):

@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from typing import Any
 
 _BYTE_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2})>")
+_MOST_KNOWN = 1 << 15
 _MARKERS = ("<think>", "</think>", "<tool_call>", "</tool_call>")
 """Some tokenizers call these special, but without them a reply cannot be read."""
 
@@ -31,9 +32,11 @@ class Pieces:
         self._known: dict[int, bytes] = {}
 
     def __getitem__(self, token: int) -> bytes:
-        if token not in self._known:
-            self._known[token] = self._find(token)
-        return self._known[token]
+        if (piece := self._known.get(token)) is None:
+            if len(self._known) >= _MOST_KNOWN:
+                self._known.clear()
+            piece = self._known[token] = self._find(token)
+        return piece
 
     def text(self, token: int) -> str:
         return self[token].decode(errors="replace")

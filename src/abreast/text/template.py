@@ -16,9 +16,11 @@ import jinja2.sandbox
 
 from abreast.core.errors import AbreastError, CheckpointError, ConfigError, RequestError, brief, one_line
 from abreast.system.files import read_json, read_text
+from abreast.system.reservations import NoRoom, account
 from abreast.text.messages import normalise
 
 _FIX = "Pass a Jinja template, or its file, as chat_template (--chat-template)."
+_JSON_PART_BYTES = 64
 _END_MARK = "\ue000END\ue000"
 
 
@@ -40,12 +42,20 @@ def _refuse(message: str) -> NoReturn:
     raise _Rejected(message)
 
 
+def _to_json(value: Any, **options: Any) -> str:
+    """Indentation can make deeply nested values hundreds of times longer."""
+    encoder = json.JSONEncoder(**{"ensure_ascii": False, **options})
+    if encoder.indent is not None and account().limit:
+        account().reserve(sum(_JSON_PART_BYTES + 4 * len(part) for part in encoder.iterencode(value)))
+    return encoder.encode(value)
+
+
 @functools.lru_cache(maxsize=16)
 def _compile(source: str) -> jinja2.Template:
     environment = jinja2.sandbox.ImmutableSandboxedEnvironment(
         trim_blocks=True, lstrip_blocks=True, extensions=[_GenerationTag, jinja2.ext.loopcontrols]
     )
-    environment.filters["tojson"] = functools.partial(json.dumps, ensure_ascii=False)
+    environment.filters["tojson"] = _to_json
     environment.globals.update(raise_exception=_refuse, strftime_now=lambda pattern: datetime.now().strftime(pattern))
     return environment.from_string(source)
 
@@ -129,6 +139,8 @@ class ChatTemplates:
             raise RequestError(f"The chat template has an error on line {error.lineno}: {one_line(error)}.") from None
         except _Rejected as error:
             raise RequestError(f"The chat template refuses these messages: {one_line(error)}.") from error
+        except NoRoom:
+            raise
         except Exception as error:  # a template is a program, and can raise anything
             raise RequestError(f"The chat template failed: {one_line(error)}.") from None
         if continue_final_message and _END_MARK not in text:

@@ -10,6 +10,7 @@ import tokenizers
 from abreast.api.prompts import Message
 from abreast.core.errors import CheckpointError, RequestError, brief, one_line
 from abreast.system.files import read_json, read_text
+from abreast.system.reservations import account
 from abreast.text.encoding import SHAPE_OPTIONS, Encoding, arrange
 from abreast.text.pieces import Pieces
 from abreast.text.template import ChatTemplates
@@ -18,6 +19,8 @@ _ROLES = ("bos_token", "eos_token", "unk_token", "pad_token")
 _SAMPLE_CHARACTERS = 8192
 _CUT_SLACK = 32
 """An upper bound on the tokens that cutting a text in two can add."""
+_BYTES_PER_BYTE, _BYTES_PER_TOKEN = 96, 256
+"""What the tokenizers library takes while it encodes. It was measured at up to 320 for a token of one byte."""
 _LOOSE_SPACE = re.compile(r" (?=[.?!,]|n't|'m|'s|'ve|'re)")
 
 
@@ -78,16 +81,17 @@ class Tokenizer:
         if not isinstance(text, str):
             raise RequestError(f"Only a string can be encoded, not {brief(text)}.")
         try:
-            text.encode()
+            size = len(text.encode())
         except UnicodeEncodeError as error:
             raise RequestError(
                 f"The text holds half a character ({text[error.start]!r} at index {error.start}). "
                 "It was probably read with the wrong encoding; decode it properly."
             ) from None
-        if len(text) > _SAMPLE_CHARACTERS:  # only the call for batches lets other threads run meanwhile
-            ids: list[int] = self._core.encode_batch_fast([text], add_special_tokens=add_special_tokens)[0].ids
-        else:
-            ids = self._core.encode(text, add_special_tokens=add_special_tokens).ids
+        with account().borrowed(self._working_bytes(text, size)):
+            if len(text) > _SAMPLE_CHARACTERS:  # only the call for batches lets other threads run meanwhile
+                ids: list[int] = self._core.encode_batch_fast([text], add_special_tokens=add_special_tokens)[0].ids
+            else:
+                ids = self._core.encode(text, add_special_tokens=add_special_tokens).ids
         bos = self.bos_token_id
         if add_special_tokens and bos is not None:
             adds = self._core.encode("").ids[:1] == [bos]
@@ -97,10 +101,25 @@ class Tokenizer:
                 ids.insert(0, bos)
         return arrange([ids], True, self, **shape).input_ids if shape else ids
 
+    def _working_bytes(self, text: str, size: int) -> int:
+        """There may be a token for each of ``size`` bytes. If that would take much of the budget, they are counted."""
+        limit, tokens = account().limit, size
+        if limit and len(text) > _SAMPLE_CHARACTERS and size * _BYTES_PER_BYTE < limit < 4 * size * _BYTES_PER_TOKEN:
+            starts = range(0, len(text), _SAMPLE_CHARACTERS)
+            tokens = sum(len(self.encode(text[start : start + _SAMPLE_CHARACTERS], False)) for start in starts)
+        return size * _BYTES_PER_BYTE + tokens * _BYTES_PER_TOKEN
+
+    def limit_cache(self, words: int) -> None:
+        """The library keeps the tokens of 10,000 words for each thread, which can come to 80 MiB."""
+        if hasattr(self._core.model, "_resize_cache"):
+            self._core.model._resize_cache(words)
+
     def starts(self, text: str, add_special_tokens: bool) -> list[int]:
         """The character at which each token begins. Some tokenizers leave a token's space out of its span."""
         places, reached = [0], 0
-        for start, stop in self._core.encode_batch([text], add_special_tokens=add_special_tokens)[0].offsets:
+        with account().borrowed(2 * self._working_bytes(text, len(text.encode()))):
+            offsets = self._core.encode_batch([text], add_special_tokens=add_special_tokens)[0].offsets
+        for start, stop in offsets:
             places.append(max(places[-1], min(start, reached)) if stop else reached)
             reached = max(reached, stop)
         return places[1:]

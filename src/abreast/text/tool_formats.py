@@ -4,7 +4,7 @@ import json
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
-from abreast.text.grammar import strict
+from abreast.text.grammar_source import strict
 from abreast.text.tokenizer import Tokenizer
 
 

@@ -1,0 +1,54 @@
+"""Code that is about to allocate for a request says so here.
+
+In the server, that waits for room in the request's memory budget, or raises ``NoRoom``. Elsewhere it does nothing.
+"""
+
+import contextlib
+from collections.abc import Callable, Iterator
+from contextvars import ContextVar
+
+from abreast.core.errors import AbreastError
+
+
+class NoRoom(AbreastError):
+    def __init__(self, message: str, for_now: bool) -> None:
+        super().__init__(message)
+        self.for_now = for_now
+        """It could fit once other requests have ended."""
+
+
+class Account:
+    """What one request has reserved. This one has no limit."""
+
+    limit: int | None = None
+    """The most that it could ever reserve."""
+
+    def reserve(self, size: int) -> None:
+        """Until the request ends."""
+
+    def release(self, size: int) -> None:
+        """Gives back a part of what it has reserved."""
+
+    def share(self, size: int, owner: object, drop: Callable[[], None]) -> None:
+        """Moves reserved bytes to a cached object, for as long as that lives. ``drop`` empties its cache."""
+
+    def blocked(self) -> contextlib.AbstractContextManager[None]:
+        """Goes around a wait, during which another request may have the CPU."""
+        return contextlib.nullcontext()
+
+    @contextlib.contextmanager
+    def borrowed(self, size: int) -> Iterator[None]:
+        self.reserve(size)
+        try:
+            yield
+        finally:
+            self.release(size)
+
+
+CURRENT: ContextVar[Account] = ContextVar("account")
+_UNLIMITED = Account()
+
+
+def account() -> Account:
+    """That of the request for which this task or thread works."""
+    return CURRENT.get(_UNLIMITED)
