@@ -36,8 +36,7 @@ class Choice:
         if self.text:
             self.text.finish()
         if self.guide:
-            self.guide.cancel()
-        self.guide = None  # its memory is freed, however long the reply waits for its reader
+            self.guide.close()
         self.stop_reason, self.finish_reason = stop, reason
 
 

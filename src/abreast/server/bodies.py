@@ -15,8 +15,10 @@ from abreast.server.errors import ApiError
 from abreast.server.threads import in_thread
 from abreast.text.json_size import character_bytes, structure_bytes
 
-_REQUEST_BYTES = 128 << 10
-"""Its tasks, its headers and its thread, and the pieces of its reply that are on their way."""
+_WAITING_BYTES = 32 << 10
+"""Its connection, its headers and its task."""
+_WORKING_BYTES = 96 << 10
+"""Its thread, and later the pieces of its reply that are on their way."""
 _UNREAD_BYTES = 96 << 10
 """What uvicorn reads of a body without being asked."""
 _TEXT_COPIES = 3
@@ -29,8 +31,8 @@ async def read(headers: Headers, receive: Receive, limit: int, account: RequestA
     declared, size, chunks, more = int(headers.get("content-length") or 0), 0, [], True
     covered = declared if declared <= limit else 0
     if covered or "transfer-encoding" in headers:  # without a body, as for /health, a request is never refused
-        account.take_now(_REQUEST_BYTES + min(covered or limit, _UNREAD_BYTES))
-        await account.wait_for((1 + _TEXT_COPIES) * covered)
+        account.take_now(_WAITING_BYTES + min(covered or limit, _UNREAD_BYTES))
+        await account.reserve_for_body(_WORKING_BYTES + (1 + _TEXT_COPIES) * covered)
     while more and max(declared, size) <= limit:
         with account.waiting_for_client():
             message = await receive()
@@ -41,7 +43,7 @@ async def read(headers: Headers, receive: Receive, limit: int, account: RequestA
         if len(chunks) > 1 and len(chunks[-2]) < _SMALL_BYTES // 32:  # each chunk has an overhead
             chunks[-2:] = [chunks[-2] + chunks[-1]]
         if covered < size <= limit:
-            await account.wait_for((1 + _TEXT_COPIES) * (size - covered))
+            await account.reserve_for_body((1 + _TEXT_COPIES) * (size - covered))
             covered = size
     if max(declared, size) > limit:
         raise ApiError(f"The body is over {format_size(limit)}. Send less, or raise --max-body-size.", status=413)
@@ -51,7 +53,7 @@ async def read(headers: Headers, receive: Receive, limit: int, account: RequestA
     def rest() -> int:
         return _TEXT_COPIES * size * (character_bytes(body) - 1) + structure_bytes(body)
 
-    await account.wait_for(rest() if size < _SMALL_BYTES else await in_thread(rest))
+    await account.reserve_for_body(rest() if size < _SMALL_BYTES else await in_thread(rest))
     return body
 
 

@@ -21,8 +21,11 @@ _SETTLE_SECONDS = 1
 """By then the engine has let go of requests that have ended."""
 _SMALL_SHARE, _KEPT_SHARE = 1 / 16, 1 / 8
 """The last eighth is kept for requests that hold under a sixteenth."""
+_BODY_SHARE, _SMALL_BODY_BYTES = 1 / 2, MIB // 2
+"""Requests that are not yet in the engine will need more, so their large bodies may fill only this share."""
 _MOST_UNSWEPT = 64 * MIB
 _CEILING_MARGIN = 8 * MIB
+_GONE = "The client has gone."
 _BUSY = "The server has no memory free for this request. Try again shortly."
 
 
@@ -50,7 +53,7 @@ class Budget:
             self.release(account, account.held)
             del self._accounts[account]
 
-    def take(self, account: "RequestAccount", size: int) -> bool:
+    def take(self, account: "RequestAccount", size: int, for_body: bool = False) -> bool:
         """False if there is no room now."""
         total = account.held + size
         if total > self.limit:
@@ -62,6 +65,11 @@ class Budget:
         with self._lock:
             if self.used + size > (self.capacity if total < self.capacity * _SMALL_SHARE else self.limit):
                 return False
+            if for_body and total > _SMALL_BODY_BYTES:
+                early = [each for each in self._accounts if not each.started and each.held > _SMALL_BODY_BYTES]
+                is_first = not early or early[0] is account
+                if not is_first and sum(each.held for each in early) + size > self.capacity * _BODY_SHARE:
+                    return False
             self.used, account.held = self.used + size, total
             return True
 
@@ -87,14 +95,20 @@ class Budget:
             self._sweep()
         with self._lock:
             self.evict_stalled()
-            waiting = [each for each in self._accounts if each.wanted]
-            # Waiting requests keep what they hold. If that leaves too little for the oldest, the others give way.
-            blocks_oldest = sum(each.held for each in waiting) + waiting[0].wanted > self.limit
-            if waited > WAIT_SECONDS or (blocks_oldest and account is not waiting[0]):
+            if waited > WAIT_SECONDS:
                 raise NoRoom(_BUSY, for_now=True)
+            self.break_deadlock(account)
             needed = self.used + account.wanted
             if waited > _SETTLE_SECONDS and needed > self.limit and self.used == account.held + self._shared:
                 raise self._too_large(needed)
+
+    def break_deadlock(self, account: "RequestAccount") -> None:
+        """Waiting requests keep what they hold. If that leaves too little for the oldest, the others give way."""
+        with self._lock:
+            waiting = {each: each.wanted for each in self._accounts if each.wanted or each.waits_for_lock}
+            oldest = next((each for each, wanted in waiting.items() if wanted), account)
+            if oldest is not account and sum(each.held for each in waiting) + waiting[oldest] > self.limit:
+                raise NoRoom(_BUSY, for_now=True)
 
     def evict_stalled(self) -> None:
         """Disconnects the one that holds the most."""
@@ -131,8 +145,8 @@ class RequestAccount(Account):
     def __init__(self, budget: Budget, disconnect: Callable[[], object]) -> None:
         self._budget, self.disconnect, self.limit = budget, disconnect, budget.limit
         self.held = self.wanted = 0
-        self.abandoned = False
-        """Its request has ended, so a thread that still works for it stops at its next reservation."""
+        self.waits_for_lock = self.abandoned = False
+        """Once its request is abandoned, a thread that still works for it stops at its next reservation."""
         self._users, self._lock = 0, threading.Lock()
         self._stalled, self._stalled_since = 0.0, 0.0
         self._slots: threading.Semaphore | None = None
@@ -150,13 +164,13 @@ class RequestAccount(Account):
                 self._budget.close(self)
 
     def reserve(self, size: int) -> None:
-        """Not for the event loop, which calls ``wait_for``."""
+        """Not for the event loop, which calls ``reserve_for_body``."""
         for seconds in self._polls(size):
-            with self.blocked():
+            with self._without_slot():
                 time.sleep(seconds)
 
-    async def wait_for(self, size: int) -> None:
-        for seconds in self._polls(size):
+    async def reserve_for_body(self, size: int) -> None:
+        for seconds in self._polls(size, for_body=True):
             await asyncio.sleep(seconds)
 
     def take_now(self, size: int) -> None:
@@ -164,17 +178,17 @@ class RequestAccount(Account):
         if next(self._polls(size), None) and not self._budget.take(self, size):
             raise NoRoom(_BUSY, for_now=True)
 
-    def _polls(self, size: int) -> Iterator[float]:
+    def _polls(self, size: int, for_body: bool = False) -> Iterator[float]:
         began, seconds = time.monotonic(), _FIRST_POLL_SECONDS
         try:
             while not self.abandoned:
-                if not size or self._budget.take(self, size):
+                if not size or self._budget.take(self, size, for_body):
                     return
                 self.wanted = size
                 self._budget.make_room(self, time.monotonic() - began)
                 yield seconds
                 seconds = min(2 * seconds, _LAST_POLL_SECONDS)
-            raise NoRoom("The client has gone.", for_now=True)
+            raise NoRoom(_GONE, for_now=True)
         finally:
             self.wanted = 0
 
@@ -186,7 +200,7 @@ class RequestAccount(Account):
 
     @contextlib.contextmanager
     def working(self, slots: threading.Semaphore | None) -> Iterator[None]:
-        """Holds one of the slots, except while it is blocked."""
+        """Holds one of the slots, except while it waits."""
         with slots or contextlib.nullcontext():
             self._slots = slots
             try:
@@ -195,7 +209,23 @@ class RequestAccount(Account):
                 self._slots = None
 
     @contextlib.contextmanager
-    def blocked(self) -> Iterator[None]:
+    def holding(self, lock: "threading.Lock | threading.Semaphore") -> Iterator[None]:
+        with self._without_slot():
+            self.waits_for_lock = True
+            try:
+                while not lock.acquire(timeout=_LAST_POLL_SECONDS):
+                    if self.abandoned:
+                        raise NoRoom(_GONE, for_now=True)
+                    self._budget.break_deadlock(self)
+            finally:
+                self.waits_for_lock = False
+            try:
+                yield
+            finally:
+                lock.release()
+
+    @contextlib.contextmanager
+    def _without_slot(self) -> Iterator[None]:
         slots, self._slots = self._slots, None
         if slots:
             slots.release()

@@ -21,6 +21,7 @@ from abreast.server.sampling import FIELDS, sampling_params
 from abreast.server.settings import ServerConfig
 from abreast.server.threads import in_thread
 from abreast.system import allocator
+from abreast.system.reservations import account
 from abreast.text.grammar import read_vocabulary
 
 T = TypeVar("T")
@@ -109,6 +110,7 @@ class Service:
         """A request leaves the queue once it is computed, whether or not its client has read the reply."""
         self._check_queue(sum(request.width for request in requests))
         self._started.update(requests)
+        account().started = True
         cleanup.callback(self._started.difference_update, requests)
         self.metrics.expect(requests)
         try:

@@ -6,6 +6,7 @@ In the server, that waits for room in the request's memory budget, or raises ``N
 import contextlib
 from collections.abc import Callable, Iterator
 from contextvars import ContextVar
+from threading import Lock, Semaphore
 
 from abreast.core.errors import AbreastError
 
@@ -22,6 +23,8 @@ class Account:
 
     limit: int | None = None
     """The most that it could ever reserve."""
+    started = False
+    """The request has gone to the engine, and will reserve no more."""
 
     def reserve(self, size: int) -> None:
         """Until the request ends."""
@@ -32,9 +35,9 @@ class Account:
     def share(self, size: int, owner: object, drop: Callable[[], None]) -> None:
         """Moves reserved bytes to a cached object, for as long as that lives. ``drop`` empties its cache."""
 
-    def blocked(self) -> contextlib.AbstractContextManager[None]:
-        """Goes around a wait, during which another request may have the CPU."""
-        return contextlib.nullcontext()
+    def holding(self, lock: "Lock | Semaphore") -> contextlib.AbstractContextManager[object]:
+        """For a lock that another request may hold for long, or hold while it waits for room."""
+        return lock
 
     @contextlib.contextmanager
     def borrowed(self, size: int) -> Iterator[None]:

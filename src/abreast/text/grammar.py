@@ -62,9 +62,7 @@ class Grammars:
         compiled = self.compile(wanted)
         growth = compiled.trial.growth * min(tokens, _GROWING_TOKENS)
         account().reserve(count * (_GUIDE_BYTES + compiled.first.nbytes + compiled.trial.copy + growth))
-        guides = [Guide(compiled, self._eos, thinking, self._guides) for _ in range(count)]
-        self._guides.update(guides)
-        return guides
+        return [Guide(compiled, self._eos, thinking, self._guides) for _ in range(count)]
 
     def compile(self, wanted: StructuredOutputsParams) -> Compiled:
         """The result is kept at least for as long as ``wanted`` lives."""
@@ -72,7 +70,7 @@ class Grammars:
         with self._lock:
             entry = self._entries.setdefault(key, _Entry())
         if not (entry.compiled or entry.fault):
-            with account().blocked(), entry.lock:
+            with account().holding(entry.lock):
                 if not (entry.compiled or entry.fault):
                     self._fill(entry, key, wanted)
         if entry.compiled is None:
@@ -89,7 +87,7 @@ class Grammars:
         try:
             if is_plain and len(key) < _PLAIN_CHARACTERS:
                 entry.trial = Trial(source_of(vars(wanted)))
-            trial = entry.trial = entry.trial or try_grammar(key, account().limit)
+            trial = entry.trial = entry.trial or try_grammar(key)
         except ValueError as error:
             entry.fault = short_error(str(error))
             return

@@ -19,11 +19,12 @@ import psutil
 from abreast.core.sizes import GIB, MIB
 from abreast.system import allocator
 from abreast.system.children import die_with_parent, python_command
+from abreast.system.reservations import account
 from abreast.text.grammar_source import matcher_of, source_of
 
 SECONDS = 5
 """Of CPU time, so that a busy machine refuses no more than an idle one."""
-_QUICK_SECONDS = 0.4
+_QUICK_SECONDS = 0.5
 _QUICK, _SLOW = threading.Semaphore(2), threading.Semaphore(1)
 """A grammar that takes longer than ``_QUICK_SECONDS`` is tried again apart, so that quick ones do not wait for it."""
 _WALL_SECONDS = 300
@@ -49,13 +50,13 @@ class Trial(NamedTuple):
     """Of its slowest token."""
 
 
-def try_grammar(wanted: str, most_bytes: int | None) -> Trial:
+def try_grammar(wanted: str) -> Trial:
     """``wanted`` is the parameters as JSON. Raises ValueError, but leaves plain mistakes to the real compile."""
     for queue, seconds in ((_QUICK, min(_QUICK_SECONDS, SECONDS)), (_SLOW, SECONDS)):
-        command = python_command(__name__, str(seconds), str(min(most_bytes or _MOST_BYTES, _MOST_BYTES)))
+        command = python_command(__name__, str(seconds), str(min(account().limit or _MOST_BYTES, _MOST_BYTES)))
         timeout = _WALL_SECONDS if _HAS_CPU_TIMER else 1 + seconds
         try:
-            with queue:
+            with account().holding(queue):
                 done = subprocess.run(command, input=wanted.encode(), capture_output=True, timeout=timeout)
         except subprocess.TimeoutExpired:
             continue
@@ -83,9 +84,7 @@ def main() -> None:
         most = psutil.Process().memory_info().data + 2 * int(sys.argv[2])  # a growing array maps twice what it uses
         if (allowed := resource.getrlimit(resource.RLIMIT_DATA)[1]) == resource.RLIM_INFINITY or most < allowed:
             resource.setrlimit(resource.RLIMIT_DATA, (most, most))
-    if _HAS_CPU_TIMER:
-        signal.signal(signal.SIGPROF, signal.SIG_DFL)
-        signal.setitimer(signal.ITIMER_PROF, float(sys.argv[1]))
+    _start_timer()
     result: Trial | str
     try:
         result = _measure(source_of(wanted), vocabulary)
@@ -96,6 +95,12 @@ def main() -> None:
     print(json.dumps(result))
 
 
+def _start_timer() -> None:
+    if _HAS_CPU_TIMER:
+        signal.signal(signal.SIGPROF, signal.SIG_DFL)
+        signal.setitimer(signal.ITIMER_PROF, float(sys.argv[1]))
+
+
 def _measure(source: str, vocabulary: Any) -> Trial:
     start, start_peak = _heap_bytes(), _peak_bytes()
     matcher = matcher_of(_with_any_special_token(source), vocabulary)
@@ -103,6 +108,7 @@ def _measure(source: str, vocabulary: Any) -> Trial:
     peak, compiled = _peak_bytes() - start_peak, _heap_bytes()
     if matcher.is_error():  # it may yet compile with the model's vocabulary
         return Trial(source, max(peak, 200 * len(source)), 100 * len(source), 50 * len(source))
+    _start_timer()
     copy = matcher.deep_copy()
     copied = _heap_bytes()
     tokens, slowest = _walk(copy)

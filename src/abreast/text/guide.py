@@ -5,7 +5,7 @@ import os
 import re
 import time
 from array import array
-from collections.abc import Collection, Sized
+from collections.abc import Collection, MutableSet
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -66,8 +66,10 @@ def _worker(level: int) -> _Worker:
 class Guide:
     """It depends only on the reply's tokens, so it survives preemption."""
 
-    def __init__(self, compiled: Compiled, endings: Collection[int], thinking: Thinking | None, peers: Sized) -> None:
-        """``peers`` are all the guides that are open."""
+    def __init__(
+        self, compiled: Compiled, endings: Collection[int], thinking: Thinking | None, peers: "MutableSet[Guide]"
+    ) -> None:
+        """``peers`` are all the guides that are open. It joins them."""
         self._compiled, self._endings, self._thinking, self._peers = compiled, endings, thinking, peers
         self._matcher = compiled.matcher.deep_copy()
         self._seen = self._matched = 0
@@ -78,7 +80,8 @@ class Guide:
         self.seconds = 0.0
         """All that it has taken."""
         self.error: str | None = None
-        self._mask = self._next_mask()
+        self._mask = self._next_mask(self._matcher)
+        peers.add(self)
 
     def mask(self, reply: "array[int]") -> Array:
         self._follow(reply)
@@ -99,14 +102,17 @@ class Guide:
         self._pending = worker.thread.submit(self._follow, reply, worker)
         return self._pending
 
-    def cancel(self) -> None:
+    def close(self) -> None:
+        """Frees its memory, however long the reply then waits for its reader."""
         if self._pending:
             self._pending.cancel()
+        self._peers.discard(self)
+        self._matcher = self._pending = None
 
     def _follow(self, reply: "array[int]", worker: _Worker | None = None) -> None:
-        if self._seen == len(reply):
-            return
         began, matcher = time.perf_counter(), self._matcher
+        if self._seen == len(reply) or matcher is None:
+            return
         for token in reply[self._seen :]:
             if self._inside:
                 self._inside = token != (self._thinking and self._thinking.closer)
@@ -117,12 +123,12 @@ class Guide:
                 self._matched += 1
             self._seen += 1
         self._complete = not self._inside and matcher.is_stopped() and not matcher.is_error()
-        self._mask = self._next_mask()
+        self._mask = self._next_mask(matcher)
         taken = time.perf_counter() - began
         self._token_seconds, self.seconds = max(taken, _DECAY * self._token_seconds), self.seconds + taken
 
-    def _next_mask(self) -> Array:
-        first, matcher = self._compiled.first, self._matcher
+    def _next_mask(self, matcher: Any) -> Array:
+        first = self._compiled.first
         if self._inside:
             words = np.full_like(first, 0xFFFFFFFF)
         else:
