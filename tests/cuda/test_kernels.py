@@ -69,7 +69,7 @@ def test_a_gain_with_a_constant_is_held_in_float32(make):
     b.select(b.rms_norm(b.embed("x", TOKENS, 8), "norm", 1e-6, plus=1.0))
     executor = make(program := b.program(TOKENS), "float16")
     executor.load(Limits(1, 1, 1, (2,)))
-    held = [executor.weights[weight] for weight in program.weights()]
+    held = [executor._weights[weight] for weight in program.weights()]
     assert [each.dtype for each in held] == [torch.float16, torch.float32]
     assert sum(each.nbytes for each in held) == executor.footprint.weights
 
@@ -89,6 +89,14 @@ def test_routing(make, settings):
     matrices = [Weight.whole(f"expert {index}", 5, 16) for index in range(12)]
     b.select(b.mix(b.experts(b.dispatch(x, routing), routing, matrices), routing))
     assert_allclose(*got_and_expected(make, b), atol=1e-6)
+
+
+@pytest.mark.parametrize("dim", [256, 512])
+def test_wide_heads_take_smaller_tiles(make, dim):
+    b = Builder()
+    q, k, v = (b.embed(name, TOKENS, heads * dim) for name, heads in zip("qkv", (2, 1, 1), strict=True))
+    b.select(b.attention(q, k, v, dim, window=7))
+    assert_allclose(*got_and_expected(make, b), atol=1e-5)
 
 
 def test_layers_that_differ_and_pages_that_left_a_window(make):
