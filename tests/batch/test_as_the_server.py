@@ -15,6 +15,7 @@ from abreast.server.service import Service
 from support.checkpoints import EOS
 from support.engines import script
 from support.processes import python, refusal
+from support.ranks import eventually
 from support.server import CHAT, COMPLETE, HELLO, serving
 
 CITY = {"type": "object", "properties": {"city": {"enum": ["北京", "上海"]}}, "required": ["city"]}
@@ -173,7 +174,7 @@ def test_run_batch_gives_the_servers_bodies_and_errors(command, write_lines, ser
 
 
 def test_run_batch_waits_for_room_and_a_line_that_cannot_run_fails_alone(command, write_lines):
-    wide = (COMPLETE, {"prompt": ["a"] * 4, "n": 128, "max_tokens": 1})  # the queue holds two of these
+    wide = (COMPLETE, {"prompt": ["a"] * 4, "n": 128, "max_tokens": 1})  # the server's queue holds two of these
     others = [("/chat/completions", BASE | {"messages": HELLO, "stream": True}), ("/v1/embeddings", {"input": "a"})]
     others.append((CHAT, {"messages": HELLO, "model": "gpt-4o"}))
     done = command("run-batch", "-i", write_lines(batch_of([wide] * 4 + others)), "-o", "-")
@@ -236,14 +237,14 @@ def test_a_failed_upload_keeps_the_results_for_the_next(command, write_lines, tm
 
 def test_metrics_are_served_while_it_runs(command, write_lines, monkeypatch, caplog):
     monkeypatch.setenv("no_proxy", "127.0.0.1")
-    pages = []
+    counts = []
 
-    def scrape(_):
+    def scrape():
         with urllib.request.urlopen(re.search(r"http://127.0.0.1:\d+/metrics", caplog.text)[0]) as response:
-            pages.append(response.read().decode())
+            return re.search(r"vllm:generation_tokens_total\S* 6", response.read().decode())
 
-    monkeypatch.setattr(Journal, "finish", scrape)
+    monkeypatch.setattr(Journal, "finish", lambda _: counts.append(eventually(scrape)))
     flags = ["--enable-metrics", "--url", "127.0.0.1", "--port", 0, "--enable-prompt-tokens-details"]
     lines = write_lines(batch_of([(COMPLETE, BASE | {"prompt": "a", "ignore_eos": True})]))
     usage = command("run-batch", "-i", lines, "-o", "-", *flags).results[0]["response"]["body"]["usage"]
-    assert re.search(r"vllm:generation_tokens_total\S* 6", pages[0]) and usage["prompt_tokens_details"]
+    assert counts[0] and usage["prompt_tokens_details"]

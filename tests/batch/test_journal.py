@@ -17,6 +17,7 @@ FORMAT_1 = Path(__file__).parents[1] / "fixtures" / "journal_1"
 @pytest.fixture(autouse=True)
 def results_span_several_chunks(monkeypatch):
     monkeypatch.setattr(module, "_CHUNK", 40)
+    monkeypatch.setattr(module.os, "fsync", lambda _: None)  # hundreds of journals are opened here
 
 
 def opened(path):

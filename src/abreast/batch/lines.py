@@ -24,7 +24,8 @@ class Line(NamedTuple):
 
 
 class Result(NamedTuple):
-    fields: Json
+    pieces: Iterable[bytes]
+    """Of one line of JSON. They are made as they are written, since logprobs take much memory as objects."""
     error: str | None = None
     """Why the line failed, if it did."""
 

@@ -3,18 +3,14 @@
 from collections.abc import Mapping
 from typing import Any
 
-from fastapi.exceptions import RequestValidationError
-from pydantic import ValidationError
-
 from abreast.api.beam_params import MAX_BEAMS
 from abreast.api.sampling_params import SamplingParams
 from abreast.batch.defaults import temperature
+from abreast.batch.jobs import Body, validated, with_stable_call_ids
 from abreast.batch.lines import Json
-from abreast.batch.openai_format import name_tool_calls
 from abreast.batch.prompt_file import conversation, sampling_fields, server_fields
 from abreast.engine.async_llm import AsyncLLM
-from abreast.server import chat, completions, sampling
-from abreast.server.errors import from_validation
+from abreast.server import sampling
 from abreast.server.protocol import ChatBody, CompletionBody
 from abreast.server.replies import Job
 from abreast.server.service import Service
@@ -43,7 +39,7 @@ def check_line(fields: Json, flags: Mapping[str, Any], raw: bool) -> None:
 
 def body_of(
     fields: Json, messages: list[Any] | None, flags: Mapping[str, Any], model_defaults: Mapping[str, Any]
-) -> ChatBody | CompletionBody:
+) -> Body:
     """What the line leaves out has the command's defaults, and not the server's."""
     chosen = {**flags, **sampling_fields(fields)}
     given = {"max_tokens": None, **chosen, **server_fields(fields), "temperature": temperature(model_defaults, chosen)}
@@ -51,21 +47,11 @@ def body_of(
     logprobs, top = given.pop("logprobs", None), given.pop("top_logprobs", None)
     if top is None and logprobs is not False:
         top = 0 if logprobs is True else logprobs
-    try:
-        if messages is not None:
-            asked = top is not None and logprobs is not False
-            return ChatBody.model_validate(given | {"messages": messages, "logprobs": asked, "top_logprobs": top})
-        prompt = fields.get("prompt") or [fields["prompt_token_ids"]]
-        return CompletionBody.model_validate(given | {"prompt": prompt, "logprobs": top})
-    except ValidationError as error:
-        errors = [{**each, "loc": ("body", *each["loc"])} for each in error.errors()]
-        raise from_validation(RequestValidationError(errors)) from None
-
-
-async def prepare(service: Service, body: ChatBody | CompletionBody, seed: int) -> Job:
-    if body.seed in (None, -1):
-        body.seed = seed
-    return await (chat.prepare(service, body) if isinstance(body, ChatBody) else completions.prepare(service, body))
+    if messages is not None:
+        asked = top is not None and logprobs is not False
+        return validated(ChatBody, given | {"messages": messages, "logprobs": asked, "top_logprobs": top})
+    prompt = fields.get("prompt") or [fields["prompt_token_ids"]]
+    return validated(CompletionBody, given | {"prompt": prompt, "logprobs": top})
 
 
 def reply_fields(job: Job, name: str) -> list[Json]:
@@ -77,12 +63,8 @@ def reply_fields(job: Job, name: str) -> list[Json]:
     in_parts = isinstance(body, ChatBody) and (body.tools or body.include_reasoning is not None)
     if not (in_parts or body.echo or sampling.constraint(body)):
         return []
-    choices = []
-    for formatter in job.formatters:
-        update = formatter.cursor.read()
-        choices.append((update and formatter.format(update._replace(records=None))) or {})
-    name_tool_calls(choices, name)
-    return [_fields_of(choice) for choice in choices]
+    choices = (it.format(update._replace(records=None)) for it in job.formatters if (update := it.cursor.read()))
+    return [_fields_of(with_stable_call_ids(choice, name)) for choice in choices]
 
 
 def _fields_of(choice: Json) -> Json:

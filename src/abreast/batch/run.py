@@ -15,14 +15,16 @@ from dataclasses import dataclass
 from typing import Any
 
 from abreast.batch.journal import Journal
-from abreast.batch.lines import Line, Result, digest, encode
+from abreast.batch.lines import Line, Result, digest
 from abreast.batch.places import RESUME, Output, temporary_journal
 from abreast.core.errors import BackendError, GenerationError
 from abreast.core.notices import notice, progress
 from abreast.engine.async_llm import AsyncLLM
 from abreast.engine.engine import Engine
-from abreast.evaluate.identity import identity
+from abreast.evaluate import identity
 from abreast.options.config import EngineConfig
+from abreast.runner.model import Model
+from abreast.system import allocator
 
 Answer = Callable[[Line, int, str], Awaitable[Result]]
 """Takes a line, the seed for it if it has none, and a name from which to make ids."""
@@ -41,30 +43,11 @@ class Batch:
     most_open: int | None = None
 
 
-def stop_unless_repeatable(error: str) -> None:
-    """Takes an error that is not the request's own fault. Only an overflow would come again, and so is a result."""
-    if "overflowed to NaN or infinity" not in error:
-        raise BackendError(error)
-
-
 def run_batch(config: EngineConfig, batch: Batch) -> None:
     if config.node_rank > 0:
         Engine(config)  # serves node 0, and exits with it
-    run = {**batch.settings, "--seed": config.seed, "the input's hash": digest(line.fields for line in batch.lines)}
     with _exit_on_sigterm(), contextlib.ExitStack() as stack:
-        if (journal := batch.output.journal_beside()) is not None:
-            stack.callback(journal.close)
-            journal.check(run)
-            config = _with_recorded_context(config, journal)
-        engine = Engine(config, batch.for_chat)
-        llm = stack.enter_context(contextlib.closing(AsyncLLM._over(engine)))
-        if journal is None and batch.output.is_stdout and len(batch.lines) == 1:  # there is nothing to resume
-            journal = stack.enter_context(contextlib.closing(temporary_journal()))
-        else:
-            run |= _of_model(engine)
-        if journal is None:
-            journal = stack.enter_context(contextlib.closing(batch.output.journal_elsewhere(digest([run]))))
-        journal.begin(run, config.model, config.seed)
+        llm, journal = _start(config, batch, stack)
         if len(journal):
             notice(f"resuming: {len(journal)} of {len(batch.lines)} results are in {journal.path}.")
         worker = _Worker(batch, journal, batch.answering(llm), batch.most_open or _QUEUE_FACTOR * config.max_num_seqs)
@@ -86,13 +69,47 @@ def run_batch(config: EngineConfig, batch: Batch) -> None:
         )
 
 
-def _of_model(engine: Engine) -> dict[str, Any]:
-    model, tokenizer = engine.model, engine.model.tokenizer
+def _start(config: EngineConfig, batch: Batch, stack: contextlib.ExitStack) -> tuple[AsyncLLM, Journal]:
+    """Another run's journal is refused as early as the difference can be known."""
+    output, journal = batch.output, batch.output.journal_beside()
+    run = {**batch.settings, "--seed": config.seed, "the input's hash": digest(line.fields for line in batch.lines)}
+    if journal is None and output.is_stdout and len(batch.lines) == 1:  # there would be nothing to resume
+        journal = temporary_journal()
+    if journal is not None:
+        stack.callback(journal.close)
+        journal.check(run)
+        config = _with_recorded_context(config, journal)
+
+    def before_plan(model: Model) -> int:
+        if journal is None or journal.path:
+            run.update(_of_model(config, model))  # here, since it takes memory that the weights will need
+        if journal is not None:
+            journal.check(run)
+        if not any(line.for_server for line in batch.lines):
+            allocator.trim()
+            return 0
+        from abreast.server import service
+
+        return service.before_plan(model)
+
+    if config.max_memory is not None:
+        allocator.keep_little()
+    engine = Engine(config, batch.for_chat, before_plan)
+    llm = stack.enter_context(contextlib.closing(AsyncLLM._over(engine)))
+    run |= identity.of_arithmetic(config, engine.executor.info.method) | {"--max-model-len": engine.plan.limits.context}
+    if journal is None:
+        journal = output.journal_elsewhere(digest([run]))
+        stack.callback(journal.close)
+    journal.begin(run, config.model, config.seed)
+    return llm, journal
+
+
+def _of_model(config: EngineConfig, model: Model) -> dict[str, Any]:
+    tokenizer = model.tokenizer
     templates = [] if tokenizer is None else [tokenizer.templates.source(with_tools) for with_tools in (False, True)]
-    return identity(engine.config, model, engine.executor.info.method) | {
-        "chat template": digest(templates),
+    return identity.of_files(config, model) | {
+        "chat template": digest([templates, tokenizer and tokenizer.special_tokens_map]),
         "generation config": model.defaults.sampling | {"eos": sorted(model.eos)},
-        "--max-model-len": engine.plan.limits.context,
     }
 
 
@@ -163,7 +180,7 @@ class _Worker:
             result = await self._answer(line, seed, digest([index, line.fields]))
             if result.error is not None:
                 self.failures[line.number] = result.error
-            self._journal.append(index, encode(result.fields), failed=result.error is not None)
+            self._journal.append(index, result.pieces, failed=result.error is not None)
             del result
             self._events.put(None)
             self._bar.update()

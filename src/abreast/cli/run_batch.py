@@ -22,7 +22,7 @@ _SHAPING_OPTIONS = ("response_role", "tool_call_parser", "reasoning_parser", "ig
 """The server's options that change a reply."""
 _SERVER_OPTION_NAMES = (
     *_SHAPING_OPTIONS,
-    *("served_model_name", "dyn_max_beam_size", "max_body_size", "host", "port"),
+    *("served_model_name", "dyn_max_beam_size", "host", "port"),
     *("disable_log_stats", "enable_log_requests", "disable_log_requests", "max_log_len"),
 )
 RUN_BATCH_OPTIONS = {"enable_force_include_usage": Foreign("every result has its usage", switch=True)}
@@ -50,8 +50,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    from abreast.batch.openai_format import read_requests
     from abreast.batch.places import Output, download, is_url, without_query
+    from abreast.batch.request_file import read_requests
 
     flags.check_foreign_flags(args, _FOREIGN)
     options = flags.engine_config(args, max_logprobs=MAX_LOGPROBS)
@@ -66,7 +66,7 @@ def run(args: argparse.Namespace) -> int:
     check_destination(output.path, None if is_url(source) else Path(source))
     if output.folder and not output.folder.is_dir():
         raise ConfigError(f"There is no folder {output.folder.absolute()}, which --output-tmp-dir names. Make it.")
-    from abreast.batch.routes import Routes
+    from abreast.batch.responses import Responses
     from abreast.batch.run import Batch, run_batch
     from abreast.engine.async_llm import AsyncLLM
 
@@ -76,11 +76,11 @@ def run(args: argparse.Namespace) -> int:
     settings["--enable-prompt-tokens-details"] = cached_tokens
     with contextlib.ExitStack() as stack:
 
-        def answering(llm: AsyncLLM) -> Routes:
-            routes = Routes(llm, config, names, cached_tokens)
+        def answering(llm: AsyncLLM) -> Responses:
+            responses = Responses(llm, config, names, cached_tokens)
             if args.enable_metrics:
-                _serve_metrics(routes.service, stack)
-            return routes
+                _serve_metrics(responses.service, stack)
+            return responses
 
         run_batch(options, Batch(lines, settings, answering, output, most_open=args.max_inflight))
     return 0

@@ -12,10 +12,10 @@ from abreast.core.notices import progress
 from abreast.engine.engine import Engine
 from abreast.engine.request import Request
 from abreast.engine.results import Footprint
+from abreast.evaluate import identity
 from abreast.evaluate.data import Dataset
 from abreast.evaluate.folder import WorkFolder
 from abreast.evaluate.grading import Record, record_of, request_for
-from abreast.evaluate.identity import arithmetic, identity
 from abreast.evaluate.model_specs import ModelSpec
 from abreast.evaluate.tasks import Job, Task
 from abreast.options.config import EngineConfig
@@ -54,7 +54,8 @@ class Evaluation:
             own = list(group)
             config = own[0].spec.config
             model = open_model(config)
-            self._identities[name] = identity(config, model, intended_method(config, model.program, model.source))
+            method = intended_method(config, model.program, model.source)
+            self._identities[name] = identity.of_files(config, model) | identity.of_arithmetic(config, method)
             # An explicit max_model_len is refused if it does not fit. The default would shrink to suit the machine.
             longest = max(2, *(job.tokens for task in own for job in task.jobs))
             self._configs[name] = dataclasses.replace(config, max_model_len=longest)
@@ -77,7 +78,8 @@ class Evaluation:
 
     def _confirm(self, name: str, method: str) -> None:
         """Checks the recorded arithmetic, since a backend may have fallen back, or run on other machines."""
-        recorded, found = self._identities[name]["arithmetic"], arithmetic(method, self._configs[name])
+        recorded = self._identities[name]["arithmetic"]
+        found = identity.of_arithmetic(self._configs[name], method)["arithmetic"]
         if found != recorded:
             on_torch, device = method.startswith("torch"), method.split()[-1]
             named = f"--backend torch --device {device}" if on_torch else "--dtype float32"

@@ -1,0 +1,36 @@
+"""Makes the server's jobs without HTTP, and without the ids and seeds that it would draw at random."""
+
+from typing import Any
+
+from fastapi.exceptions import RequestValidationError
+from pydantic import ValidationError
+
+from abreast.batch.lines import Json, digest
+from abreast.server import chat, completions
+from abreast.server.errors import from_validation
+from abreast.server.protocol import ChatBody, CompletionBody
+from abreast.server.replies import Job
+from abreast.server.service import Service
+
+Body = ChatBody | CompletionBody
+
+
+def validated(kind: type[Body], fields: Json) -> Body:
+    try:
+        return kind.model_validate(fields)
+    except ValidationError as error:
+        errors = [{**each, "loc": ("body", *each["loc"])} for each in error.errors()]
+        raise from_validation(RequestValidationError(errors)) from None
+
+
+async def prepare(service: Service, body: Body, seed: int) -> Job:
+    body.stream = False
+    if body.seed in (None, -1):
+        body.seed = seed
+    return await (chat.prepare(service, body) if isinstance(body, ChatBody) else completions.prepare(service, body))
+
+
+def with_stable_call_ids(choice: Any, name: str) -> Json:
+    for place, call in enumerate(choice.get("message", {}).get("tool_calls", ())):
+        call["id"] = f"call_{digest([name, choice['index'], place])}"
+    return dict(choice)
