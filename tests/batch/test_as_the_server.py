@@ -90,11 +90,12 @@ def test_a_line_of_generate_gets_the_servers_reply(command, write_lines, server)
 
 def test_such_a_line_has_the_flags_the_defaults_and_the_keys_of_any_other(command, write_lines):
     plain = [{"prompt": "a"}, {"prompt": "a", "top_p": 0.9, "seed": 1, "n": 2}, {"prompt": "a", "max_tokens": 9}]
+    plain.append({"prompt": "a", "n": 130, "seed": 1, "max_tokens": 1})  # more than a request to the server may have
     lines = [*plain, *(line | {"add_generation_prompt": True} for line in plain)]
     flags = ["--system", "Be brief.", "--max-tokens", 5, "--logprobs", 1, "--prompt-logprobs", 0, "--stop", "zz"]
     flags += ["--stop-token-ids", 7, "--logit-bias", '{"9": 2}']
     results = command("generate", "-i", write_lines(lines), *flags).results
-    assert [it | {"add_generation_prompt": True} for it in results[:3]] == results[3:] and "outputs" in results[0]
+    assert [it | {"add_generation_prompt": True} for it in results[:4]] == results[4:] and "outputs" in results[0]
 
 
 def test_a_datasets_own_columns_are_still_only_copied(command, write_lines):
@@ -150,6 +151,7 @@ def test_plain_prompts_do_not_import_the_web_framework(tiny, write_lines):
     python(source, tiny, write_lines([{"id": 1, "prompt": "a", "top_p": 0.5}, "b"]))
 
 
+@pytest.mark.slow
 def test_run_batch_gives_the_servers_bodies_and_errors(command, write_lines, server):
     from openai.types.chat import ChatCompletion
 
@@ -223,6 +225,7 @@ def object_store(objects):
         store.shutdown()
 
 
+@pytest.mark.slow
 def test_a_failed_upload_keeps_the_results_for_the_next(command, write_lines, tmp_path, monkeypatch):
     monkeypatch.setenv("no_proxy", "127.0.0.1")
     objects = {"/in": write_lines(batch_of(CASES[:3])).read_bytes()}

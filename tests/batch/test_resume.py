@@ -199,6 +199,7 @@ def test_a_run_to_stdout_resumes_from_the_cache(command, write_lines, empty_disk
     assert not list(empty_disk_cache.glob("batches/*"))
 
 
+@pytest.mark.slow
 def test_a_reader_that_stalls_holds_up_no_result(command, write_lines, tmp_path, empty_disk_cache):
     os.mkfifo(pipe := tmp_path / "pipe")
     read = []

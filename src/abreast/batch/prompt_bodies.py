@@ -9,6 +9,7 @@ from abreast.batch.defaults import temperature
 from abreast.batch.jobs import Body, validated, with_stable_call_ids
 from abreast.batch.lines import Json
 from abreast.batch.prompt_file import conversation, sampling_fields, server_fields
+from abreast.core.errors import RequestError
 from abreast.engine.async_llm import AsyncLLM
 from abreast.server import sampling
 from abreast.server.protocol import ChatBody, CompletionBody
@@ -17,6 +18,8 @@ from abreast.server.service import Service
 from abreast.server.settings import ServerConfig
 
 _ANY_SERVER = ServerConfig(dyn_max_beam_size=MAX_BEAMS)
+_LIMITED_BY_SERVER = ("n", "stop", "stop_token_ids", "bad_words")
+"""A line may have as many of these as one without the server's fields."""
 
 
 def service_over(llm: AsyncLLM, options: Mapping[str, Any]) -> Service:
@@ -49,9 +52,19 @@ def body_of(
         top = 0 if logprobs is True else logprobs
     if messages is not None:
         asked = top is not None and logprobs is not False
-        return validated(ChatBody, given | {"messages": messages, "logprobs": asked, "top_logprobs": top})
+        return _validated(ChatBody, given | {"messages": messages, "logprobs": asked, "top_logprobs": top})
     prompt = fields.get("prompt") or [fields["prompt_token_ids"]]
-    return validated(CompletionBody, given | {"prompt": prompt, "logprobs": top})
+    return _validated(CompletionBody, given | {"prompt": prompt, "logprobs": top})
+
+
+def _validated(kind: type[Body], given: Json) -> Body:
+    own = {name: given[name] for name in _LIMITED_BY_SERVER if name in given}
+    try:
+        params = SamplingParams(**own)
+    except RequestError:  # the server may still take them, as it does an empty stop
+        return validated(kind, given)
+    body = validated(kind, {name: value for name, value in given.items() if name not in own})
+    return body.model_copy(update={name: getattr(params, name) for name in own})
 
 
 def reply_fields(job: Job, name: str) -> list[Json]:
