@@ -2,13 +2,16 @@
 
 import json
 import re
+import signal
+import subprocess
+import threading
 
 import jsonschema
 import pydantic
 import pytest
 
 from abreast import LLM, AbreastError, SamplingParams, StructuredOutputsParams
-from abreast.text import grammar_trial
+from abreast.text import grammar_trial, guide
 
 from support.engines import bits
 
@@ -65,6 +68,38 @@ def test_the_other_forms(llm):
         )
 
 
+@pytest.mark.parametrize("max_tokens", [5, pytest.param(70, marks=pytest.mark.slow)])
+def test_a_grammar_that_is_followed_in_another_thread_gives_the_same_bits(tiny, llm, monkeypatch, max_tokens):
+    forms = {"choice": ["abcde", "xy"]}, {"regex": "([a-f]x[0-9]){20}"}, {"json_object": True}
+    params = [SamplingParams(n=4, seed=2, max_tokens=max_tokens, logprobs=2, structured_outputs=it) for it in forms]
+    monkeypatch.setattr(guide.Guide, "is_slow", False)
+    expected = llm.generate(["x"] * 3, params)
+    monkeypatch.setattr(guide.Guide, "is_slow", True)
+    with LLM(tiny, device="cpu", kv_cache_memory_bytes=32_000, max_model_len=80) as tight:
+        for ours, theirs in zip(tight.generate(["x"] * 3, params), expected, strict=True):
+            assert bits(ours) == bits(theirs)
+            assert [it.finish_reason for it in ours.outputs] == [it.finish_reason for it in theirs.outputs]
+        assert tight._engine.scheduler.preemptions
+
+
+def test_a_thousand_optional_properties_work(llm):
+    schema = record(**{f"p{index}": {"type": "boolean"} for index in range(1000)}) | {"required": ["p999"]}
+    for text in replies(llm, 2, 900, json=schema):
+        jsonschema.validate(json.loads(text), schema)
+
+
+def test_the_compile_limit_does_not_count_time_in_which_the_trial_does_not_run(llm, monkeypatch):
+    def paused(process, *arguments, **options):
+        process.send_signal(signal.SIGSTOP)
+        threading.Timer(1, process.send_signal, [signal.SIGCONT]).start()
+        return communicate(process, *arguments, **options)
+
+    communicate = subprocess.Popen.communicate
+    monkeypatch.setattr(subprocess.Popen, "communicate", paused)
+    monkeypatch.setattr(grammar_trial, "SECONDS", 0.5)
+    assert replies(llm, 1, regex="paused") == ["paused"]
+
+
 def test_preemption_keeps_the_place_in_the_grammar(tiny, llm):
     params = SamplingParams(n=6, seed=2, max_tokens=70, logprobs=0, guided_decoding={"regex": "([a-f]x[0-9]){20}"})
     with LLM(tiny, device="cpu", kv_cache_memory_bytes=32_000, max_model_len=80) as tight:
@@ -81,6 +116,7 @@ def test_preemption_keeps_the_place_in_the_grammar(tiny, llm):
         ({"json": {"$ref": "other.json#/a"}}, "JSON schema cannot be enforced"),
         ({"json": "{not json"}, "json must be a JSON schema"),
         ({"json": {"description": "x" * 300_000}}, "the limit is"),
+        ({"regex": "a?" * 2000}, "regex cannot be enforced: it is too complex"),
         ({"regex": "(a"}, "regex cannot be enforced"),
         ({"grammar": "start: missing"}, "grammar cannot be enforced"),
         ({"grammar": "root ::= ("}, "grammar cannot be enforced"),

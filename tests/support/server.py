@@ -1,6 +1,7 @@
 """Real servers on loopback: in a thread, where a test can reach into the engine, or as the command."""
 
 import contextlib
+import gc
 import http.client
 import json
 import re
@@ -12,6 +13,7 @@ import types
 from unittest import mock
 
 from abreast import AsyncLLM
+from abreast.server.budget import Budget
 from abreast.server.run import bind, web_server
 from abreast.server.service import Service
 from abreast.server.settings import MAX_LOGPROBS, ServerConfig
@@ -76,21 +78,26 @@ class Client:
 
 
 @contextlib.contextmanager
-def serving(folder, engine=None, middleware=(), **options):
-    """Yields a Client whose ``llm`` is the server's. The model's name is "tiny"."""
+def serving(folder, engine=None, middleware=(), budget=None, **options):
+    """Yields a Client whose ``llm`` and ``budget`` are the server's. The model's name is "tiny"."""
     config = ServerConfig(port=0, uvicorn_log_level="warning", drain_seconds=1, **options)
     llm = AsyncLLM(folder, **{"device": "cpu", "max_logprobs": MAX_LOGPROBS} | (engine or {}))
-    server = web_server(Service(llm, config, config.served_model_name or ["tiny"]), middleware)
+    service = Service(llm, config, config.served_model_name or ["tiny"])
+    service.budget = Budget(budget, None) if budget else service.budget
+    server = web_server(service, middleware)
     with bind(config) as listener:
         listener.listen(1024)
         client, thread = Client(listener.getsockname()[1]), threading.Thread(target=server.run, args=([listener],))
-        client.llm = llm
+        client.llm, client.budget = llm, service.budget
+        if budget:  # as the command does, since a small budget collects garbage often
+            gc.freeze()
         thread.start()
         try:
             yield client
         finally:
             server.should_exit = True
             thread.join()
+            gc.unfreeze()
             llm.close()
 
 

@@ -39,6 +39,7 @@ async def read(headers: Headers, receive: Receive, limit: int, account: RequestA
         if message["type"] == "http.disconnect":
             return None
         chunks.append(message.get("body", b""))
+        account.moved(len(chunks[-1]))
         size, more = size + len(chunks[-1]), message.get("more_body", False)
         if len(chunks) > 1 and len(chunks[-2]) < _SMALL_BYTES // 32:  # each chunk has an overhead
             chunks[-2:] = [chunks[-2] + chunks[-1]]

@@ -15,7 +15,9 @@ from abreast.system.reservations import Account, NoRoom
 WAIT_SECONDS = 30
 """How long a request waits for room."""
 STALL_SECONDS = 5
-"""A client that has kept its request waiting for this long, in all, is disconnected if another needs the room."""
+"""A client that has kept its request waiting for this long is disconnected, if another needs the room."""
+_LEAST_RATE = 64 << 10
+"""Waits add up, less a second for each so many bytes that move. So a trickle counts as a stall."""
 _FIRST_POLL_SECONDS, _LAST_POLL_SECONDS = 0.005, 0.2
 _SETTLE_SECONDS = 1
 """By then the engine has let go of requests that have ended."""
@@ -23,7 +25,7 @@ _SMALL_SHARE, _KEPT_SHARE = 1 / 16, 1 / 8
 """The last eighth is kept for requests that hold under a sixteenth."""
 _BODY_SHARE, _SMALL_BODY_BYTES = 1 / 2, MIB // 2
 """Requests that are not yet in the engine will need more, so their large bodies may fill only this share."""
-_MOST_UNSWEPT = 64 * MIB
+_LEAST_UNSWEPT, _MOST_UNSWEPT = 2 * MIB, 64 * MIB
 _CEILING_MARGIN = 8 * MIB
 _GONE = "The client has gone."
 _BUSY = "The server has no memory free for this request. Try again shortly."
@@ -58,7 +60,7 @@ class Budget:
         total = account.held + size
         if total > self.limit:
             raise self._too_large(total)
-        if self._unswept > min(self.capacity * _SMALL_SHARE, _MOST_UNSWEPT):
+        if self._unswept > min(max(self.capacity * _SMALL_SHARE, _LEAST_UNSWEPT), _MOST_UNSWEPT):
             self._sweep()
         if size > MIB and self.is_near_ceiling(size):
             return False
@@ -91,7 +93,7 @@ class Budget:
         """For an account that waits. Raises if its wait is too long, or could never end."""
         for drop in list(self._caches):
             drop()
-        if self._shared and self._unswept:  # a reference cycle may be all that still holds a grammar
+        if self._shared and self._unswept > _LEAST_UNSWEPT:  # a reference cycle may be all that still holds a grammar
             self._sweep()
         with self._lock:
             self.evict_stalled()
@@ -244,8 +246,11 @@ class RequestAccount(Account):
         finally:
             self._stalled, self._stalled_since = self._stalled + time.monotonic() - began, 0.0
 
+    def moved(self, size: int) -> None:
+        self._stalled = max(0.0, self._stalled - size / _LEAST_RATE)
+
     @property
     def stalled_seconds(self) -> float:
-        """All its waits for the client, if it is in one now."""
+        """Zero unless it waits for its client now."""
         since = self._stalled_since
         return self._stalled + time.monotonic() - since if since else 0.0

@@ -90,16 +90,20 @@ class Guard:
         async def replay() -> Message:
             return {"type": "http.request", "body": unread.pop()} if unread else await asyncio.shield(disconnect)
 
+        async def write(message: Message) -> None:
+            with account.waiting_for_client():
+                await send(message)
+            account.moved(len(message.get("body", b"")))
+
         async def answer(message: Message) -> None:
             nonlocal answered
-            with account.waiting_for_client():
-                # uvicorn takes a body of any size into its buffer, and waits for the client only before the next.
-                if len(body := message.get("body", b"")) > PIECE_BYTES:
-                    for start in range(0, len(body), PIECE_BYTES):
-                        await send({**message, "body": body[start : start + PIECE_BYTES], "more_body": True})
-                    message = {**message, "body": b""}
-                answered = message["type"] == "http.response.body" and not message.get("more_body")
-                await send(message)
+            # uvicorn takes a body of any size into its buffer, and waits for the client only before the next.
+            if len(body := message.get("body", b"")) > 2 * PIECE_BYTES:
+                for start in range(0, len(body), PIECE_BYTES):
+                    await write({**message, "body": body[start : start + PIECE_BYTES], "more_body": True})
+                message = {**message, "body": b""}
+            answered = message["type"] == "http.response.body" and not message.get("more_body")
+            await write(message)
 
         work = asyncio.ensure_future(self._app(scope, replay, answer))
         try:
