@@ -115,7 +115,7 @@ def test_a_failed_item_is_counted_apart_fails_the_command_and_is_tried_again(eva
 
     def fail_once(engine, progress):
         calls.append(None)
-        advance(engine, progress._replace(token=NOT_FINITE) if len(calls) == 1 else progress)
+        advance(engine, progress._replace(failure=NOT_FINITE) if len(calls) == 1 else progress)
 
     monkeypatch.setattr(Engine, "_advance", fail_once)
     done = evaluate(*command)
