@@ -1,0 +1,27 @@
+"""What changes a model's numbers. Threads, ranks, memory and batching do not, and so may differ on a resume."""
+
+from typing import Any
+
+from abreast.evaluate.tasks import digest
+from abreast.options.config import EngineConfig
+from abreast.runner.model import Model
+from abreast.system.files import read_json
+
+
+def of_files(config: EngineConfig, model: Model) -> dict[str, Any]:
+    tokenizer, tokens = model.tokenizer, None
+    if tokenizer is not None:
+        tokens = digest(sorted(tokenizer.get_vocab().items()), tokenizer.encode(""), sorted(model.eos))
+    return {
+        "checkpoint": model.source.fingerprint(),
+        # From the file, since the form of the program may change between versions.
+        "architecture": digest(read_json(model.folder / "config.json") | dict(config.hf_overrides or {})),
+        "tokenizer": tokens,
+    }
+
+
+def of_arithmetic(config: EngineConfig, method: str) -> dict[str, Any]:
+    return {
+        "arithmetic": f"{method}, dtype {config.dtype}" if method.startswith("torch") else method,
+        "tp_compress": config.tp_compress if config.tensor_parallel_size > 1 else "none",
+    }
