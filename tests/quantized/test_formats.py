@@ -42,6 +42,7 @@ def test_logprobs_match_the_dequantized_model(case):
     assert error_of(FIXTURES / case, case, backend="torch") < 1e-4 and error_of(FIXTURES / case, case) < 1e-2
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("case", ["awq", "gptq-desc-act", "gptq-qwen3-moe", "ct-w4a16-asym", "ct-fp8-block", "ct-w8a8"])
 def test_the_same_bits_in_any_batch_on_one_to_four_ranks(case):
     with load(FIXTURES / case, num_threads=1) as llm:
