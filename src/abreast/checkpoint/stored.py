@@ -1,16 +1,15 @@
 """Reads weights from safetensors files, a bounded block at a time. A memory map would count as resident memory."""
 
+import functools
 import hashlib
-import io
 from collections.abc import Hashable, Iterator, Mapping
 from dataclasses import replace
 
 import numpy as np
 
 from abreast.checkpoint.quantized.matrix import Matrix, damaged
-from abreast.checkpoint.tensors import Tensor, read_part
+from abreast.checkpoint.tensors import Tensor, opened, read_part
 from abreast.core.step import Array
-from abreast.system.files import file_stamp, unreadable
 from abreast.weights.source import STORAGE, Block, Grouping, WeightSource, rows_per_block, to_float32
 from abreast.weights.view import Weight
 
@@ -24,7 +23,7 @@ class StoredWeights(WeightSource):
         self._tensors, self._matrices = tensors, matrices
         self._all = [*tensors.items(), *((name, it) for name, matrix in matrices.items() for it in matrix.tensors)]
         self.origin = str(self._all[0][1].path.parent)
-        self._stamp = " ".join(file_stamp(path) for path in sorted({tensor.path for _, tensor in self._all}))
+        self._stamp = " ".join(sorted({f"{tensor.path.name}:{tensor.stamp}" for _, tensor in self._all}))
 
     def dtype(self, weight: Weight) -> str:
         return "f32" if weight.plus else (self._matrices.get(weight.name) or self._tensors[weight.name]).dtype
@@ -57,18 +56,19 @@ class StoredWeights(WeightSource):
             yield Block(0, start, values.T[own]) if weight.transposed else Block(start, 0, values[own])
 
     def fingerprint(self) -> str:
+        return self._fingerprint
+
+    @functools.cached_property
+    def _fingerprint(self) -> str:
         """Of three short stretches of each tensor. That tells checkpoints apart without reading them."""
         digest = hashlib.sha256()
         for name, tensor in sorted(self._all, key=lambda pair: (pair[0], pair[1].name)):
             digest.update(f"{name} {tensor.dtype}".encode())
             length = min(tensor.size, _STRETCH)
-            try:
-                with io.FileIO(tensor.path) as file:
-                    for halves in range(3):
-                        file.seek(tensor.offset + (tensor.size - length) * halves // 2)
-                        digest.update(file.read(length))
-            except OSError as error:
-                raise unreadable(tensor.path, error) from None
+            with opened(tensor) as file:
+                for halves in range(3):
+                    file.seek(tensor.offset + (tensor.size - length) * halves // 2)
+                    digest.update(file.read(length))
         settings = {matrix.settings for matrix in self._matrices.values()}
         digest.update(repr(sorted(settings)).encode())
         return digest.hexdigest()[:12]

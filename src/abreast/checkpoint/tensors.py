@@ -1,10 +1,11 @@
 """Chooses one set of safetensors files, and reads their headers and tensors."""
 
+import contextlib
 import io
 import json
 import math
 import os
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -31,6 +32,33 @@ class Tensor:
     shape: tuple[int, ...]
     offset: int
     size: int
+    stamp: str
+    """Of its file, when the header was read."""
+
+
+def _stamp(file: io.BufferedReader) -> str:
+    """A writer can put back the time of modification, but not the time of the last change of status."""
+    status = os.fstat(file.fileno())
+    return f"{status.st_size}:{status.st_mtime_ns}:{status.st_ctime_ns}"
+
+
+@contextlib.contextmanager
+def opened(tensor: Tensor) -> Iterator[io.BufferedReader]:
+    """Its file, unbuffered. A write moves the times before the bytes, so they are checked after the reading."""
+    try:
+        with io.BufferedReader(io.FileIO(tensor.path), 1) as file:
+            yield file
+            if _stamp(file) != tensor.stamp:
+                raise _changed(tensor)
+    except OSError as error:
+        raise unreadable(tensor.path, error) from None
+
+
+def _changed(tensor: Tensor) -> CheckpointError:
+    return CheckpointError(
+        f"{tensor.path} has changed since the model was opened, and its weights are still being read. Let its writer "
+        "finish, and start the model again."
+    )
 
 
 def choose_files(folder: Path, present: Collection[str]) -> list[str]:
@@ -56,15 +84,12 @@ def read_part(tensor: Tensor, rows: range | None = None, columns: range | None =
     values = np.empty((len(rows), len(columns)), _TYPES[tensor.dtype])
     data, run = values.reshape(-1).view(np.uint8).data, values.nbytes if len(columns) == width else values[0].nbytes
     place = tensor.offset + (rows.start * width + columns.start) * values.itemsize
-    try:
-        with io.BufferedReader(io.FileIO(tensor.path), 1) as file:
-            for start in range(0, len(data), run):
-                file.seek(place)
-                if file.readinto(data[start : start + run]) != run:
-                    raise CheckpointError(f"{tensor.path} shrank while it was being read. Let its writer finish.")
-                place += width * values.itemsize
-    except OSError as error:
-        raise unreadable(tensor.path, error) from None
+    with opened(tensor) as file:
+        for start in range(0, len(data), run):
+            file.seek(place)
+            if file.readinto(data[start : start + run]) != run:
+                raise _changed(tensor)
+            place += width * values.itemsize
     return values
 
 
@@ -98,7 +123,7 @@ def read_headers(folder: Path) -> tuple[dict[str, Tensor], list[str]]:
 def _read_header(path: Path) -> dict[str, Tensor]:
     try:
         with path.open("rb") as file:
-            actual = os.fstat(file.fileno()).st_size
+            stamp, actual = _stamp(file), os.fstat(file.fileno()).st_size
             start = file.read(32)
             refuse_pointer(path, start)
             length = int.from_bytes(start[:8], "little")
@@ -107,7 +132,7 @@ def _read_header(path: Path) -> dict[str, Tensor]:
             file.seek(8)
             entries = json.loads(file.read(length))
         entries.pop("__metadata__", None)
-        tensors = [_tensor(name, path, 8 + length, **entry) for name, entry in entries.items()]
+        tensors = [_tensor(name, path, stamp, 8 + length, **entry) for name, entry in entries.items()]
         expected = 8 + length
         for tensor in sorted(tensors, key=lambda tensor: (tensor.offset, tensor.size)):
             if tensor.offset != expected:
@@ -129,11 +154,13 @@ def _read_header(path: Path) -> dict[str, Tensor]:
     return {tensor.name: tensor for tensor in tensors}
 
 
-def _tensor(name: str, path: Path, base: int, dtype: str, shape: list[int], data_offsets: list[int]) -> Tensor:
+def _tensor(
+    name: str, path: Path, stamp: str, base: int, dtype: str, shape: list[int], data_offsets: list[int]
+) -> Tensor:
     start, stop = data_offsets
     if not all(type(number) is int and number >= 0 for number in (start, stop - start, *shape)):
         raise ValueError
     dtype = dtype.lower()
     if dtype in _TYPES and math.prod(shape) * _TYPES[dtype].itemsize != stop - start:
         raise ValueError
-    return Tensor(name, path, dtype, tuple(shape), base + start, stop - start)
+    return Tensor(name, path, dtype, tuple(shape), base + start, stop - start, stamp)
