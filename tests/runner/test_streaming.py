@@ -16,9 +16,9 @@ from abreast.options.config import EngineConfig
 from abreast.runner import start as starting
 from abreast.runner.ceilings import Site
 from abreast.runner.plan import Needs, plan_memory
-from abreast.system import host
+from abreast.system import disk_cache, host
 
-from support.checkpoints import write_checkpoint
+from support.checkpoints import edit_tensors, write_checkpoint
 from support.engines import bits
 from support.processes import python
 from support.ranks import PARAMS, PROMPTS
@@ -76,6 +76,28 @@ def test_a_damaged_piece_is_found_before_it_is_used(tiny, keep, monkeypatch, tmp
     path.write_bytes(sound[:-4096][::-1] + sound[-4096:])
     keep(0)
     assert results(tiny)[0] == expected and "damaged" in capsys.readouterr().err and path.read_bytes() == sound
+
+
+def test_a_piece_that_is_damaged_after_its_first_use_is_found_too(tiny, keep, monkeypatch, tmp_path, capsys):
+    shutil.copytree(disk_cache.root() / "kernels", tmp_path / "kernels")
+    monkeypatch.setenv("ABREAST_CACHE_DIR", str(tmp_path))
+    keep(0)
+    with LLM(tiny, device="cpu", enable_prefix_caching=False) as llm:
+        expected = [bits(output) for output in llm.generate(PROMPTS, PARAMS)]
+        (path,) = tmp_path.glob("weights/*/weights.bin")
+        path.write_bytes(path.read_bytes()[::-1])
+        assert [bits(output) for output in llm.generate(PROMPTS, PARAMS)] == expected
+        assert "damaged" in capsys.readouterr().err
+
+
+def test_a_checkpoint_that_changes_while_it_is_streamed_from_is_an_error(folder, keep, monkeypatch):
+    monkeypatch.setattr(shutil, "disk_usage", lambda path, usage=shutil.disk_usage: usage(path)._replace(free=0))
+    keep(0)
+    with LLM(folder, device="cpu") as llm:
+        assert llm.generate("a")[0].finished
+        edit_tensors(folder, lambda tensors: [tensor.neg_() for tensor in tensors.values()])
+        with pytest.raises(AbreastError, match="has changed since the model was opened"):
+            llm.generate("a")
 
 
 def test_a_batch_shares_each_read_and_only_busy_experts_are_read(tmp_path, keep, monkeypatch):

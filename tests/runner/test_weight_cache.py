@@ -8,7 +8,7 @@ import subprocess
 import psutil
 import pytest
 
-from abreast import LLM, SamplingParams
+from abreast import LLM, AbreastError, SamplingParams
 from abreast.checkpoint.stored import StoredWeights
 from abreast.cli.main import main
 from abreast.system import disk_cache
@@ -60,10 +60,17 @@ def flip(path):
     path.write_bytes(data)
 
 
+def swap_sectors(path):
+    data = path.read_bytes()
+    with path.open("r+b") as file:
+        file.write(data[512:1024] + data[:512])
+
+
 @pytest.mark.parametrize(
     ("name", "damage"),
     [
         ("weights.bin", flip),
+        ("weights.bin", swap_sectors),
         ("weights.bin", lambda path: path.write_bytes(bytes(path.stat().st_size))),
         ("weights.bin", lambda path: os.truncate(path, 5000)),
         ("weights.bin", os.unlink),
@@ -76,6 +83,21 @@ def test_a_damaged_entry_is_rebuilt(tiny, cache, name, damage):
     sound = (entry / "weights.bin").read_bytes()
     damage(entry / name)
     assert reply(tiny) == expected == reply(tiny) and (entry / "weights.bin").read_bytes() == sound
+
+
+@pytest.mark.parametrize("damage", [swap_sectors, lambda path: os.truncate(path, 5000)])
+def test_damage_under_a_running_model_is_repaired_unless_the_checkpoint_has_changed(folder, cache, capsys, damage):
+    with LLM(folder, device="cpu", enable_prefix_caching=False) as llm:
+        ask, path = ([list(range(32))], SamplingParams(seed=1, logprobs=1)), entries(cache)[0] / "weights.bin"
+        expected, sound = llm.generate(*ask)[0].outputs, path.read_bytes()
+        damage(path)
+        assert llm.generate(*ask)[0].outputs == expected and path.read_bytes() == sound
+        assert "were damaged" in capsys.readouterr().err
+        edit_tensors(folder, lambda tensors: [tensor.neg_() for tensor in tensors.values()])
+        assert llm.generate(*ask)[0].outputs == expected
+        damage(path)
+        with pytest.raises(AbreastError, match="has changed since the model was opened"):
+            llm.generate(*ask)
 
 
 def test_two_first_starts_at_once(tiny, cache):

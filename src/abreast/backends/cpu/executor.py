@@ -105,6 +105,7 @@ class CpuExecutor(LocalExecutor):
         return 1 + int(rows * self._multiplies / (MULTIPLIES_PER_CALL * self._threads))
 
     def _begin(self, step: Step) -> None:
+        self._weights.check()
         for group, source, copy in step.copies.tolist():
             for block in (block for own, _, block in self._cache if own == group):
                 block[:, copy] = block[:, source]

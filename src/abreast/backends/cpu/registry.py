@@ -9,6 +9,7 @@ import numpy as np
 from abreast.backends.base import Limits
 from abreast.backends.cpu import abi
 from abreast.backends.cpu.abi import Record
+from abreast.backends.cpu.balance.rescale import Rescale
 from abreast.backends.cpu.memory import address, head_bytes, row_floats
 from abreast.backends.cpu.quantize_rows import QuantizeRows, codes_start
 from abreast.backends.cpu.runtime.addresses import Addresses
@@ -104,6 +105,25 @@ SELECT = Record("x x_row out out_row width")
 @lowers(ops.Select, "rows.select", case=None)
 def _select(op: ops.Select, at: Addresses) -> Array:
     return SELECT(**at.rows(x=op.x, out=op.out), width=op.x.width)
+
+
+RESCALE = Record("x x_row out out_row width factors factors_row owners")
+
+
+def _small_rescale(op: Rescale) -> Op:
+    shifts = np.arange(40 * len(op.shifts)).reshape(-1, 40) % 3 - 1
+    op = op.changed(Value, lambda value: value if value is op.routing else replace(value, width=40))
+    return replace(op, shifts=tuple(row.astype(np.int8).tobytes() for row in shifts))
+
+
+@lowers(Rescale, "rows.rescale", case=_small_rescale)
+def _rescale(op: Rescale, at: Addresses) -> Array:
+    factors = np.pad(op.factors(), ((0, 0), (0, -op.x.width % abi.LANES)))
+    return RESCALE(
+        **at.rows(x=op.x, out=op.out),
+        **{"width": op.x.width, "factors": at.keep(factors), "factors_row": factors.strides[0]},
+        owners=at.routing(op.routing)["owners"] if op.routing else 0,
+    )
 
 
 QUANTIZE = Record("x x_row out out_row depth group groups codes form order order_stride owners")

@@ -4,6 +4,7 @@ import contextlib
 
 from abreast.backends import self_test
 from abreast.backends.base import Limits, Shard
+from abreast.backends.cpu.balance.shard import balanced
 from abreast.backends.cpu.compiler.load import load_kernels
 from abreast.backends.cpu.compiler.target import Target
 from abreast.backends.cpu.executor import CpuExecutor
@@ -20,9 +21,8 @@ _TOLERANCES = {"q4": 0.15, "q8": 0.02}
 
 def tested_executor(shard: Shard, forms: dict[str, str], threads: int, target: Target) -> CpuExecutor:
     """``forms`` are the fixed-point forms to use."""
-    program, made_up = shard.program, MadeUpWeights(shard.source)
-    source = FixedPoint.of(shard.source, program, forms)
-    executor = CpuExecutor(shard._replace(source=source), threads, target)
+    (program, source), made_up = balanced(shard, forms), MadeUpWeights(shard.source)
+    executor = CpuExecutor(shard._replace(program=program, source=source), threads, target)
 
     def small(op: Op) -> Op:
         return case(op) if (case := entry(op).case) else op

@@ -17,10 +17,11 @@ from abreast.backends.cpu.kernels.intrinsics import (
 )
 from abreast.backends.cpu.kernels.maths import FUNCTIONS, Kernel, load_first, store_first
 from abreast.backends.cpu.kernels.records import PICK_BYTES, as_frame, as_pick
-from abreast.backends.cpu.registry import ELEMENTWISE, NORM, ROPE, SELECT
+from abreast.backends.cpu.registry import ELEMENTWISE, NORM, RESCALE, ROPE, SELECT
 from abreast.program import formula
 
 as_elementwise, as_select, as_norm, as_rope = (record(it.dtype) for it in (ELEMENTWISE, SELECT, NORM, ROPE))
+as_rescale = record(RESCALE.dtype)
 
 
 def elementwise(text: str) -> Kernel:
@@ -48,6 +49,15 @@ def select(op_at: int, frame_at: int, lo: int, hi: int, thread: int) -> None:
         x, out = floats(op.x + as_pick(picks + row * PICK_BYTES).row * op.x_row), floats(op.out + row * op.out_row)
         for j in range(0, op.width, LANES):
             store(out, j, load(x, j))
+
+
+def rescale(op_at: int, frame_at: int, lo: int, hi: int, thread: int) -> None:
+    op = as_rescale(op_at)
+    for row in range(lo, hi):
+        x, out = floats(op.x + row * op.x_row), floats(op.out + row * op.out_row)
+        factors = floats(op.factors + (ints(op.owners)[row] * op.factors_row if op.owners else 0))
+        for j in range(0, op.width, LANES):
+            store(out, j, load(x, j) * load(factors, j))
 
 
 def norm(op_at: int, frame_at: int, lo: int, hi: int, thread: int) -> None:

@@ -7,6 +7,7 @@ import numpy as np
 
 from abreast.backends.base import Limits
 from abreast.backends.cpu import abi
+from abreast.backends.cpu.balance.rescale import Rescale
 from abreast.backends.cpu.memory import allocate, allocated_size, head_bytes, row_floats
 from abreast.backends.cpu.quantize_rows import QuantizeRows
 from abreast.backends.cpu.registry import entry
@@ -37,7 +38,8 @@ class Layout:
             pages[group] += size
         self.pages = tuple(pages)
         orders = sum(4 * op.x.width * len(op.ordered_like) for op in program.ops if isinstance(op, QuantizeRows))
-        self._fixed_bytes = weights.loading_bytes + orders
+        factors = sum(4 * row_floats(op.x.width) * len(op.shifts) for op in program.ops if isinstance(op, Rescale))
+        self._fixed_bytes = weights.loading_bytes + orders + factors
         self._scratch_floats = max(program.logits.width, *(entry(op).scratch(op) for op in program.ops))
         self._with_buffers = [op for op in program.ops if entry(op).buffers(op, Limits(1, 1, 1, ()), threads)]
 

@@ -1,4 +1,7 @@
-"""Packed weights on disk, for quick restarts and for streaming. A piece is checked when it is first read."""
+"""Packed weights on disk, for quick restarts and for streaming.
+
+A piece is checked against its hash when it is first read, and again once anything has written to the file.
+"""
 
 import contextlib
 import errno
@@ -8,10 +11,11 @@ import os
 import shutil
 import sys
 import weakref
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
+import xxhash
 
 from abreast.backends.cpu.memory import in_huge_pages
 from abreast.backends.cpu.weights.packing import Piece, pack
@@ -26,7 +30,10 @@ SECTOR = 4096
 SLACK = 4 * SECTOR
 """What a buffer needs beyond its piece, for reads of whole sectors."""
 _LAYOUT = (
-    *(f"backends/cpu/{name}.py" for name in ("weights/packing", "weights/fixed_point", "abi")),
+    *(
+        f"backends/cpu/{name}.py"
+        for name in ("weights/packing", "weights/fixed_point", "weights/file", "balance/*", "abi")
+    ),
     "weights/*.py",
     "checkpoint/stored.py",
     "checkpoint/quantized/*.py",
@@ -39,8 +46,12 @@ Each = Callable[[str, Sequence[Piece], Callable[[Piece, Array], Any]], list[Any]
 """Does something for each piece, with a buffer that can hold it, and shows the progress."""
 
 
-def _sums(*halves: Array) -> list[int]:
-    return [int(half.view(np.uint64).sum()) for half in halves]
+def version_of(source: WeightSource) -> str:
+    """Of what is made from a checkpoint and kept on disk."""
+    version = hashlib.sha256(f"{source.stamp()} {source.fingerprint()}".encode(errors="replace"))
+    for path in (path for pattern in _LAYOUT for path in sorted(PACKAGE.glob(pattern))):
+        version.update(path.read_bytes())
+    return version.hexdigest()
 
 
 class WeightFile:
@@ -53,11 +64,10 @@ class WeightFile:
         dtypes = " and ".join(sorted({source.dtype(piece.weight) for piece in pieces if piece.weight.is_matrix}))
         self._description = f"{source.origin}: packed {dtypes}, {about}"
         shape = hashlib.sha256(repr([(*piece, source.dtype(piece.weight)) for piece in pieces]).encode()).hexdigest()
-        version = hashlib.sha256(f"{source.stamp()} {source.fingerprint()}".encode(errors="replace"))
-        for path in (path for pattern in _LAYOUT for path in sorted(PACKAGE.glob(pattern))):
-            version.update(path.read_bytes())
-        self._entry = disk_cache.Entry("weights", f"{self._description} {shape}", version.hexdigest())
-        self._checked: set[tuple[Hashable, int]] = set()
+        self._entry = disk_cache.Entry("weights", f"{self._description} {shape}", version_of(source))
+        self._checked: dict[tuple[Hashable, int], Hashable] = {}
+        """The file's state when a piece was last found sound."""
+        self._mapped_state: Hashable = None
         self._direct: int | None = None
         self._complained = False
 
@@ -65,9 +75,9 @@ class WeightFile:
         """Builds it if need be. Raises OSError if the disk will not have it."""
         path = self._entry.folder / _DATA
         with self._entry.lock():
-            sums = self._entry.notes()
-            sums = sums.get("sums") if isinstance(sums, dict) else None
-            whole = isinstance(sums, list) and len(sums) == len(self._pieces) and path.is_file()
+            hashes = self._entry.notes()
+            hashes = hashes.get("hashes") if isinstance(hashes, dict) else None
+            whole = isinstance(hashes, list) and len(hashes) == len(self._pieces) and path.is_file()
             if not (whole and path.stat().st_size == self._size):
                 with self._entry.building(self._description) as (folder, notes):
                     free = shutil.disk_usage(folder).free
@@ -79,8 +89,8 @@ class WeightFile:
                         file.truncate(self._size)
                         self._file = file.fileno()
                         write = self._write_huge if to_map and sys.platform == "linux" else self._write
-                        sums = notes["sums"] = each("packing weights (once)", self._pieces, write)
-            self._sums = {self._key(piece): each for piece, each in zip(self._pieces, sums or (), strict=True)}
+                        hashes = notes["hashes"] = each("packing weights (once)", self._pieces, write)
+            self._hashes = {self._key(piece): each for piece, each in zip(self._pieces, hashes or (), strict=True)}
             self._file = self._descriptor(os.O_RDWR if os.access(path, os.W_OK) else os.O_RDONLY)
 
     def bypass_page_cache(self) -> None:
@@ -94,28 +104,50 @@ class WeightFile:
     def map(self, each: Each) -> Array | None:
         """All of it, or None if it is damaged and cannot be repaired."""
         memory = np.frombuffer(self._mapping(), np.uint8)
+        return memory if self.keep_sound(memory, each) else None
+
+    def keep_sound(self, memory: Array, each: Each) -> bool:
+        """Checks and repairs the mapping if the file has been written to. False if it cannot be repaired."""
+        if (state := self._state()) == self._mapped_state:
+            return True
+        try:
+            if state[0] < self._size:  # a mapping must not be read past its file's end
+                os.ftruncate(self._file, self._size)
+        except OSError:
+            return False
 
         def sound(piece: Piece, buffer: Array) -> bool:
             halves = [memory[start : start + piece.half] for start in self._places(piece)]
-            return _sums(*halves) == self._sums[self._key(piece)] or self._repair(piece, buffer)
+            return self._hash(piece, halves) == self._hashes[self._key(piece)] or self._repair(piece, buffer)
 
-        return memory if all(each("loading weights", self._pieces, sound)) else None
+        if all(each("loading weights", self._pieces, sound)):
+            self._mapped_state = state
+        return self._mapped_state == state
+
+    def _state(self) -> tuple[int, int]:
+        status = os.fstat(self._file)
+        return status.st_size, status.st_mtime_ns
 
     def _mapping(self) -> mmap.mmap:
         return in_huge_pages(mmap.mmap(self._file, self._size, prot=mmap.PROT_READ))
 
     def read(self, piece: Piece, buffer: Array, whole: Piece | None = None) -> tuple[Array, Array]:
-        """Its halves, in a page-aligned buffer. If it is part of a ``whole`` piece, that is what has a checksum."""
+        """Its halves, in a page-aligned buffer. If it is part of a ``whole`` piece, that is what has a hash."""
         key = self._key(whole or piece)
-        if whole and key not in self._checked:
-            self.read(whole, buffer)
         with contextlib.suppress(OSError):
-            halves = self._read(piece, buffer)
-            if key in self._checked or _sums(*halves) == self._sums[key]:
-                self._checked.add(key)
+            before, halves = self._state(), self._read(piece, buffer)
+            # A direct read comes from the disk each time, and is slow enough that hashing it costs little.
+            if self._checked.get(key) == self._state() and (whole or self._direct is None):
                 return halves
-        self._repair(whole or piece, buffer)
-        first, second = pack(piece, self._source, buffer)
+            if not whole and self._hash(piece, halves) == self._hashes[key]:
+                self._checked[key] = before
+                return halves
+        if whole:
+            start = (piece.units.start - whole.units.start) * piece.panel
+            first, second = (half[start : start + piece.half] for half in self.read(whole, buffer))
+        else:
+            self._repair(piece, buffer)
+            first, second = pack(piece, self._source, buffer)
         return first, second
 
     def _read(self, piece: Piece, buffer: Array) -> tuple[Array, Array]:
@@ -137,7 +169,7 @@ class WeightFile:
             self._complained = True
             notice(f"the packed weights in {self._entry.folder} were damaged, and are rebuilt from the checkpoint.")
         with contextlib.suppress(OSError):
-            if self._write(piece, buffer) == self._sums[self._key(piece)]:
+            if self._write(piece, buffer) == self._hashes[self._key(piece)]:
                 return True
         self._entry.discard()
         return False
@@ -156,7 +188,16 @@ class WeightFile:
             written = 0
             while written < len(half):
                 written += os.pwrite(self._file, half[written:].data, start + written)
-        return _sums(*halves)
+        return self._hash(piece, halves)
+
+    def _hash(self, piece: Piece, halves: Iterable[Array]) -> list[int]:
+        """Of each half, seeded with its place in the file. ``update`` releases the GIL."""
+        hashes = []
+        for start, half in zip(self._places(piece), halves, strict=True):
+            state = xxhash.xxh3_64(seed=start)
+            state.update(half.data)
+            hashes.append(state.intdigest())
+        return hashes
 
     def _key(self, piece: Piece) -> tuple[Hashable, int]:
         return self._source.identity(piece.weight), piece.units.start

@@ -10,12 +10,14 @@ Each group of inputs has a scale, in the weights and in the activations alike, a
 Each group is rounded by itself, so any shard gets the same codes.
 """
 
-from collections.abc import Hashable, Iterator
+from collections.abc import Hashable, Iterator, Mapping
 
 import numpy as np
+import xxhash
 
 from abreast.backends.cpu.abi import FIXED, FLIPS, HADAMARD, LANES, LEVELS, LONGEST_FIXED_GROUP, WEIGHT_LENGTH
 from abreast.backends.cpu.compiler.target import Target
+from abreast.checkpoint.quantized.at_load import quantize
 from abreast.core.sizes import ceil_div, round_up
 from abreast.core.step import Array
 from abreast.program.op import Axis, Split
@@ -46,8 +48,11 @@ def method_of(program: Program, source: WeightSource) -> str:
 
 
 class FixedPoint(WeightSource):
-    def __init__(self, source: WeightSource, forms: dict[str, str]) -> None:
-        """``forms`` is by the name of the tensor."""
+    def __init__(
+        self, source: WeightSource, forms: dict[str, str], shifts: Mapping[Weight, Array] | None = None
+    ) -> None:
+        """``forms`` is by the name of the tensor. A stored matrix's columns are divided by 2 ** ``shifts`` first."""
+        self._shifts = shifts or {}
         self._source, self._floats, self.forms, self.origin = source, source.unrounded(), forms, source.origin
 
     @classmethod
@@ -77,18 +82,27 @@ class FixedPoint(WeightSource):
         return self._source.order(weight)
 
     def fingerprint(self) -> str:
-        return self._source.fingerprint()
+        shifts = b"".join(each.tobytes() for each in self._shifts.values())
+        return f"{self._source.fingerprint()} {xxhash.xxh3_64_hexdigest(shifts)}"
 
     def stamp(self) -> str | None:
         return self._source.stamp()
 
     def blocks(self, weight: Weight) -> Iterator[Block]:
         """Their codes fill whole groups. Those of q8 are counted from -128, and those of q4 are places in LEVELS."""
-        if (dtype := self.dtype(weight)) not in FIXED:
+        dtype, shifts = self.dtype(weight), self._shifts.get(weight.stored)
+        if dtype not in FIXED and shifts is None:
             yield from self._source.blocks(weight)
             return
-        size = self.grouping(weight).size
+        size = self.grouping(weight).size if dtype in FIXED else 1
         for row, values in whole_rows(self._floats, weight, size):
+            if shifts is not None:
+                values[:, : weight.columns] *= np.ldexp(
+                    np.float32(1), -shifts[weight.inputs.start : weight.inputs.stop]
+                )
+            if dtype not in FIXED:  # int8 or int4 at load, on a CPU that has no byte products
+                yield Block(row, 0, *quantize(values, dtype))
+                continue
             with np.errstate(over="ignore", invalid="ignore"):  # an infinite scale is reported as an overflow
                 codes, scales = _ROUNDINGS[dtype](values.reshape(-1, size))
             yield Block(row, 0, codes.reshape(len(values), -1), scales.reshape(len(values), -1))

@@ -16,6 +16,7 @@ from abreast.backends.cpu.weights import packing
 from abreast.backends.cpu.weights.file import SECTOR, SLACK, WeightFile
 from abreast.backends.cpu.weights.packing import Piece
 from abreast.backends.cpu.weights.stream import SLOTS, Halves, Stream
+from abreast.core.errors import CheckpointError
 from abreast.core.notices import notice, progress
 from abreast.core.sizes import MIB, round_up
 from abreast.core.step import Array
@@ -46,6 +47,7 @@ class PackedWeights:
         self.done = 0
         self.stream: Stream | None = None
         self._file: WeightFile | None = None
+        self._mapped = False
         self.absent: set[Hashable] = set()
 
     def is_streamed(self, weight: Weight) -> bool:
@@ -70,7 +72,7 @@ class PackedWeights:
             self._file = self._open_file(about)
         mapped = self._file.map(self._each) if self._file and not self.absent else None
         if mapped is not None:
-            self._memory = mapped
+            self._memory, self._mapped = mapped, True
             return
         streamed = sum(self._sizes[identity] for identity in self.absent)
         if self._file and (ranks * (streamed + room) > host.memory().free or os.environ.get("ABREAST_DIRECT_IO")):
@@ -90,6 +92,14 @@ class PackedWeights:
             self.stream = Stream(read, self._slot)
             sizes = {identity: self._sizes[identity] for identity in self.absent}
             tell_speed(self._program, source, sizes, "on disk", self._time(self.stream))
+
+    def check(self) -> None:
+        """Before each step. A write to the packed file shows in its mapping at once."""
+        if self._mapped and self._file and not self._file.keep_sound(self._memory, self._each):
+            raise CheckpointError(
+                f"The packed weights in {disk_cache.root()} were damaged while the model ran, and cannot be repaired. "
+                "Check that disk, and start the model again."
+            )
 
     def _lay_out(self, identities: list[Hashable]) -> dict[Hashable, int]:
         starts = np.cumsum([0, *(self._sizes[identity] for identity in identities)]).tolist()

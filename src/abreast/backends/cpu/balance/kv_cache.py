@@ -1,0 +1,55 @@
+"""Estimates the size of each channel of the keys and values, which the KV cache holds in float16.
+
+A channel's estimate follows from its own row of the weights and from norms, so every rank that has it finds the same.
+"""
+
+from collections.abc import Iterator, Mapping
+
+import numpy as np
+
+from abreast.core.step import Array
+from abreast.program.op import Op, Value
+from abreast.program.ops import Columns, Linear, Norm, Rope, Store
+from abreast.program.program import Program
+from abreast.weights.source import STORAGE, WeightSource, whole_rows
+from abreast.weights.view import Weight
+
+_LEAST, _MOST = -10, 7
+"""The exponents of the estimates that are left alone. float16 loses bits under 2 ** -14 and ends at 2 ** 16, and a sum
+may be some hundred times the largest term, which is what is estimated."""
+_TARGET = 4
+"""The others are brought to 2 ** -_TARGET or 2 ** _TARGET, whichever is nearer."""
+_MOST_SHIFT = 60
+
+
+def measure_kv_cache(program: Program, source: WeightSource) -> Iterator[tuple[Value, Array]]:
+    """Each value that is stored, with the powers of two by which its channels should be divided."""
+    makers = {op.output: op for op in program.body if op.output}
+    for value in (value for op in program.body if isinstance(op, Store) for value in op.inputs):
+        exponents = np.frexp(_sizes(value, makers, source))[1]
+        shifts = np.select([exponents < _LEAST, exponents > _MOST], [exponents + _TARGET, exponents - _TARGET])
+        yield value, shifts.clip(-_MOST_SHIFT, _MOST_SHIFT).astype(np.int8)
+
+
+def _sizes(value: Value, makers: Mapping[Value, Op], source: WeightSource) -> Array:
+    """1 where nothing is known."""
+    match op := makers[value]:
+        case Norm():
+            return np.resize(np.maximum(_vector(op.gain, source), _vector(op.bias, source)), value.width)
+        case Columns():
+            return _sizes(op.x, makers, source)[op.start :][: value.width]
+        case Rope():
+            heads, half = _sizes(op.x, makers, source).reshape(-1, op.head_dim), op.rotation.width // 2
+            heads[:, : 2 * half] = np.tile(np.maximum(heads[:, :half], heads[:, half : 2 * half]), 2)
+            return heads.reshape(-1)
+        case Linear() if source.dtype(op.weight) in STORAGE:
+            inputs = _sizes(op.x, makers, source) if isinstance(makers[op.x], Norm) else 1
+            terms = [(np.abs(rows) * inputs).max(1) for _, rows in whole_rows(source, op.weight)]
+            return np.asarray(np.maximum(np.concatenate(terms), _vector(op.bias, source)))
+    return np.ones(value.width, np.float32)
+
+
+def _vector(weight: Weight | None, source: WeightSource) -> Array:
+    if weight is None:
+        return np.zeros(1, np.float32)
+    return np.concatenate([np.abs(rows[:, 0]) for _, rows in whole_rows(source, weight)])

@@ -1,0 +1,85 @@
+"""The pass that makes up for balanced channels, so that the program computes what it did."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from abreast.core.step import Array
+from abreast.program.op import Access, Axis, Op, Operands, Paged, Routing, Split, Value
+from abreast.program.ops import Attend, Embed, Experts, Linear, Store
+from abreast.program.program import Program
+from abreast.weights.view import Weight
+
+
+@dataclass(frozen=True)
+class Rescale(Op, axis=Axis.ROWS, split=Split.NONE, access=Access.NONE):
+    """Multiplies each column by a power of two, which is exact."""
+
+    out: Value
+    x: Value
+    shifts: tuple[bytes, ...]
+    """The exponents, as int8. With a ``routing``, each expert has its own."""
+    routing: Routing | None
+
+    def factors(self) -> Array:
+        return np.ldexp(np.float32(1), np.frombuffer(b"".join(self.shifts), np.int8)).reshape(len(self.shifts), -1)
+
+    def evaluate(self, given: Operands) -> Array:
+        return np.asarray(given[self.x] * self.factors()[given[self.routing][0].ravel() if self.routing else 0])
+
+
+def with_rescaling(program: Program, columns: Mapping[Weight, Array], stored: Mapping[int, Array]) -> Program:
+    """The powers of two that divide the ``columns`` of matrices, and the values ``stored`` in the KV cache, by id."""
+    ids, stores = program.new_ids(), dict[Paged, Store]()
+
+    def of_matrix(weight: Weight) -> Array:
+        return columns.get(weight.stored, np.zeros(weight.inputs.stop))[weight.inputs.start : weight.inputs.stop]
+
+    def of_stored(value: Value) -> Array:
+        return stored.get(value.id, np.zeros(value.width))
+
+    def by_query_head(op: Attend, value: Value) -> Array:
+        heads = (np.arange(op.x.width // op.grain) + op.skip) // op.group
+        return of_stored(value).reshape(-1, op.grain)[heads]
+
+    def convert(part: tuple[Op, ...]) -> tuple[Op, ...]:
+        result: list[Op] = []
+        made: dict[object, Value] = {}
+
+        def before(x: Value, *shifts: Array, routing: Routing | None = None) -> Value:
+            if not any(each.any() for each in shifts):
+                return x
+            key = x, tuple(each.astype(np.int8).tobytes() for each in shifts), routing
+            if key not in made:
+                made[key] = replace(x, id=next(ids))
+                result.append(Rescale(made[key], *key))
+            return made[key]
+
+        def append(op: Embed | Attend, shifts: Array) -> None:
+            out = replace(op.out, id=next(ids)) if shifts.any() else op.out
+            result.append(replace(op, out=out))
+            if shifts.any():
+                result.append(Rescale(op.out, out, (shifts.astype(np.int8).tobytes(),), None))
+
+        for op in part:
+            match op:
+                case Embed():
+                    append(op, of_matrix(op.table))
+                case Linear():
+                    result.append(replace(op, x=before(op.x, of_matrix(op.weight))))
+                case Experts():
+                    result.append(replace(op, x=before(op.x, *map(of_matrix, op.experts), routing=op.routing)))
+                case Store():
+                    stores[op.cache] = op
+                    keys, values = (before(value, -of_stored(value)) for value in op.inputs)
+                    result.append(replace(op, keys=keys, values=values))
+                case Attend():
+                    of_keys, of_values = (by_query_head(op, value) for value in stores[op.cache].inputs)
+                    append(replace(op, x=before(op.x, of_keys)), of_values)
+                case _:
+                    assert not op.matrices and not op.state, f"{type(op).__name__} cannot make up for balanced channels"
+                    result.append(op)
+        return tuple(result)
+
+    return replace(program, body=convert(program.body), head=convert(program.head)) if columns or stored else program
