@@ -4,6 +4,7 @@ python benchmarks/quantization.py wiki.test.raw [--windows 40]
 """
 
 import argparse
+import functools
 import statistics
 from pathlib import Path
 
@@ -20,10 +21,8 @@ WINDOW = 512
 def logprobs(llm, ids):
     """Of the second half of the window, as llama.cpp takes them. They come from the backend, to spare their sorting."""
     backend, rows = llm._engine.executor, []
-    backend.pick = lambda *arguments: (
-        rows.append(backend.read(backend.program.logits)),
-        type(backend).pick(backend, *arguments),
-    )
+    read = functools.partial(backend.read, backend.program.logits)
+    backend.pick = lambda *arguments: (rows.append(read()), type(backend).pick(backend, *arguments))
     llm.generate([ids], SamplingParams(max_tokens=0, prompt_logprobs=0), use_tqdm=False)
     del backend.pick
     logits = np.concatenate(rows)[WINDOW // 2 :].astype(np.float64)
