@@ -1,4 +1,4 @@
-"""What quantizing at load costs in quality.
+"""What the default arithmetic and quantizing at load cost in quality, against dtype="float32".
 
 python benchmarks/quantization.py wiki.test.raw [--windows 40]
 """
@@ -16,6 +16,7 @@ from abreast.options.names import DEFAULT_MODEL
 from abreast.program.ops import Linear
 
 WINDOW = 512
+ROWS = {"16-bit": {}, "int8": {"quantization": "int8"}, "int4": {"quantization": "int4"}}
 
 
 def logprobs(llm, ids):
@@ -43,19 +44,20 @@ def main():
     parser.add_argument("text", type=Path)
     parser.add_argument("--model", default=DEFAULT_MODEL)
     parser.add_argument("--windows", type=int, default=40, help="spread evenly over the text")
+    parser.add_argument("--rows", nargs="+", choices=ROWS, default=list(ROWS))
     args = parser.parse_args()
-    names = None, "int8", "int4"
-    engines = [LLM(args.model, device="cpu", quantization=name, enable_prefix_caching=False) for name in names]
+    settings = [{"dtype": "float32"}, *(ROWS[name] for name in args.rows)]
+    engines = [LLM(args.model, device="cpu", enable_prefix_caching=False, **options) for options in settings]
     ids = engines[0].get_tokenizer().encode(args.text.read_text("utf-8"))
     divergences = []
     for start in np.linspace(0, len(ids) - WINDOW, args.windows, dtype=int):
         exact, *others = (logprobs(llm, ids[start : start + WINDOW]) for llm in engines)
-        divergences.append([0, *((np.exp(exact) * (exact - other)).sum(1).mean() for other in others)])
+        divergences.append([(np.exp(exact) * (exact - other)).sum(1).mean() for other in others])
 
     print("| | bits a weight | mean KL |\n|---|---|---|")
-    for row, (name, llm) in enumerate(zip(names, engines, strict=True)):
+    for row, (name, llm) in enumerate(zip(args.rows, engines[1:], strict=True)):
         quality = f"{bits_a_weight(llm):.3g} | {statistics.mean(each[row] for each in divergences):.2g}"
-        print(f"| {name or '16-bit'} | {quality} |")
+        print(f"| {name} | {quality} |")
 
 
 if __name__ == "__main__":
