@@ -89,7 +89,7 @@ def balance(folder):
 
 
 @pytest.mark.parametrize(
-    "case", [name if CASES[name][0] == "llama" else pytest.param(name, marks=pytest.mark.slow) for name in CASES]
+    "case", [name if name in ("norms", "keys") else pytest.param(name, marks=pytest.mark.slow) for name in CASES]
 )
 def test_the_error_is_far_under_that_of_bfloat16(tmp_path, case):
     plain = write_checkpoint(tmp_path / "plain", CASES[case][0], **CASES[case][1])
@@ -152,13 +152,12 @@ def test_only_a_layer_that_cannot_be_evened_out_keeps_its_floats(folder, change,
     assert found.pop(name) == form and set(found.values()) == {"q16"}
 
 
-def test_a_restart_reads_no_tensor_unless_what_was_measured_is_damaged(folder, tmp_path, monkeypatch):
-    monkeypatch.setenv("ABREAST_CACHE_DIR", str(tmp_path / "cache"))
+def test_a_restart_reads_no_tensor_unless_what_was_measured_is_damaged(folder, empty_disk_cache, monkeypatch):
     plain, expected, _ = balance(unbalance(folder, "norms", FEW, 14))
     with monkeypatch.context() as patch:
         patch.setattr(StoredWeights, "blocks", None)
         assert balance(folder)[1] == expected != plain
-    (path,) = disk_cache.root().glob(f"*/*/{disk_cache.MANIFEST}")
+    (path,) = empty_disk_cache.glob(f"converted/*/{disk_cache.MANIFEST}")
     manifest = json.loads(path.read_text())
     manifest["notes"]["text"] = "[[], [], []]"
     path.write_text(json.dumps(manifest))

@@ -17,7 +17,7 @@ from abreast.program.program import Program
 from abreast.runner import start as starting
 from abreast.runner.ceilings import Site
 from abreast.runner.plan import Needs, plan_memory
-from abreast.system import disk_cache, host
+from abreast.system import host
 
 from support.checkpoints import edit_tensors, write_checkpoint
 from support.engines import bits
@@ -78,13 +78,11 @@ def test_a_damaged_piece_is_found_before_it_is_used(tiny, keep, monkeypatch, emp
     assert results(tiny)[0] == expected and "damaged" in capsys.readouterr().err and path.read_bytes() == sound
 
 
-def test_a_piece_that_is_damaged_after_its_first_use_is_found_too(tiny, keep, monkeypatch, tmp_path, capsys):
-    shutil.copytree(disk_cache.root() / "kernels", tmp_path / "kernels")
-    monkeypatch.setenv("ABREAST_CACHE_DIR", str(tmp_path))
+def test_a_piece_that_is_damaged_after_its_first_use_is_found_too(tiny, keep, empty_disk_cache, capsys):
     keep(0)
     with LLM(tiny, device="cpu", enable_prefix_caching=False) as llm:
         expected = [bits(output) for output in llm.generate(PROMPTS, PARAMS)]
-        (path,) = tmp_path.glob("weights/*/weights.bin")
+        (path,) = empty_disk_cache.glob("weights/*/weights.bin")
         path.write_bytes(path.read_bytes()[::-1])
         assert [bits(output) for output in llm.generate(PROMPTS, PARAMS)] == expected
         assert "damaged" in capsys.readouterr().err
