@@ -8,6 +8,7 @@ import os
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 from pathlib import Path
+from typing import BinaryIO
 
 import numpy as np
 
@@ -36,14 +37,14 @@ class Tensor:
     """Of its file, when the header was read."""
 
 
-def _stamp(file: io.BufferedReader) -> str:
+def _stamp(file: BinaryIO) -> str:
     """A writer can put back the time of modification, but not the time of the last change of status."""
     status = os.fstat(file.fileno())
     return f"{status.st_size}:{status.st_mtime_ns}:{status.st_ctime_ns}"
 
 
 @contextlib.contextmanager
-def opened(tensor: Tensor) -> Iterator[io.BufferedReader]:
+def opened(tensor: Tensor) -> Iterator["io.BufferedReader[io.FileIO]"]:
     """Its file, unbuffered. A write moves the times before the bytes, so they are checked after the reading."""
     try:
         with io.BufferedReader(io.FileIO(tensor.path), 1) as file:

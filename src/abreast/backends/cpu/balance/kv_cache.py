@@ -19,7 +19,7 @@ _LEAST, _MOST = -10, 7
 may be some hundred times the largest term, which is what is estimated."""
 _TARGET = 4
 """The others are brought to 2 ** -_TARGET or 2 ** _TARGET, whichever is nearer."""
-_MOST_SHIFT = 60
+_MOST_SHIFT = 32
 
 
 def measure_kv_cache(program: Program, source: WeightSource) -> Iterator[tuple[Value, Array]]:
