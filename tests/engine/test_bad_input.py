@@ -88,7 +88,7 @@ def test_a_request_with_every_token_banned_fails_alone(llm):
 
 @pytest.mark.parametrize(("options", "scaled"), [({}, "v_proj"), ({"backend": "torch", "dtype": "float16"}, "mlp")])
 def test_an_overflow_is_an_error_that_names_the_number_type(folder, options, scaled):
-    factor = 1e3 if scaled == "mlp" else 1e6
+    factor = 1e3 if scaled == "mlp" else 1e16
     edit_tensors(folder, lambda tensors: [tensor.mul_(factor) for name, tensor in tensors.items() if scaled in name])
     with LLM(folder, device="cpu", **options) as llm:
         for _ in range(2):

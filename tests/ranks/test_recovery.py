@@ -135,6 +135,17 @@ def test_a_restart_does_not_go_on_with_other_weights(folder):
 
 
 @pytest.mark.slow
+def test_a_restart_notices_a_change_that_the_samples_of_the_weights_miss(folder):
+    with start(folder) as llm:
+        edit_tensors(
+            folder, lambda tensors: [it[len(it) // 4].mul_(2) for name, it in tensors.items() if "up_" in name]
+        )
+        workers()[0].kill()
+        with pytest.raises(AbreastError, match=r"could not be restarted.*has changed since the model was opened"):
+            llm.generate("a")
+
+
+@pytest.mark.slow
 def test_ctrl_c_reaches_the_workers_too_and_harms_nothing(tiny, expected):
     with start(tiny) as llm:
         before = workers()

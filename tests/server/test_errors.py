@@ -75,7 +75,7 @@ def test_other_statuses(server):
 def test_numbers_that_overflow_are_an_error_and_not_a_reply(folder):
     def enlarge(tensors):
         for name in (name for name in tensors if "v_proj" in name):
-            tensors[name] *= 1e6
+            tensors[name] *= 1e16
 
     edit_tensors(folder, enlarge)
     with serving(folder) as server:

@@ -144,7 +144,7 @@ def _compressed_tensors(settings: ModelConfig) -> Scheme:
     try:
         patterns = {target: re.compile(target[3:]) for target in sorted(targets) if target.startswith("re:")}
     except re.error as error:
-        raise CheckpointError(f"A target in {settings.origin} is no regular expression ({error}). Mend it.") from None
+        raise CheckpointError(f"A target in {settings.origin} is no regular expression ({error}). Fix it.") from None
 
     def reader(module: str, tensors: Mapping[str, Tensor], outputs: int, inputs: int) -> Matrix:
         """A name wins over a pattern, and a pattern over the class."""

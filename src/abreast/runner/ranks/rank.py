@@ -74,7 +74,8 @@ class Rank:
             if rendezvous.rank == 0:
                 rendezvous.host_store((rendezvous.address, 0), rendezvous.timeout)
         facts = preflight.model_facts(self._model, config) | preflight.host_facts(config)
-        return {"facts": facts, "store": [rendezvous.address, rendezvous.store.port] if rendezvous.store else None}
+        store = [rendezvous.address, rendezvous.store.port] if rendezvous.store else None
+        return {"facts": facts, "store": store, "stamp": self._model.source.stamp()}
 
     def _connect(self, store: list[Any] | None) -> Reply:
         rendezvous = self._rendezvous

@@ -18,9 +18,9 @@ from abreast.weights.view import Weight
 
 _RUNS, _RUN_ROWS = 8, 4
 """The sample. It gives the size of a column of normal numbers to within 0.3 bits."""
-_MOST_LOSS = 3.0
+_MOST_LOSS = 4.0
 """How much the error may grow, with activations that are as much larger as their columns are smaller."""
-_MOST_DEPTH = 4.0
+_MOST_DEPTH = 6.5
 """In bits. Against a column that is further under the rest, one large activation alone would do harm."""
 _NOISE = 1.5
 """In bits. A column that differs by less is left as it is."""

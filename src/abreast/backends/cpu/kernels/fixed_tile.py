@@ -29,7 +29,7 @@ from abreast.backends.cpu.kernels.products import BYTES_ARE_SIGNED, PAIRS, add_b
 from abreast.backends.cpu.kernels.tile import TILE_ROWS, ask_for_weights, each_shape, offset, resumed_sums
 
 ROW_BYTES = 16
-"""Of each row's codes, in one turn of the inner loop."""
+"""Of each row's codes, in one iteration of the inner loop."""
 _WORDS = ROW_BYTES // 4
 _LINE = 4 * LANES
 
@@ -42,24 +42,26 @@ class _FixedTile:
     panels: range
 
     def emit(self, out: Any, out_row: Any, resume: Any, *operands: Any) -> None:
-        x, x_row, notes, w, w_panel, scales, groups, turns, ahead, a_step, passing = operands
+        x, x_row, headers, w, w_panel, scales, groups, iterations, ahead, a_step, passing = operands
         b, lines = self.b, _WORDS // (2 if self.dtype == "q4" else 1)
         with resumed_sums(b, self.rows, self.panels, out, out_row, resume) as results:
             self._sums = {cell: cgutils.alloca_once(b, WORDS) for cell in results}
             with cgutils.for_range(b, groups) as group:
-                note = [offset(b, offset(b, notes, row, x_row), group.index, GROUP_HEADER) for row in range(self.rows)]
+                note = [
+                    offset(b, offset(b, headers, row, x_row), group.index, GROUP_HEADER) for row in range(self.rows)
+                ]
                 for (row, _), total in self._sums.items():
                     b.store(self._start(note[row]), total)
-                with cgutils.for_range(b, turns) as loop:
-                    turn = offset(b, loop.index, group.index, turns)
+                with cgutils.for_range(b, iterations) as loop:
+                    iteration = offset(b, loop.index, group.index, iterations)
                     for word in range(_WORDS):
                         line = word * lines // _WORDS
                         if word * lines % _WORDS == 0:
-                            first = offset(b, offset(b, ahead, turn, a_step), line, _LINE)
+                            first = offset(b, offset(b, ahead, iteration, a_step), line, _LINE)
                             wanted = [offset(b, first, panel, w_panel) for panel in self.panels]
                             ask_for_weights(b, self.rows, passing, wanted)
-                        inputs = offset(b, offset(b, x, turn, ROW_BYTES), word, 4)
-                        codes = offset(b, offset(b, w, turn, lines * _LINE), line, _LINE)
+                        inputs = offset(b, offset(b, x, iteration, ROW_BYTES), word, 4)
+                        codes = offset(b, offset(b, w, iteration, lines * _LINE), line, _LINE)
                         self._word(inputs, x_row, codes, w_panel, word % 2)
                 for panel in self.panels:
                     place = at(b, offset(b, offset(b, scales, panel, w_panel), group.index, 2 * LANES), SHORTS)
@@ -105,7 +107,7 @@ def most_rows(dtype: str) -> int:
 
 
 def fixed_product(dtype: str) -> Any:
-    """``(rows, out, out_row, resume, x, x_row, notes, w, w_panel, scales, groups, turns, ahead, ahead_step,
+    """``(rows, out, out_row, resume, x, x_row, headers, w, w_panel, scales, groups, iterations, ahead, ahead_step,
     passing)``"""
 
     def emit(b: Any, rows: Any, *operands: Any) -> None:

@@ -32,7 +32,7 @@ from abreast.backends.cpu.kernels.products import PAIRS, add_pair_products
 from abreast.backends.cpu.kernels.tile import ask_for_weights, each_shape, offset
 
 CHUNK = 8
-"""Inputs in one turn of the inner loop."""
+"""Inputs in one iteration of the inner loop."""
 _WORD_BYTES = 4 * LANES
 
 
@@ -83,13 +83,13 @@ class _GroupedTile:
             for total in self._sums.values():
                 b.store(nothing, total)
             with cgutils.for_range(b, chunks) as chunk:
-                turn = b.add(before, chunk.index)
-                lines = [offset(b, offset(b, ahead, turn, a_step), part, 64) for part in range(code_bytes // 64)]
+                iteration = b.add(before, chunk.index)
+                lines = [offset(b, offset(b, ahead, iteration, a_step), part, 64) for part in range(code_bytes // 64)]
                 wanted = [offset(b, line, panel, w_panel) for panel in self.panels for line in lines]
                 ask_for_weights(b, self.rows, passing, wanted)
                 codes = offset(b, b.add(start, word_bytes), chunk.index, code_bytes)
                 for pair in range(CHUNK // 2):
-                    self._pair(offset(b, x, turn, x_bytes), x_row, codes, w_panel, pair)
+                    self._pair(offset(b, x, iteration, x_bytes), x_row, codes, w_panel, pair)
             for panel in self.panels:
                 first = offset(b, start, panel, w_panel)
                 scale = b.bitcast(b.and_(b.load(at(b, first, WORDS), align=4), scale_mask), FLOATS)

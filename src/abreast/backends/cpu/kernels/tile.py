@@ -84,7 +84,7 @@ class _Tile:
     _sums: Cells
 
     def sum(self, x: Any, x_row: Any, w: Any, w_panel: Any, depth: Any, ahead: Any, a_panel: Any, a_step: Any) -> None:
-        """Two inputs a turn. Each turn also asks for the cache line at ``ahead``, which moves on by ``a_step``.
+        """Two inputs an iteration. Each also asks for the cache line at ``ahead``, which moves on by ``a_step``.
 
         It asks into the second level: keys and values lie on too few sets of the first to wait there.
         """
