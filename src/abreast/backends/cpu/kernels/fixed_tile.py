@@ -47,11 +47,11 @@ class _FixedTile:
         with resumed_sums(b, self.rows, self.panels, out, out_row, resume) as results:
             self._sums = {cell: cgutils.alloca_once(b, WORDS) for cell in results}
             with cgutils.for_range(b, groups) as group:
-                note = [
+                header = [
                     offset(b, offset(b, headers, row, x_row), group.index, GROUP_HEADER) for row in range(self.rows)
                 ]
                 for (row, _), total in self._sums.items():
-                    b.store(self._start(note[row]), total)
+                    b.store(self._start(header[row]), total)
                 with cgutils.for_range(b, iterations) as loop:
                     iteration = offset(b, loop.index, group.index, iterations)
                     for word in range(_WORDS):
@@ -68,14 +68,14 @@ class _FixedTile:
                     scale = b.bitcast(b.shl(b.zext(b.load(place, align=2), WORDS), words(16)), FLOATS)
                     for row in range(self.rows):
                         total, result = b.sitofp(b.load(self._sums[row, panel]), FLOATS), results[row, panel]
-                        value = b.fmul(total, broadcast(b, b.load(at(b, note[row], F32))))
+                        value = b.fmul(total, broadcast(b, b.load(at(b, header[row], F32))))
                         b.store(multiply_add(b, value, scale, b.load(result)), result)
 
-    def _start(self, note: Any) -> Any:
+    def _start(self, header: Any) -> Any:
         """Takes off what it adds that the weights' codes are counted from -128."""
         if self.dtype == "q16" or BYTES_ARE_SIGNED:
             return words(0)
-        return broadcast(self.b, self.b.load(at(self.b, self.b.add(note, I64(4)), I32)))
+        return broadcast(self.b, self.b.load(at(self.b, self.b.add(header, I64(4)), I32)))
 
     def _word(self, x: Any, x_row: Any, codes: Any, w_panel: Any, odd: int) -> None:
         b = self.b
