@@ -11,7 +11,7 @@ import pydantic
 import pytest
 
 from abreast import LLM, AbreastError, SamplingParams, StructuredOutputsParams
-from abreast.text import grammar_trial, guide
+from abreast.text import grammar_source, grammar_trial, guide
 
 from support.engines import bits
 
@@ -86,6 +86,17 @@ def test_a_thousand_optional_properties_work(llm):
     schema = record(**{f"p{index}": {"type": "boolean"} for index in range(1000)}) | {"required": ["p999"]}
     for text in replies(llm, 2, 900, json=schema):
         jsonschema.validate(json.loads(text), schema)
+
+
+def test_a_reply_outlasts_the_lexers_room_for_states(llm, monkeypatch):
+    def reply(regex):
+        params = SamplingParams(seed=0, n=2, max_tokens=100, structured_outputs={"regex": regex})
+        return [output.text for output in llm.generate("x", params)[0].outputs]
+
+    expected = reply("[a-c]*a[a-c]{20}b[a-c]{200}")
+    monkeypatch.setattr(grammar_source, "MAX_STATES", 250)
+    for _ in range(2):  # the second finds the lexer as the first left it
+        assert reply("([a-c]*a[a-c]{20}b[a-c]{200})") == expected
 
 
 def test_the_compile_limit_does_not_count_time_in_which_the_trial_does_not_run(llm, monkeypatch):

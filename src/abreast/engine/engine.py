@@ -17,6 +17,7 @@ from abreast.scheduler.proposer import make_proposer
 from abreast.scheduler.scheduler import Plan, Scheduler, TokenRun
 from abreast.scheduler.state import StateManager
 from abreast.system.interrupts import interrupts_deferred
+from abreast.text.guide import TOO_LARGE
 
 _IDLE_SECONDS = 0.005
 """While every sequence waits for its grammar, the inbox is read this often."""
@@ -100,13 +101,13 @@ class Engine:
         for request in [request for request in self._open if request in running or not only_running]:
             self._end(request, "error", reason)
 
-    def end_costliest_grammar(self, reason: str) -> None:
-        """Between steps."""
+    def end_costliest_grammar(self) -> None:
+        """Between steps, when memory has run out."""
         seconds = {it: sum(each.guide.seconds for each in it.choices if each.guide) for it in self._open}
         if any(seconds.values()):
             request = max(seconds, key=seconds.__getitem__)
             request.own_fault = True
-            self._inbox.append(lambda: self._end(request, "error", reason))
+            self._inbox.append(lambda: self._end(request, "error", _cannot_go_on(TOO_LARGE)))
 
     def submit(self, request: Request) -> None:
         self._inbox.append(lambda: self._queue(request))
@@ -208,8 +209,12 @@ class Engine:
                 request.on_finish(request)
 
 
+def _cannot_go_on(cause: str) -> str:
+    return f"The grammar of structured_outputs cannot go on: {cause}. Simplify it."
+
+
 def _why_nothing(request: Request) -> str:
     for choice in request.choices:
         if choice.guide and (error := choice.guide.error):
-            return f"The grammar of structured_outputs cannot go on: {error}. Simplify it."
+            return _cannot_go_on(error)
     return "Every token is banned. Loosen allowed_token_ids, logit_bias, bad_words or min_tokens."

@@ -14,6 +14,7 @@ _REPLY_TOKEN_BYTES = 112
 _FEW = 100
 _SEQUENCE_BYTES = 2048
 """A choice's state in the scheduler, and in the server's formatting."""
+_EDIT_BYTES = 24
 _BEAM_TOKEN_BYTES = 512
 
 
@@ -39,7 +40,9 @@ def request_bytes(prompt: int, params: SamplingParams, context: int, strict: boo
     """What a server holds for a request whose logprobs stay records. For ``strict``, see ``must_be_compact``."""
     footprint = Footprint.of(prompt, params, context)
     certain = params.n * (_CHOICE_BYTES + 4 * prompt)
-    return (footprint.tokens if strict else certain) + footprint.records + params.n * _SEQUENCE_BYTES
+    edits = len(params.logit_bias or ()) + (prompt if params.repetition_penalty != 1 else 0)
+    state = params.n * (_SEQUENCE_BYTES + edits * _EDIT_BYTES)
+    return (footprint.tokens if strict else certain) + footprint.records + state
 
 
 def beam_bytes(prompt: int, reply: int, width: int, top: int) -> int:

@@ -19,7 +19,7 @@ STALL_SECONDS = 5
 _LEAST_RATE = 64 << 10
 """Waits add up, less a second for each so many bytes that move. So a trickle counts as a stall."""
 _FIRST_POLL_SECONDS, _LAST_POLL_SECONDS = 0.005, 0.2
-_SETTLE_SECONDS = 1
+SETTLE_SECONDS = 1
 """By then the engine has let go of requests that have ended."""
 _SMALL_SHARE, _KEPT_SHARE = 1 / 16, 1 / 8
 """The last eighth is kept for requests that hold under a sixteenth."""
@@ -91,8 +91,7 @@ class Budget:
 
     def make_room(self, account: "RequestAccount", waited: float) -> None:
         """For an account that waits. Raises if its wait is too long, or could never end."""
-        for drop in list(self._caches):
-            drop()
+        self._drop_caches()
         if self._shared and self._unswept > _LEAST_UNSWEPT:  # a reference cycle may be all that still holds a grammar
             self._sweep()
         with self._lock:
@@ -101,7 +100,7 @@ class Budget:
                 raise NoRoom(_BUSY, for_now=True)
             self.break_deadlock(account)
             needed = self.used + account.wanted
-            if waited > _SETTLE_SECONDS and needed > self.limit and self.used == account.held + self._shared:
+            if waited > SETTLE_SECONDS and needed > self.limit and self.used == account.held + self._shared:
                 raise self._too_large(needed)
 
     def break_deadlock(self, account: "RequestAccount") -> None:
@@ -123,8 +122,13 @@ class Budget:
         """By measurement. It catches what no reservation foresaw: a grammar's tables grow with the text under it."""
         if self._ceiling is None or host.resident_bytes() + more < self._ceiling - _CEILING_MARGIN:
             return False
+        self._drop_caches()
         self._sweep()
         return host.resident_bytes() + more >= self._ceiling - _CEILING_MARGIN
+
+    def _drop_caches(self) -> None:
+        for drop in list(self._caches):
+            drop()
 
     def _sweep(self) -> None:
         """Released bytes stay resident while a reference cycle or the allocator has them."""
@@ -199,6 +203,9 @@ class RequestAccount(Account):
 
     def share(self, size: int, owner: object, drop: Callable[[], None]) -> None:
         self._budget.share(self, size, owner, drop)
+
+    def is_near_ceiling(self) -> bool:
+        return self._budget.is_near_ceiling()
 
     @contextlib.contextmanager
     def working(self, slots: threading.Semaphore | None) -> Iterator[None]:

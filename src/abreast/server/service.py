@@ -13,7 +13,7 @@ from abreast.core.sizes import MIB
 from abreast.engine.async_llm import AsyncLLM
 from abreast.engine.request import Request
 from abreast.runner.model import Model
-from abreast.server.budget import Budget
+from abreast.server.budget import SETTLE_SECONDS, Budget
 from abreast.server.errors import ApiError, from_refusal
 from abreast.server.metrics import Metrics
 from abreast.server.protocol import ModelBody, Sampled
@@ -41,9 +41,6 @@ _IGNORED_FIELDS = ("user", "metadata", "store", "service_tier", "prediction", "s
 _MAX_REMEMBERED = 100
 _REQUEST_BYTES = 256 * MIB
 _CACHED_WORDS = 256
-_GRAMMAR_TOO_LARGE = (
-    "The grammar has grown past the memory that --max-memory leaves. Simplify it, or lower max_tokens or n."
-)
 
 
 def before_plan(model: Model) -> int:
@@ -67,14 +64,16 @@ class Service:
         self.writing = asyncio.Lock()
         """Large replies take turns to format a piece, so that the event loop never has more than one to do."""
         self._started: set[Request] = set()
-        self._preparing = 0
+        self._preparing, self._ended_grammar = 0, 0.0
         self._unknown = set(_IGNORED_FIELDS)
 
     def _after_step(self, began: float, changed: Sequence[Request]) -> None:
         self.metrics.after_step(began, changed)
         self._started.difference_update([request for request in changed if request.finished])
-        if any(request.params.structured_outputs for request in changed) and self.budget.is_near_ceiling():
-            self.engine.end_costliest_grammar(_GRAMMAR_TOO_LARGE)
+        has_grammar = any(request.params.structured_outputs for request in changed)
+        if has_grammar and began > self._ended_grammar + SETTLE_SECONDS and self.budget.is_near_ceiling():
+            self._ended_grammar = began
+            self.engine.end_costliest_grammar()
 
     def check(self, body: ModelBody) -> str:
         """Returns the model's name. A field that would change the reply is refused; an unknown one is logged once."""

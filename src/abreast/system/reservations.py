@@ -35,6 +35,10 @@ class Account:
     def share(self, size: int, owner: object, drop: Callable[[], None]) -> None:
         """Moves reserved bytes to a cached object, for as long as that lives. ``drop`` empties its cache."""
 
+    def is_near_ceiling(self) -> bool:
+        """For memory whose growth cannot be foreseen. It measures the whole process."""
+        return False
+
     def holding(self, lock: "Lock | Semaphore") -> contextlib.AbstractContextManager[object]:
         """For a lock that another request may hold for long, or hold while it waits for room."""
         return lock

@@ -1,5 +1,6 @@
 """Constrained decoding: compiles grammars with llguidance, each only once, and gives every reply a guide."""
 
+import functools
 import json
 import threading
 import weakref
@@ -11,6 +12,7 @@ from typing import Any
 from abreast.api.structured import StructuredOutputsParams
 from abreast.core.errors import RequestError, one_line
 from abreast.core.sizes import MIB, ceil_div
+from abreast.core.step import Array
 from abreast.system.reservations import account
 from abreast.text.grammar_source import matcher_of, source_of
 from abreast.text.grammar_trial import Trial, try_grammar
@@ -27,6 +29,7 @@ _MARGIN = MIB
 _GUIDE_BYTES = 64 << 10
 _GROWING_TOKENS = 256
 """A guide's growth is reserved for this many tokens. Most grammars have stopped growing by then."""
+_GROWN_SECONDS = 1
 _STACK_BYTES = 128 << 20
 """Many times the stack of the trial compile in a child process. Only the part that is used becomes resident."""
 _STACK_LOCK = threading.Lock()
@@ -60,8 +63,8 @@ class Grammars:
     ) -> list[Guide]:
         """For ``count`` replies of up to ``tokens`` tokens."""
         compiled = self.compile(wanted)
-        growth = compiled.trial.growth * min(tokens, _GROWING_TOKENS)
-        account().reserve(count * (_GUIDE_BYTES + compiled.first.nbytes + compiled.trial.copy + growth))
+        growth = compiled.trial.growth * min(tokens, _GROWING_TOKENS) * (1 + count // 16)  # mostly the shared lexer's
+        account().reserve(count * (_GUIDE_BYTES + compiled.first.nbytes + compiled.trial.copy) + growth)
         return [Guide(compiled, self._eos, thinking, self._guides) for _ in range(count)]
 
     def compile(self, wanted: StructuredOutputsParams) -> Compiled:
@@ -92,13 +95,15 @@ class Grammars:
             entry.fault = short_error(str(error))
             return
 
-        def build() -> Compiled:
+        words = ceil_div(self._sampleable, 32)
+
+        def build() -> tuple[Any, Array]:
             matcher = matcher_of(trial.source, vocabulary, _FUEL)
-            return Compiled(matcher, mask_of(matcher, ceil_div(self._sampleable, 32)), trial)
+            return matcher, mask_of(matcher, words)
 
         kept = trial.kept + len(key) + len(trial.source) + _MARGIN
         account().reserve(kept + (transient := max(0, trial.peak - trial.kept) + _MARGIN))
-        compiled = _run_with_large_stack(build)
+        compiled = Compiled(functools.partial(_run_with_large_stack, build), trial)
         account().release(transient)
         account().share(kept, compiled, self._forget)
         if compiled.matcher.is_error():
@@ -116,8 +121,12 @@ class Grammars:
                 self._recent.popitem(last=False)
 
     def _forget(self) -> None:
+        """A grammar that may have grown is not given to new requests either, so that it ends with its present ones."""
         with self._lock:
             self._recent.clear()
+            for key, entry in list(self._entries.items()):
+                if entry.compiled and entry.compiled.seconds > _GROWN_SECONDS:
+                    del self._entries[key]
 
 
 def read_vocabulary(tokenizer: Tokenizer, sampleable: int, eos: Collection[int]) -> Any:
@@ -136,7 +145,7 @@ def read_vocabulary(tokenizer: Tokenizer, sampleable: int, eos: Collection[int])
         return _VOCABULARIES[tokenizer]
 
 
-def _run_with_large_stack(work: Callable[[], Compiled]) -> Compiled:
+def _run_with_large_stack(work: Callable[[], tuple[Any, Array]]) -> tuple[Any, Array]:
     """llguidance recurses along chains of rules, and some systems give a thread very little stack."""
     with ThreadPoolExecutor(1, "abreast-grammar") as thread:
         with _STACK_LOCK:

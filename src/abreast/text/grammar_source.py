@@ -7,6 +7,8 @@ from typing import Any
 
 FIXED_SPACES = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
 """Given the freedom, a small model writes whitespace until its tokens run out."""
+MAX_STATES = 250_000
+"""Of the lexer. Once it is full, the grammar is compiled again, and its guides read their replies again."""
 
 
 def source_of(wanted: Mapping[str, Any]) -> str:
@@ -38,5 +40,7 @@ def matcher_of(source: str, vocabulary: Any, fuel: int = 1) -> Any:
     """
     from llguidance import LLMatcher, LLParserLimits
 
-    limits = LLParserLimits(max_items_in_row=1 << 20, step_max_items=1 << 24, step_lexer_fuel=fuel * 200_000)
+    limits = LLParserLimits(
+        max_items_in_row=1 << 20, step_max_items=1 << 24, step_lexer_fuel=fuel * 200_000, max_lexer_states=MAX_STATES
+    )
     return LLMatcher(vocabulary, source, log_level=0, limits=limits)

@@ -45,7 +45,7 @@ class Trial(NamedTuple):
     copy: int = 0
     """Bytes of the copy that each reply has."""
     growth: int = 0
-    """Bytes that a token adds to that copy, on average."""
+    """Bytes that a token adds to the lexer and that copy, on average."""
     token_seconds: float = 0.0
     """Of its slowest token."""
 

@@ -3,24 +3,28 @@
 import functools
 import os
 import re
+import threading
 import time
 from array import array
-from collections.abc import Collection, MutableSet
+from collections.abc import Callable, Collection, MutableSet
 from concurrent.futures import Future, ThreadPoolExecutor
-from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from abreast.core.errors import one_line
 from abreast.core.step import Array
+from abreast.system.reservations import account
 from abreast.text.grammar_source import matcher_of
 from abreast.text.grammar_trial import Trial
 
+TOO_LARGE = "it has grown past the memory that --max-memory leaves"
 _INLINE_SECONDS, _INLINE_SECONDS_OF_ALL = 0.002, 0.02
 """What one guide, and all together, may add to a step. Slower ones are followed in other threads."""
 _SLOW_SECONDS = 0.02
 _DECAY = 0.8
+_RENEWALS = 2
+"""The lexer that another guide has renewed may be full again."""
 _STACK_BYTES = 16 << 20
 
 
@@ -33,12 +37,25 @@ class Thinking(NamedTuple):
     """The prompt has written the opener."""
 
 
-@dataclass(frozen=True, eq=False)
 class Compiled:
-    matcher: Any
-    first: Array
-    """The mask of the first token."""
-    trial: Trial
+    """All copies of its matcher share one lexer, which keeps a state for all that any of their masks has tried."""
+
+    def __init__(self, build: Callable[[], tuple[Any, Array]], trial: Trial) -> None:
+        self._build, self.trial, self._lock = build, trial, threading.Lock()
+        self.matcher, self.first = build()
+        """``first`` is the mask of the first token."""
+        self.generation = 0
+        self.seconds = 0.0
+        """All that its guides have taken. The lexer grows with that."""
+        self.token_seconds = trial.token_seconds
+        """What a token has lately taken any of them. Once one has been slow, the others know it beforehand."""
+
+    def renewed(self, generation: int) -> tuple[Any, int]:
+        """A matcher to use in place of one whose lexer is full, and its own generation."""
+        with self._lock:
+            if generation == self.generation:
+                self.matcher, self.generation = self._build()[0], generation + 1
+            return self.matcher.deep_copy(), self.generation
 
 
 class _Worker:
@@ -71,12 +88,13 @@ class Guide:
     ) -> None:
         """``peers`` are all the guides that are open. It joins them."""
         self._compiled, self._endings, self._thinking, self._peers = compiled, endings, thinking, peers
-        self._matcher = compiled.matcher.deep_copy()
-        self._seen = self._matched = 0
+        self._generation, self._matcher = compiled.generation, compiled.matcher.deep_copy()
+        self._seen, self._matched = 0, array("i")
+        self._account = account()
         self._inside = bool(thinking and thinking.opened)
         self._complete = False
         self._pending: Future[None] | None = None
-        self._token_seconds = compiled.trial.token_seconds
+        self._token_seconds = 0.0
         self.seconds = 0.0
         """All that it has taken."""
         self.error: str | None = None
@@ -93,12 +111,16 @@ class Guide:
         return self._complete
 
     @property
+    def _expected_seconds(self) -> float:
+        return max(self._token_seconds, self._compiled.token_seconds)
+
+    @property
     def is_slow(self) -> bool:
-        return self._token_seconds > min(_INLINE_SECONDS, _INLINE_SECONDS_OF_ALL / max(1, len(self._peers)))
+        return self._expected_seconds > min(_INLINE_SECONDS, _INLINE_SECONDS_OF_ALL / max(1, len(self._peers)))
 
     def follow_in_thread(self, reply: "array[int]") -> "Future[None]":
         """Once this is done, ``mask`` and ``complete`` take no time. They may not be called before."""
-        worker = _worker(sum(self._token_seconds > limit for limit in (_INLINE_SECONDS, _SLOW_SECONDS)))
+        worker = _worker(sum(self._expected_seconds > limit for limit in (_INLINE_SECONDS, _SLOW_SECONDS)))
         self._pending = worker.thread.submit(self._follow, reply, worker)
         return self._pending
 
@@ -113,19 +135,33 @@ class Guide:
         began, matcher = time.perf_counter(), self._matcher
         if self._seen == len(reply) or matcher is None:
             return
+        if worker and self._expected_seconds > _INLINE_SECONDS and self._account.is_near_ceiling():
+            self._seen, self._mask, self.error = len(reply), np.zeros_like(self._mask), TOO_LARGE
+            return
+        matched = len(self._matched)
         for token in reply[self._seen :]:
             if self._inside:
                 self._inside = token != (self._thinking and self._thinking.closer)
             elif self._thinking and self._seen == 0 and token == self._thinking.opener:
                 self._inside = True
             else:
-                worker.consume(matcher, token) if worker else matcher.consume_token(token)
-                self._matched += 1
+                self._matched.append(token)
             self._seen += 1
+        self._consume(matcher, self._matched[matched:], worker)
+        for _ in range(_RENEWALS):
+            if self.error and "too many states" in self.error:  # the reply itself needs few of them
+                self._matcher, self._generation = self._compiled.renewed(self._generation)
+                self._consume(self._matcher, self._matched, worker)
+        taken = time.perf_counter() - began
+        self.seconds, self._compiled.seconds = self.seconds + taken, self._compiled.seconds + taken
+        self._token_seconds = max(taken, _DECAY * self._token_seconds)
+        self._compiled.token_seconds = max(taken, _DECAY * self._compiled.token_seconds)
+
+    def _consume(self, matcher: Any, tokens: "array[int]", worker: _Worker | None) -> None:
+        for token in tokens:
+            worker.consume(matcher, token) if worker else matcher.consume_token(token)
         self._complete = not self._inside and matcher.is_stopped() and not matcher.is_error()
         self._mask = self._next_mask(matcher)
-        taken = time.perf_counter() - began
-        self._token_seconds, self.seconds = max(taken, _DECAY * self._token_seconds), self.seconds + taken
 
     def _next_mask(self, matcher: Any) -> Array:
         first = self._compiled.first
@@ -133,8 +169,8 @@ class Guide:
             words = np.full_like(first, 0xFFFFFFFF)
         else:
             words = mask_of(matcher, len(first)) if self._matched and not self._complete else first.copy()
+        self.error = short_error(matcher.get_error()) if matcher.is_error() else None
         if matcher.is_error():
-            self.error = short_error(matcher.get_error())
             return np.zeros(len(words), np.int32)
         may_end = not self._inside and matcher.is_accepting()
         for token in self._endings:

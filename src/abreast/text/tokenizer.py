@@ -19,8 +19,8 @@ _ROLES = ("bos_token", "eos_token", "unk_token", "pad_token")
 _SAMPLE_CHARACTERS = 8192
 _CUT_SLACK = 32
 """An upper bound on the tokens that cutting a text in two can add."""
-_BYTES_PER_BYTE, _BYTES_PER_TOKEN = 96, 256
-"""What the tokenizers library takes while it encodes. It was measured at up to 320 for a token of one byte."""
+_BYTES_PER_BYTE, _BYTES_PER_TOKEN, _BYTES_PER_BYTE_OF_ONE_WORD = 64, 288, 112
+"""What the tokenizers library takes while it encodes, as measured on digits, prose and a long run of spaces."""
 _LOOSE_SPACE = re.compile(r" (?=[.?!,]|n't|'m|'s|'ve|'re)")
 
 
@@ -107,7 +107,7 @@ class Tokenizer:
         if limit and len(text) > _SAMPLE_CHARACTERS and size * _BYTES_PER_BYTE < limit < 4 * size * _BYTES_PER_TOKEN:
             starts = range(0, len(text), _SAMPLE_CHARACTERS)
             tokens = sum(len(self.encode(text[start : start + _SAMPLE_CHARACTERS], False)) for start in starts)
-        return size * _BYTES_PER_BYTE + tokens * _BYTES_PER_TOKEN
+        return max(size * _BYTES_PER_BYTE + tokens * _BYTES_PER_TOKEN, size * _BYTES_PER_BYTE_OF_ONE_WORD)
 
     def limit_cache(self, words: int) -> None:
         """The library keeps the tokens of 10,000 words for each thread, which can come to 80 MiB."""
