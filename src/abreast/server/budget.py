@@ -204,8 +204,8 @@ class RequestAccount(Account):
     def share(self, size: int, owner: object, drop: Callable[[], None]) -> None:
         self._budget.share(self, size, owner, drop)
 
-    def is_near_ceiling(self) -> bool:
-        return self._budget.is_near_ceiling()
+    def is_near_ceiling(self, more: int) -> bool:
+        return self._budget.is_near_ceiling(more)
 
     @contextlib.contextmanager
     def working(self, slots: threading.Semaphore | None) -> Iterator[None]:

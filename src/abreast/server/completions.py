@@ -103,7 +103,7 @@ class _Formatter(ChoiceFormatter):
             own = logprobs.for_completion(update.records, top, self._name_of)
             own["text_offset"] = self._offsets.add(update.tokens)[1]
             if first and body.echo:
-                blank = {"tokens": [self._name_of(request.first.tokens[0])], "text_offset": self.echo_offsets[:1]}
+                blank: Json = {"tokens": [self._name_of(request.first.tokens[0])], "text_offset": self.echo_offsets[:1]}
                 before = logprobs.for_completion(request.first.scores[1:], top, self._name_of)
                 before["text_offset"] = self.echo_offsets[1:]
                 own = {name: itertools.chain(blank.get(name, [None]), before[name], own[name]) for name in own}

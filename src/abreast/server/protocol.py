@@ -17,7 +17,7 @@ def _in_parts(value: Any, validate: Callable[[Any], Any]) -> Any:
     """As ``fail_fast`` does for a list, this keeps a million bad entries from becoming a million errors."""
     if not isinstance(value, dict):
         return validate(value)
-    entries, result = iter(value.items()), {}
+    entries, result = iter(value.items()), Json()
     while part := dict(itertools.islice(entries, 1024)):
         result |= validate(part)
     return result

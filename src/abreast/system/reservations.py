@@ -35,7 +35,7 @@ class Account:
     def share(self, size: int, owner: object, drop: Callable[[], None]) -> None:
         """Moves reserved bytes to a cached object, for as long as that lives. ``drop`` empties its cache."""
 
-    def is_near_ceiling(self) -> bool:
+    def is_near_ceiling(self, more: int) -> bool:
         """For memory whose growth cannot be foreseen. It measures the whole process."""
         return False
 

@@ -23,6 +23,7 @@ _INLINE_SECONDS, _INLINE_SECONDS_OF_ALL = 0.002, 0.02
 """What one guide, and all together, may add to a step. Slower ones are followed in other threads."""
 _SLOW_SECONDS = 0.02
 _DECAY = 0.8
+_GROWTH_PER_SECOND, _STATE_BYTES = 256 << 20, 512
 _RENEWALS = 2
 """The lexer that another guide has renewed may be full again."""
 _STACK_BYTES = 16 << 20
@@ -135,7 +136,7 @@ class Guide:
         began, matcher = time.perf_counter(), self._matcher
         if self._seen == len(reply) or matcher is None:
             return
-        if worker and self._expected_seconds > _INLINE_SECONDS and self._account.is_near_ceiling():
+        if worker and self._could_pass_ceiling():
             self._seen, self._mask, self.error = len(reply), np.zeros_like(self._mask), TOO_LARGE
             return
         matched = len(self._matched)
@@ -156,6 +157,12 @@ class Guide:
         self.seconds, self._compiled.seconds = self.seconds + taken, self._compiled.seconds + taken
         self._token_seconds = max(taken, _DECAY * self._token_seconds)
         self._compiled.token_seconds = max(taken, _DECAY * self._compiled.token_seconds)
+
+    def _could_pass_ceiling(self) -> bool:
+        """A mask's growth is bounded by its time, and by about one state of the lexer for each token it tries."""
+        seconds, tokens = self._expected_seconds, 32 * len(self._mask)
+        growth = min(int(seconds * _GROWTH_PER_SECOND), tokens * _STATE_BYTES)
+        return seconds > _INLINE_SECONDS and self._account.is_near_ceiling(growth)
 
     def _consume(self, matcher: Any, tokens: "array[int]", worker: _Worker | None) -> None:
         for token in tokens:
