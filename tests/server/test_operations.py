@@ -291,8 +291,11 @@ def test_what_cannot_work_is_refused_before_the_model_is_opened(flags, said, cap
 
 def test_it_does_not_listen_if_the_worst_step_fails(tiny, monkeypatch, capsys):
     def fail(backend, step):
+        if step.positions.max() < 1000:  # the kernels' self-test
+            return run(backend, step)
         raise RuntimeError(f"the real cause, with {len(step.tokens)} tokens up to {step.positions.max()}")
 
+    run = CpuExecutor.run
     monkeypatch.setattr(CpuExecutor, "run", fail)
     assert main(["serve", str(tiny), "--port", "0", "--device", "cpu"]) == 1
     said = capsys.readouterr().err
