@@ -70,7 +70,7 @@ def test_the_same_bits_among_other_requests_however_tight(tiny, llm, squeeze):
         engine, step = tight._engine, tight._engine.step
         engine.step = lambda: (step(), audit(engine.scheduler))
         requests = calls.prepare(engine, PROMPTS, params)[0] + calls.prepare_beams(engine, PROMPTS, search)
-        outputs = calls.run_all(engine, requests, False, False, order=[3, 0, 4, 1, 5, 2])
+        outputs = calls.run_all(engine, requests, False, False, priorities=[0, 1, 1, 0, 0, 1])
         assert [calls.beam_output(engine, output) for output in outputs[3:]] == alone
         assert list(map(bits, outputs[:3])) == list(map(bits, llm.generate(PROMPTS, params)))
         assert_idle(tight)

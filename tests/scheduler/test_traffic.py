@@ -13,12 +13,14 @@ from abreast.core.sizes import ceil_div
 from abreast.core.step import NO_LOGPROBS, NOT_FINITE, NULL_PAGE, PAGE, SAMPLE, Picked
 from abreast.engine.beams import BeamRequest
 from abreast.engine.request import Choice
+from abreast.scheduler.pacing import STEP_SECONDS, Pacer
 from abreast.scheduler.sampling import Sampling
 from abreast.scheduler.scheduler import Scheduler
-from abreast.scheduler.sequence import Sequence
+from abreast.scheduler.sequence import Flow, Sequence
 from abreast.scheduler.state import StateManager, least_pages
 
 from support.engines import audit
+from support.sampling import expected_edits
 
 VOCABULARY, CONTEXT, POISON = 3, 128, -1
 WINDOWS = [(None,), (None, 18), (None, 33, 16), (17,), (40, 1)]
@@ -41,8 +43,8 @@ def first_page(position, window):
 class StandIn:
     """A scheduler, and a model whose KV cache holds digests. So a page that is wrong, stale or freed shows."""
 
-    def __init__(self, pages, budget, windows=(None,), max_sequences=8, caching=True, proposer=None):
-        self.scheduler = Scheduler(StateManager(windows, pages, caching), budget, max_sequences, proposer)
+    def __init__(self, pages, budget, windows=(None,), max_sequences=8, caching=True, proposer=None, **more):
+        self.scheduler = Scheduler(StateManager(windows, pages, caching), budget, max_sequences, proposer, **more)
         self.caches, self.windows = [np.full((count, PAGE), POISON) for count in pages], windows
         self.limits = VOCABULARY, VOCABULARY, CONTEXT, pages, budget
 
@@ -65,6 +67,7 @@ class StandIn:
                 assert cache[table].ravel()[first * PAGE : len(own)].tolist() == own[first * PAGE :]
                 if window:
                     assert np.flatnonzero(table).tolist() == list(range(first, ceil_div(len(own), PAGE)))
+        check_edits(plan)
         picked = Picked.blank(step.picks)
         for index, (row, target, top, *_) in enumerate(step.picks.tolist()):
             record, digest = picked.records(index, 1, top), rows[row]
@@ -126,9 +129,20 @@ class MostlyRight:
         pass
 
 
-def new_sequence(prompt, samples=True, score_top=None):
-    sampling = Sampling(SamplingParams(), 0, 0, (), (), VOCABULARY)
-    return Sequence(prompt, sampling if samples else None, score_top)
+def new_sequence(prompt, samples=True, score_top=None, flow=None, **params):
+    sampling = Sampling(SamplingParams(**params), 0, 0, (), (), VOCABULARY)
+    sequence = Sequence(prompt, sampling if samples else None, score_top)
+    sequence.flow = flow or sequence.flow
+    return sequence
+
+
+def check_edits(plan):
+    picks = iter(plan.step.picks[plan.step.picks["target"] == SAMPLE][["first_edit", "edits"]].tolist())
+    for sequence, _, stop, draft in (span for span in plan.spans if span.samples):
+        for ahead, (first, count) in zip(range(1 + len(draft)), picks, strict=False):
+            history = sequence.tokens[:stop] + draft[:ahead]
+            expected = expected_edits(sequence.sampling, history, sequence.prompt_length) if sequence.edits else b""
+            assert plan.step.edits[first : first + count].tobytes() == expected
 
 
 def new_search(prompt, width, length):
@@ -164,8 +178,11 @@ class Traffic:
         windows, budget = WINDOWS[seed % len(WINDOWS)], rng.choice([1, 7, 16, 33, 200])
         pages = [1 + least_pages(window, CONTEXT, budget) + rng.choice([0, 1, 5, 40]) for window in windows]
         proposer = MostlyRight(rng) if rng.random() < 0.7 else None
-        self.model = StandIn(pages, budget, windows, rng.choice([1, 3, 50]), rng.random() < 0.8, proposer)
-        self.scheduler, self.depth = self.model.scheduler, rng.choice([1, 2, 3])
+        times = itertools.accumulate(iter(lambda: rng.expovariate(1 / STEP_SECONDS), None))
+        more = {"edit_bytes": [1, 1, 100, 10_000][seed % 4], "pacer": Pacer(times.__next__)}
+        self.model = StandIn(pages, budget, windows, rng.choice([1, 3, 6, 50]), rng.random() < 0.8, proposer, **more)
+        self.flows = [Flow(rng.choice([0, 0, 0, -1, 5]), rng.random() < 0.5) for _ in range(rng.choice([1, 2, 3, 8]))]
+        self.scheduler, self.depth = self.model.scheduler, 1 + seed % 3
         self.stems = [rng.choices(range(VOCABULARY), k=CONTEXT - 10) for _ in range(2)]
         self.ends, self.searches = {}, []
         self.submitted, self.finished = collections.deque(), []
@@ -182,18 +199,23 @@ class Traffic:
         rng, scheduler = self.rng, self.scheduler
         action, other = rng.random(), rng.choice([*self.ends, None])
         prompt, sequence = self.some_tokens(rng.choice(self.stems)[: rng.randrange(CONTEXT)]), None
+        flow, params = rng.choice(self.flows), rng.choice([{}, {"repetition_penalty": 2}, {"frequency_penalty": 1}])
         if action < 0.15:
             top = rng.choice([None, None, 0, 2])
-            scheduler.add(sequence := new_sequence(prompt, top is None or rng.random() < 0.5, top))
+            scheduler.add(sequence := new_sequence(prompt, top is None or rng.random() < 0.5, top, flow, **params))
         elif action < 0.3 and other and len(other.tokens) < CONTEXT - 6:
             shared = rng.choice([len(other.tokens), rng.randint(1, len(other.tokens))])
-            scheduler.fork(other, sequence := new_sequence(self.some_tokens(other.tokens[:shared].tolist())), shared)
+            sequence = new_sequence(self.some_tokens(other.tokens[:shared].tolist()), **params)
+            scheduler.fork(other, sequence, shared)
         elif 0.3 <= action < 0.35 and other:
-            self.seen["removed in flight"] += any(span.sequence is other for it in self.plans for span in it.spans)
+            planned = [span.sequence for it in self.plans for span in it.spans if span.sequence in self.ends]
+            other = rng.choice([other, *planned])
+            self.seen["removed in flight"] += other in planned
             scheduler.remove(other)
             del self.ends[other]
         elif 0.35 <= action < 0.38:
             self.searches.append(new_search(prompt, rng.choice([2, 3]), rng.randint(1, min(20, CONTEXT - len(prompt)))))
+            self.searches[-1].first.flow = flow
             self.searches[-1].start(scheduler)
         elif 0.38 <= action < 0.405:
             self.restart()
@@ -213,7 +235,11 @@ class Traffic:
     def step(self, may_fail):
         """Steps run in order, a while after they were planned, and are committed in any order."""
         rng, busy = self.rng, {span.sequence for plan in self.plans for span in plan.spans}
+        before = set(self.scheduler.running)
         if plan := self.scheduler.plan():
+            started, stopped = self.scheduler.running.keys() - before, before - self.scheduler.running.keys()
+            self.seen["displaced"] += bool(started and stopped)
+            self.seen["edits overflowed"] += self.scheduler._edits_overflowed
             assert busy.isdisjoint(span.sequence for span in plan.spans)
             self.submitted.append(plan)
             self.seen.update({"two in flight": bool(busy), "copies": len(plan.step.copies)})
@@ -271,7 +297,7 @@ def test_every_sequence_ends_right_and_the_pages_always_balance(kind, rounds):
     for seed in (index * len(WINDOWS) + kind for index in rounds):
         print(f"seed {seed}")
         seen.update(Traffic(seed).run())
-    assert len(seen) == 10 and min(seen.values()) > 0, seen
+    assert len(seen) == 12 and min(seen.values()) > 0, seen
 
 
 @pytest.mark.parametrize("windows", WINDOWS, ids=str)

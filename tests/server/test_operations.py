@@ -73,6 +73,15 @@ def test_a_disconnect_stops_the_work_behind_any_middleware(tiny, monkeypatch, st
         assert server.metric("generation_tokens_total") < 200 and server.metric("request_success_total") == 1
 
 
+def test_a_request_is_one_flow_with_its_priority(tiny, monkeypatch):
+    with serving(tiny) as server:
+        flows, submit = [], server.llm._engine.submit
+        monkeypatch.setattr(server.llm._engine, "submit", lambda it, flow: (flows.append(flow), submit(it, flow)))
+        server.json(COMPLETE, prompt=["a", "b"], max_tokens=1, priority=-3)
+        server.call(CHAT, {"messages": [{"role": "user", "content": "a"}], "max_tokens": 1, "stream": True}).read()
+        assert flows[0] is flows[1] and [(it.priority, it.streams) for it in flows[1:]] == [(-3, False), (0, True)]
+
+
 def test_a_full_queue_gives_429_and_a_batch_size_counts_prompts(tiny, monkeypatch):
     with serving(tiny, max_queued_sequences=8, dyn_max_batch_size=1) as server:
         slowed(monkeypatch, server, 0.05)

@@ -26,6 +26,10 @@ def audit(scheduler):
     assert len(scheduler.running) <= scheduler._max_sequences
     assert scheduler._in_flight.keys() <= scheduler.running.keys()
     assert not any(sequence.computed for sequence in (*scheduler.waiting, *scheduler._parents))
+    assert scheduler.running.keys().isdisjoint(scheduler.waiting)
+    assert not any(sequence.edits and sequence.edits._rules for sequence in scheduler.waiting)
+    for queue in scheduler.waiting.queues.values():
+        assert queue.backlog == sum(queue.sequences.values()) and queue.rank == (queue.head.rank or queue.ticket)
     for pool, _, tables in scheduler.state.groups:
         places = [*pool.holders, *pool._blank, *pool._idle]
         assert sorted(places) == list(range(NULL_PAGE + 1, pool._untouched)), "a page is lost, or in two places"

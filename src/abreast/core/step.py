@@ -38,13 +38,18 @@ EDIT = np.dtype([("token", "i4"), ("bias", "f4"), ("repetition", "f4"), ("penalt
 """A change to one logit: add the bias, scale it down by ``repetition``, take off the penalty. One edit a token."""
 
 SAMPLER_BYTES = 4 << 20
-"""A step takes no more sequences once their masks and biases come to this. The memory plan allows for it."""
+"""What a step's edits may take beyond one for each token of its sequences. The memory plan allows for it."""
 
 NOT_FINITE = -1
 """In place of a token: the logits held NaN or infinity."""
 NOTHING_ALLOWED = -2
 """In place of a token: the mask and the edits left no token."""
 _SHORT = 512
+
+
+def mask_bytes(vocabulary: int) -> int:
+    """Of a row of ``Step.masks``. A step has at most one for each sequence."""
+    return (vocabulary + 31) // 32 * 4
 
 
 @dataclass(frozen=True)

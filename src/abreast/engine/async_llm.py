@@ -19,6 +19,8 @@ from abreast.engine.request import Request
 from abreast.engine.thread import EngineThread
 from abreast.options.config import EngineConfig
 from abreast.options.foreign import LORA
+from abreast.options.kinds import INTEGER
+from abreast.scheduler.sequence import Flow
 from abreast.text.tokenizer import Tokenizer
 
 Outputs = AsyncGenerator[RequestOutput, None]
@@ -48,10 +50,14 @@ class AsyncLLM:
         request_id: str | None = None,
         *,
         lora_request: None = None,
+        priority: int = 0,
     ) -> Outputs:
-        """Yields the output whenever it has grown. Closing the iterator, or cancelling its task, aborts the request."""
+        """Yields the output whenever it has grown. Closing the iterator, or cancelling its task, aborts the request.
+
+        A lower ``priority`` is served first.
+        """
         LORA.judge("lora_request", lora_request, RequestError)
-        return self._follow(prompt, sampling_params, request_id, None)
+        return self._follow(prompt, sampling_params, request_id, None, priority)
 
     def chat(
         self,
@@ -61,14 +67,16 @@ class AsyncLLM:
         *,
         tools: Sequence[Mapping[str, Any]] | None = None,
         chat_template_kwargs: Mapping[str, Any] | None = None,
+        priority: int = 0,
     ) -> Outputs:
         """The same for a conversation."""
         options = {"add_generation_prompt": True, "tools": tools, **(chat_template_kwargs or {})}
-        return self._follow(messages, sampling_params, request_id, calls.from_messages(self._engine, **options))
+        to_prompt = calls.from_messages(self._engine, **options)
+        return self._follow(messages, sampling_params, request_id, to_prompt, priority)
 
     async def beam_search(self, prompt: Prompt, params: BeamSearchParams) -> BeamSearchOutput:
         (request,) = await asyncio.to_thread(calls.prepare_beams, self._engine, [prompt], params)
-        with self._thread.running([request]) as changed:
+        with self._thread.running([request], Flow()) as changed:
             while not request.finished:
                 await changed.wait()
                 changed.clear()
@@ -100,8 +108,14 @@ class AsyncLLM:
         await asyncio.to_thread(self.close)
 
     async def _follow(
-        self, prompt: Any, params: Any, name: str | None, to_prompt: Callable[[Any, SamplingParams], Any] | None
+        self,
+        prompt: Any,
+        params: Any,
+        name: str | None,
+        to_prompt: Callable[[Any, SamplingParams], Any] | None,
+        priority: int,
     ) -> Outputs:
+        priority = INTEGER.check("priority", priority, RequestError)
         (request,), compact = await asyncio.to_thread(calls.prepare, self._engine, [prompt], params, to_prompt)
         request.id = request.id if name is None else name
         if self._named.setdefault(request.id, request) is not request:
@@ -109,7 +123,7 @@ class AsyncLLM:
         cursors, kind = [Cursor(request, choice) for choice in request.choices], request.params.output_kind
         so_far = [CompletionOutput(index, "", [], None, None) for index in range(len(cursors))]
         try:
-            with self._thread.running([request]) as changed:
+            with self._thread.running([request], Flow(priority, streams=kind != "final_only")) as changed:
                 while not all(cursor.done for cursor in cursors):
                     await changed.wait()
                     changed.clear()

@@ -12,6 +12,7 @@ from abreast.core.notices import progress
 from abreast.engine.engine import Engine
 from abreast.engine.request import Request
 from abreast.engine.results import Footprint, must_be_compact
+from abreast.scheduler.sequence import Flow
 
 
 def prepare(
@@ -81,17 +82,20 @@ def from_messages(engine: Engine, **options: Any) -> Callable[[Any, SamplingPara
 
 
 def run_all(
-    engine: Engine, requests: list[Request], compact: bool, show_progress: bool, order: Sequence[int] | None = None
+    engine: Engine, requests: list[Request], compact: bool, show_progress: bool, priorities: Sequence[int] = ()
 ) -> list[RequestOutput]:
-    finish_all(engine, requests, show_progress, order)
+    finish_all(engine, requests, show_progress, priorities)
     outputs = [request.output(compact) for request in requests]
     raise_failures(requests, outputs)
     return outputs
 
 
 def finish_all(
-    engine: Engine, requests: Sequence[Request], show_progress: bool, order: Sequence[int] | None = None
+    engine: Engine, requests: Sequence[Request], show_progress: bool, priorities: Sequence[int] = ()
 ) -> None:
+    """The requests of one priority are one flow."""
+    priorities = priorities or [0] * len(requests)
+    flows = {priority: Flow(priority) for priority in set(priorities)}
     with progress("prompts", len(requests), show=show_progress, delay=2, unit="", miniters=0, smoothing=0) as bar:
 
         def done(request: Request) -> bool:
@@ -100,9 +104,9 @@ def finish_all(
 
         finished: list[Request] = []
         try:
-            for index in order or range(len(requests)):
+            for index in sorted(range(len(requests)), key=priorities.__getitem__):
                 requests[index].on_finish = finished.append
-                engine.submit(requests[index])
+                engine.submit(requests[index], flows[priorities[index]])
             for request in requests:
                 engine.wait(lambda: done(request))  # noqa: B023
         finally:
@@ -133,7 +137,7 @@ def stream(engine: Engine, request: Request) -> Generator[str, None, None]:
     def chunks() -> Generator[str, None, None]:
         given = 0
         try:
-            engine.submit(request)
+            engine.submit(request, Flow(streams=True))
             while not request.finished or given < len(text.chunks):
                 engine.wait(lambda: given < len(text.chunks) or request.finished)  # noqa: B023
                 if given < len(text.chunks):

@@ -7,13 +7,14 @@ from collections.abc import Callable
 from abreast.backends.base import StateLost
 from abreast.backends.worst_step import worst_step
 from abreast.core.errors import BackendError
-from abreast.core.step import NOT_FINITE, NOTHING_ALLOWED, Picked, Step
+from abreast.core.step import EDIT, NOT_FINITE, NOTHING_ALLOWED, SAMPLER_BYTES, Picked, Step
 from abreast.engine.admission import Admission
 from abreast.engine.request import Request
 from abreast.options.config import EngineConfig
 from abreast.runner.start import start
 from abreast.scheduler.proposer import make_proposer
 from abreast.scheduler.scheduler import Plan, Scheduler, TokenRun
+from abreast.scheduler.sequence import DEFAULT_FLOW, Flow
 from abreast.scheduler.state import StateManager
 from abreast.system.interrupts import interrupts_deferred
 
@@ -36,7 +37,11 @@ class Engine:
         self._unfinished: Plan | None = None
         limits, proposer = self.plan.limits, make_proposer(config, self.executor.info.drafts_pay)
         state = StateManager(self.model.program.windows, limits.pages, config.enable_prefix_caching)
-        self.scheduler = Scheduler(state, limits.tokens, config.max_num_seqs, proposer)
+        penalized = limits.sequences * min(limits.context, self.model.sampleable)
+        if config.max_memory is not None:  # the plan counts a page once, however many sequences share it
+            penalized = min(penalized, state.capacity)
+        edit_bytes = SAMPLER_BYTES + EDIT.itemsize * penalized
+        self.scheduler = Scheduler(state, limits.tokens, config.max_num_seqs, proposer, edit_bytes)
         self.admission = Admission(config, self.model, limits.context)
 
     def step(self) -> None:
@@ -91,7 +96,9 @@ class Engine:
         for request in [request for request in self._open if request in running or not only_running]:
             self._end(request, "error", reason)
 
-    def submit(self, request: Request) -> None:
+    def submit(self, request: Request, flow: Flow = DEFAULT_FLOW) -> None:
+        """The requests of one flow start in order, and together get the share of one."""
+        request.first.flow = flow
         self._inbox.append(lambda: self._queue(request))
 
     def abort(self, request: Request) -> None:

@@ -40,20 +40,19 @@ class LLM:
         priority: Sequence[int] | None = None,
         prompt_token_ids: Sequence[int] | Sequence[Sequence[int]] | None = None,
     ) -> list[RequestOutput]:
-        """Continues each prompt, and returns the outputs in the same order. A lower ``priority`` starts sooner."""
+        """Continues each prompt, and returns the outputs in the same order. A lower ``priority`` is served first."""
         LORA.judge("lora_request", lora_request, RequestError)
         listed = _as_list(prompts if prompt_token_ids is None else prompt_token_ids)
         if prompt_token_ids is not None:
             texts = [None] * len(listed) if prompts is None else _as_list(prompts)
             _same_length("prompts", texts, listed)
             listed = [{"prompt": text, "prompt_token_ids": ids} for text, ids in zip(texts, listed, strict=True)]
-        order = None
+        priorities = []
         if priority is not None:
-            ranks = list_of(INTEGER, "a list of whole numbers").check("priority", priority, RequestError)
-            _same_length("priority", ranks, listed)
-            order = sorted(range(len(listed)), key=ranks.__getitem__)
+            priorities = list_of(INTEGER, "a list of whole numbers").check("priority", priority, RequestError)
+            _same_length("priority", priorities, listed)
         requests, compact = calls.prepare(self._engine, listed, sampling_params)
-        return calls.run_all(self._engine, requests, compact, bool(use_tqdm), order)
+        return calls.run_all(self._engine, requests, compact, bool(use_tqdm), priorities)
 
     def chat(
         self,

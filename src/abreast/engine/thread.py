@@ -10,6 +10,7 @@ from abreast.core.errors import AbreastError, BackendError, one_line
 from abreast.core.notices import logger
 from abreast.engine.engine import Engine
 from abreast.engine.request import Request
+from abreast.scheduler.sequence import Flow
 
 _MOST_FAILURES = 3
 """Steps in a row that raise, before the engine is given up."""
@@ -41,7 +42,7 @@ class EngineThread:
         return None
 
     @contextlib.contextmanager
-    def running(self, requests: Sequence[Request]) -> Iterator[asyncio.Event]:
+    def running(self, requests: Sequence[Request], flow: Flow) -> Iterator[asyncio.Event]:
         """The event is set whenever one of them changes. Leaving aborts those that are still open."""
         if fault := self._stopped or self.engine.executor.fault:
             raise BackendError(fault)
@@ -49,7 +50,7 @@ class EngineThread:
         try:
             for request in requests:
                 self._readers[request] = reader
-                self.engine.submit(request)
+                self.engine.submit(request, flow)
             self._work.set()
             yield reader[1]
         finally:

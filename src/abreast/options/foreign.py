@@ -62,10 +62,11 @@ ENGINE_OPTIONS: dict[str, Foreign] = {
     ),
     **ignored(
         "the scheduler has one mode, with chunked prefill and pages of 16 tokens",
-        "block_size num_scheduler_steps scheduling_policy num_lookahead_slots prefix_caching_hash_algo "
+        "block_size num_scheduler_steps num_lookahead_slots prefix_caching_hash_algo "
         "long_prefill_token_threshold max_num_partial_prefills num_gpu_blocks_override",
         "enable_chunked_prefill use_v2_block_manager disable_async_output_proc async_scheduling",
     ),
+    **ignored("requests always share the engine, and a lower priority is always served first", "scheduling_policy"),
     **ignored("each backend has one attention kernel", "attention_config attention_backend", "disable_cascade_attn"),
     **ignored(
         "drafts come from n-grams of the context, as speculative_config says",

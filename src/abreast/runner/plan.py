@@ -12,7 +12,7 @@ from abreast.backends.base import Limits
 from abreast.core.errors import MemoryPlanError
 from abreast.core.notices import notice
 from abreast.core.sizes import GIB, MIB, ceil_div, format_size
-from abreast.core.step import PAGE
+from abreast.core.step import PAGE, mask_bytes
 from abreast.options.config import EngineConfig
 from abreast.program.program import Program
 from abreast.runner.ceilings import PYTHON_BYTES, Ceiling, Site, ceilings
@@ -29,6 +29,8 @@ _RESULT_BYTES = 8 * MIB
 _RESULT_BYTES_PER_TOKEN = 2048
 """Of context: room for sixteen full prompts with five logprobs a token. A call that needs more takes what is spare."""
 _PAGE_BOOKKEEPING = 1536
+_PENALTY_BYTES = 40
+"""For each different token of a sequence: its count, its edit, and the copy of that in a step."""
 _AMPLE_CACHE = GIB
 _CACHE_PER_WEIGHT = 4
 _LEAST_WINDOW_SHARE = 1 / 10
@@ -54,14 +56,22 @@ class MemoryPlan:
     scratch: Sequence[int]
     results: int
     """What the requests of one call, and their outputs, may take."""
+    vocabulary: int = 0
 
     def on_device(self, ranks: Sequence[int]) -> dict[str, int]:
         parts = {"weights": self.weights, "cache": self.cache, "scratch": self.scratch} if ranks else {}
         return {name: sum(sizes[rank] for rank in ranks) for name, sizes in parts.items()}
 
     @property
+    def sampler(self) -> int:
+        """Each running sequence's mask with its copy in a step, and the penalties of the tokens in the KV cache."""
+        limits = self.limits
+        penalized = min(limits.sequences * min(limits.context, self.vocabulary), PAGE * max(limits.pages))
+        return 2 * limits.sequences * mask_bytes(self.vocabulary) + _PENALTY_BYTES * penalized
+
+    @property
     def on_host(self) -> int:
-        return PYTHON_BYTES + self.results + sum(self.limits.pages) * _PAGE_BOOKKEEPING
+        return PYTHON_BYTES + self.results + self.sampler + sum(self.limits.pages) * _PAGE_BOOKKEEPING
 
     def needs(self, ceiling: Ceiling) -> int:
         return sum(self.on_device(ceiling.ranks).values()) + (self.on_host if ceiling.on_host else 0)
@@ -171,7 +181,8 @@ class _Planner:
         results = _RESULT_BYTES + context * _RESULT_BYTES_PER_TOKEN
         weights = [site.least + int(self._resident * (site.weights - site.least)) for site in self._needs.sites]
         cache, scratch = self._bytes(limits.pages), self._needs.scratch(limits)
-        return MemoryPlan(replace(limits, resident=self._resident), weights, cache, scratch, results)
+        vocabulary = self._needs.program.vocabulary
+        return MemoryPlan(replace(limits, resident=self._resident), weights, cache, scratch, results, vocabulary)
 
     def _fits(self, plan: MemoryPlan, margin: int = 0) -> bool:
         return self._in_setting(plan.limits.pages) and all(plan.spare(ceiling) >= margin for ceiling in self.ceilings)

@@ -1,11 +1,12 @@
 """From the spans that the scheduler chose to a step's flat arrays."""
 
 from array import array
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import numpy as np
 
-from abreast.core.step import EDIT, NO_LOGPROBS, NO_MASK, NULL_PAGE, PAGE, PICK, SAMPLE, Array, Step
+from abreast.core.step import EDIT, NO_LOGPROBS, NO_MASK, NULL_PAGE, PAGE, PICK, SAMPLE, Step
 from abreast.scheduler.sequence import Sequence
 from abreast.scheduler.state import Copies, Group
 
@@ -30,13 +31,37 @@ class Span(NamedTuple):
         return self.stop == len(self.sequence.tokens) and self.sequence.sampling is not None
 
 
+@dataclass
+class Batch:
+    """A step while it is planned."""
+
+    tokens: int
+    """Of its budget, what is left."""
+    edit_bytes: int
+    """The same for edits to logits. The last sequence to be given some may overdraw it."""
+    spans: dict[Sequence, Span] = field(default_factory=dict)
+    copies: Copies = field(default_factory=list)
+    coming: set[bytes] = field(default_factory=set)
+    """The names of pages that running sequences are about to compute."""
+    may_admit: bool = True
+
+    def fit_edits(self, sequence: Sequence) -> bool:
+        """Counts the edits of a sequence that samples. One that finds no room also gives up its memory for them."""
+        if sequence.edits is None:
+            return True
+        if self.edit_bytes <= 0:
+            sequence.edits.release()
+            return False
+        self.edit_bytes -= sequence.edits.size(len(sequence.tokens), sequence.prompt_length)
+        return True
+
+
 def assemble(spans: list[Span], groups: list[Group], copies: Copies) -> Step:
     """A span's picks are those that score, then those that sample."""
     tokens, positions, slots, tables, starts = array("i"), array("i"), array("i"), array("i"), array("i", [0])
     picks: list[tuple[float, ...]] = []
-    edits: list[Array] = []
-    masks: list[Array] = []
-    edit_count = 0
+    edits: list[bytearray] = []
+    masks, edit_count, mask_count = bytearray(), 0, 0
     for span in spans:
         sequence, start, stop, draft = span
         row = len(tokens) - start
@@ -48,16 +73,15 @@ def assemble(spans: list[Span], groups: list[Group], copies: Copies) -> Step:
             picks.append((row + position, target, sequence.score_top, 0, 0, NO_MASK, 0, 0, 1, 0, 0))
         if not (span.samples and (sampling := sequence.sampling)):
             continue
+        top, mask_row = NO_LOGPROBS if sampling.params.logprobs is None else sampling.params.logprobs, NO_MASK
+        if sequence.edits and (mask := sequence.edits.mask(sequence.tokens, sequence.prompt_length)) is not None:
+            masks += mask.data
+            mask_row, mask_count = mask_count, mask_count + 1
         for ahead in range(1 + len(draft)):
-            history = sequence.tokens + draft[:ahead] if ahead else sequence.tokens
-            first_edit, mask = edit_count, sampling.mask(history, sequence.prompt_length)
-            if (own := sampling.edits(history, sequence.prompt_length)) is not None:
-                edits.append(own)
-                edit_count += len(own)
-            top = NO_LOGPROBS if sampling.params.logprobs is None else sampling.params.logprobs
-            mask_row = NO_MASK if mask is None else len(masks)
-            if mask is not None:
-                masks.append(mask)
+            first_edit = edit_count
+            if sequence.edits:
+                edits.append(sequence.edits.rows(sequence.tokens, draft[:ahead], sequence.prompt_length))
+                edit_count += len(edits[-1]) // EDIT.itemsize
             place, settings = row + stop + ahead - 1, sampling.settings(stop + ahead)
             picks.append((place, SAMPLE, top, first_edit, edit_count - first_edit, mask_row, *settings))
     rows = [(span, group.tables[span.sequence]) for group in groups for span in spans]
@@ -73,6 +97,6 @@ def assemble(spans: list[Span], groups: list[Group], copies: Copies) -> Step:
         tables=np.frombuffer(tables, np.int32).reshape(len(groups), len(spans), width),
         copies=np.array(copies, np.int32).reshape(-1, 3),
         picks=np.array(picks, PICK),
-        edits=np.concatenate(edits) if edits else np.zeros(0, EDIT),
-        masks=np.stack(masks) if masks else np.zeros((0, 0), np.int32),
+        edits=np.frombuffer(bytearray().join(edits), EDIT) if edit_count else np.zeros(0, EDIT),
+        masks=np.frombuffer(masks, np.int32).reshape(mask_count, -1) if masks else np.zeros((0, 0), np.int32),
     )

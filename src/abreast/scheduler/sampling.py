@@ -1,19 +1,13 @@
 """What the sampler needs for a sequence's next token. It follows from the tokens alone, so it can be replayed."""
 
 import hashlib
-import math
 from array import array
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
-import numpy as np
-
 from abreast.api.sampling_params import SamplingParams
-from abreast.core.sizes import ceil_div
-from abreast.core.step import EDIT, Array
-
-_LEAST_REPETITION = 1e-30  # still above 0 in float32
+from abreast.core.step import Array
 
 
 class Constraint(Protocol):
@@ -46,43 +40,20 @@ class Sampling:
         return top_k, params.temperature, max(params.top_p, 1e-30), params.min_p, noise
 
     @property
-    def step_bytes(self) -> int:
-        """What its mask and its fixed edits add to each step."""
-        edits = len(self.params.logit_bias or ()) + len(self.endings) + len(self.bad_words)
-        masked = self.params.allowed_token_ids is not None or self.constraint is not None
-        return edits * EDIT.itemsize + (self.sampleable // 8 if masked else 0)
+    def has_penalties(self) -> bool:
+        return self.params.repetition_penalty != 1 or bool(
+            self.params.presence_penalty or self.params.frequency_penalty
+        )
 
-    def mask(self, tokens: "array[int]", prompt_length: int) -> Array | None:
-        words = self.constraint.mask(tokens[prompt_length:]) if self.constraint else None
-        if self.params.allowed_token_ids is None:
-            return words
-        bits = np.zeros(32 * ceil_div(self.sampleable, 32), np.bool_)
-        bits[self.params.allowed_token_ids] = True
-        allowed = np.packbits(bits, bitorder="little").view(np.int32)
-        return allowed if words is None else allowed & words
+    @property
+    def is_plain(self) -> bool:
+        """Its logits are sampled as they are, with no edit and no mask."""
+        params = self.params
+        masked = self.constraint is not None or params.allowed_token_ids is not None
+        return not (masked or self.has_penalties or params.logit_bias or params.min_tokens or self.bad_words)
 
-    def edits(self, tokens: "array[int]", prompt_length: int) -> Array | None:
-        params, replied = self.params, len(tokens) - prompt_length
-        bias = dict(params.logit_bias or {})
-        if replied < params.min_tokens:
-            bias |= dict.fromkeys(self.endings, -math.inf)
-        for word in self.bad_words:
-            if len(word) - 1 <= replied and tokens[len(tokens) - len(word) + 1 :] == word[:-1]:
-                bias[word[-1]] = -math.inf
-        if params.repetition_penalty != 1:
-            history = tokens
-        else:
-            history = tokens[prompt_length if params.presence_penalty or params.frequency_penalty else len(tokens) :]
-        if not bias and not history:
-            return None
-
-        ids, place = np.unique(np.concatenate((np.array(list(bias), np.int32), history)), return_inverse=True)
-        seen = place[len(bias) :]
-        counts = np.bincount(seen[max(0, len(seen) - replied) :], minlength=len(ids))
-        edits = np.zeros(len(ids), EDIT)
-        edits["token"], edits["repetition"] = ids, 1
-        edits["bias"][place[: len(bias)]] = list(bias.values())
-        edits["repetition"][seen] = max(params.repetition_penalty, _LEAST_REPETITION)
-        edits["penalty"] = params.frequency_penalty * counts + np.where(counts > 0, params.presence_penalty, 0)
-        real: Array = edits[ids < self.sampleable]
-        return real
+    def penalized(self, length: int, prompt_length: int) -> int:
+        """How many of a sequence's last tokens its penalties count."""
+        if self.params.repetition_penalty != 1:
+            return length
+        return length - prompt_length if self.has_penalties else 0

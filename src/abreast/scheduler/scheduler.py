@@ -1,13 +1,20 @@
-"""Continuous batching. Each step spends one budget of tokens, on the oldest sequences first."""
+"""Continuous batching. Each step spends one budget of tokens, which ``turns`` shares between the requests."""
 
-from collections import OrderedDict
+import functools
+import itertools
+from collections import Counter
+from collections.abc import Iterator
 from typing import NamedTuple
 
-from abreast.core.step import NOT_FINITE, SAMPLER_BYTES, Array, Picked, Step
-from abreast.scheduler.batch import Span, assemble
+from abreast.core.step import NOT_FINITE, PAGE, SAMPLER_BYTES, Array, Picked, Step
+from abreast.scheduler.batch import Batch, Span, assemble
+from abreast.scheduler.displacement import victims
+from abreast.scheduler.pacing import Pacer
 from abreast.scheduler.proposer import Proposer
 from abreast.scheduler.sequence import Sequence
-from abreast.scheduler.state import Copies, StateManager
+from abreast.scheduler.state import StateManager
+from abreast.scheduler.turns import BY_RANK, PrefillTurns, interleaved
+from abreast.scheduler.waiting import Waiting
 
 
 class Plan(NamedTuple):
@@ -15,7 +22,8 @@ class Plan(NamedTuple):
 
     step: Step
     spans: list[Span]
-    only_decodes: bool
+    prompt_tokens: int
+    began: float
 
 
 class TokenRun(NamedTuple):
@@ -30,33 +38,45 @@ class TokenRun(NamedTuple):
 
 
 class Scheduler:
-    """Each group must have its ``least_pages``. The oldest sequence can then always go on, and so every one ends."""
+    """Each group must have its ``least_pages``. Every sequence then ends, since the oldest that runs can always go on:
+    it is never preempted for pages, it is displaced only by a more urgent priority, and its prompt is served first.
+    """
 
-    def __init__(self, state: StateManager, budget: int, max_sequences: int, proposer: Proposer | None = None) -> None:
-        self.state, self.proposer = state, proposer
+    def __init__(
+        self,
+        state: StateManager,
+        budget: int,
+        max_sequences: int,
+        proposer: Proposer | None = None,
+        edit_bytes: int = SAMPLER_BYTES,
+        pacer: Pacer | None = None,
+    ) -> None:
+        self.state, self.proposer, self.pacer = state, proposer, pacer or Pacer()
         self.drafted = self.accepted = self.preemptions = 0
         self.running: dict[Sequence, None] = {}
-        self.waiting: OrderedDict[Sequence, None] = OrderedDict()
+        self.waiting = Waiting()
         self.most_owners: int | None = None
         """A limit on the requests whose sequences run at once."""
-        self._budget, self._max_sequences = budget, max_sequences
+        self._budget, self._max_sequences, self._edit_bytes = budget, max_sequences, edit_bytes
         self._parents: dict[Sequence, Sequence] = {}
         self._in_flight: dict[Sequence, Span] = {}
+        self._steps, self._edits_overflowed = 0, False
 
-    def add(self, sequence: Sequence) -> None:
-        self.waiting[sequence] = None
+    def add(self, sequence: Sequence, first: bool = False) -> None:
+        """To the queue of its flow."""
+        self.waiting.add(sequence, len(sequence.tokens) - self.state.look_up(sequence), first)
 
     def fork(self, parent: Sequence, child: Sequence, shared: int) -> None:
         """Adds a child whose first ``shared`` tokens are the parent's. It starts once the parent has computed them."""
         parent.forks.append((child, min(shared, child.reusable)))
-        self._parents[child] = parent
+        self._parents[child], child.flow = parent, parent.flow
         self._start_forks(parent)
 
     def extend(self, sequence: Sequence, token: int) -> None:
         """Gives a sequence that waits for its owner the next token."""
         sequence.tokens.append(token)
         if sequence not in self.running:
-            self._put_first(sequence)
+            self.add(sequence, first=True)
 
     def remove(self, sequence: Sequence) -> None:
         """Ends a sequence, even one in flight: steps run in order, so no later one finds its pages still in use."""
@@ -65,48 +85,36 @@ class Scheduler:
         self._start_forks(sequence, orphaned=True)
         if sequence in self.running:
             self._stop_running(sequence)
-        self.waiting.pop(sequence, None)
+            self.waiting.renew_ticket(sequence.flow)
+        self.waiting.discard(sequence)
 
     def restart(self) -> None:
         """For a KV cache that is lost. Sequences keep their tokens and are computed again; plans in flight are void."""
-        for sequence in reversed(list(self.running)):
+        for sequence in sorted(self.running, key=BY_RANK)[::-1]:
             self._preempt(sequence)
         self.state.forget()
 
     def plan(self) -> Plan | None:
         """The next step, without the sequences in flight. None if nothing can run, or room had first to be made."""
-        spans: list[Span] = []
-        copies: Copies = []
-        in_flight, budget, room, preemptions = self._in_flight, self._budget, SAMPLER_BYTES, self.preemptions
-        coming = {name for span in in_flight.values() for name in self.state.uncached(*span[:3])}
-        queue = iter([each for each in self.running if each.computed < len(each.tokens) and each not in in_flight])
-        while budget > 0 and room > 0:
-            sequence = next(queue, None) or (self._admit(coming) if self.preemptions == preemptions else None)
-            if sequence is None:
-                break
-            start, stop = sequence.computed, min(len(sequence.tokens), sequence.computed + budget)
-            if not self._make_room(sequence, stop, copies):
-                break
-            spans.append(Span(sequence, start, stop))
-            budget, room = budget - (stop - start), room - sequence.sampler_bytes
-            if self.waiting:
-                coming.update(self.state.uncached(sequence, start, stop))
-        if not spans:
+        batch, began = Batch(self._budget, self._edit_bytes), self.pacer.clock()
+        in_flight, preemptions = self._in_flight, self.preemptions
+        self._fill(batch)
+        if not batch.spans:
             if self.waiting and self.running and not in_flight and self.preemptions == preemptions:
                 # All that hold pages are beams, which wait for a beam that can get none. The youngest gives way.
-                self._preempt(next(reversed(self.running)))
+                self._preempt(self._youngest())
             return None
-        only_decodes = self._budget - budget == len(spans)
+        prompt_tokens = sum([stop - start for _, start, stop, _ in batch.spans.values() if stop - start > 1])
         try:
-            if self.proposer and only_decodes:  # a step with a prompt in it has rows enough
-                self._add_drafts(self.proposer, spans, copies, budget, room)
-            step = assemble(spans, self.state.groups, copies)
+            if self.proposer and not prompt_tokens:  # a step with a prompt in it has rows enough
+                self._add_drafts(self.proposer, batch)
+            step = assemble(spans := list(batch.spans.values()), self.state.groups, batch.copies)
         except BaseException:  # from a proposer or a grammar: the pages that were to be copied never will be
-            for span in reversed(spans):
-                self._preempt(span.sequence)
+            for sequence in reversed(batch.spans):
+                self._preempt(sequence)
             raise
-        in_flight.update({span.sequence: span for span in spans})
-        return Plan(step, spans, only_decodes)
+        in_flight.update(batch.spans)
+        return Plan(step, spans, prompt_tokens, began)
 
     def abandon(self, plan: Plan) -> None:
         """For a step that did not finish. Its pages may hold anything, so its sequences are computed again."""
@@ -116,7 +124,8 @@ class Scheduler:
 
     def commit(self, plan: Plan, picked: Picked) -> list[TokenRun]:
         """Takes a step's result. The caller removes the sequences that are done or have failed."""
-        if self.proposer and plan.only_decodes:
+        self.pacer.record(plan.began, plan.prompt_tokens)
+        if self.proposer and not plan.prompt_tokens:
             self.proposer.committed(len(plan.spans), len(plan.step.tokens) - len(plan.spans))
         tokens, stop, runs = picked.words[picked.starts[:-1]].tolist(), 0, []
         for span in plan.spans:
@@ -140,17 +149,68 @@ class Scheduler:
                 runs.append(TokenRun(sequence, [], failure=NOT_FINITE))
         return runs
 
-    def _add_drafts(self, proposer: Proposer, spans: list[Span], copies: Copies, budget: int, room: int) -> None:
-        """Drafts take only the tokens, sampler bytes and pages that the step leaves over, and preempt nothing."""
-        for index, draft in enumerate(proposer.propose([span.sequence for span in spans])):
-            span = spans[index]
+    def _fill(self, batch: Batch) -> None:
+        ready = [each for each in self.running if each.computed < len(each.tokens) and each not in self._in_flight]
+        prefills = [each for each in ready if len(each.tokens) - each.computed > 1]
+        decodes = [each for each in ready if len(each.tokens) - each.computed == 1] if prefills else ready
+        self._steps, first = self._steps + 1, self._budget - self._budget // 4
+        if len(decodes) > first or self._edits_overflowed:
+            decodes = interleaved(decodes)
+        fitting = [each for each in decodes if each.edits is None or batch.fit_edits(each)]
+        self._edits_overflowed, decodes = len(fitting) < len(decodes), fitting
+        if len(decodes) > first:  # the last quarter goes to another flow's prompt, if one is as urgent
+            last, flows = decodes[-1].flow, [*self.waiting.queues, *(each.flow for each in prefills)]
+            if not any(flow is not last and flow.priority <= last.priority for flow in flows):
+                first = self._budget
+        self._decode(batch, decodes[:first])
+        if batch.tokens and (prefills or self.waiting):
+            self._prefill(batch, prefills)
+        self._decode(batch, decodes[first:][: batch.tokens])
+
+    def _decode(self, batch: Batch, decodes: list[Sequence]) -> None:
+        """Skips those that were preempted while this step was planned."""
+        for sequence in decodes:
+            stop = len(sequence.tokens)
+            if sequence.computed == stop - 1 and sequence not in batch.spans and self._make_room(batch, sequence, stop):
+                batch.spans[sequence], sequence.last_step = Span(sequence, stop - 1, stop), self._steps
+                batch.tokens -= 1
+
+    def _prefill(self, batch: Batch, prefills: list[Sequence]) -> None:
+        for span in self._in_flight.values() if self.waiting else ():
+            batch.coming.update(self.state.uncached(*span[:3]))
+        for each in prefills if self.waiting else ():
+            batch.coming.update(self.state.uncached(each, each.computed, min(each.computed + PAGE, len(each.tokens))))
+        streams = any(sequence.flow.streams for sequence in batch.spans)
+        admit, take = functools.partial(self._admit, batch), functools.partial(self._take, batch)
+        turns = PrefillTurns(batch, prefills, self.running, self.waiting, admit, take)
+        turns.share(self.pacer.limit(batch.tokens) if streams else batch.tokens)
+
+    def _take(self, batch: Batch, sequence: Sequence, most: int) -> bool:
+        """Adds up to so many tokens to its span. False if it can use no more in this step."""
+        planned = batch.spans[sequence].stop if sequence in batch.spans else sequence.computed
+        stop = wanted = min(len(sequence.tokens), planned + most)
+        if stop == len(sequence.tokens) and not batch.fit_edits(sequence):
+            stop -= 1  # its last token takes turns with the sequences that decode
+        if stop == planned or not self._make_room(batch, sequence, stop):
+            return False
+        batch.spans[sequence] = Span(sequence, sequence.computed, stop)
+        batch.tokens -= stop - planned
+        if self.waiting:
+            batch.coming.update(self.state.uncached(sequence, planned, stop))
+        return wanted < len(sequence.tokens)
+
+    def _add_drafts(self, proposer: Proposer, batch: Batch) -> None:
+        """Drafts take only the tokens, edits and pages that the step leaves over, and preempt nothing."""
+        for span, draft in zip(list(batch.spans.values()), proposer.propose(list(batch.spans)), strict=True):
             if draft and span.samples:
-                each = 1 + span.sequence.sampler_bytes
-                count = max(0, min(len(draft), budget, room // each))
-                while count and not self.state.reserve(span.sequence, span.stop + count, copies):
+                sequence = span.sequence
+                each = sequence.edits.size(span.stop + len(draft), sequence.prompt_length) if sequence.edits else 0
+                count = min(len(draft), batch.tokens, max(0, batch.edit_bytes) // each if each else len(draft))
+                while count and not self.state.reserve(sequence, span.stop + count, batch.copies):
                     count -= 1
-                spans[index] = span._replace(draft=draft[:count])
-                budget, room, self.drafted = budget - count, room - count * each, self.drafted + count
+                batch.spans[sequence] = span._replace(draft=draft[:count])
+                batch.tokens, batch.edit_bytes = batch.tokens - count, batch.edit_bytes - count * each
+                self.drafted += count
 
     def _advance(self, span: Span, sampled: list[int], picked: Picked, first: int) -> TokenRun | None:
         """``sampled`` starts at pick ``first``. Each token counts as long as the draft before it was right."""
@@ -174,26 +234,44 @@ class Scheduler:
         self.state.advance(sequence, span.start)
         return run
 
-    def _admit(self, coming: set[bytes]) -> Sequence | None:
-        """Starts the first in line, if there are pages for its tokens and one more for each sequence that runs.
+    def _admit(self, batch: Batch, sequence: Sequence) -> bool:
+        """Starts it if there is room, or others owe it some. It waits for a part of its prefix that is coming.
 
-        It waits for a part of its prefix that a planned step computes: ``coming`` has the names of those pages.
+        Younger ones may pass a sequence that finds no room, but only as long as an older one still runs.
         """
-        if not self.waiting or len(self.running) >= self._max_sequences:
-            return None
-        sequence = next(iter(self.waiting))
-        if self.running and sum(each.width for each in self.running) + sequence.width > self._max_sequences:
-            return None
-        if self.most_owners and len({sequence.owner, *(each.owner for each in self.running)}) > self.most_owners:
-            return None
-        hit = self.state.look_up(sequence)
-        if coming and not coming.isdisjoint(sequence.page_names(hit, len(sequence.tokens) - 1)):
-            return None
-        if not self.state.admit(sequence, hit, self._budget, spare=len(self.running)):
-            return None
-        del self.waiting[sequence]
-        self._start_running(sequence, hit)
-        return sequence
+        candidates = victims(sequence, self.running, self._max_sequences, self.state.capacity)
+        full = len(self.running) >= self._max_sequences
+        first = list(itertools.islice(candidates, 1)) if full else []
+        if first or not full:
+            hit = self.state.look_up(sequence)
+            if batch.coming and not batch.coming.isdisjoint(sequence.page_names(hit, len(sequence.tokens) - 1)):
+                return False
+            if (displaced := self._to_displace(sequence, hit, itertools.chain(first, candidates))) is not None:
+                self.waiting.start(sequence)
+                self.state.admit(sequence, hit)
+                for victim in displaced:
+                    self._preempt(victim, batch)
+                self._start_running(sequence, hit)
+                return True
+        rank = self.waiting.queues[sequence.flow].rank
+        batch.may_admit = any(each.rank <= rank for each in self.running)
+        return False
+
+    def _to_displace(self, sequence: Sequence, hit: int, candidates: Iterator[Sequence]) -> list[Sequence] | None:
+        """As few as leave room for its tokens, and a page for each that still runs. None if all would not do."""
+        has_room, displaced = self.state.room_check(sequence, hit, self._budget), list[Sequence]()
+        width = sequence.width + sum(each.width for each in self.running)
+        owners = Counter(each.owner for each in (sequence, *self.running)) if self.most_owners else Counter()
+        while True:
+            left = len(self.running) - len(displaced)
+            within = (width <= self._max_sequences or not left) and len(+owners) <= (self.most_owners or 0)
+            if has_room(displaced[-1:], left) and within:
+                return displaced
+            if (victim := next(candidates, None)) is None or victim in self._in_flight:
+                return None
+            displaced.append(victim)
+            width -= victim.width
+            owners[victim.owner] -= 1
 
     def _start_running(self, sequence: Sequence, computed: int) -> None:
         sequence.computed = computed
@@ -205,27 +283,34 @@ class Scheduler:
         del self.running[sequence]
         self._in_flight.pop(sequence, None)
         self.state.release(sequence)
+        if sequence.edits:
+            sequence.edits.release()
 
-    def _make_room(self, sequence: Sequence, stop: int, copies: Copies) -> bool:
+    def _youngest(self) -> Sequence:
+        """Forks have their parent's rank, and of those the last to start is the youngest."""
+        youngest: Sequence = max(reversed(self.running), key=BY_RANK)
+        return youngest
+
+    def _make_room(self, batch: Batch, sequence: Sequence, stop: int) -> bool:
         """Preempts the youngest until there is room. False if that is the sequence itself, or is in flight."""
         while sequence in self.running:
-            if self.state.reserve(sequence, stop, copies):
+            if self.state.reserve(sequence, stop, batch.copies):
                 return True
-            if (youngest := next(reversed(self.running))) in self._in_flight:
+            batch.may_admit = False
+            if (youngest := self._youngest()) in self._in_flight:
                 break
-            self._preempt(youngest)
+            self._preempt(youngest, batch)
         return False
 
-    def _preempt(self, sequence: Sequence) -> None:
+    def _preempt(self, sequence: Sequence, batch: Batch | None = None) -> None:
+        """A copy that the batch has for it stays, and does no harm: copies run in order, and before any write."""
+        if batch and (span := batch.spans.pop(sequence, None)):
+            batch.tokens += span.stop - span.start
         self.preemptions += 1
         self._stop_running(sequence)
         awaits_owner, sequence.computed = sequence.computed == len(sequence.tokens), 0
         if not awaits_owner:  # or else ``extend`` brings it back
-            self._put_first(sequence)
-
-    def _put_first(self, sequence: Sequence) -> None:
-        self.waiting[sequence] = None
-        self.waiting.move_to_end(sequence, last=False)
+            self.add(sequence, first=True)
 
     def _start_forks(self, parent: Sequence, orphaned: bool = False) -> None:
         """Only running sequences hold pages, since only they can be preempted. A fork that cannot run joins the queue.
@@ -241,11 +326,9 @@ class Scheduler:
             del self._parents[child]
             may_run = 0 < shared <= computed and len(self.running) < self._max_sequences
             if may_run and self.state.fork(parent, child, shared):
+                child.rank = parent.rank
                 self._start_running(child, shared)
             else:
                 queued.append(child)
         for child in reversed(queued):
-            if parent in self.running:
-                self._put_first(child)
-            else:
-                self.add(child)
+            self.add(child, first=parent in self.running)

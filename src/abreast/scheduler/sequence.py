@@ -3,12 +3,30 @@
 import hashlib
 from array import array
 from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
 from abreast.core.step import PAGE, record_type
+from abreast.scheduler.edits import Edits
 from abreast.scheduler.sampling import Sampling
+
+Rank = tuple[int, ...]
+"""A priority and a ticket. The lowest is called the oldest."""
+
+
+@dataclass(frozen=True, eq=False)
+class Flow:
+    """As in fair queuing, what gets one share of the engine: the prompts and choices of one call or HTTP request."""
+
+    priority: int = 0
+    """A lower one is more urgent."""
+    streams: bool = False
+    """Its tokens are read as they come, so steps are kept short while it decodes."""
+
+
+DEFAULT_FLOW = Flow()
 
 
 class Sequence:
@@ -18,7 +36,11 @@ class Sequence:
         self.computed = 0
         self.sampling = sampling
         """None for a sequence that is only scored."""
-        self.sampler_bytes = sampling.step_bytes if sampling else 0
+        self.edits = Edits(sampling) if sampling and not sampling.is_plain else None
+        self.flow = DEFAULT_FLOW
+        self.rank: Rank = ()
+        """Given when it first runs."""
+        self.last_step = 0
         self.score_top = score_top or 0
         self.scores = np.zeros(0 if score_top is None else self.prompt_length, record_type(self.score_top))
         """If the prompt is scored, a record for each of its tokens. The first stays blank."""

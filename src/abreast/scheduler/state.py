@@ -3,8 +3,10 @@
 The scheduler knows only these operations, so another kind of state, such as a recurrent one, belongs behind them too.
 """
 
+import itertools
 from array import array
-from collections.abc import Iterable
+from collections import Counter
+from collections.abc import Callable, Iterable
 from typing import NamedTuple
 
 from abreast.core.sizes import ceil_div
@@ -45,6 +47,11 @@ class StateManager:
         """The share of the fullest group's pages that sequences hold."""
         return max(len(pool.holders) / (pool.count - 1) for pool, _, _ in self.groups)
 
+    @property
+    def capacity(self) -> int:
+        """The tokens that the largest group holds."""
+        return PAGE * (max(pool.count for pool, _, _ in self.groups) - 1)
+
     def look_up(self, sequence: Sequence) -> int:
         """How many of its first tokens the prefix cache can give. Scores that the cache keeps are copied into it."""
         first = self.groups[0].pool
@@ -69,17 +76,38 @@ class StateManager:
         names = sequence.page_names(start, stop) if self._prefix_caching else ()
         return [name for name in names if any(name not in pool.by_name for pool, _, _ in self.groups)]
 
-    def admit(self, sequence: Sequence, hit: int, step_tokens: int, spare: int) -> bool:
-        """Gives it what ``look_up`` found, if each group has room for the rest of its tokens and ``spare`` pages."""
-        found, length = [], len(sequence.tokens)
-        for group in self.groups:
-            first = group.first_page(hit)
-            found.append(pages := [group.pool.by_name[name] for name in sequence.page_names(first * PAGE, hit)])
-            needed = ceil_div(length, PAGE) - first - sum(page in group.pool.holders for page in pages)
-            if min(needed, least_pages(group.window, length, step_tokens)) + spare > group.pool.free:
-                return False
-        self._attach(sequence, hit, found)
-        return True
+    def room_check(self, sequence: Sequence, hit: int, step_tokens: int) -> Callable[[Iterable[Sequence], int], bool]:
+        """Makes a test of whether each group has room for the rest of its tokens, and for so many spare pages.
+
+        The test changes nothing, but counts as released all the sequences that it has been given so far.
+        """
+        length, needs = len(sequence.tokens), []
+        for group, pages in zip(self.groups, self._found(sequence, hit), strict=True):
+            held = {page for page in pages if page in group.pool.holders}
+            needed = ceil_div(length, PAGE) - group.first_page(hit) - len(held)
+            needs.append((group, held, min(needed, least_pages(group.window, length, step_tokens)), Counter[int]()))
+        freed = [0] * len(needs)
+
+        def has_room(released: Iterable[Sequence], spare: int) -> bool:
+            for other, (index, ((pool, _, tables), held, _, holds)) in itertools.product(released, enumerate(needs)):
+                holds.update(pages := [page for page in tables[other] if page != NULL_PAGE and page not in held])
+                freed[index] += sum(holds[page] == pool.holders[page] for page in pages)
+            return all(
+                needed + spare <= group.pool.free + more
+                for (group, _, needed, _), more in zip(needs, freed, strict=True)
+            )
+
+        return has_room
+
+    def admit(self, sequence: Sequence, hit: int) -> None:
+        """Gives it what ``look_up`` found."""
+        self._attach(sequence, hit, self._found(sequence, hit))
+
+    def _found(self, sequence: Sequence, hit: int) -> list[list[int]]:
+        return [
+            [group.pool.by_name[name] for name in sequence.page_names(group.first_page(hit) * PAGE, hit)]
+            for group in self.groups
+        ]
 
     def fork(self, parent: Sequence, child: Sequence, shared: int) -> bool:
         """Shares the first tokens' pages with the child. False if the parent has already freed one that it needs."""

@@ -6,6 +6,7 @@ from typing import Any
 
 from abreast.engine import calls
 from abreast.engine.request import Request
+from abreast.scheduler.sequence import Flow
 from abreast.server.errors import ApiError
 from abreast.server.protocol import JittorBody
 from abreast.server.replies import finish
@@ -29,7 +30,7 @@ async def reply(service: Service, body: JittorBody, cleanup: contextlib.ExitStac
         return request
 
     request = await service.prepare(work, "prompt")
-    await finish([request], service.start([request], cleanup))
+    await finish([request], service.start([request], cleanup, Flow()))
     text = request.output(compact=True).outputs[0].text
     now = time.strftime("%Y-%m-%d %H:%M:%S")
     return {"response": text, "history": [*history, (body.prompt, text)], "status": 200, "time": now}

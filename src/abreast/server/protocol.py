@@ -62,6 +62,7 @@ class Sampled(ModelBody):
 
 class Generation(Sampled):
     max_completion_tokens: int | None = None
+    priority: int | None = None
     stream: bool | None = None
     stream_options: StreamOptions | None = None
     echo: bool | None = None

@@ -13,6 +13,7 @@ from starlette.responses import Response, StreamingResponse
 
 from abreast.engine.cursor import Cursor, Delta
 from abreast.engine.request import Choice, Request
+from abreast.scheduler.sequence import Flow
 from abreast.server import logprobs
 from abreast.server.errors import ApiError, encode, json_response
 from abreast.server.protocol import Generation, Json
@@ -92,7 +93,7 @@ async def answer(service: Service, job: Job, cleanup: contextlib.ExitStack) -> R
     name = f"{'chatcmpl' if is_chat else 'cmpl'}-{uuid.uuid4().hex}"
     for request in job.requests:
         request.id = name
-    changed = service.start(job.requests, cleanup)
+    changed = service.start(job.requests, cleanup, Flow(job.body.priority or 0, streams=bool(job.body.stream)))
     head: Json = {"id": name, "object": job.kind, "created": int(time.time()), "model": job.model}
     if job.body.stream:
         head["object"] += ".chunk" if is_chat else ""

@@ -14,6 +14,7 @@ from abreast.core.sizes import format_size
 from abreast.engine.async_llm import AsyncLLM
 from abreast.engine.request import Request
 from abreast.engine.results import Footprint
+from abreast.scheduler.sequence import Flow
 from abreast.server.errors import ApiError, from_refusal
 from abreast.server.metrics import Metrics
 from abreast.server.protocol import ModelBody, Sampled
@@ -80,14 +81,14 @@ class Service:
             except RecursionError:
                 raise ApiError("The request is nested too deeply. Flatten it.", default) from None
 
-    def start(self, requests: Sequence[Request], cleanup: contextlib.ExitStack) -> asyncio.Event:
+    def start(self, requests: Sequence[Request], cleanup: contextlib.ExitStack, flow: Flow) -> asyncio.Event:
         context, strict = self.engine.plan.limits.context, self.engine.config.max_memory is not None
         footprints = [Footprint.of(request.prompt_length, request.params, context) for request in requests]
         size = sum((it.tokens if strict else 0) + it.records + 2 * it.dicts for it in footprints)
         cleanup.enter_context(self._counted(sum(request.width for request in requests), size))
         self.metrics.expect(requests)
         try:
-            changed = cleanup.enter_context(self.engine_thread.running(requests))
+            changed = cleanup.enter_context(self.engine_thread.running(requests, flow))
         except BackendError as error:
             raise ApiError(str(error), status=503) from None
         if self.config.enable_log_requests and not self.config.disable_log_requests:

@@ -6,7 +6,7 @@ from abreast.backends.base import Limits
 from abreast.backends.cuda.abi import BLOCK, RESULT_WORDS, layouts
 from abreast.backends.torch.footprint import TorchFootprint
 from abreast.core.sizes import MIB, ceil_div
-from abreast.core.step import EDIT, PAGE, PICK, SAMPLER_BYTES
+from abreast.core.step import EDIT, PAGE, PICK, SAMPLER_BYTES, mask_bytes
 from abreast.program.op import Access
 from abreast.program.ops import Gather
 from abreast.program.stages import stages
@@ -40,10 +40,11 @@ class GpuFootprint:
         self._blocks = sum(ceil_div(layout.queries, 16) for layout in layouts(plain.program))
 
     def step_buffer(self, limits: Limits) -> int:
-        """The scheduler bounds masks and biases. A sequence's penalties name each token of its history once."""
+        """The scheduler bounds biases. A sequence has one mask, and an edit for each token of its history."""
         vocabulary, groups = self._program.vocabulary, len(self.pages)
         per_token = 4 * (2 + groups) + PICK.itemsize + BLOCK.itemsize * self._blocks
         per_sequence = 4 * groups * ceil_div(limits.context, PAGE) + EDIT.itemsize * min(limits.context, vocabulary)
+        per_sequence += mask_bytes(vocabulary)
         fixed = SAMPLER_BYTES + 2 * EDIT.itemsize * vocabulary + 1024
         return limits.tokens * per_token + (min(limits.sequences, limits.tokens) + 1) * per_sequence + fixed
 
