@@ -109,8 +109,8 @@ def planning(folder, rounds):
         plan = scheduler.plan
 
         def timed_plan():
-            began, planned = time.perf_counter(), plan()
-            steps.append((len(planned.spans), time.perf_counter() - began))
+            began, planned = time.thread_time(), plan()
+            steps.append((len(planned.spans), time.thread_time() - began))
             return planned
 
         scheduler.plan = timed_plan
