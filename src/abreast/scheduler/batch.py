@@ -10,6 +10,8 @@ from abreast.core.step import EDIT, NO_LOGPROBS, NO_MASK, NULL_PAGE, PAGE, PICK,
 from abreast.scheduler.sequence import Sequence
 from abreast.scheduler.state import Copies, Group
 
+_NO_COPIES, _NO_EDITS, _NO_MASKS = np.zeros((0, 3), np.int32), np.zeros(0, EDIT), np.zeros((0, 0), np.int32)
+
 
 class Span(NamedTuple):
     """The positions of one sequence that a step computes."""
@@ -31,7 +33,7 @@ class Span(NamedTuple):
         return self.stop == len(self.sequence.tokens) and self.sequence.sampling is not None
 
 
-@dataclass
+@dataclass(slots=True)
 class Batch:
     """A step while it is planned."""
 
@@ -68,7 +70,7 @@ def assemble(spans: list[Span], groups: list[Group], copies: Copies) -> Step:
         tokens += sequence.tokens[start:stop] + draft
         positions.extend(range(start, stop + len(draft)))
         starts.append(len(tokens))
-        for position in span.scored:
+        for position in span.scored if len(sequence.scores) else ():
             target = sequence.tokens[position + 1]
             picks.append((row + position, target, sequence.score_top, 0, 0, NO_MASK, 0, 0, 1, 0, 0))
         if not (span.samples and (sampling := sequence.sampling)):
@@ -95,8 +97,8 @@ def assemble(spans: list[Span], groups: list[Group], copies: Copies) -> Step:
         slots=np.ndarray((len(groups), len(tokens)), np.int32, slots),
         starts=np.frombuffer(starts, np.int32),
         tables=np.frombuffer(tables, np.int32).reshape(len(groups), len(spans), width),
-        copies=np.array(copies, np.int32).reshape(-1, 3),
+        copies=np.array(copies, np.int32) if copies else _NO_COPIES,
         picks=np.array(picks, PICK),
-        edits=np.frombuffer(bytearray().join(edits), EDIT) if edit_count else np.zeros(0, EDIT),
-        masks=np.frombuffer(masks, np.int32).reshape(mask_count, -1) if masks else np.zeros((0, 0), np.int32),
+        edits=np.frombuffer(bytearray().join(edits), EDIT) if edit_count else _NO_EDITS,
+        masks=np.frombuffer(masks, np.int32).reshape(mask_count, -1) if masks else _NO_MASKS,
     )

@@ -129,7 +129,7 @@ class Scheduler:
             self.proposer.committed(len(plan.spans), len(plan.step.tokens) - len(plan.spans))
         tokens, stop, runs = picked.words[picked.starts[:-1]].tolist(), 0, []
         for span in plan.spans:
-            sequence, scored = span.sequence, len(span.scored)
+            sequence, scored = span.sequence, len(span.scored) if len(span.sequence.scores) else 0
             first, stop = stop, stop + scored + span.samples + len(span.draft)
             if self._in_flight.get(sequence) is not span:  # it was removed or restarted meanwhile
                 continue
@@ -165,7 +165,8 @@ class Scheduler:
         self._decode(batch, decodes[:first])
         if batch.tokens and (prefills or self.waiting):
             self._prefill(batch, prefills)
-        self._decode(batch, decodes[first:][: batch.tokens])
+        if len(decodes) > first:
+            self._decode(batch, decodes[first : first + batch.tokens])
 
     def _decode(self, batch: Batch, decodes: list[Sequence]) -> None:
         """Skips those that were preempted while this step was planned."""

@@ -82,8 +82,8 @@ class PrefillTurns:
             if self._batch.tokens <= floor:
                 return
             while flow.priority == urgent and flow not in self._served and self._batch.tokens > floor:
-                if sequence := next((each for each in self._prefills if each.flow is flow), None):
-                    self._give(sequence, floor)
+                if prefill := next((each for each in self._prefills if each.flow is flow), None):
+                    self._give(prefill, floor)
                 elif not (flow in queues and self._may_try(flow, started) and self._start(queues[flow].head, floor)):
                     break
 
