@@ -99,7 +99,7 @@ def made_up_plan(layers, on_gpu=False, context=32768, **options):
     """For a model of 8 GiB on a machine of 80. ``layers`` gives the number of layers with each window."""
     memory, pages = host.Memory(80 * GIB, 80 * GIB, "memory"), [count * LAYER_PAGE for count in layers.values()]
     site = Site("elsewhere", memory, memory if on_gpu else None, 0, 8 * GIB, 8 * GIB, pages)
-    program = SimpleNamespace(context=context, windows=tuple(layers))
+    program = SimpleNamespace(vocabulary=151_936, context=context, windows=tuple(layers))
     return plan_memory(EngineConfig("m", **options), Needs("a test", program, [site], lambda limits: [GIB]))
 
 
@@ -216,3 +216,9 @@ def test_the_command_stays_under_max_memory(tmp_path, line):
     flags = "--load-format dummy --skip-tokenizer-init --device cpu --max-memory 220MiB --max-tokens 2"
     done = python(PEAK, "generate", folder, "-i", tmp_path / "in", "-o", tmp_path / "out", *flags.split())
     assert int(done.stdout) << 10 < 220 * MIB and json.loads((tmp_path / "out").read_text())["outputs"]
+
+
+def test_the_plan_has_a_mask_for_every_sequence_and_penalties_for_every_cached_token():
+    one, many = (made_up_plan({None: 2}, max_num_seqs=count, kv_cache_memory_bytes=GIB) for count in (1, 256))
+    penalized = (many.limits.pages[0] - 1) * 16 - one.limits.context
+    assert penalized > 0 and many.on_host - one.on_host >= 255 * 2 * 151_936 // 8 + 40 * penalized

@@ -137,7 +137,7 @@ def new_sequence(prompt, samples=True, score_top=None, flow=None, **params):
 
 
 def check_edits(plan):
-    picks = iter(plan.step.picks[plan.step.picks["target"] == SAMPLE][["first_edit", "edits"]].tolist())
+    picks = iter([(first, count) for _, target, _, first, count, *_ in plan.step.picks.tolist() if target == SAMPLE])
     for sequence, _, stop, draft in (span for span in plan.spans if span.samples):
         for ahead, (first, count) in zip(range(1 + len(draft)), picks, strict=False):
             history = sequence.tokens[:stop] + draft[:ahead]
