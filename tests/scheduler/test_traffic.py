@@ -291,7 +291,7 @@ class Traffic:
 
 
 @pytest.mark.parametrize("kind", range(len(WINDOWS)), ids=[str(windows) for windows in WINDOWS])
-@pytest.mark.parametrize("rounds", [range(10), pytest.param(range(10, 60), marks=pytest.mark.slow)], ids=str)
+@pytest.mark.parametrize("rounds", [range(7), pytest.param(range(7, 60), marks=pytest.mark.slow)], ids=str)
 def test_every_sequence_ends_right_and_the_pages_always_balance(kind, rounds):
     seen = collections.Counter()
     for seed in (index * len(WINDOWS) + kind for index in rounds):
