@@ -14,6 +14,7 @@ from starlette.responses import Response, StreamingResponse
 
 from abreast.engine.cursor import Cursor, Delta
 from abreast.engine.request import Choice, Request
+from abreast.scheduler.sequence import Flow
 from abreast.server import logprobs
 from abreast.server.encoding import PIECE_BYTES, encode, encode_lazily, pieces
 from abreast.server.errors import ApiError
@@ -91,7 +92,7 @@ async def answer(service: Service, job: Job, cleanup: contextlib.ExitStack) -> R
     name = f"{'chatcmpl' if is_chat else 'cmpl'}-{uuid.uuid4().hex}"
     for request in job.requests:
         request.id = name
-    changed = service.start(job.requests, cleanup)
+    changed = service.start(job.requests, cleanup, Flow(job.body.priority or 0, streams=bool(job.body.stream)))
     head: Json = {"id": name, "object": job.kind, "created": int(time.time()), "model": job.model}
     if job.body.stream:
         head["object"] += ".chunk" if is_chat else ""

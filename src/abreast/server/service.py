@@ -13,6 +13,7 @@ from abreast.core.sizes import MIB
 from abreast.engine.async_llm import AsyncLLM
 from abreast.engine.request import Request
 from abreast.runner.model import Model
+from abreast.scheduler.sequence import Flow
 from abreast.server.budget import SETTLE_SECONDS, Budget
 from abreast.server.errors import ApiError, from_refusal
 from abreast.server.metrics import Metrics
@@ -105,7 +106,7 @@ class Service:
         finally:
             self._preparing -= 1
 
-    def start(self, requests: Sequence[Request], cleanup: contextlib.ExitStack) -> asyncio.Event:
+    def start(self, requests: Sequence[Request], cleanup: contextlib.ExitStack, flow: Flow) -> asyncio.Event:
         """A request leaves the queue once it is computed, whether or not its client has read the reply."""
         self._check_queue(sum(request.width for request in requests))
         self._started.update(requests)
@@ -113,7 +114,7 @@ class Service:
         cleanup.callback(self._started.difference_update, requests)
         self.metrics.expect(requests)
         try:
-            changed = cleanup.enter_context(self.engine_thread.running(requests))
+            changed = cleanup.enter_context(self.engine_thread.running(requests, flow))
         except BackendError as error:
             raise ApiError(str(error), status=503) from None
         if self.config.enable_log_requests and not self.config.disable_log_requests:
