@@ -11,6 +11,7 @@ from abreast.batch.room import Room, run_to_end
 from abreast.core.errors import AbreastError, BackendError
 from abreast.engine.async_llm import AsyncLLM
 from abreast.engine.request import Request
+from abreast.scheduler.sequence import DEFAULT_FLOW
 
 
 class Prompts:
@@ -32,7 +33,7 @@ class Prompts:
                 raise
             except AbreastError as error:
                 return Result(encode(fields | {"error": str(error)}), str(error))
-            if await run_to_end(requests, lambda: cleanup.enter_context(self._thread.running(requests))):
+            if await run_to_end(requests, lambda: cleanup.enter_context(self._thread.running(requests, DEFAULT_FLOW))):
                 return Result(encode(fields | {"error": request.error}), request.error)
         return Result(encode(fields | _result(request, reply_fields())))
 

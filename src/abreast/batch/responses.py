@@ -10,6 +10,7 @@ from abreast.batch.lines import Json, Line, Result
 from abreast.batch.room import Room, run_to_end
 from abreast.core.errors import BackendError, RequestError, brief
 from abreast.engine.async_llm import AsyncLLM
+from abreast.scheduler.sequence import DEFAULT_FLOW
 from abreast.server.encoding import encode_lazily
 from abreast.server.errors import ApiError
 from abreast.server.protocol import ChatBody, CompletionBody
@@ -53,7 +54,7 @@ class Responses:
                 raise ApiError(str(error), status=413, code="request_too_large") from None
             for request in requests:
                 request.id = f"req_{name}"
-            if failed := await run_to_end(requests, lambda: self.service.start(requests, cleanup)):
+            if failed := await run_to_end(requests, lambda: self.service.start(requests, cleanup, DEFAULT_FLOW)):
                 raise ApiError(failed.error or "", status=400 if failed.own_fault else 500)
         return job
 
