@@ -305,7 +305,7 @@ def test_it_does_not_listen_if_the_worst_step_fails(tiny, monkeypatch, capsys):
         raise RuntimeError(f"the real cause, with {len(step.tokens)} tokens up to {step.positions.max()}")
 
     run = CpuExecutor.run
-    monkeypatch.setattr(CpuExecutor, "run", fail)
+    monkeypatch.setattr(CpuExecutor, "submit", fail)
     assert main(["serve", str(tiny), "--port", "0", "--device", "cpu"]) == 1
     said = capsys.readouterr().err
     assert "RuntimeError: the real cause, with 512 tokens up to 1023" in said and "serving at" not in said

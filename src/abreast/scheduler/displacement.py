@@ -5,8 +5,8 @@ A flow's share is the larger of its parts of the two things that run out: sequen
 
 from collections.abc import Collection, Iterator
 
+from abreast.scheduler.prefill import BY_RANK
 from abreast.scheduler.sequence import Flow, Sequence
-from abreast.scheduler.turns import BY_RANK
 
 
 def victims(newcomer: Sequence, running: Collection[Sequence], max_sequences: int, capacity: int) -> Iterator[Sequence]:

@@ -1,4 +1,4 @@
-"""Continuous batching. Each step spends one budget of tokens, which ``turns`` shares between the requests."""
+"""Continuous batching. Each step spends one budget of tokens, which ``prefill`` shares between the requests."""
 
 import functools
 import itertools
@@ -10,10 +10,10 @@ from abreast.core.step import NOT_FINITE, PAGE, SAMPLER_BYTES, Array, Picked, St
 from abreast.scheduler.batch import Batch, Span, assemble
 from abreast.scheduler.displacement import victims
 from abreast.scheduler.pacing import Pacer
+from abreast.scheduler.prefill import BY_RANK, PrefillShares, interleaved
 from abreast.scheduler.proposer import Proposer
 from abreast.scheduler.sequence import Sequence
 from abreast.scheduler.state import StateManager
-from abreast.scheduler.turns import BY_RANK, PrefillTurns, interleaved
 from abreast.scheduler.waiting import Waiting
 
 
@@ -183,7 +183,7 @@ class Scheduler:
             batch.coming.update(self.state.uncached(each, each.computed, min(each.computed + PAGE, len(each.tokens))))
         streams = any(sequence.flow.streams for sequence in batch.spans)
         admit, take = functools.partial(self._admit, batch), functools.partial(self._take, batch)
-        turns = PrefillTurns(batch, prefills, self.running, self.waiting, admit, take)
+        turns = PrefillShares(batch, prefills, self.running, self.waiting, admit, take)
         turns.share(self.pacer.limit(batch.tokens) if streams else batch.tokens)
 
     def _take(self, batch: Batch, sequence: Sequence, most: int) -> bool:

@@ -28,7 +28,7 @@ def interleaved(decodes: list[Sequence]) -> list[Sequence]:
     return sorted(keys, key=keys.__getitem__)
 
 
-class PrefillTurns:
+class PrefillShares:
     """For one step. ``admit`` starts a waiting sequence if it can.
 
     ``take`` gives a running one up to so many more tokens, and says whether it could use still more.
