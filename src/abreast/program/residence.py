@@ -26,18 +26,18 @@ def choose_absent(program: Program, source: WeightSource, size: Callable[[Weight
     seen: set[Hashable] = set()
     absent: set[Hashable] = set()
     for kind in kinds:
-        slabs = [{source.identity(weight): size(weight) for weight in op.matrices} for op in kind]
-        slabs = [slab for slab in slabs if not seen & slab.keys()]
-        seen.update(*slabs)
-        left = sum(sum(slab.values()) for slab in slabs)
+        sizes = [{source.identity(weight): size(weight) for weight in op.matrices} for op in kind]
+        sizes = [own for own in sizes if not seen & own.keys()]
+        seen.update(*sizes)
+        left = sum(sum(own.values()) for own in sizes)
         share, credit = room / max(left, 1), 0.0
-        for slab in slabs:
-            needed = sum(slab.values())
+        for own in sizes:
+            needed = sum(own.values())
             credit += share * needed
             if needed <= room and (credit >= needed / 2 or left <= room):
                 room, credit = room - needed, credit - needed
             else:
-                absent.update(slab)
+                absent.update(own)
             left -= needed
     return absent
 
