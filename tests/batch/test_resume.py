@@ -40,9 +40,9 @@ def counted_step(engine):
         time.sleep(0.1)  # so that the signal comes before the end
     step(engine)
 
-def logged_submit(engine, request):
+def logged_submit(engine, request, flow):
     print(request.first.tokens[1], file=log)
-    submit(engine, request)
+    submit(engine, request, flow)
 
 Engine.step, Engine.submit = counted_step, logged_submit
 sys.exit(main(sys.argv[5:]))

@@ -38,8 +38,8 @@ class RankGroup(Executor):
         self._facts = preflight.model_facts(model, config)
         self._workers: Workers | None = None
         """Set once they have loaded their weights."""
-        self._stamps: dict[str, str | None] = {}
-        """Of the checkpoint's files, by host."""
+        self._stamps: dict[tuple[int, str], str | None] = {}
+        """Of the checkpoint's files, by rank and host."""
         self._notices: set[str] = set()
         self._failures: list[str] = []
         self._healthy_since = polling.clock()
@@ -63,7 +63,7 @@ class RankGroup(Executor):
         shares = [{"local_rank": cores[:n].count(own), "local_size": cores.count(own)} for n, own in enumerate(cores)]
         inspected = self._call_and_compare("inspecting the host and the checkpoint", "inspect", shares)
         for worker, own in zip(members, inspected, strict=True):  # the facts hold only samples of the weights
-            if self._stamps.setdefault(worker.host, own["stamp"]) != own["stamp"]:
+            if self._stamps.setdefault((worker.rank, worker.host), own["stamp"]) != own["stamp"]:
                 raise RankError(f"The checkpoint on {worker.host} has changed since the model was opened.")
         if len(members) > 1:
             self._connect(inspected[0]["store"])
