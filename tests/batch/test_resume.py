@@ -58,7 +58,9 @@ def kept(journal):
 def computed(monkeypatch):
     """The indices of the lines that have reached an engine."""
     indices, submit = [], Engine.submit
-    monkeypatch.setattr(Engine, "submit", lambda self, it: (indices.append(it.first.tokens[1]), submit(self, it)))
+    monkeypatch.setattr(
+        Engine, "submit", lambda self, it, flow: (indices.append(it.first.tokens[1]), submit(self, it, flow))
+    )
     return indices
 
 

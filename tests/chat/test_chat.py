@@ -24,10 +24,10 @@ from abreast.cli.main import main
 from abreast.engine.engine import Engine
 
 submit = Engine.submit
-def noted(engine, request):
+def noted(engine, request, flow):
     with open(sys.argv[1], "a") as log:
         print(json.dumps(request.prompt), file=log)
-    submit(engine, request)
+    submit(engine, request, flow)
 Engine.submit = noted
 sys.exit(main(["chat", *sys.argv[2:]]))
 """

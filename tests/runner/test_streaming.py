@@ -4,6 +4,7 @@ import json
 import re
 import shutil
 from dataclasses import replace
+from types import SimpleNamespace
 
 import psutil
 import pytest
@@ -13,7 +14,6 @@ from abreast.backends.cpu.weights import file as weight_file
 from abreast.backends.cpu.weights import packing
 from abreast.core.sizes import GIB, MIB
 from abreast.options.config import EngineConfig
-from abreast.program.program import Program
 from abreast.runner import start as starting
 from abreast.runner.ceilings import Site
 from abreast.runner.plan import Needs, plan_memory
@@ -165,7 +165,9 @@ def test_a_containers_limit_streams_too(large, monkeypatch, capsys):
 
 def plan_on_a_gpu(gpu, ram, **options):
     site = Site("m", host.Memory(ram, ram, "RAM"), host.Memory(gpu, gpu, "the GPU"), 0, 14 * GIB, GIB, (8 * MIB,))
-    needs = Needs("a GPU", Program((), (), 4096), [site], lambda limits: [GIB])
+    needs = Needs(
+        "a GPU", SimpleNamespace(vocabulary=32000, context=4096, windows=(None,)), [site], lambda limits: [GIB]
+    )
     return plan_memory(EngineConfig("m", **options), needs)
 
 

@@ -87,7 +87,8 @@ def test_a_damaged_entry_is_rebuilt(tiny, cache, name, damage):
 
 @pytest.mark.parametrize("damage", [swap_sectors, lambda path: os.truncate(path, 5000)])
 def test_damage_under_a_running_model_is_repaired_unless_the_checkpoint_has_changed(folder, cache, capsys, damage):
-    with LLM(folder, device="cpu", enable_prefix_caching=False) as llm:
+    # With more threads, one may still be reading ahead after a step, and the system would kill it at a cut file.
+    with LLM(folder, device="cpu", enable_prefix_caching=False, num_threads=1) as llm:
         ask, path = ([list(range(32))], SamplingParams(seed=1, logprobs=1)), entries(cache)[0] / "weights.bin"
         expected, sound = llm.generate(*ask)[0].outputs, path.read_bytes()
         damage(path)
