@@ -151,7 +151,7 @@ def test_a_function_with_no_version_is_refused_by_name(make, gpu, monkeypatch):
     b.select(b.emit(Elementwise, 8, (b.embed("x", TOKENS, 8),), "x: mish(x)"))
     with pytest.raises(AbreastError, match=r"no version of the function mish.*torch\.ops"):
         make(b.program(TOKENS))
-    monkeypatch.setitem(ops.FUNCTIONS, "mish", torch.nn.functional.mish)
+    monkeypatch.setitem(ops.dense.FUNCTIONS, "mish", torch.nn.functional.mish)
     with pytest.raises(AbreastError, match=r"no version of the function mish.*kernels\.elementwise"):
         GpuExecutor(Shard(b.program(TOKENS), WEIGHTS, 1), EngineConfig("none"), gpu)
 

@@ -9,7 +9,7 @@ from abreast import AbreastError
 from abreast.backends.base import Shard
 from abreast.backends.cpu.compiler.target import Target
 from abreast.backends.cpu.executor import CpuExecutor
-from abreast.backends.cpu.registry import NORM
+from abreast.backends.cpu.registry.rows import NORM
 from abreast.program.builder import Builder
 from abreast.program.op import Access, Axis, Op, Paged, Split, Value
 from abreast.program.ops import Gather

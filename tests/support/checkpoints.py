@@ -42,20 +42,30 @@ def write_tokenizer(folder):
     (folder / "tokenizer_config.json").write_text(json.dumps(settings))
 
 
-def write_checkpoint(folder, family="llama", dtype=torch.bfloat16, shards=2, **settings):
+def _auto_class(config):
+    """For a config with a vision tower, the class that has the tower too."""
+    with_tower = type(config) in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING and hasattr(config, "text_config")
+    return transformers.AutoModelForImageTextToText if with_tower else transformers.AutoModelForCausalLM
+
+
+def write_checkpoint(folder, family="llama", dtype=torch.bfloat16, shards=2, nest=None, adjust=None, **settings):
+    """``nest`` makes the whole config of the text model's. ``adjust`` may change the model before it is saved."""
     shape = GPT2_SHAPE if family == "gpt2" else SHAPE
     settings = {**shape, "vocab_size": ROWS, "bos_token_id": BOS, "eos_token_id": EOS, **settings}
-    if family == "gemma3":
-        settings = {"text_config": settings, "vision_config": VISION, "mm_tokens_per_image": 4, "eos_token_id": EOS}
     torch.manual_seed(0)
-    model = transformers.AutoModelForCausalLM.from_config(transformers.AutoConfig.for_model(family, **settings))
+    config = transformers.AutoConfig.for_model(family, **(nest(settings) if nest else settings))
+    model = _auto_class(config).from_config(config)
     with torch.no_grad():
-        for name, parameter in model.named_parameters():  # large enough that each, biases too, moves the logits
+        buffers = [it for name, it in model.named_buffers() if name in model.state_dict() and it.is_floating_point()]
+        for parameter in (*model.parameters(), *buffers):  # large enough that each, biases too, moves the logits
             if parameter.ndim == 2:
                 parameter.normal_(0, 1.5 * min(parameter.shape) ** -0.5)
+            elif parameter.ndim > 2:
+                parameter.normal_(0, 0.2)
             else:
-                is_gain = name.endswith("weight") and not family.startswith("gemma")  # Gemma adds the 1 itself
-                parameter.normal_(float(is_gain), 0.2)
+                parameter += torch.empty_like(parameter).normal_(0, 0.2)
+        if adjust:
+            adjust(model)
     size = sum(parameter.numel() for parameter in model.parameters()) * dtype.itemsize
     model.to(dtype).save_pretrained(folder, max_shard_size=int(1.3 * size / shards))
     write_tokenizer(folder)
@@ -98,11 +108,15 @@ transformers.AttentionMaskInterface.register("halves", transformers.AttentionMas
 
 
 def oracle_logprobs(folder, ids, half_cache=False):
-    """Row i is the distribution after token i. ``half_cache`` rounds keys and values as the cpu backend does."""
-    attention = "halves" if half_cache else "eager"  # sdpa would leave out a soft cap
-    model = transformers.AutoModelForCausalLM.from_pretrained(
-        folder, dtype=torch.float32, attn_implementation=attention
-    )
+    """Row i is the distribution after token i. ``half_cache`` rounds keys and values as the cpu backend does.
+
+    Where the cache holds something else, it is a function that makes the model round that.
+    """
+    attention = "halves" if half_cache is True else "eager"  # sdpa would leave out a soft cap
+    kind = _auto_class(transformers.AutoConfig.from_pretrained(folder))
+    model = kind.from_pretrained(folder, dtype=torch.float32, attn_implementation=attention)
+    if callable(half_cache):
+        half_cache(model)
     with torch.no_grad():
         return model(torch.tensor([ids])).logits[0].double().log_softmax(-1).numpy()
 
@@ -122,3 +136,14 @@ def own_logprobs(llm, ids):
 
 def random_ids(count, seed=0):
     return np.random.default_rng(seed).integers(0, 256, count).tolist()
+
+
+IDS = random_ids(300)
+
+
+def logprobs(folder, **options):
+    """``own_logprobs`` of IDS, from a model that is loaded for this alone."""
+    from abreast import LLM
+
+    with LLM(folder, device="cpu", **options) as llm:
+        return own_logprobs(llm, IDS)

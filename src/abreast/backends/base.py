@@ -26,6 +26,8 @@ class Limits:
     resident: float = 1.0
     """How much of the weights beyond ``Footprint.least`` stays in the device's memory."""
     sequences: int = 256
+    states: int = 1
+    """The slots of recurrent state, the null slot included."""
 
 
 class Footprint(Protocol):
@@ -97,6 +99,8 @@ class Shard(NamedTuple):
     sampleable: int
     """Ids from here on pad the embedding. They are never sampled or ranked."""
     transport: Transport | None = None
+    dry_run: bool = False
+    """It will be tested and planned for, but not loaded. So no weight may be read."""
 
 
 class LocalExecutor(Executor):
@@ -106,7 +110,7 @@ class LocalExecutor(Executor):
     limits: Limits
 
     def __init__(self, shard: Shard) -> None:
-        self.program, self.source, self.sampleable, self.transport = shard
+        self.program, self.source, self.sampleable, self.transport, _ = shard
 
     @property
     def gather_progress(self) -> int:
@@ -139,8 +143,8 @@ class LocalExecutor(Executor):
         """Reduces the logits of the last ``run_head`` to records."""
 
     def run(self, step: Step) -> Picked:
-        limits = self.limits
-        step.check(self.program.vocabulary, self.sampleable, limits.context, limits.pages, limits.tokens)
+        limits, states = self.limits, self.limits.states if self.program.recurrent else 0
+        step.check(self.program.vocabulary, self.sampleable, limits.context, limits.pages, limits.tokens, states)
         return self.run_checked(step)
 
     def run_checked(self, step: Step) -> Picked:

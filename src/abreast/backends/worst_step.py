@@ -26,7 +26,10 @@ def made_up_step(counts: Sequence[int], limits: Limits, own_pages: bool = False,
     picks["row"], picks["mask"], picks["top_p"] = range(len(picks)), NO_MASK, 1
     starts, nothing = np.cumsum([0, *counts], dtype=np.int32), np.zeros((0, 3), np.int32)
     slots, tables = (np.stack([each] * len(limits.pages)) for each in (slots, tables))
-    return Step(np.zeros_like(positions), positions, slots, starts, tables, nothing, picks, np.zeros(0, EDIT), nothing)
+    tokens, states = np.zeros_like(positions), (np.zeros(len(counts), np.int32), np.zeros_like(positions))
+    if own_pages and limits.states > len(counts):
+        states[1][starts[1:] - 1] = range(1, len(counts) + 1)
+    return Step(tokens, positions, slots, starts, tables, nothing, picks, np.zeros(0, EDIT), nothing, *states)
 
 
 def worst_step(limits: Limits, sampleable: int, all_drawn: bool) -> Step:

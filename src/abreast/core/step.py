@@ -3,7 +3,7 @@
 import functools
 import itertools
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -15,6 +15,8 @@ PAGE = 16
 """Tokens in a page of the KV cache."""
 NULL_PAGE = 0
 """Pads page tables, and stands for pages that have left a window. No sequence ever holds it."""
+NULL_STATE = 0
+"""The slot of recurrent state that no sequence holds. Its contents are never used, and padding may write to it."""
 
 PICK = np.dtype(
     [
@@ -45,6 +47,7 @@ NOT_FINITE = -1
 NOTHING_ALLOWED = -2
 """In place of a token: the mask and the edits left no token."""
 _SHORT = 512
+_NO_STATE = np.zeros(0, np.int32)
 
 
 def mask_bytes(vocabulary: int) -> int:
@@ -68,12 +71,22 @@ class Step:
     edits: Array
     masks: Array
     """Rows of 32-bit words. Bit t says that token t may be sampled."""
+    state_in: Array = field(default_factory=lambda: _NO_STATE)
+    """For each sequence, the slot with its recurrent state before its first token. The null slot stands for zeros."""
+    state_out: Array = field(default_factory=lambda: _NO_STATE)
+    """For each token, the slot that keeps the state after it, or the null slot. Both are empty without such state.
+
+    A sequence's last token always has a slot, which may be its ``state_in``. No other slot is both read and written in
+    a step, or written twice. Several sequences may read one.
+    """
 
     @property
     def sequences(self) -> int:
         return len(self.starts) - 1
 
-    def check(self, vocabulary: int, sampleable: int, context: int, pages: Sequence[int], budget: int) -> None:
+    def check(
+        self, vocabulary: int, sampleable: int, context: int, pages: Sequence[int], budget: int, states: int = 0
+    ) -> None:
         """The last guard before kernels that check no bounds. Requests were checked already, so a failure is a bug."""
         # On lists: in a decoding step, each of NumPy's functions is fetched from memory, and costs more than all this.
         starts, positions = self.starts.tolist(), self.positions.tolist()
@@ -107,6 +120,8 @@ class Step:
                 and 0 <= first_edit <= first_edit + own_edits <= edits
                 for row, target, top, first_edit, own_edits, mask, *_ in self.picks.tolist()
             )
+            and (states == 0 or (len(self.state_in), len(self.state_out)) == (len(starts) - 1, count))
+            and (states == 0 or (_within(self.state_in, states) and _within(self.state_out, states)))
             and (edits == 0 or _within(self.edits["token"], sampleable))
             and (masks == 0 or self.masks.shape[1] * 32 >= sampleable)
         )

@@ -65,7 +65,7 @@ def _look(config: EngineConfig, findings: list[Finding]) -> tuple[EngineConfig, 
 @contextlib.contextmanager
 def _ready(config: EngineConfig, findings: list[Finding]) -> Iterator[Needs]:
     check = "ranks" if config.tensor_parallel_size > 1 else "kernels"
-    with notices_as(check, findings), prepared(config, for_chat=False) as (_, executor, needs):
+    with notices_as(check, findings), prepared(config, for_chat=False, dry_run=True) as (_, executor, needs):
         findings.append(Finding("kernels", "ok", f"What would run has passed its self-test: {executor.info.summary}."))
         yield needs
     executor.close()

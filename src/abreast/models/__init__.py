@@ -1,13 +1,23 @@
-"""Model families. Each is a file named after the checkpoint's ``model_type``, whose ``build`` returns its program."""
+"""Model families. Each is a file named after the checkpoint's ``model_type``, whose ``build`` returns its program.
+
+A file's ``OTHER_TYPES`` are the further values of ``model_type`` that it serves.
+"""
+
+import importlib
+import pkgutil
 
 from abreast.checkpoint.model_config import ModelConfig
 from abreast.core.errors import CheckpointError, brief
-from abreast.models import gemma2, gemma3, gpt2, gpt_neox, llama, mistral, mixtral, qwen2, qwen3, qwen3_moe
 from abreast.models.settings import refuse_unknown_maths
 from abreast.program.program import Program
 
-_FILES = gemma2, gemma3, gpt2, gpt_neox, llama, mistral, mixtral, qwen2, qwen3, qwen3_moe
-FAMILIES = {file.__name__.rpartition(".")[2]: file for file in _FILES} | {"gemma3_text": gemma3, "ministral": mistral}
+_FILES = {it.name: importlib.import_module(f"{__name__}.{it.name}") for it in pkgutil.iter_modules(__path__)}
+FAMILIES = {
+    model_type: file
+    for name, file in _FILES.items()
+    if hasattr(file, "build")
+    for model_type in (name, *getattr(file, "OTHER_TYPES", ()))
+}
 
 
 def build_program(config: ModelConfig) -> Program:

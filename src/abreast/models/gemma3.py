@@ -8,6 +8,7 @@ from abreast.models.settings import sliding_layers, soft_cap
 from abreast.program.program import Program
 from abreast.weights.view import TensorNames
 
+OTHER_TYPES = ("gemma3_text",)
 _NAMES = TensorNames(
     prefixes=(("model.language_model.", "model."), ("language_model.model.", "model."), ("language_model.", "")),
     unused=("*vision_tower.*", "*multi_modal_projector.*"),

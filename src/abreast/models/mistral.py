@@ -5,6 +5,8 @@ from abreast.models.blocks import Blocks
 from abreast.models.settings import windows
 from abreast.program.program import Program
 
+OTHER_TYPES = ("ministral",)
+
 
 def build(config: ModelConfig) -> Program:
     b = Blocks(config.with_defaults(max_position_embeddings=131072))

@@ -2,6 +2,7 @@
 
 from abreast.checkpoint.model_config import ModelConfig
 from abreast.models.blocks import Blocks
+from abreast.models.blocks.experts import gated_experts
 from abreast.models.settings import one_window
 from abreast.options.kinds import list_of, whole
 from abreast.program.program import Program
@@ -24,5 +25,5 @@ def build(config: ModelConfig) -> Program:
         if index in plain or (index + 1) % every:
             h = b.add(h, b.gated_mlp(x, f"{layer}.mlp"))
         else:
-            h = b.add(h, b.gated_experts(x, f"{layer}.mlp", _PARTS, width, normalise=normalise))
+            h = b.add(h, gated_experts(b, x, f"{layer}.mlp", _PARTS, width, normalise=normalise))
     return b.finish(h)

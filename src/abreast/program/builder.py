@@ -18,9 +18,17 @@ class Builder:
         self._ops: list[Op] = []
         self._ids, self._layers = itertools.count(), itertools.count()
 
-    def emit(self, kind: type[Op], width: int, *fields: Any, depth: int = 1) -> Value:
+    def new_layer(self) -> int:
+        """For a ``Paged`` or a ``Recurrent``."""
+        return next(self._layers)
+
+    def append(self, op: Op) -> None:
+        """For an op without a result."""
+        self._ops.append(op)
+
+    def emit(self, kind: type[Op], width: int, *fields: Any, depth: int = 1, **named: Any) -> Value:
         """Appends an op of any kind. ``fields`` are those after its result."""
-        self._ops.append(kind(*(out := Value(next(self._ids), width, depth), *fields)))
+        self._ops.append(kind(*(out := Value(next(self._ids), width, depth), *fields), **named))
         return out
 
     def embed(self, name: str, rows: int, width: int, by: Literal["tokens", "positions"] = "tokens") -> Value:
@@ -73,21 +81,22 @@ class Builder:
         return self.emit(ops.Rope, x.width, x, rotation, head_dim)
 
     def attention(
-        self,
-        q: Value,
-        k: Value,
-        v: Value,
-        head_dim: int,
-        *,
-        scale: float | None = None,
-        window: int | None = None,
-        cap: float | None = None,
+        self, q: Value, k: Value, v: Value, head_dim: int, *, window: int | None = None, **more: Any
     ) -> Value:
-        """Stores ``k`` and ``v`` in a new layer of the KV cache, and attends to it."""
-        assert k.width == v.width and k.width % head_dim == q.width % k.width == 0
-        cache, group = Paged(next(self._layers), k.width // head_dim, head_dim, window), q.width // k.width
-        self._ops.append(ops.Store(k, v, cache, group))
-        return self.emit(ops.Attend, q.width, q, cache, group, head_dim**-0.5 if scale is None else scale, cap)
+        """Stores ``k`` and ``v``, and attends to them. Further keywords are those of ``attend``."""
+        assert q.width % k.width == 0
+        return self.attend(q, self.store(k, v, head_dim, q.width // k.width, window), **more)
+
+    def store(self, k: Value, v: Value, head_dim: int, group: int, window: int | None = None) -> Paged:
+        """In a new layer of the KV cache, each of whose heads ``group`` query heads will read."""
+        assert k.width == v.width and k.width % head_dim == 0
+        self.append(ops.Store(k, v, cache := Paged(self.new_layer(), k.width // head_dim, head_dim, window), group))
+        return cache
+
+    def attend(self, q: Value, cache: Paged, *, scale: float | None = None, **settings: Any) -> Value:
+        """Further keywords are those of ``Attend``."""
+        group, scale = q.width // (cache.heads * cache.head_dim), cache.head_dim**-0.5 if scale is None else scale
+        return self.emit(ops.Attend, q.width, q, cache, group, scale, **settings)
 
     def route(self, scores: Value, top: int, **settings: Any) -> Routing:
         self._ops.append(ops.Route(routing := Routing(next(self._ids), scores.width, top), scores, **settings))
@@ -96,8 +105,10 @@ class Builder:
     def dispatch(self, x: Value, routing: Routing) -> Value:
         return self.emit(ops.Dispatch, x.width, x, routing, depth=routing.depth)
 
-    def experts(self, x: Value, routing: Routing, matrices: Sequence[Weight]) -> Value:
-        return self.emit(ops.Experts, len(matrices[0].rows), x, routing, tuple(matrices), depth=routing.depth)
+    def experts(self, x: Value, routing: Routing, matrices: Sequence[Weight], **settings: Any) -> Value:
+        return self.emit(
+            ops.Experts, len(matrices[0].rows), x, routing, tuple(matrices), depth=routing.depth, **settings
+        )
 
     def mix(self, x: Value, routing: Routing) -> Value:
         return self.emit(ops.Mix, x.width, x, routing)

@@ -42,6 +42,15 @@ class Paged:
     """A token sees this many positions, its own included. Pages before them are freed."""
 
 
+@dataclass(frozen=True)
+class Recurrent:
+    """A state of fixed size that each token updates: ``size`` float32 numbers for each head, in a sequence's slot."""
+
+    layer: int
+    heads: int
+    size: int
+
+
 class Axis(enum.Enum):
     """How threads may divide an op."""
 
@@ -49,6 +58,7 @@ class Axis(enum.Enum):
     GATHERED_ROWS = "by rows, each of which may read any row of the inputs"
     OUTPUTS = "by the columns of the result"
     QUERIES = "by sequences and heads"
+    SEQUENCES = "by sequences and the heads of its state, each of which takes its tokens in order"
     SERIAL = "not at all"
 
 
@@ -66,7 +76,7 @@ class Split(enum.Enum):
 class Access(enum.Enum):
     """What an op does with its sequence's state."""
 
-    NONE, READS, WRITES = range(3)
+    NONE, READS, WRITES, UPDATES = range(4)
 
 
 @dataclass(frozen=True)
@@ -84,7 +94,7 @@ class Op(ABC):
     def evaluate(self, given: Operands) -> Any:
         """The definition, in NumPy, for one sequence from its start. The self-test holds kernels to it."""
 
-    def _operands(self, kind: type) -> Iterator[Any]:
+    def _operands(self, kind: type | tuple[type, ...]) -> Iterator[Any]:
         for field in fields(self):
             held = getattr(self, field.name)
             if field.name != "out":
@@ -107,9 +117,8 @@ class Op(ABC):
         return vars(self).get("out")
 
     @property
-    def state(self) -> Paged | None:
-        state: Paged | None = None if self.access is Access.NONE else next(self._operands(Paged))
-        return state
+    def state(self) -> Paged | Recurrent | None:
+        return None if self.access is Access.NONE else next(self._operands((Paged, Recurrent)))
 
     @property
     def depth(self) -> int:

@@ -5,7 +5,7 @@ import itertools
 from collections.abc import Iterator
 from dataclasses import dataclass, fields
 
-from abreast.program.op import Op, Paged, Value
+from abreast.program.op import Op, Paged, Recurrent, Value
 from abreast.program.ops import Embed
 from abreast.weights.view import TensorNames, Weight
 
@@ -28,7 +28,16 @@ class Program:
 
     @functools.cached_property
     def caches(self) -> tuple[Paged, ...]:
-        return tuple(dict.fromkeys(op.state for op in self.body if op.state))
+        return tuple(dict.fromkeys(op.state for op in self.body if isinstance(op.state, Paged)))
+
+    @functools.cached_property
+    def recurrent(self) -> tuple[Recurrent, ...]:
+        return tuple(op.state for op in self.body if isinstance(op.state, Recurrent))
+
+    @property
+    def state_bytes(self) -> int:
+        """Of one slot, which holds a sequence's recurrent state in all layers."""
+        return sum(4 * state.heads * state.size for state in self.recurrent)
 
     @functools.cached_property
     def windows(self) -> tuple[int | None, ...]:

@@ -40,16 +40,18 @@ def start(
     return model, executor, plan
 
 
-def prepared(config: EngineConfig, for_chat: bool) -> contextlib.AbstractContextManager[tuple[Model, Executor, Needs]]:
+def prepared(
+    config: EngineConfig, for_chat: bool, dry_run: bool = False
+) -> contextlib.AbstractContextManager[tuple[Model, Executor, Needs]]:
     """An executor whose kernels and links have been tested, and which holds no weight yet. An error closes it."""
     on_ranks = config.tensor_parallel_size > 1 or config.distributed_executor_backend == "ray"
-    return _on_ranks(config, for_chat) if on_ranks else _here(config, for_chat)
+    return (_on_ranks if on_ranks else _here)(config, for_chat, dry_run)
 
 
 @contextlib.contextmanager
-def _here(config: EngineConfig, for_chat: bool) -> Iterator[tuple[Model, Executor, Needs]]:
+def _here(config: EngineConfig, for_chat: bool, dry_run: bool) -> Iterator[tuple[Model, Executor, Needs]]:
     model = open_model(config, for_chat)
-    executor = select_executor(config, Shard(model.program, model.source, model.sampleable))
+    executor = select_executor(config, Shard(model.program, model.source, model.sampleable, dry_run=dry_run))
     try:
         sites, footprint = [Site.of(executor)], executor.footprint
         yield model, executor, Needs(executor.info.summary, model.program, sites, lambda it: [footprint.scratch(it)])
@@ -59,7 +61,7 @@ def _here(config: EngineConfig, for_chat: bool) -> Iterator[tuple[Model, Executo
 
 
 @contextlib.contextmanager
-def _on_ranks(config: EngineConfig, for_chat: bool) -> Iterator[tuple[Model, Executor, Needs]]:
+def _on_ranks(config: EngineConfig, for_chat: bool, dry_run: bool) -> Iterator[tuple[Model, Executor, Needs]]:
     if sys.platform == "win32":
         raise ConfigError("Several ranks need Linux or macOS. Use WSL, or leave out tensor_parallel_size.")
     if config.node_rank > 0:
@@ -70,7 +72,7 @@ def _on_ranks(config: EngineConfig, for_chat: bool) -> Iterator[tuple[Model, Exe
     try:
         model = open_model(config, for_chat)
         owner = group = RankGroup(config, model, launcher)
-        group.start()
+        group.start(dry_run)
         yield model, group, Needs(group.info.summary, model.program, group.sites, group.scratch_bytes)
     except BaseException as error:
         owner.close(str(error) if isinstance(error, AbreastError) else f"{type(error).__name__}: {one_line(error)}.")

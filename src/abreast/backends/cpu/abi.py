@@ -35,7 +35,7 @@ class Record:
 
 
 CALL = Record("kernel record first_unit units")
-"""A kernel, and the record of its op. The records that only one kernel reads are in ``registry.py``."""
+"""A kernel, and the record of its op. The records that only one kernel reads are in ``registry``."""
 
 PACKED = Record("weight panel half depth group groups codes word_bytes passing", "zero_step")
 """A matrix of ``depth`` inputs. ``panel`` and ``half`` lead to the next unit, and to the second panel of the same.
@@ -49,9 +49,9 @@ SAMPLER = Record("x x_row width sampleable")
 
 FRAME = Record(
     "rows tokens positions slots blocks block_count tables table_row sequences "
-    "picks edits masks mask_row words starts scratch scratch_row"
+    "first_rows state_in state_out picks edits masks mask_row words starts scratch scratch_row"
 )
-"""What changes from step to step, and each thread's row of scratch."""
+"""What changes from step to step, and each thread's row of scratch. ``first_rows`` is the step's ``starts``."""
 
 QUERIES = np.dtype([(name, "i4") for name in ("row", "count", "sequence", "chunk", "partial")])
 """Some tokens of a sequence, and the one chunk of keys that they attend to, or ALL_CHUNKS.
@@ -63,7 +63,7 @@ STAGE = Record("first_call last_call axis units grain upcoming")
 """A stage has ``units`` of work for each count of its axis. A task takes at least ``grain`` of them.
 
 ``upcoming`` is the next stage of resident linear layers, whose weights an idle thread may fetch meanwhile, or -1."""
-ONCE, BY_ROW, BY_QUERY_BLOCK = range(3)
+ONCE, BY_ROW, BY_QUERY_BLOCK, BY_SEQUENCE = range(4)
 
 POOL = Record("threads stages calls frame words yield_core stage last_stage")
 """``words`` holds one atomic word a line: the four below, then each thread's claims."""

@@ -42,7 +42,7 @@ class CpuExecutor(LocalExecutor):
 
     def __init__(self, shard: Shard, threads: int, target: Target) -> None:
         super().__init__(shard)
-        program, source, _, transport = shard
+        program, source, _, transport, _ = shard
         self._threads, self._target, self._lowered = threads, target, with_quantized_rows(program, source)
         compressed = any(op.compress for op in program.ops if isinstance(op, Gather))
         self._shared = transport if isinstance(transport, SharedMemory) and not compressed else None
@@ -115,6 +115,9 @@ class CpuExecutor(LocalExecutor):
         frame["rows"], frame["blocks"], frame["block_count"] = len(step.tokens), address(blocks), len(blocks)
         frame["tokens"], frame["positions"], frame["slots"] = map(address, (step.tokens, step.positions, step.slots))
         frame["tables"], frame["table_row"], frame["sequences"] = address(step.tables), 4 * width, sequences
+        if self.program.recurrent:
+            frame["first_rows"], frame["state_in"] = address(step.starts), address(step.state_in)
+            frame["state_out"] = address(step.state_out)
 
     def run_body(self, step: Step) -> None:
         self._begin(step)

@@ -47,7 +47,7 @@ class StepBuffer:
         rows, picks = max(padded, len(step.tokens)), max(padded, len(step.picks))
         counts = np.ones(rows, np.int32) if decoding else np.diff(step.starts)
         blocks = [self._blocks(layout, counts, decoding) for layout in self._layouts]
-        by_row, draws = (step.tokens, step.positions, *step.slots), np.zeros(picks, PICK)
+        by_row, draws = (step.tokens, step.positions, *step.slots, step.state_in, step.state_out), np.zeros(picks, PICK)
         # What kernels get pointers to comes first, and has sizes that follow from the bucket alone.
         others = draws, *(each for each, _ in blocks), step.tables, np.zeros(1, np.int32), step.edits, step.masks
         sizes = [rows] * len(by_row) + [each.nbytes // 4 for each in others]
@@ -66,9 +66,9 @@ class StepBuffer:
         self._words[:end].copy_(torch.from_numpy(words))
 
         parts = (self._words[start : start + size] for start, size in zip(starts, sizes, strict=False))
-        tokens, positions, *slots, sent = itertools.islice(parts, len(by_row) + 1)
+        tokens, positions, *slots, state_in, state_out, sent = itertools.islice(parts, len(by_row) + 1)
         sent, by_layout = sent.view(picks, PICK.itemsize // 4), dict(zip(self._layouts, parts, strict=False))
-        plain = step, tokens, positions, slots, sent[:, 0]
+        plain = step, tokens, positions, slots, sent[:, 0], state_in, state_out
         return BufferViews(*plain, self._words, by_layout, sent, decoding, self._tiling)
 
     def _blocks(self, layout: abi.Layout, counts: Array, decoding: bool) -> tuple[Array, Array]:

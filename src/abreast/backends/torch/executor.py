@@ -66,11 +66,15 @@ class TorchExecutor(LocalExecutor):
             self._pools[kind] = torch.empty(shape, dtype=self._weights.dtype, device=self.device)
             self._pools[kind][:, :, 0] = 0  # padding reads the null page
             self.caches.update(zip(layers, self._pools[kind], strict=True))
+        self.states = {
+            state: torch.empty((limits.states, state.heads, state.size), dtype=torch.float32, device=self.device)
+            for state in self.program.recurrent
+        }
 
     def send(self, step: Step) -> Inputs:
-        arrays = step.tokens, step.positions, step.slots, step.picks["row"]
-        tokens, positions, slots, rows = (torch.tensor(it.astype("i8"), device=self.device) for it in arrays)
-        return Inputs(step, tokens, positions, slots.unbind(), rows)
+        arrays = step.tokens, step.positions, step.slots, step.picks["row"], step.state_in, step.state_out
+        tokens, positions, slots, *others = (torch.tensor(it.astype("i8"), device=self.device) for it in arrays)
+        return Inputs(step, tokens, positions, slots.unbind(), *others)
 
     @torch.inference_mode()
     def copy_pages(self, step: Step) -> None:
@@ -85,7 +89,7 @@ class TorchExecutor(LocalExecutor):
 
     def run_inputs(self, inputs: Inputs) -> None:
         """The body, for a step that is on the device already."""
-        self.frame = Frame(self.program, self._weights, self.caches, self.transport, inputs)
+        self.frame = Frame(self.program, self._weights, self.caches, self.states, self.transport, inputs)
         self._run(self._body)
 
     def run_head(self, step: Step, picks: slice) -> None:
@@ -109,5 +113,5 @@ class TorchExecutor(LocalExecutor):
         sample.pick(self.frame.values.pop(self.program.logits), self.sampleable, step, picks, picked)
 
     def close(self) -> None:
-        for name in ("_weights", "caches", "_pools", "frame"):
+        for name in ("_weights", "caches", "states", "_pools", "frame"):
             vars(self).pop(name, None)

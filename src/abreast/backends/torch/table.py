@@ -7,7 +7,8 @@ from typing import Any, NamedTuple
 import torch
 
 from abreast.backends.base import Shard
-from abreast.backends.torch.ops import Frame, linear, run_plain
+from abreast.backends.torch.ops import Frame, run_plain
+from abreast.backends.torch.ops.dense import linear
 from abreast.backends.torch.weights import Multiply
 from abreast.program.op import Op
 from abreast.program.ops import Linear

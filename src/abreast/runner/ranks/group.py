@@ -50,7 +50,7 @@ class RankGroup(Executor):
         """Every wait here has a deadline of its own, after which the ranks are restarted or given up."""
         return 0.0
 
-    def start(self) -> None:
+    def start(self, dry_run: bool = False) -> None:
         """Up to where the memory plan can be made."""
         members = self._launcher.start(self._model)
         self._starting = Workers(members, self._launcher.exit_reason, self._notices)
@@ -67,8 +67,8 @@ class RankGroup(Executor):
                 raise RankError(f"The checkpoint on {worker.host} has changed since the model was opened.")
         if len(members) > 1:
             self._connect(inspected[0]["store"])
-        vocabulary = {"sampleable": self._model.sampleable}
-        replies = self._call_and_compare("compiling and self-testing kernels", "prepare", vocabulary)
+        fields = {"sampleable": self._model.sampleable, "dry_run": dry_run}
+        replies = self._call_and_compare("compiling and self-testing kernels", "prepare", fields)
         self.sites = [_site(reply["site"], worker.host) for worker, reply in zip(members, replies, strict=True)]
         info = Info(*replies[0]["info"])
         self.info = info._replace(summary=f"{len(replies)} {'ranks' if len(replies) > 1 else 'rank'} of {info.summary}")

@@ -93,13 +93,13 @@ class Rank:
         assert self._transport
         return preflight.check_link(self._transport, self._config.device)
 
-    def _prepare(self, sampleable: int) -> Reply:
+    def _prepare(self, sampleable: int, dry_run: bool) -> Reply:
         config, own = self._config, self._allotment
         threads = config.num_threads or min(own.threads, self._spec.most_threads or own.threads)
         program = shard(self._model.program, self._spec.rank, self._size, config.tp_compress == "int8")
         if isinstance(self._transport, SharedMemory):
             self._transport.crowded = own.crowded or threads > max(own.threads, len(own.cpus))
-        own_part = Shard(program, self._model.source, sampleable, self._transport)
+        own_part = Shard(program, self._model.source, sampleable, self._transport, dry_run)
         executor = self._executor = select_executor(dataclasses.replace(config, num_threads=threads), own_part)
         # Pinned after compiling, which may use every core, and before loading, so that memory comes from its NUMA node.
         if own.cpus and not self._on_gpu:

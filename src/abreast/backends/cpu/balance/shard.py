@@ -34,7 +34,7 @@ def balanced(shard: Shard, by_dtype: dict[str, str]) -> tuple[Program, FixedPoin
     source = FixedPoint.of(shard.source, program, by_dtype)
     matrices = dict.fromkeys(weight.stored for op in program.ops for weight in op.matrices)
     rounded = [it for it in matrices if floats.dtype(it) in STORAGE and source.dtype(it) not in STORAGE]
-    measured = _kept(program, floats, rounded)
+    measured = _Measured([], [], []) if shard.dry_run else _kept(program, floats, rounded)
 
     uneven = {rounded[index].name for index in measured.uneven if source.dtype(rounded[index]) == "q16"}
     for op in program.ops:  # one kernel serves all the experts of a layer

@@ -18,7 +18,7 @@ from abreast.system.children import PACKAGE
 _SOURCES = (
     "backends/cpu/kernels/*.py",
     "backends/cpu/abi.py",
-    "backends/cpu/registry.py",
+    "backends/cpu/registry/*.py",
     "backends/cpu/compiler/[bt]*.py",
 )
 _LOCK_SECONDS = 60

@@ -30,7 +30,7 @@ from abreast.backends.cpu.kernels.intrinsics import (
 from abreast.backends.cpu.kernels.maths import Pointer, exp, load_first
 from abreast.backends.cpu.kernels.records import as_frame
 from abreast.backends.cpu.kernels.tile import TILE_ROWS, paged_product, product
-from abreast.backends.cpu.registry import ATTEND, STORE
+from abreast.backends.cpu.registry.attention import ATTEND, STORE
 from abreast.core.step import PAGE
 
 as_store, as_attend, as_queries = record(STORE.dtype), record(ATTEND.dtype), record(QUERIES)

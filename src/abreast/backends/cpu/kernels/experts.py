@@ -18,7 +18,7 @@ from abreast.backends.cpu.kernels.intrinsics import (
 )
 from abreast.backends.cpu.kernels.maths import FUNCTIONS, Pointer, exp
 from abreast.backends.cpu.kernels.records import as_frame, as_matmul
-from abreast.backends.cpu.registry import EXPERTS, ROUTE, ROUTED_ROWS
+from abreast.backends.cpu.registry.experts import EXPERTS, ROUTE, ROUTED_ROWS
 
 as_route, as_rows, as_experts = record(ROUTE.dtype), record(ROUTED_ROWS.dtype), record(EXPERTS.dtype)
 _MATMUL_BYTES, _sigmoid = MATMUL.size, FUNCTIONS["sigmoid"]

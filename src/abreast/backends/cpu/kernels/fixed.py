@@ -28,7 +28,7 @@ from abreast.backends.cpu.kernels.intrinsics import (
 from abreast.backends.cpu.kernels.maths import ROUNDER, Kernel, Pointer, Vector, load_first
 from abreast.backends.cpu.kernels.records import as_frame, as_matmul
 from abreast.backends.cpu.kernels.sweep import add_bias, sweep
-from abreast.backends.cpu.registry import EMBED, QUANTIZE
+from abreast.backends.cpu.registry.matrices import EMBED, QUANTIZE
 
 as_quantize, as_embed = record(QUANTIZE.dtype), record(EMBED.dtype)
 _LEAST_SCALE = 1e-22

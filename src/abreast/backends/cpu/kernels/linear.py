@@ -8,7 +8,7 @@ from abreast.backends.cpu.kernels.maths import Kernel
 from abreast.backends.cpu.kernels.records import as_frame, as_matmul
 from abreast.backends.cpu.kernels.sweep import add_bias, sweep
 from abreast.backends.cpu.kernels.tile import INPUT_BYTES, product
-from abreast.backends.cpu.registry import EMBED
+from abreast.backends.cpu.registry.matrices import EMBED
 
 as_embed = record(EMBED.dtype)
 

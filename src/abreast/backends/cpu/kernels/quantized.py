@@ -21,7 +21,7 @@ from abreast.backends.cpu.kernels.intrinsics import (
 from abreast.backends.cpu.kernels.maths import ROUNDER, Kernel, load_first
 from abreast.backends.cpu.kernels.records import as_frame, as_matmul
 from abreast.backends.cpu.kernels.sweep import add_bias, sweep
-from abreast.backends.cpu.registry import EMBED, QUANTIZE
+from abreast.backends.cpu.registry.matrices import EMBED, QUANTIZE
 
 as_quantize, as_embed = record(QUANTIZE.dtype), record(EMBED.dtype)
 _I4, _F8 = STORED_FORMS.index("i4"), STORED_FORMS.index("f8")

@@ -17,7 +17,7 @@ from abreast.backends.cpu.kernels.intrinsics import (
 )
 from abreast.backends.cpu.kernels.maths import FUNCTIONS, Kernel, load_first, store_first
 from abreast.backends.cpu.kernels.records import PICK_BYTES, as_frame, as_pick
-from abreast.backends.cpu.registry import ELEMENTWISE, NORM, RESCALE, ROPE, SELECT
+from abreast.backends.cpu.registry.rows import ELEMENTWISE, NORM, RESCALE, ROPE, SELECT
 from abreast.program import formula
 
 as_elementwise, as_select, as_norm, as_rope = (record(it.dtype) for it in (ELEMENTWISE, SELECT, NORM, ROPE))

@@ -15,6 +15,7 @@ from abreast.backends.cpu.abi import (
     ABORT,
     BY_QUERY_BLOCK,
     BY_ROW,
+    BY_SEQUENCE,
     CALL,
     CLAIMS,
     DONE,
@@ -58,7 +59,7 @@ _FETCH, _FETCH_A_YIELD = 256, 1 << 17
 def _units(pool: Any, stage: Any) -> int:
     frame = as_frame(pool.frame)
     count = frame.rows if stage.axis == BY_ROW else frame.block_count if stage.axis == BY_QUERY_BLOCK else 1
-    units: int = stage.units * count
+    units: int = stage.units * (frame.sequences if stage.axis == BY_SEQUENCE else count)
     return units
 
 

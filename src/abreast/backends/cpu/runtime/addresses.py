@@ -28,7 +28,7 @@ class Addresses:
     threads: int
     weights: PackedWeights
     buffers: Mapping[Hashable, Array]
-    """By value, or by the key that an op gave."""
+    """By value, by recurrent state (a row for each slot), or by the key that an op gave."""
     cache: Mapping[Paged, Array]
     """Each layer's pages, as bytes."""
     _kept: list[Array] = field(default_factory=list)

@@ -67,6 +67,9 @@ class Layout:
         buffers = {key: piece.reshape(shape) for (key, shape), piece in zip(shapes.items(), pieces, strict=False)}
         for index, part in enumerate((self.body, self.head)):
             buffers.update({value: buffers[index, it][:, column:] for value, (it, column) in part.places.items()})
+        for state in self._program.recurrent:
+            buffers[state] = allocate(4 * limits.states * state.heads * state.size).view(np.float32)
+            buffers[state] = buffers[state].reshape(limits.states, -1)
         return buffers
 
     def allocate_cache(self, limits: Limits) -> list[tuple[int, list[Paged], Array]]:

@@ -13,8 +13,8 @@ from torch import Tensor
 
 from abreast.backends.cuda.abi import FEW_ROWS, Tiling
 from abreast.backends.cuda.buffers import views
-from abreast.backends.torch import ops as plain
 from abreast.backends.torch.ops import Frame
+from abreast.backends.torch.ops import experts as plain
 from abreast.backends.torch.table import MATMUL, Batch, kernel, run_linears
 from abreast.backends.torch.weights import Quantized
 from abreast.program.ops import Experts, Linear

@@ -4,7 +4,8 @@ import torch
 import triton
 import triton.language as tl
 
-from abreast.backends.torch.ops import Frame, Routes
+from abreast.backends.torch.ops import Frame
+from abreast.backends.torch.ops.experts import Routes
 from abreast.backends.torch.table import kernel
 from abreast.program.ops import Mix, Route
 

@@ -1,4 +1,4 @@
-"""The blocks that families share, under the names that transformers gives their settings and tensors."""
+"""The blocks that most families share, under the names that transformers gives their settings and tensors."""
 
 from typing import Any
 
@@ -9,9 +9,7 @@ from abreast.program.builder import Builder
 from abreast.program.op import Value
 from abreast.program.program import Program
 from abreast.program.rope import Rotation
-from abreast.weights.view import TensorNames, Weight
-
-_MOST_EXPERTS = 1024
+from abreast.weights.view import TensorNames
 
 
 class Blocks(Builder):
@@ -20,7 +18,7 @@ class Blocks(Builder):
     def __init__(self, config: ModelConfig, gain_plus: float = 0.0, layer_type: str | None = None) -> None:
         """``gain_plus`` is added to the gain of each norm. ``layer_type`` chooses among several RoPE settings."""
         super().__init__()
-        self._config, self._gain_plus = config, gain_plus
+        self.config, self._gain_plus = config, gain_plus
         self.hidden, self.heads = config.count("hidden_size"), config.count("num_attention_heads")
         self.kv_heads = config.count("num_key_value_heads", self.heads)
         quotient(config, "num_attention_heads", self.heads, "num_key_value_heads", self.kv_heads)
@@ -29,10 +27,10 @@ class Blocks(Builder):
         self.layers = [f"model.layers.{index}" for index in range(layer_count(config))]
 
     def embedding(self) -> Value:
-        return self.embed("model.embed_tokens", self._config.count("vocab_size"), self.hidden)
+        return self.embed("model.embed_tokens", self.config.count("vocab_size"), self.hidden)
 
     def norm(self, x: Value, name: str, width: int | None = None) -> Value:
-        return self.rms_norm(x, name, self._config.number("rms_norm_eps", 1e-6), width, self._gain_plus)
+        return self.rms_norm(x, name, self.config.number("rms_norm_eps", 1e-6), width, self._gain_plus)
 
     def self_attention(
         self,
@@ -55,35 +53,22 @@ class Blocks(Builder):
         x = self.attention(q, k, v, self.head_dim, **attention)
         return self.linear(x, f"{name}.o_proj", self.hidden, bias=out_bias)
 
-    def gated_mlp(self, x: Value, name: str, *, bias: bool = False, function: str | None = None) -> Value:
-        width = self._config.count("intermediate_size")
+    def gated_mlp(
+        self, x: Value, name: str, width: int | None = None, *, bias: bool = False, function: str | None = None
+    ) -> Value:
+        width = width or self.config.count("intermediate_size")
         gate, up = (self.linear(x, f"{name}.{part}_proj", width, bias=bias) for part in ("gate", "up"))
-        return self.linear(self._gated(gate, up, function), f"{name}.down_proj", self.hidden, bias=bias)
+        return self.linear(self.gated(gate, up, function), f"{name}.down_proj", self.hidden, bias=bias)
 
-    def gated_experts(self, x: Value, name: str, parts: tuple[str, str, str], width: int, **route: Any) -> Value:
-        """``parts`` names an expert's gate, up and down layers. Further keywords are those of ``Route``."""
-        config = self._config
-        count = config.count("num_local_experts", config.count("num_experts", most=_MOST_EXPERTS), _MOST_EXPERTS)
-        top = min(count, config.count("num_experts_per_tok", most=count))
-        routing = self.route(self.linear(x, f"{name}.gate", count), top, **route)
-
-        def layer(rows: Value, part: str, outputs: int) -> Value:
-            names = (f"{name}.experts.{index}.{part}.weight" for index in range(count))
-            return self.experts(rows, routing, [Weight.whole(each, outputs, rows.width) for each in names])
-
-        rows = self.dispatch(x, routing)
-        inner = self._gated(layer(rows, parts[0], width), layer(rows, parts[1], width), None)
-        return self.mix(layer(inner, parts[2], x.width), routing)
-
-    def _gated(self, gate: Value, up: Value, function: str | None) -> Value:
-        function = function or activation(self._config, "hidden_act", "silu")
+    def gated(self, gate: Value, up: Value, function: str | None = None) -> Value:
+        function = function or activation(self.config, "hidden_act", "silu")
         return self.elementwise(f"{function}(gate) * up", gate=gate, up=up)
 
     def finish(self, h: Value, cap: float | None = None, names: TensorNames | None = None, **settings: Any) -> Program:
         """Adds the last norm and the head, whose logits may have a soft ``cap``."""
-        logits = self.linear(self.norm(self.select(h), "model.norm"), "lm_head", self._config.count("vocab_size"))
+        logits = self.linear(self.norm(self.select(h), "model.norm"), "lm_head", self.config.count("vocab_size"))
         if cap:
             self.elementwise("cap * tanh(x / cap)", x=logits, cap=cap)
-        tied = self._config.flag("tie_word_embeddings", False)
+        tied = self.config.flag("tie_word_embeddings", False)
         ties = (("lm_head.weight", "model.embed_tokens.weight"),) if tied else ()
         return self.program(self.context, names=(names or TensorNames())._replace(ties=ties), **settings)

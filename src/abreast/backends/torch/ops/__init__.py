@@ -1,0 +1,18 @@
+"""The registry: for each op, its kernel in plain torch and the memory that it needs."""
+
+from abreast.backends.torch.ops import attention, dense, experts, gather, recurrent
+from abreast.backends.torch.ops.dense import check_op
+from abreast.backends.torch.ops.frame import REGISTRY, Frame, Inputs, run_plain
+
+__all__ = [
+    "REGISTRY",
+    "Frame",
+    "Inputs",
+    "attention",
+    "check_op",
+    "dense",
+    "experts",
+    "gather",
+    "recurrent",
+    "run_plain",
+]

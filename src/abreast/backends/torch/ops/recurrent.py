@@ -1,0 +1,1 @@
+"""The ops that carry a recurrent state."""

@@ -1,0 +1,5 @@
+"""What families write their layer loops with."""
+
+from abreast.models.blocks.decoder import Blocks
+
+__all__ = ["Blocks"]

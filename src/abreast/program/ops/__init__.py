@@ -1,0 +1,24 @@
+"""The ops. Only the number of tokens is unknown until a step runs."""
+
+from abreast.program.ops.attention import Attend, Store
+from abreast.program.ops.dense import Columns, Elementwise, Embed, Linear, Norm, Rope, Select
+from abreast.program.ops.experts import Dispatch, Experts, Mix, Route
+from abreast.program.ops.gather import INT8_BLOCK, Gather
+
+__all__ = [
+    "INT8_BLOCK",
+    "Attend",
+    "Columns",
+    "Dispatch",
+    "Elementwise",
+    "Embed",
+    "Experts",
+    "Gather",
+    "Linear",
+    "Mix",
+    "Norm",
+    "Rope",
+    "Route",
+    "Select",
+    "Store",
+]

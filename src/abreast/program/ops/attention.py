@@ -1,0 +1,75 @@
+"""The ops that write and read the KV cache."""
+
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from abreast.core.sizes import ceil_div, split
+from abreast.core.step import Array
+from abreast.program.op import Access, Axis, Cut, Op, Operands, Paged, Split, Value
+
+
+def _heads(query_heads: int, group: int, ranks: int) -> Cut:
+    """Each rank's heads, of which one serves ``group`` query heads."""
+    return tuple(range(own.start // group, ceil_div(own.stop, group)) for own in split(query_heads, ranks))
+
+
+def _columns(heads: Cut, head_dim: int) -> Cut:
+    return tuple(range(own.start * head_dim, own.stop * head_dim) for own in heads)
+
+
+@dataclass(frozen=True)
+class Store(Op, axis=Axis.ROWS, split=Split.HEADS, access=Access.WRITES):
+    """Writes keys and values to the tokens' slots in one layer's KV cache."""
+
+    keys: Value
+    values: Value
+    cache: Paged
+    group: int
+    """The query heads that read each KV head. A rank holds the KV heads that its own query heads read."""
+
+    def cuts(self, ranks: int) -> dict[Value, Cut]:
+        heads = _heads(self.cache.heads * self.group, self.group, ranks)
+        return dict.fromkeys(self.inputs, _columns(heads, self.cache.head_dim))
+
+    def on_rank(self, rank: int, ranks: int) -> "Store":
+        own = _heads(self.cache.heads * self.group, self.group, ranks)[rank]
+        return replace(self, cache=replace(self.cache, heads=len(own)))
+
+    def evaluate(self, given: Operands) -> None:
+        given[self.cache] = [given[each].reshape(-1, self.cache.heads, self.cache.head_dim) for each in self.inputs]
+
+
+@dataclass(frozen=True)
+class Attend(Op, axis=Axis.QUERIES, split=Split.HEADS, access=Access.READS):
+    """Causal attention over one layer's KV cache. Query head h reads KV head (h + skip) // group."""
+
+    out: Value
+    x: Value
+    cache: Paged
+    group: int
+    scale: float
+    cap: float | None = None
+    """Scores become cap * tanh(score / cap)."""
+    skip: int = 0
+    """The query heads of the first KV head that other ranks hold."""
+
+    @property
+    def grain(self) -> int:
+        return self.cache.head_dim
+
+    def cuts(self, ranks: int) -> dict[Value, Cut]:
+        return dict.fromkeys((self.x, self.out), _columns(_heads(self.x.width // self.grain, 1, ranks), self.grain))
+
+    def on_rank(self, rank: int, ranks: int) -> "Attend":
+        queries, own = (_heads(self.x.width // self.grain, group, ranks)[rank] for group in (1, self.group))
+        group, skip = (len(queries), 0) if len(own) == 1 else (self.group, queries.start % self.group)
+        return replace(self, cache=replace(self.cache, heads=len(own)), group=group, skip=skip)
+
+    def evaluate(self, given: Operands) -> Array:
+        queries = given[self.x].reshape(-1, self.x.width // self.grain, self.grain)
+        keys, values = (each[:, (np.arange(queries.shape[1]) + self.skip) // self.group] for each in given[self.cache])
+        scores = np.einsum("qhd,khd->hqk", queries, keys) * self.scale
+        scores = self.cap * np.tanh(scores / self.cap) if self.cap else scores
+        weights = np.triu(np.tril(np.exp(scores)), 1 - (self.cache.window or len(keys)))
+        return np.reshape(np.einsum("hqk,khd->qhd", weights / weights.sum(-1)[..., None], values), (len(keys), -1))

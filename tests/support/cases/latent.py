@@ -1,0 +1,3 @@
+"""Latent attention."""
+
+CASES = {}

@@ -1,0 +1,3 @@
+"""Families with a recurrent state."""
+
+CASES = {}
