@@ -54,7 +54,8 @@ def hand_made(dim, every_op):
     h = b.embed("table", 32000, 4096)
     x = b.rms_norm(b.add(h, h), "norm", 1e-5)
     q, k, v = (b.linear(x, name, width, bias=True) for name, width in (("q", 4096), ("k", 1024), ("v", 1024)))
-    x = b.attention(b.rope(q, rotation, dim), b.rope(k, rotation, dim), v, dim, window=4096, cap=50.0)
+    sinks = Weight.whole("sinks", 4096 // dim)
+    x = b.attention(b.rope(q, rotation, dim), b.rope(k, rotation, dim), v, dim, window=4096, cap=50.0, sinks=sinks)
     if every_op:
         x = b.elementwise("silu(x) * gelu_tanh(y)", x=b.linear(x, "i4", 4096), y=b.linear(x, "i8", 4096))
         x = b.linear(b.layer_norm(x, "centred", 1e-5), "f8", 4096)

@@ -7,6 +7,7 @@ import numpy as np
 from abreast.core.sizes import ceil_div, split
 from abreast.core.step import Array
 from abreast.program.op import Access, Axis, Cut, Op, Operands, Paged, Split, Value
+from abreast.weights.view import Weight
 
 
 def _heads(query_heads: int, group: int, ranks: int) -> Cut:
@@ -42,7 +43,10 @@ class Store(Op, axis=Axis.ROWS, split=Split.HEADS, access=Access.WRITES):
 
 @dataclass(frozen=True)
 class Attend(Op, axis=Axis.QUERIES, split=Split.HEADS, access=Access.READS):
-    """Causal attention over one layer's KV cache. Query head h reads KV head (h + skip) // group."""
+    """Causal attention over one layer's KV cache. Query head h reads KV head (h + skip) // group.
+
+    Several of them may read one layer, if their ``group`` is that of its ``Store``.
+    """
 
     out: Value
     x: Value
@@ -53,6 +57,8 @@ class Attend(Op, axis=Axis.QUERIES, split=Split.HEADS, access=Access.READS):
     """Scores become cap * tanh(score / cap)."""
     skip: int = 0
     """The query heads of the first KV head that other ranks hold."""
+    sinks: Weight | None = None
+    """For each query head, one more score in the softmax. It is neither scaled nor capped, and its value is 0."""
 
     @property
     def grain(self) -> int:
@@ -64,7 +70,8 @@ class Attend(Op, axis=Axis.QUERIES, split=Split.HEADS, access=Access.READS):
     def on_rank(self, rank: int, ranks: int) -> "Attend":
         queries, own = (_heads(self.x.width // self.grain, group, ranks)[rank] for group in (1, self.group))
         group, skip = (len(queries), 0) if len(own) == 1 else (self.group, queries.start % self.group)
-        return replace(self, cache=replace(self.cache, heads=len(own)), group=group, skip=skip)
+        sinks = self.sinks and self.sinks.part(queries.start, queries.stop)
+        return replace(self, cache=replace(self.cache, heads=len(own)), group=group, skip=skip, sinks=sinks)
 
     def evaluate(self, given: Operands) -> Array:
         queries = given[self.x].reshape(-1, self.x.width // self.grain, self.grain)
@@ -72,4 +79,5 @@ class Attend(Op, axis=Axis.QUERIES, split=Split.HEADS, access=Access.READS):
         scores = np.einsum("qhd,khd->hqk", queries, keys) * self.scale
         scores = self.cap * np.tanh(scores / self.cap) if self.cap else scores
         weights = np.triu(np.tril(np.exp(scores)), 1 - (self.cache.window or len(keys)))
-        return np.reshape(np.einsum("hqk,khd->qhd", weights / weights.sum(-1)[..., None], values), (len(keys), -1))
+        totals = weights.sum(-1) + (np.exp(given[self.sinks])[:, None] if self.sinks else 0)
+        return np.reshape(np.einsum("hqk,khd->qhd", weights / totals[..., None], values), (len(keys), -1))

@@ -35,7 +35,8 @@ def _sizes(value: Value, makers: Mapping[Value, Op], source: WeightSource) -> Ar
     """1 where nothing is known."""
     match op := makers[value]:
         case Norm():
-            return np.resize(np.maximum(_vector(op.gain, source), _vector(op.bias, source)), value.width)
+            gain = _vector(op.gain, source) if op.gain else np.ones(1, np.float32)
+            return np.resize(np.maximum(gain, _vector(op.bias, source)), value.width)
         case Columns():
             return _sizes(op.x, makers, source)[op.start :][: value.width]
         case Rope():

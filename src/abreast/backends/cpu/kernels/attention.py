@@ -182,6 +182,8 @@ def attend(op_at: int, frame_at: int, lo: int, hi: int, thread: int) -> None:
         for row in range(rows):
             place = floats(op.out + (block.row + row // group) * op.out_row + 4 * dim * (query + row % group))
             result = floats(sums + row * stride)
+            if op.sinks:
+                result[width + 1] += largest(exp(splat(floats(op.sinks)[query + row % group] - result[width])))
             for j in range(0, dim - LANES + 1, LANES):
                 store(place, j, load(result, j) / result[width + 1])
             for j in range(dim - dim % LANES, dim):  # a vector's tail would lie in another thread's head

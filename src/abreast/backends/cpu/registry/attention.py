@@ -17,7 +17,7 @@ _CACHE = Record("cache page_bytes head_bytes head_dim table")
 """``table`` is the layer's group among the frame's slots and page tables."""
 STORE = Record("keys keys_row values values_row width", base=_CACHE)
 ATTEND = Record(
-    "x x_row out out_row width group skip window partials partials_row arrivals arrivals_row", "scale cap", _CACHE
+    "x x_row out out_row width group skip window sinks partials partials_row arrivals arrivals_row", "scale cap", _CACHE
 )
 """``partials`` holds each KV head's results by chunk of keys, and ``arrivals`` counts the chunks that are done."""
 
@@ -52,4 +52,5 @@ def _attend(op: ops.Attend, at: Addresses) -> Array:
         **{"width": op.x.width, "group": op.group, "skip": op.skip, "scale": op.scale},
         window=op.cache.window or 2**31,
         cap=op.cap or 0.0,
+        sinks=at.weights.address(op.sinks),
     )

@@ -22,6 +22,8 @@ def partial_results(limits: Limits, threads: int) -> int:
 
 def query_blocks(step: Step, heads: int, threads: int, room: int) -> Array:
     """Where there are too few for the threads, each is cut again by its chunks of keys, if ``room`` allows that."""
+    if not heads:  # no layer attends
+        return np.zeros(0, abi.QUERIES)
     blocks = [
         (row, min(abi.QUERY_BLOCK, stop - row), sequence, abi.ALL_CHUNKS, 0)
         for sequence, (start, stop) in enumerate(itertools.pairwise(step.starts.tolist()))

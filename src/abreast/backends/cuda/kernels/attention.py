@@ -32,11 +32,13 @@ def attend(frame: Frame, op: Attend) -> None:
     keys = _KEY_TILE_BYTES // (dims * x.element_size())
     out = frame.values[op.out] = x.new_empty(x.shape)
     parts = x.new_empty(len(x), heads, splits, dim + 2, dtype=torch.float32) if splits > 1 else out
+    sinks = frame.weights.vector(op.sinks) if op.sinks else x  # or a pointer that is never read
     _attend[len(blocks), kv_heads, splits](
-        x, parts, *frame.caches[op.cache], step.words, blocks, step.positions, x.stride(0), op.scale, op.cap or 0.0,
-        HEADS=heads, KV_HEADS=kv_heads, GROUP=op.group, SKIP=op.skip, DIM=dim, WINDOW=op.cache.window or 0,
-        CAPPED=bool(op.cap), SPLIT=splits > 1, QUERIES=step.tiling.query_tile(step.decoding, dim), DIMS=dims,
-        KEYS=max(16, min(64, keys)), num_warps=4, num_stages=3 if keys >= 16 else 1,
+        x, parts, *frame.caches[op.cache], sinks, step.words, blocks, step.positions, x.stride(0), op.scale,
+        op.cap or 0.0, HEADS=heads, KV_HEADS=kv_heads, GROUP=op.group, SKIP=op.skip, DIM=dim,
+        WINDOW=op.cache.window or 0, CAPPED=bool(op.cap), SINKS=bool(op.sinks), SPLIT=splits > 1,
+        QUERIES=step.tiling.query_tile(step.decoding, dim), DIMS=dims, KEYS=max(16, min(64, keys)), num_warps=4,
+        num_stages=3 if keys >= 16 else 1,
     )  # fmt: skip
     if splits > 1:
         _join[(len(x) * heads,)](parts, out, splits, DIM=dim, DIMS=dims, SPLITS=_MOST_SPLITS)
@@ -44,10 +46,11 @@ def attend(frame: Frame, op: Attend) -> None:
 
 @triton.jit
 def _attend(
-    x: tl.tensor, out: tl.tensor, keys: tl.tensor, values: tl.tensor, words: tl.tensor, blocks: tl.tensor,
-    positions: tl.tensor, x_row: tl.tensor, scale: tl.tensor, cap: tl.tensor, HEADS: tl.constexpr,
+    x: tl.tensor, out: tl.tensor, keys: tl.tensor, values: tl.tensor, sinks: tl.tensor, words: tl.tensor,
+    blocks: tl.tensor, positions: tl.tensor, x_row: tl.tensor, scale: tl.tensor, cap: tl.tensor, HEADS: tl.constexpr,
     KV_HEADS: tl.constexpr, GROUP: tl.constexpr, SKIP: tl.constexpr, DIM: tl.constexpr, WINDOW: tl.constexpr,
-    CAPPED: tl.constexpr, SPLIT: tl.constexpr, QUERIES: tl.constexpr, DIMS: tl.constexpr, KEYS: tl.constexpr,
+    CAPPED: tl.constexpr, SINKS: tl.constexpr, SPLIT: tl.constexpr, QUERIES: tl.constexpr, DIMS: tl.constexpr,
+    KEYS: tl.constexpr,
 ) -> None:  # fmt: skip
     """Tiles of keys begin at multiples of KEYS, and one that a query cannot see leaves its sums exactly as they were.
 
@@ -73,6 +76,9 @@ def _attend(
         stop = tl.minimum(stop, start + share)
 
     highest, total = tl.full([QUERIES], _LOWEST, tl.float32), tl.zeros([QUERIES], tl.float32)
+    if SINKS:  # noqa: SIM102  (the outer test is made while compiling)
+        if tl.program_id(2) == 0:  # of the programs that split the keys, the first starts from the sink
+            highest, total = tl.load(sinks + head, real, other=0.0).to(tl.float32), total + 1
     sums = tl.zeros([QUERIES, DIMS], tl.float32)
     for tile in range(start, stop, KEYS):
         key = tile + tl.arange(0, KEYS)

@@ -64,7 +64,10 @@ def _attend(frame: Frame, op: ops.Attend) -> Tensor:
         x = torch.nn.functional.pad(x, (own.start, heads * op.group * dim - own.stop))
     if (shape := (frame.program.group(op.cache), heads * op.group)) not in frame.memo:
         frame.memo[shape] = list(_pieces(frame, *shape))
-    out = x.new_empty(x.shape)
+    out, sinks = x.new_empty(x.shape), None
+    if op.sinks:
+        padding = op.skip, heads * op.group - op.skip - len(op.sinks.rows)
+        sinks = torch.nn.functional.pad(frame.weights.vector(op.sinks).float(), padding).view(heads, op.group, 1, 1)
     for rows, positions, tables in frame.memo[shape]:
         keys, values = frame.caches[op.cache][:, tables].flatten(2, 3).float()
         distance = positions[:, :, None] - torch.arange(keys.shape[1], device=x.device)
@@ -76,5 +79,8 @@ def _attend(frame: Frame, op: ops.Attend) -> Tensor:
         if op.cap:
             scores.div_(op.cap).tanh_().mul_(op.cap)
         scores.masked_fill_(hidden[:, None, None], -torch.inf)
-        out[rows] = torch.einsum("shgqk,skhd->sqhgd", scores.softmax(-1), values).flatten(2).to(x.dtype)
+        weights = scores.softmax(-1)
+        if sinks is not None:  # the share that the sink leaves to the keys
+            weights.mul_((scores.logsumexp(-1, keepdim=True) - sinks).sigmoid())
+        out[rows] = torch.einsum("shgqk,skhd->sqhgd", weights, values).flatten(2).to(x.dtype)
     return out[:, own]
