@@ -6,11 +6,13 @@ from collections.abc import Hashable, Iterator, Sequence
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
-from abreast.weights.source import Block, WeightSource, from_float32, rows_per_block
+from abreast.weights.source import Block, WeightSource, from_float32, rows_per_block, to_float32
 from abreast.weights.view import Weight
 
 _POOL = 1 << 17
 _STRIDE = 7919  # odd, so that rows start at distinct places in the pool
+_GAINS = ".weight", "scale", "scalar"
+"""A vector whose name ends so is all ones."""
 
 
 class DummyWeights(WeightSource):
@@ -20,7 +22,7 @@ class DummyWeights(WeightSource):
         self._pool = from_float32(np.random.default_rng(0).standard_normal(_POOL, np.float32) * 0.02, dtype)
 
     def dtype(self, weight: Weight) -> str:
-        return "f32" if weight.plus else self._dtype
+        return "f32" if weight.precise else self._dtype
 
     def identity(self, weight: Weight) -> Hashable:
         return weight.under(self._ties.get(weight.name, weight.name))
@@ -29,7 +31,7 @@ class DummyWeights(WeightSource):
         return f"random {self._dtype}"
 
     def blocks(self, weight: Weight) -> Iterator[Block]:
-        if not weight.is_matrix and weight.name.endswith(".weight"):  # a norm's gain
+        if len(weight.shape) <= 1 and weight.name.endswith(_GAINS):
             yield Block(0, 0, from_float32(np.ones((len(weight.rows), 1), np.float32), self.dtype(weight)))
             return
         windows = sliding_window_view(np.resize(self._pool, _POOL + weight.columns), weight.columns)
@@ -38,4 +40,5 @@ class DummyWeights(WeightSource):
         step = rows_per_block(weight.columns)
         for start in range(0, len(weight.rows), step):
             rows = np.array(weight.rows[start : start + step], np.int64)
-            yield Block(start, 0, windows[(salt + rows * _STRIDE) % _POOL])
+            values = windows[(salt + rows * _STRIDE) % _POOL]
+            yield Block(start, 0, to_float32(values) + np.float32(weight.plus) if weight.precise else values)

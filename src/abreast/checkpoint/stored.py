@@ -10,7 +10,7 @@ import numpy as np
 from abreast.checkpoint.quantized.matrix import Matrix, damaged
 from abreast.checkpoint.tensors import Tensor, opened, read_part
 from abreast.core.step import Array
-from abreast.weights.source import STORAGE, Block, Grouping, WeightSource, rows_per_block, to_float32
+from abreast.weights.source import QUANTIZED, STORAGE, Block, Grouping, WeightSource, rows_per_block, to_float32
 from abreast.weights.view import Weight
 
 _INFINITY = {"bf16": 0x7F80, "f16": 0x7C00, "f32": 0x7F800000}
@@ -26,7 +26,9 @@ class StoredWeights(WeightSource):
         self._stamp = " ".join(sorted({f"{tensor.path.name}:{tensor.stamp}" for _, tensor in self._all}))
 
     def dtype(self, weight: Weight) -> str:
-        return "f32" if weight.plus else (self._matrices.get(weight.name) or self._tensors[weight.name]).dtype
+        if weight.precise or (weight.swapped and weight.name in self._matrices):
+            return "f32"
+        return (self._matrices.get(weight.name) or self._tensors[weight.name]).dtype
 
     def identity(self, weight: Weight) -> Hashable:
         return weight.under((self._tensors.get(weight.name) or weight).name)
@@ -35,16 +37,15 @@ class StoredWeights(WeightSource):
         return self._matrices[weight.name].grouping
 
     def order(self, weight: Weight) -> Array | None:
-        return self._matrices[weight.name].order()
+        return self._matrices[weight.name].order() if self.dtype(weight) in QUANTIZED else None
 
     def blocks(self, weight: Weight) -> Iterator[Block]:
-        if weight.name in self._matrices:
-            yield from self._matrices[weight.name].blocks(weight)
+        if matrix := self._matrices.get(weight.name):
+            yield from matrix.blocks(weight) if self.dtype(weight) in QUANTIZED else matrix.floats(weight)
             return
-        tensor = self._tensors[weight.name]
+        tensor = replace(self._tensors[weight.name], shape=weight.read_as or weight.shape)
         if weight.expert is not None:
-            size = tensor.size // tensor.shape[0]
-            tensor = replace(tensor, shape=tensor.shape[1:], offset=tensor.offset + weight.expert * size, size=size)
+            tensor = tensor.item(weight.expert)
         step = rows_per_block(tensor.shape[-1] if weight.is_matrix else 1)
         for start in range(0, weight.columns if weight.transposed else len(weight.rows), step):
             part = weight.of_inputs(start, start + step) if weight.transposed else weight.part(start, start + step)
@@ -52,7 +53,7 @@ class StoredWeights(WeightSource):
             values = read_part(tensor, *((part.inputs, stored) if weight.transposed else (stored, part.inputs)))
             if not _finite(values, tensor.dtype):
                 raise damaged(tensor)
-            values = to_float32(values) + np.float32(weight.plus) if weight.plus else values
+            values = to_float32(values) + np.float32(weight.plus) if weight.precise else values
             yield Block(0, start, values.T[own]) if weight.transposed else Block(start, 0, values[own])
 
     def fingerprint(self) -> str:

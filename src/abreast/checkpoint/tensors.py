@@ -6,7 +6,7 @@ import json
 import math
 import os
 from collections.abc import Collection, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import BinaryIO
 
@@ -35,6 +35,11 @@ class Tensor:
     size: int
     stamp: str
     """Of its file, when the header was read."""
+
+    def item(self, index: int) -> "Tensor":
+        """One of those that it stacks along its first axis."""
+        size = self.size // self.shape[0]
+        return replace(self, shape=self.shape[1:], offset=self.offset + index * size, size=size)
 
 
 def _stamp(file: BinaryIO) -> str:

@@ -14,6 +14,14 @@ STORAGE: dict[str, np.dtype[Any]] = {"bf16": np.dtype("<u2"), "f16": np.dtype("<
 """NumPy has no bfloat16, so those are carried as their bits."""
 QUANTIZED = {"i4": 4, "i8": 8, "f8": 8}
 """The bits in a code. Those of f8 are float8 e4m3."""
+_BYTES = np.arange(256, dtype=np.uint16)
+VALUES = {
+    "i4": _BYTES[:16].astype(np.float32),
+    "i8": _BYTES.astype(np.float32),
+    # With its sign in place and the rest one bit lower, a float8 is the float16 of 1/256 of it.
+    "f8": ((_BYTES & 0x80) << 8 | (_BYTES & 0x7F) << 7).view(np.float16).astype(np.float32) * 256,
+}
+"""The number that each code stands for, before its group's zero and scale."""
 CODES_PER_BLOCK = 1 << 22
 GROUP_GRAIN, LARGEST_GROUP = 16, 512
 """A longer group's sum of int8 weights times int16 activations could overflow 32 bits."""
@@ -93,10 +101,12 @@ class WeightSource(ABC):
 
 def reading_bytes(weight: Weight, source: WeightSource) -> int:
     """The most that a source and a backend hold of one block, with their copies of it."""
-    count = len(weight.rows) * weight.columns
-    block = min(count, max(rows_per_block(width) * width for width in (weight.shape[-1], weight.columns)))
+    count, stored = len(weight.rows) * weight.columns, weight.layout[-1]
+    block = min(count, max(rows_per_block(width) * width for width in (stored, weight.columns)))
     # A regrouped view reads the stored rows between its own too.
-    between = 8 * weight.period * (block // len(weight.pattern) + 2 * weight.shape[-1]) if weight.period > 1 else 0
+    between = 8 * weight.period * (block // len(weight.pattern) + 2 * stored) if weight.period > 1 else 0
+    if weight.is_matrix and (weight.swapped or weight.precise):  # it may be dequantized, from whole stored rows
+        return 64 * max(rows_per_block(width) * width for width in weight.layout) + between
     if source.dtype(weight) in STORAGE:
         return 12 * block + between
     joined = 8 * min(count, _JOINED * block) if weight.transposed else 0  # one in use, and the next
@@ -140,6 +150,16 @@ def code_bytes(block: Block, grouping: Grouping, dtype: str) -> Array:
     pairs = codes.view("<u2")
     joined: Array = (pairs | pairs >> 4).astype(np.uint8)
     return joined
+
+
+def dequantize(block: Block, grouping: Grouping, dtype: str) -> Array:
+    """The weights that a block's codes stand for, in float32. This is the definition of each quantized type."""
+    assert block.scales is not None and block.zeros is not None
+    groups = np.arange(block.values.shape[1]) // grouping.size
+    values: Array = VALUES[dtype].take(block.values)
+    values -= (block.zeros * np.float32(grouping.zero_step)).astype(np.float32)[:, groups]
+    values *= block.scales[:, groups]
+    return values
 
 
 def to_float32(values: Array) -> Array:

@@ -123,7 +123,9 @@ class TorchWeights:
         device, dtype = torch.device("cpu") if on_host else self.device, self._source.dtype(like)
         if dtype not in QUANTIZED:
             shape = (rows, like.columns) if like.is_matrix else (rows,)
-            return torch.empty(shape, dtype=torch.float32 if like.plus else self.dtype, device=device)
+            return torch.empty(
+                shape, dtype=torch.float32 if like.precise and not like.is_matrix else self.dtype, device=device
+            )
         grouping, order = self._source.grouping(like), self._source.order(like)
         groups = grouping.count(like.columns)
         codes = torch.empty(rows, groups * grouping.size * QUANTIZED[dtype] // 8, dtype=torch.uint8, device=device)

@@ -20,7 +20,10 @@ class QuantizedAtLoad(WeightSource):
         self.origin = source.origin
 
     def dtype(self, weight: Weight) -> str:
-        return self._dtypes.get(weight.name) or self._source.dtype(weight)
+        return self._dtypes[weight.name] if self._quantizes(weight) else self._source.dtype(weight)
+
+    def _quantizes(self, weight: Weight) -> bool:
+        return weight.name in self._dtypes and not weight.precise
 
     def identity(self, weight: Weight) -> Hashable:
         return self._source.identity(weight)
@@ -38,7 +41,7 @@ class QuantizedAtLoad(WeightSource):
         return self._source.stamp()
 
     def blocks(self, weight: Weight) -> Iterator[Block]:
-        if weight.name not in self._dtypes:
+        if not self._quantizes(weight):
             yield from self._source.blocks(weight)
             return
         for row, values in whole_rows(self._source, weight):

@@ -4,6 +4,7 @@ import functools
 import hashlib
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping
+from dataclasses import replace
 
 import numpy as np
 
@@ -11,7 +12,17 @@ from abreast.checkpoint.tensors import Tensor, read_part
 from abreast.core.errors import CheckpointError
 from abreast.core.sizes import ceil_div, round_up
 from abreast.core.step import Array
-from abreast.weights.source import CODES_PER_BLOCK, GROUP_GRAIN, LARGEST_GROUP, STORAGE, Block, Grouping, to_float32
+from abreast.weights.source import (
+    CODES_PER_BLOCK,
+    GROUP_GRAIN,
+    LARGEST_GROUP,
+    STORAGE,
+    Block,
+    Grouping,
+    dequantize,
+    rows_per_block,
+    to_float32,
+)
 from abreast.weights.view import Weight
 
 FLOATS = tuple(STORAGE)
@@ -107,6 +118,19 @@ class Matrix(ABC):
                 raise damaged(self._scales)
             codes = codes[own, inputs.start : inputs.stop] if order is None else codes[own].take(order, 1)
             yield Block(start, 0, codes, scales[own][:, groups], np.broadcast_to(zeros, scales.shape)[own][:, groups])
+
+    def floats(self, weight: Weight) -> Iterator[Block]:
+        """Dequantized, so the view may cut groups, or have the layer's inputs as its rows."""
+        whole = weight.stored.T if weight.swapped else weight.stored
+        outputs = replace(whole, rows=weight.inputs) if weight.swapped else replace(weight, inputs=whole.inputs)
+        inputs, own = weight.stored_rows() if weight.swapped else (weight.inputs, slice(None))
+        order, step = self.order(), rows_per_block(self._inputs)
+        for start in range(0, len(outputs.rows), step):
+            for block in self.blocks(outputs.part(start, start + step)):
+                values = dequantize(block, self.grouping, self.dtype)
+                values = (values if order is None else values[:, np.argsort(order)])[:, inputs.start : inputs.stop]
+                first = start + block.row
+                yield Block(0, first, values.T[own]) if weight.swapped else Block(first, 0, values)
 
     @abstractmethod
     def _read(self, rows: range) -> tuple[Array, Array, Array]:

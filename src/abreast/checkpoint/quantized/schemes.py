@@ -18,6 +18,7 @@ from abreast.core.notices import notice
 from abreast.options.kinds import MAPPING, TEXT, list_of, whole
 from abreast.system.files import read_json
 from abreast.weights.source import GROUP_GRAIN
+from abreast.weights.view import Weight
 
 SIDE_FILES = {"quantize_config.json": "gptq", "quant_config.json": "awq"}
 """Where older checkpoints keep their settings."""
@@ -44,6 +45,20 @@ class Scheme:
             return f"{module}.qweight" in tensors
         plain = tensors.get(f"{module}.weight")
         return f"{module}.weight_packed" in tensors or (plain is not None and plain.dtype in ("i8", "f8_e4m3"))
+
+    def matrices(
+        self, weights: Mapping[str, Weight], tensors: Mapping[str, Tensor]
+    ) -> tuple[dict[str, Matrix], dict[str, Misfit]]:
+        """The weights that are stored quantized, by name: those that fit the config, and those that do not."""
+        matrices, misfits = {}, {}
+        for name, weight in weights.items():
+            module, layer = name.removesuffix(".weight"), weight.stored.T if weight.swapped else weight.stored
+            if len(weight.shape) == 2 and weight.is_matrix and self.quantizes(module, tensors):
+                try:
+                    matrices[name] = self.reader(module, tensors, len(layer.rows), layer.columns)
+                except Misfit as misfit:
+                    misfits[name] = misfit
+        return matrices, misfits
 
 
 def read_scheme(folder: Path, model: ModelConfig) -> Scheme | None:

@@ -67,7 +67,7 @@ class FixedPoint(WeightSource):
         return cls(source, forms | {it.name: forms[name] for it in tables if (name := ends.get(source.identity(it)))})
 
     def dtype(self, weight: Weight) -> str:
-        return self.forms.get(weight.name) or self._source.dtype(weight)
+        return (None if weight.precise else self.forms.get(weight.name)) or self._source.dtype(weight)
 
     def identity(self, weight: Weight) -> Hashable:
         return self._source.identity(weight)
