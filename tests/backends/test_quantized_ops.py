@@ -75,7 +75,8 @@ def test_experts_with_ties_going_to_the_lowest_id(start, normalise, resident, sl
 
     def layer(rows, part, outputs):
         names = (f"m.experts.{index}.{part}.weight" for index in range(21))
-        return b.experts(rows, routing, [Weight.whole(name, outputs, rows.width) for name in names])
+        biases = tuple(Weight.whole(f"m.experts.{index}.bias", outputs) for index in range(21) if part == "u")
+        return b.experts(rows, routing, [Weight.whole(name, outputs, rows.width) for name in names], biases=biases)
 
     rows = b.dispatch(x, routing)
     inner = b.elementwise("relu(gate) * up", gate=layer(rows, "g", width), up=layer(rows, "u", width))
@@ -91,7 +92,7 @@ def test_experts_with_ties_going_to_the_lowest_id(start, normalise, resident, sl
         for expert in chosen:
             gate, up, down = (w[f"m.experts.{expert}.{part}.weight"] for part in "gud")
             share = np.exp(scores[expert]) / np.exp(scores[chosen] if normalise else scores).sum()
-            expected[row] += share * down @ (np.maximum(gate @ x, 0) * (up @ x))
+            expected[row] += share * down @ (np.maximum(gate @ x, 0) * (up @ x + w[f"m.experts.{expert}.bias"]))
     for rows in (1, 40):
         assert np.abs(outputs(backend, prompt_step(rows)) - expected[:rows]).max() < 1e-5 * np.abs(expected).max()
     assert bool(backend._weights.absent) == (resident == 0)
@@ -107,6 +108,7 @@ def test_routing_by_scoring_bias_and_groups(start, scoring, biased, groups, kept
     b = Builder()
     scores, ones = b.embed("scores", 30, 20), b.embed("ones", 30, 1)
     settings = {"scoring": scoring, "groups": groups, "kept_groups": kept, "normalise": normalise}
+    settings |= {"factor": 2.5, "scales": Weight.whole("scales", 20)} if biased else {}
     routing = b.route(scores, 3, bias=Weight.whole("bias", 20) if biased else None, **settings)
     other = b.route(b.embed("other", 30, 20), 3, normalise=True)
     units = [Weight.whole(f"unit {expert}", 20, 1) for expert in range(20)]
@@ -122,4 +124,5 @@ def test_routing_by_scoring_bias_and_groups(start, scoring, biased, groups, kept
         allowed = [expert for expert in range(20) if best[expert * groups // 20] >= sorted(best)[-kept]]
         chosen = sorted(allowed, key=lambda expert: -merit[expert])[:3]
         row[chosen] = share[chosen] / (share[chosen].sum() if normalise else 1)
+        row *= 2.5 * w["scales"] if biased else 1
     assert np.abs(outputs(backend, prompt_step(30)) - expected).max() < 1e-5

@@ -78,7 +78,7 @@ def test_a_gain_with_a_constant_is_held_in_float32(make):
     "settings",
     [
         {"scoring": "sigmoid", "normalise": False},
-        {"groups": 3, "kept_groups": 1, "normalise": False},
+        {"groups": 3, "kept_groups": 1, "normalise": False, "factor": 2.5, "scales": Weight.whole("scales", 12)},
         {"scoring": "sigmoid", "bias": Weight.whole("bias", 12), "groups": 4, "kept_groups": 2, "normalise": True},
     ],
 )

@@ -7,6 +7,7 @@ from pathlib import Path
 
 from abreast.checkpoint.quantized.matrix import Matrix, Misfit
 from abreast.checkpoint.quantized.schemes import Scheme
+from abreast.checkpoint.stacked_experts import unstacked
 from abreast.checkpoint.stored import StoredWeights, same_contents
 from abreast.checkpoint.tensors import Tensor, read_headers, read_part
 from abreast.core.errors import CheckpointError
@@ -22,8 +23,9 @@ _SHOWN = 3
 def audit(folder: Path, weights: Iterable[Weight], names: TensorNames, scheme: Scheme | None) -> StoredWeights:
     """Fills every weight once and accounts for every tensor, or reports all faults together."""
     stored, faults = read_headers(folder)
-    tensors = {_own_name(name, names): tensor for name, tensor in stored.items()}
     named = {weight.name: weight for weight in weights}
+    stored = unstacked(stored, lambda name: _own_name(name, names) in named)
+    tensors = {_own_name(name, names): tensor for name, tensor in stored.items()}
     matrices, misfits = _quantized(named, tensors, scheme) if scheme else ({}, {})
     shapes = {name: weight.shape for name, weight in named.items() if name not in matrices and name not in misfits}
     # A model saved without its head drops the first part of each name.

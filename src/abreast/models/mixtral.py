@@ -2,7 +2,7 @@
 
 from abreast.checkpoint.model_config import ModelConfig
 from abreast.models.blocks import Blocks
-from abreast.models.blocks.experts import gated_experts
+from abreast.models.blocks.experts import gated_experts, route
 from abreast.models.settings import one_window
 from abreast.program.program import Program
 
@@ -15,5 +15,6 @@ def build(config: ModelConfig) -> Program:
     for layer in b.layers:
         h = b.add(h, b.self_attention(b.norm(h, f"{layer}.input_layernorm"), f"{layer}.self_attn", window=window))
         x = b.norm(h, f"{layer}.post_attention_layernorm")
-        h = b.add(h, gated_experts(b, x, f"{layer}.block_sparse_moe", ("w1", "w3", "w2"), width, normalise=True))
+        routing = route(b, x, f"{layer}.block_sparse_moe.gate", normalise=True)
+        h = b.add(h, gated_experts(b, x, routing, f"{layer}.block_sparse_moe.experts", width, ("w1", "w3", "w2")))
     return b.finish(h)

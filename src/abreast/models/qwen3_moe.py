@@ -2,17 +2,15 @@
 
 from abreast.checkpoint.model_config import ModelConfig
 from abreast.models.blocks import Blocks
-from abreast.models.blocks.experts import gated_experts
+from abreast.models.blocks.experts import qwen_mixture
 from abreast.models.settings import one_window
 from abreast.options.kinds import list_of, whole
 from abreast.program.program import Program
 
-_PARTS = "gate_proj", "up_proj", "down_proj"
-
 
 def build(config: ModelConfig) -> Program:
-    b = Blocks(config.with_defaults(max_position_embeddings=32768, num_experts=128, num_experts_per_tok=8))
-    width, normalise = config.count("moe_intermediate_size", 768), config.flag("norm_topk_prob", False)
+    config.with_defaults(num_experts=128, num_experts_per_tok=8, moe_intermediate_size=768)
+    b = Blocks(config.with_defaults(max_position_embeddings=32768))
     plain = config.get("mlp_only_layers", list_of(whole(0), "a list of layers"), [])
     every, bias = config.count("decoder_sparse_step", 1), config.flag("attention_bias", False)
     window = one_window(config, 4096) if config.flag("use_sliding_window", False) else None
@@ -25,5 +23,5 @@ def build(config: ModelConfig) -> Program:
         if index in plain or (index + 1) % every:
             h = b.add(h, b.gated_mlp(x, f"{layer}.mlp"))
         else:
-            h = b.add(h, gated_experts(b, x, f"{layer}.mlp", _PARTS, width, normalise=normalise))
+            h = b.add(h, qwen_mixture(b, x, f"{layer}.mlp", shared=False))
     return b.finish(h)

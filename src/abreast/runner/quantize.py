@@ -40,6 +40,7 @@ def quantized(program: Program, source: WeightSource, bits: int | None) -> Weigh
         return source
     scores = {value for op in program.body if op.split is Split.REPLICATED for value in op.inputs}
     layers = [op for op in program.body if op.split is Split.OUTPUTS and op.output not in scores]
+    layers = [op for op in layers if len(op.matrices[0].rows) > 1]  # the gate of a shared expert is a router too
     ends = [*program.head, *(op for op in program.body if isinstance(op, Embed) and op.by == "tokens")]
     dtypes = {weight.name: f"i{bits}" for op in layers for weight in op.matrices}
     sizes = {weight.name: math.prod(weight.shape) for op in layers for weight in op.matrices}

@@ -25,6 +25,9 @@ class Route(Op, axis=Axis.SERIAL, split=Split.REPLICATED, access=Access.NONE):
     groups: int = 1
     kept_groups: int = 1
     """Experts lie in equal groups, and only the best are open: by their best score, or with a bias their best two."""
+    factor: float = 1.0
+    scales: Weight | None = None
+    """The shares are at last multiplied by ``factor``, and each by its expert's entry here."""
 
     def evaluate(self, given: Operands) -> tuple[Array, Array]:
         scores = given[self.scores]
@@ -35,7 +38,8 @@ class Route(Op, axis=Axis.SERIAL, split=Split.REPLICATED, access=Access.NONE):
         np.put_along_axis(merits, np.argsort(-best, kind="stable")[:, self.kept_groups :, None], -np.inf, 1)
         chosen = np.argsort(-merits.reshape(scores.shape), kind="stable")[:, : self.out.depth]
         shares = np.take_along_axis(shares, chosen, 1)
-        return chosen, shares / shares.sum(1, keepdims=True) if self.normalise else shares
+        shares = shares / shares.sum(1, keepdims=True) if self.normalise else shares
+        return chosen, shares * self.factor * (given[self.scales][chosen] if self.scales else 1)
 
 
 @dataclass(frozen=True)
@@ -58,10 +62,14 @@ class Experts(Op, axis=Axis.OUTPUTS, split=Split.OUTPUTS, access=Access.NONE):
     x: Value
     routing: Routing
     experts: tuple[Weight, ...]
+    biases: tuple[Weight, ...] = ()
+    """A vector for each expert, or none."""
 
     def evaluate(self, given: Operands) -> Array:
-        rows = zip(given[self.x], given[self.routing][0].flat, strict=True)
-        return np.array([np.einsum("i,oi->o", row, given[self.experts[expert]]) for row, expert in rows])
+        owners = given[self.routing][0].ravel()
+        rows = zip(given[self.x], owners, strict=True)
+        products = np.array([np.einsum("i,oi->o", row, given[self.experts[expert]]) for row, expert in rows])
+        return products + [given[self.biases[expert]] for expert in owners] if self.biases else products
 
 
 @dataclass(frozen=True)

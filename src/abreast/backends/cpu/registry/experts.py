@@ -6,14 +6,19 @@ from abreast.backends.cpu.memory import row_floats
 from abreast.backends.cpu.registry.entries import lowers
 from abreast.backends.cpu.registry.matrices import multiplier, small_layer
 from abreast.backends.cpu.runtime.addresses import Addresses
+from abreast.backends.cpu.weights.packing import units_of
 from abreast.core.step import Array
 from abreast.program import ops
 from abreast.weights.source import WeightSource
 
-ROUTE = Record("scores scores_row count top normalise sigmoid bias groups kept_groups", base=abi.ROUTING)
+ROUTE = Record(
+    "scores scores_row count top normalise sigmoid bias groups kept_groups scales", "factor", base=abi.ROUTING
+)
 ROUTED_ROWS = Record("x x_row out out_row width top", base=abi.ROUTING)
-EXPERTS = Record("kernel starts first count stride", base=abi.MATMUL)
-"""``kernel`` multiplies for each of ``count`` experts from ``first`` on, whose weights lie ``stride`` apart."""
+EXPERTS = Record("kernel starts count units stride bias_stride only", base=abi.MATMUL)
+"""``kernel`` multiplies for each of ``count`` experts, whose matrices have so many ``units`` and lie ``stride`` apart.
+
+While weights are streamed, ``weight`` is a piece of the matrix of the ``only`` expert. That is -1 otherwise."""
 
 
 @lowers(ops.Route, "experts.route", scratch=lambda op: 4 * row_floats(op.out.width), case=None)
@@ -25,6 +30,8 @@ def _route(op: ops.Route, at: Addresses) -> Array:
         normalise=op.normalise,
         sigmoid=("softmax", "sigmoid").index(op.scoring),
         bias=at.weights.address(op.bias),
+        scales=at.weights.address(op.scales),
+        factor=op.factor,
     )
 
 
@@ -42,11 +49,12 @@ def _expert_kernels(op: ops.Experts, source: WeightSource) -> list[str]:
 
 @lowers(ops.Experts, _expert_kernels, scratch=lambda op: abi.MATMUL.size + abi.FRAME.size, case=small_layer)
 def _experts(op: ops.Experts, at: Addresses) -> Array:
-    packed = at.packed(op.experts[0])
+    packed, units = at.packed(op.experts[0]), units_of(op.experts[0])
     return EXPERTS(
         **packed,
         **at.rows(x=op.x, out=op.out),
-        **{"bias": 0, "first": 0, "count": len(op.experts), "stride": 2 * packed["half"]},
+        **{"count": len(op.experts), "units": units, "stride": 2 * packed["half"], "only": -1},
+        **{"bias": at.weights.address(op.biases[0]) if op.biases else 0, "bias_stride": 4 * abi.UNIT * units},
         kernel=at.kernels[multiplier(op, at.source)[0]],
         starts=at.routing(op.routing)["starts"],
     )

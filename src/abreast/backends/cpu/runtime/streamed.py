@@ -44,7 +44,7 @@ class StreamedOps:
                 self._tables.calls[stage["first_call"]]["units"] = stage["units"] = len(piece.units)
                 record["out"], record["bias"] = whole["out"] + 4 * column, whole["bias"] and whole["bias"] + 4 * column
             if isinstance(segment.then, Experts):
-                record["first"], record["count"] = expert, 1
+                record["only"] = expert
             self._pool.run(segment.last, segment.last + 1)
 
     def _pieces(self, op: Op | None, step: Step) -> list[tuple[int, Piece]]:

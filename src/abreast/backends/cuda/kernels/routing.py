@@ -19,10 +19,12 @@ def route(frame: Frame, op: Route) -> None:
     (tokens, experts), top = scores.shape, op.out.depth
     chosen, places, owners = (scores.new_empty(tokens, top, dtype=torch.int32) for _ in range(3))
     shares, starts = chosen.new_empty(tokens, top, dtype=torch.float32), chosen.new_empty(experts + 1)
+    bias, scales = (frame.weights.vector(vector) if vector else scores for vector in (op.bias, op.scales))
     _choose[(tokens,)](
-        scores, frame.weights.vector(op.bias) if op.bias else scores, chosen, shares, scores.stride(0), EXPERTS=experts,
-        TOP=top, NORMALISE=op.normalise, SIGMOID={"softmax": False, "sigmoid": True}[op.scoring], BIASED=bool(op.bias),
-        GROUPS=op.groups, KEPT=op.kept_groups, SLOTS=triton.next_power_of_2(experts), num_warps=1,
+        scores, bias, scales, chosen, shares, scores.stride(0), EXPERTS=experts, TOP=top, NORMALISE=op.normalise,
+        SIGMOID={"softmax": False, "sigmoid": True}[op.scoring], BIASED=bool(op.bias), GROUPS=op.groups,
+        KEPT=op.kept_groups, FACTOR=op.factor, SCALED=bool(op.scales), SLOTS=triton.next_power_of_2(experts),
+        num_warps=1,
     )  # fmt: skip
     _place[(experts + 1,)](chosen, places, owners, starts, tokens * top, TOP=top, TILE=_COLUMNS)
     frame.values[op.out] = Routes(owners.view(-1), places, shares, starts)
@@ -43,9 +45,9 @@ def _best(merits: tl.tensor, among: tl.tensor, COUNT: tl.constexpr, SLOTS: tl.co
 
 @triton.jit
 def _choose(
-    scores: tl.tensor, bias: tl.tensor, chosen: tl.tensor, shares: tl.tensor, scores_row: tl.tensor,
+    scores: tl.tensor, bias: tl.tensor, scales: tl.tensor, chosen: tl.tensor, shares: tl.tensor, scores_row: tl.tensor,
     EXPERTS: tl.constexpr, TOP: tl.constexpr, NORMALISE: tl.constexpr, SIGMOID: tl.constexpr, BIASED: tl.constexpr,
-    GROUPS: tl.constexpr, KEPT: tl.constexpr, SLOTS: tl.constexpr,
+    GROUPS: tl.constexpr, KEPT: tl.constexpr, FACTOR: tl.constexpr, SCALED: tl.constexpr, SLOTS: tl.constexpr,
 ) -> None:  # fmt: skip
     token, each = tl.program_id(0), tl.arange(0, SLOTS)
     real = each < EXPERTS
@@ -67,6 +69,9 @@ def _choose(
     taken = _best(merits, real, TOP, SLOTS)
     if NORMALISE:
         share = share / tl.sum(tl.where(taken, share, 0.0), 0)
+    share *= FACTOR
+    if SCALED:
+        share *= tl.load(scales + each, real, other=0.0).to(tl.float32)
     at = token * TOP + tl.cumsum(taken.to(tl.int32), 0) - 1
     tl.store(chosen + at, each, taken)
     tl.store(shares + at, share, taken)

@@ -42,6 +42,9 @@ def _route(frame: Frame, op: ops.Route) -> Routes:
     shares = shares.gather(1, chosen)
     if op.normalise:
         shares = shares / shares.sum(-1, keepdim=True)
+    shares = shares * op.factor
+    if op.scales:
+        shares = shares * frame.weights.vector(op.scales)[chosen]
     ids, order = chosen.flatten().sort(stable=True)
     starts = torch.searchsorted(ids, torch.arange(op.out.width + 1, device=ids.device), out_int32=True)
     return Routes(order // top, order.argsort().view(-1, top).int(), shares, starts)
@@ -55,9 +58,12 @@ def _dispatch(frame: Frame, op: ops.Dispatch) -> Tensor:
 @kernel(ops.Experts)
 def experts(frame: Frame, op: ops.Experts, multiply: Multiply | None = None) -> Tensor:
     """It waits for the device, to learn which experts have rows."""
-    parts = zip(torch.split(frame[op.x], frame.values[op.routing].starts.diff().tolist()), op.experts, strict=True)
-    multiply = multiply or frame.weights.multiply
-    return torch.cat([multiply(rows, frame.weights[matrix], None) for rows, matrix in parts if len(rows)])
+    weights, results = frame.weights, []
+    for expert, rows in enumerate(torch.split(frame[op.x], frame.values[op.routing].starts.diff().tolist())):
+        if len(rows):
+            bias = weights.vector(op.biases[expert]) if op.biases else None
+            results.append((multiply or weights.multiply)(rows, weights[op.experts[expert]], bias))
+    return torch.cat(results)
 
 
 @kernel(ops.Mix)
