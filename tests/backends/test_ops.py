@@ -122,6 +122,39 @@ def test_a_formula_passes_nan_on(start, formula):
     assert np.isnan(outputs(backend, prompt_step(1))).all()
 
 
+def test_a_formula_of_vectors_and_broadcast_columns(start):
+    b = Builder()
+    x = b.embed("x", 9, 37)
+    operands = {"gate": b.linear(x, "w", 1), "x": x, "mix": b.vector("mix", 37), "scalar": b.vector("scalar", 1)}
+    b.select(b.elementwise("sigmoid(gate) * softplus(x) + exp(-mix) * clamp(x, -0.5, 1) * relu2(scalar)", **operands))
+    backend, w = start(b, given={"scalar": [1.5], "x.weight": np.linspace(-20, 20, 333).reshape(37, 9).T})
+    x = w["x.weight"]
+    expected = (0.5 + 0.5 * np.tanh(x @ w["w.weight"].T / 2)) * np.logaddexp(x, 0)
+    assert_allclose(outputs(backend, prompt_step(9)), expected + np.exp(-w["mix"]) * x.clip(-0.5, 1) * 2.25, atol=1e-4)
+
+
+def test_norms_without_a_gain_and_with_one_for_each_run(start):
+    b = Builder()
+    x = b.embed("x", 9, 120)
+    b.select(b.add(b.rms_norm(x, None, 0.01, 24), b.layer_norm(x, "n", 0.01, 24, shared=False)))
+    backend, w = start(b)
+    x = w["x.weight"].reshape(9, 5, 24)
+    plain, centred = (it / np.sqrt((it**2).mean(-1, keepdims=True) + 0.01) for it in (x, x - x.mean(-1, keepdims=True)))
+    expected = plain.reshape(9, -1) + centred.reshape(9, -1) * w["n.weight"] + w["n.bias"]
+    assert_allclose(outputs(backend, prompt_step(9)), expected, atol=1e-5)
+
+
+@pytest.mark.parametrize(("turned", "ramp"), [(18, None), (26, (0.3, 4))])
+def test_paired_rope(start, turned, ramp):
+    b, rotation = Builder(), replace(rope.linear(turned, 50.0), paired=True, ramp=ramp)
+    b.select(b.rope(b.embed("x", 20, 78), rotation, 26))
+    backend, w = start(b)
+    heads, positions = w["x.weight"].reshape(20, 3, 26), np.arange(20)[:, None, None]
+    gains = 1 + 0.3 * np.log(1 + positions // 4) if ramp else 1
+    heads.view(np.complex128)[..., : turned // 2] *= np.exp(1j * positions * np.array(rotation.frequencies)) * gains
+    assert_allclose(outputs(backend, prompt_step(20)), heads.reshape(20, -1), atol=1e-5)
+
+
 def test_a_view_keeps_its_buffer_and_feeds_any_op(start):
     b = Builder()
     x = b.embed("x", 9, 60)

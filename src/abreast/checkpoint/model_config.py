@@ -21,6 +21,10 @@ class ModelConfig:
         self.origin = origin
         self.read: set[str] = set()
         self.defaults: dict[str, Any] = {}
+        self.text_type: Any = None
+        """The model_type of the language model, if its settings were nested."""
+        self.max_model_len: int | None = None
+        """The context that the user asked for. A RoPE may have other frequencies for a short one."""
 
     @classmethod
     def flattened(cls, values: Mapping[str, Any], origin: Path, overrides: Mapping[str, Any] | None) -> "ModelConfig":
@@ -31,7 +35,9 @@ class ModelConfig:
             for layer, home in ((outer, origin), (flat, "hf_overrides"))
         )
         shared = {key: outer[key] for key in _OF_THE_WHOLE_MODEL if outer.get(key) is not None}
-        return cls(outer | inner | shared, origin, own | flat)
+        config = cls(outer | inner | shared, origin, own | flat)
+        config.text_type = inner.get("model_type")
+        return config
 
     def with_defaults(self, **values: Any) -> "ModelConfig":
         """A family's own, which come before those that shared code gives."""

@@ -3,16 +3,12 @@
 from abreast.checkpoint.model_config import ModelConfig
 from abreast.models import gemma2
 from abreast.models.blocks import Blocks
+from abreast.models.blocks.decoder import WITH_TOWERS
 from abreast.models.rope_settings import rotation_and_context
 from abreast.models.settings import sliding_layers, soft_cap
 from abreast.program.program import Program
-from abreast.weights.view import TensorNames
 
 OTHER_TYPES = ("gemma3_text",)
-_NAMES = TensorNames(
-    prefixes=(("model.language_model.", "model."), ("language_model.model.", "model."), ("language_model.", "")),
-    unused=("*vision_tower.*", "*multi_modal_projector.*"),
-)
 
 
 def build(config: ModelConfig) -> Program:
@@ -26,4 +22,4 @@ def build(config: ModelConfig) -> Program:
     for name, slides in zip(b.layers, sliding_layers(config, lambda index: (index + 1) % period > 0), strict=True):
         own = {"window": window, "rotation": local} if slides else {}
         h = gemma2.layer(b, config, h, name, qk_norm=True, **own)
-    return b.finish(h, soft_cap(config, "final_logit_softcapping", None), _NAMES, overflows_float16=True)
+    return b.finish(h, soft_cap(config, "final_logit_softcapping", None), WITH_TOWERS, overflows_float16=True)

@@ -9,7 +9,7 @@ from abreast.options.kinds import choice, list_of, real, whole
 LAYER_TYPES = "full_attention", "sliding_attention"
 _MOST_LAYERS = 4096
 _TANH_GELUS = dict.fromkeys(("gelu_new", "gelu_fast", "gelu_pytorch_tanh"), "gelu_tanh")
-_FUNCTIONS = choice("silu", "gelu", "gelu_tanh", "relu", swish="silu", **_TANH_GELUS)
+_FUNCTIONS = choice("silu", "gelu", "gelu_tanh", "relu", "relu2", swish="silu", **_TANH_GELUS)
 _LAYER_TYPES = list_of(choice(*LAYER_TYPES), "a list of full_attention and sliding_attention")
 
 # Settings of kindred architectures, which turn up under a borrowed model_type, by the value that does nothing.

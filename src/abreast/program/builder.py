@@ -38,25 +38,43 @@ class Builder:
         assert 0 <= start < stop <= x.width
         return self.emit(ops.Columns, stop - start, x, start, depth=x.depth)
 
-    def elementwise(self, expression: str, **operands: Value | float) -> Value:
-        """For example ``elementwise("cap * tanh(x / cap)", x=logits, cap=30.0)``."""
+    def vector(self, tensor: str, length: int) -> Weight:
+        """An operand for ``elementwise``, by its tensor's whole name. That may have further dimensions of size 1."""
+        return Weight.whole(tensor, length)
+
+    def elementwise(self, expression: str, **operands: Value | Weight | float) -> Value:
+        """For example ``elementwise("cap * tanh(x / cap)", x=logits, cap=30.0)``. One column is broadcast."""
         shapes = {(each.width, each.depth) for each in operands.values() if isinstance(each, Value)}
-        if len(shapes) != 1:
+        width, depth = max(shapes, default=(0, 0))
+        shapes |= {(len(each.rows), depth) for each in operands.values() if isinstance(each, Weight)}
+        if shapes - {(1, depth)} - {(width, depth)} or not width:
             raise ValueError(f"The values in {expression!r} must have one shape, and not {sorted(shapes)}.")
-        (width, depth), text = shapes.pop(), formula.checked(tuple(operands), expression)
+        text = formula.checked(tuple(operands), expression)
         return self.emit(ops.Elementwise, width, tuple(operands.values()), text, depth=depth)
 
     def add(self, x: Value, y: Value) -> Value:
         return self.elementwise("x + y", x=x, y=y)
 
-    def rms_norm(self, x: Value, name: str, eps: float, width: int | None = None, plus: float = 0.0) -> Value:
-        """With a ``width``, each head is normed apart. The gain is the stored one ``plus`` a constant."""
-        gain = Weight.whole(f"{name}.weight", width or x.width).added(plus)
-        return self.emit(ops.Norm, x.width, x, gain, None, eps, False, depth=x.depth)
+    def scaled(self, x: Value, scale: float) -> Value:
+        return x if scale == 1 else self.elementwise("x * scale", x=x, scale=scale)
 
-    def layer_norm(self, x: Value, name: str, eps: float) -> Value:
-        gain, bias = (Weight.whole(f"{name}.{part}", x.width) for part in ("weight", "bias"))
-        return self.emit(ops.Norm, x.width, x, gain, bias, eps, True, depth=x.depth)
+    def rms_norm(
+        self, x: Value, name: str | None, eps: float, width: int | None = None, plus: float = 0.0, shared: bool = True
+    ) -> Value:
+        """With a ``width``, each head is normed apart, with a gain that is ``shared`` or its own.
+
+        The gain is the stored one ``plus`` a constant. Without a name there is none.
+        """
+        run = width or x.width
+        gain = Weight.whole(f"{name}.weight", run if shared else x.width).added(plus) if name else None
+        return self.emit(ops.Norm, x.width, x, gain, None, eps, False, run, depth=x.depth)
+
+    def layer_norm(
+        self, x: Value, name: str, eps: float, width: int | None = None, bias: bool = True, shared: bool = True
+    ) -> Value:
+        run = width or x.width
+        gain, offsets = (Weight.whole(f"{name}.{part}", run if shared else x.width) for part in ("weight", "bias"))
+        return self.emit(ops.Norm, x.width, x, gain, offsets if bias else None, eps, True, run, depth=x.depth)
 
     def linear(self, x: Value, name: str, width: int, *, bias: bool = False, transposed: bool = False) -> Value:
         return self.linears(x, name, [width], bias=bias, transposed=transposed)[0]
@@ -78,6 +96,7 @@ class Builder:
 
     def rope(self, x: Value, rotation: Rotation, head_dim: int) -> Value:
         assert rotation.width <= head_dim and x.width % head_dim == 0
+        assert rotation.width == head_dim or not rotation.ramp  # it scales only the columns that turn
         return self.emit(ops.Rope, x.width, x, rotation, head_dim)
 
     def attention(

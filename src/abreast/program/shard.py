@@ -22,7 +22,8 @@ def most_ranks(program: Program) -> int:
     wanted = _wanted_cuts(program, 1)
     counts = [len(op.matrices[0].rows) for op in program.ops if op.split is Split.IDS]
     for op in program.ops:
-        if op.output and (op.split is Split.HEADS or (op.split is Split.OUTPUTS and op.output not in wanted)):
+        even = op.split is Split.OUTPUTS and op.output and op.output not in wanted and op.output.width > 1
+        if op.output and (op.split is Split.HEADS or even):
             counts.append(op.output.width // op.grain)
     return min(counts)
 
@@ -33,6 +34,9 @@ def shard(program: Program, rank: int, size: int, compress: bool = False) -> Pro
 
 
 def _even(width: int, size: int) -> Cut:
+    """Every rank has all of a single column, such as a gate for the whole row."""
+    if width == 1:
+        return (range(1),) * size
     grain = _GRAIN if width >= 4 * _GRAIN * size else 1
     parts = split(ceil_div(width, grain), size)
     return tuple(range(part.start * grain, min(part.stop * grain, width)) for part in parts)
@@ -40,6 +44,12 @@ def _even(width: int, size: int) -> Cut:
 
 def _allows(op: Op, cut: Cut | None) -> bool:
     return cut is not None and all(own.start % op.grain == own.stop % op.grain == 0 for own in cut)
+
+
+def _alike(op: Op) -> list[Value]:
+    """The inputs that have the result's columns. The others are routings, and columns that are broadcast."""
+    width = op.output.width if op.output else 0
+    return [value for value in op.inputs if not isinstance(value, Routing) and (value.width > 1 or width == 1)]
 
 
 def _wanted_cuts(program: Program, size: int) -> dict[Value, Cut]:
@@ -56,7 +66,8 @@ def _wanted_cuts(program: Program, size: int) -> dict[Value, Cut]:
             elif op.split is Split.REPLICATED:
                 asked[value].add((range(value.width),) * size)
             else:
-                asked[value].add(cut if op.split is Split.COLUMNS and _allows(op, cut) else None)
+                follows = op.split is Split.COLUMNS and value in _alike(op) and _allows(op, cut)
+                asked[value].add(cut if follows else None)
     return wanted
 
 
@@ -116,9 +127,11 @@ class _Sharder:
             cuts[out] = self._wanted.get(out) or _even(out.width, self._size)
             op = op.changed(Weight, lambda weight: weight.part(cuts[out][rank].start, cuts[out][rank].stop))
         elif op.split is Split.COLUMNS and out:
-            given = {self._cuts.get(value) for value in op.inputs if not isinstance(value, Routing)}
+            given = {self._cuts.get(value) for value in _alike(op)}
             cut = self._wanted.get(out) or (given.pop() if len(given) == 1 else None)
-            cuts = dict.fromkeys((*op.inputs, out), cut) if cut and _allows(op, cut) else {}
+            if cut and _allows(op, cut):
+                cuts, own = dict.fromkeys((*_alike(op), out), cut), cut[rank]
+                op = op.changed(Weight, lambda it: it.part(own.start, own.stop) if len(it.rows) == out.width else it)
         else:
             assert op.split in (Split.NONE, Split.REPLICATED), f"{type(op).__name__} cannot be split as it says"
         cuts = {value: cut for value, cut in cuts.items() if any(len(own) < value.width for own in cut)}

@@ -54,6 +54,7 @@ def open_model(config: EngineConfig, for_chat: bool = False, fetch: bool = True)
     own_tokenizer = not (config.skip_tokenizer_init or config.tokenizer or config.tokenizer_revision)
     folder = _settings(place, "config.json", *(["tokenizer.json"] if own_tokenizer else []))
     settings = _read_config(folder, config)
+    settings.max_model_len = config.max_model_len
     program = build_program(settings)
     if config.tensor_parallel_size > (most := most_ranks(program)):
         raise ConfigError(

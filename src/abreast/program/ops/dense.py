@@ -38,37 +38,51 @@ class Columns(Op, axis=Axis.ROWS, split=Split.NONE, access=Access.NONE):
 
 @dataclass(frozen=True)
 class Elementwise(Op, axis=Axis.ROWS, split=Split.COLUMNS, access=Access.NONE):
-    """A formula of numbers, and of values that have the result's shape."""
+    """A formula of numbers, values and vectors. Each of the last two has the result's width, or one column."""
 
     out: Value
-    operands: tuple[Value | float, ...]
+    operands: tuple[Value | Weight | float, ...]
     formula: str
 
+    def is_broadcast(self, operand: Value | Weight | float) -> bool:
+        """Whether it is a value or a vector whose one column serves a whole row."""
+        if isinstance(operand, Value):
+            return operand.width < self.out.width
+        return isinstance(operand, Weight) and len(operand.rows) < self.out.width
+
     def evaluate(self, given: Operands) -> Array:
-        operands = (given[each] if isinstance(each, Value) else each for each in self.operands)
+        operands = (given[each] if isinstance(each, Value | Weight) else each for each in self.operands)
         return np.asarray(formula.compiled(self.formula, formula.FUNCTIONS)(*operands))
 
 
 @dataclass(frozen=True)
 class Norm(Op, axis=Axis.ROWS, split=Split.COLUMNS, access=Access.NONE):
-    """RMS norm, or layer norm if ``centred``, of each run of columns as long as the gain."""
+    """RMS norm, or layer norm if ``centred``, of each ``run`` of columns."""
 
     out: Value
     x: Value
-    gain: Weight
+    gain: Weight | None
+    """As long as a run, and then shared by all runs, or as long as a row. So is the bias."""
     bias: Weight | None
     eps: float
     centred: bool
+    run: int
 
     @property
     def grain(self) -> int:
-        return len(self.gain.rows)
+        return self.run
+
+    @property
+    def gain_step(self) -> int:
+        """From one run's place in the gain and the bias to the next run's."""
+        return self.run if any(len(vector.rows) > self.run for vector in self.weights) else 0
 
     def evaluate(self, given: Operands) -> Array:
-        x = given[self.x].reshape(-1, self.grain)
+        x = given[self.x].reshape(-1, self.run)
         x = x - x.mean(1, keepdims=True) if self.centred else x
-        x = x / np.sqrt(np.square(x).mean(1, keepdims=True) + self.eps) * given[self.gain] + given.get(self.bias, 0)
-        return np.reshape(x, (-1, self.x.width))
+        x = np.reshape(x / np.sqrt(np.square(x).mean(1, keepdims=True) + self.eps), (-1, self.x.width))
+        gain, bias = np.resize(given.get(self.gain, 1), self.x.width), np.resize(given.get(self.bias, 0), self.x.width)
+        return np.asarray(x * gain + bias)
 
 
 @dataclass(frozen=True)
@@ -85,7 +99,7 @@ class Linear(Op, axis=Axis.OUTPUTS, split=Split.OUTPUTS, access=Access.NONE):
 
 @dataclass(frozen=True)
 class Rope(Op, axis=Axis.ROWS, split=Split.COLUMNS, access=Access.NONE):
-    """In each head, rotates columns j and j + rotation.width / 2 by the token's position. Later columns are copied."""
+    """In each head, rotates the pairs of the first ``rotation.width`` columns by the position. The rest are copied."""
 
     out: Value
     x: Value
@@ -97,10 +111,12 @@ class Rope(Op, axis=Axis.ROWS, split=Split.COLUMNS, access=Access.NONE):
         return self.head_dim
 
     def evaluate(self, given: Operands) -> Array:
-        half, heads = self.rotation.width // 2, given[self.x].reshape(-1, self.x.width // self.head_dim, self.head_dim)
-        angles = given["positions"][:, None, None] * np.array(self.rotation.frequencies)
-        pairs = (heads[..., :half] + 1j * heads[..., half : 2 * half]) * np.exp(1j * angles) * self.rotation.gain
-        return np.concatenate((pairs.real, pairs.imag, heads[..., 2 * half :]), -1).reshape(-1, self.x.width)
+        heads = np.array(given[self.x]).reshape(-1, self.x.width // self.head_dim, self.head_dim)
+        positions, (real, imaginary) = given["positions"][:, None, None], self.rotation.halves
+        turns = np.exp(1j * positions * np.array(self.rotation.frequencies)) * self.rotation.gains(positions)
+        pairs = (heads[..., real] + 1j * heads[..., imaginary]) * turns
+        heads[..., real], heads[..., imaginary] = pairs.real, pairs.imag
+        return heads.reshape(-1, self.x.width)
 
 
 @dataclass(frozen=True)

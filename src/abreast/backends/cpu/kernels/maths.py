@@ -51,6 +51,16 @@ def exp(x: Vector) -> Vector:
 
 
 @inline
+def softplus(x: Vector) -> Vector:
+    """max(x, 0) + ln(1 + e) for e = exp(-|x|). That logarithm is 2 atanh z, where z = e / (2 + e) is at most 1/3."""
+    e = exp(0.0 - maximum(x, 0.0 - x))
+    z = e / (2.0 + e)
+    s = z * z
+    series = fma(fma(fma(fma(fma(fma(s, 2 / 13, 2 / 11), s, 2 / 9), s, 2 / 7), s, 2 / 5), s, 2 / 3), s, 2.0)
+    return fma(z, series, maximum(0.0, x))
+
+
+@inline
 def erf(x: Vector) -> Vector:
     """Abramowitz and Stegun's formula 7.1.26, within 1.5e-7."""
     size = maximum(x, 0.0 - x)
@@ -80,10 +90,12 @@ _FUNCTIONS: dict[str, Callable[..., Vector]] = {
     # (1 + tanh z) / 2 is the sigmoid of 2z.
     "gelu_tanh": lambda x: x / (1.0 + exp(x * fma(x * x, -0.044715 * _TANH_SLOPE, -_TANH_SLOPE))),
     "relu": lambda x: maximum(0.0, x),
+    "relu2": lambda x: maximum(0.0, x) * maximum(0.0, x),
     "tanh": lambda x: 2.0 / (1.0 + exp(x * -2.0)) - 1.0,
     # If neither comparison holds, one of the two is NaN, and the sum passes it on.
     "minimum": lambda x, y: where(x < y, x, where(x >= y, y, x + y)),
     "maximum": lambda x, y: where(x < y, y, where(x >= y, x, x + y)),
+    "clamp": lambda x, low, high: where(x > high, high, maximum(low, x)),
 }
-FUNCTIONS = {name: inline(function) for name, function in _FUNCTIONS.items()}
+FUNCTIONS = {name: inline(function) for name, function in _FUNCTIONS.items()} | {"exp": exp, "softplus": softplus}
 """Those of the elementwise op's formulas."""

@@ -10,8 +10,15 @@ from abreast.program.rope import Rotation
 _BLOCK = 256
 
 
+def table_width(rotation: Rotation) -> int:
+    return 2 * rotation.width if rotation.paired else rotation.width
+
+
 class RopeTables:
-    """A row holds the cosines of a position, and then its sines."""
+    """A row holds the cosines of a position, and then its sines.
+
+    For a paired rotation it has them by column: each one twice, and the first of two sines negated.
+    """
 
     def __init__(self, tables: Mapping[Rotation, Array]) -> None:
         self._tables = tables
@@ -20,9 +27,11 @@ class RopeTables:
     def cover(self, positions: Array) -> None:
         for block in {position // _BLOCK for position in positions.tolist()} - self._filled:
             for rotation, table in self._tables.items():
-                rows = table[block * _BLOCK :][:_BLOCK, : rotation.width]
+                rows = table[block * _BLOCK :][:_BLOCK, : table_width(rotation)]
                 places = np.arange(block * _BLOCK, block * _BLOCK + len(rows), dtype=np.float32)
                 # The angle is rounded to float32, as in transformers.
                 angles = (places[:, None] * np.array(rotation.frequencies, np.float32)).astype(np.float64)
-                rows[:] = np.concatenate((np.cos(angles), np.sin(angles)), 1) * rotation.gain
+                if rotation.paired:
+                    angles = np.stack((-angles, angles), -1).reshape(len(rows), -1)
+                rows[:] = np.concatenate((np.cos(angles), np.sin(angles)), 1) * rotation.gains(places)[:, None]
             self._filled.add(block)

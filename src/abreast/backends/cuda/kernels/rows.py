@@ -5,6 +5,7 @@ import triton.language as tl
 from torch import Tensor
 
 from abreast.backends.torch.ops import Frame
+from abreast.backends.torch.ops.dense import cos_sin
 from abreast.backends.torch.table import KernelTable, kernel
 from abreast.program.ops import Elementwise, Norm, Rope, Store
 
@@ -12,7 +13,8 @@ _HEADS = 8
 
 
 def _is_add(table: KernelTable, add: Elementwise, norm: Norm) -> bool:
-    return add.formula == "x, y: x + y" and len(add.inputs) == 2 and norm.x == add.out
+    widths = [value.width for value in add.inputs]
+    return add.formula == "x, y: x + y" and widths == [add.out.width] * 2 and norm.x == add.out
 
 
 @kernel("norm", Elementwise, Norm, when=_is_add)
@@ -21,10 +23,13 @@ def add_norm(frame: Frame, add: Elementwise | None, op: Norm) -> None:
     out = total = frame.values[op.out] = x.new_empty(x.shape)
     if add:
         total = frame.values[add.out] = x.new_empty(x.shape)
-    gain, bias, columns = *map(frame.weights.vector, (op.gain, op.bias or op.gain)), triton.next_power_of_2(op.grain)
+    # What is absent gets a pointer that is never read.
+    gain, bias = (frame.weights.vector(vector) if vector else x for vector in (op.gain, op.bias))
+    columns = triton.next_power_of_2(op.grain)
     _add_norm[len(x), x.shape[1] // op.grain](
         x, y, gain, bias, total, out, x.stride(0), y.stride(0), op.eps, WIDTH=x.shape[1], RUN=op.grain, ADD=bool(add),
-        CENTRED=op.centred, BIASED=bool(op.bias), COLUMNS=columns, num_warps=max(1, min(16, columns // 512)),
+        CENTRED=op.centred, GAINED=bool(op.gain), BIASED=bool(op.bias), GAIN_STEP=op.gain_step, COLUMNS=columns,
+        num_warps=max(1, min(16, columns // 512)),
     )  # fmt: skip
 
 
@@ -35,7 +40,7 @@ kernel("norm", Norm)(lambda frame, op: add_norm(frame, None, op))
 def _add_norm(
     x: tl.tensor, y: tl.tensor, gain: tl.tensor, bias: tl.tensor, total: tl.tensor, out: tl.tensor, x_row: tl.tensor,
     y_row: tl.tensor, eps: tl.tensor, WIDTH: tl.constexpr, RUN: tl.constexpr, ADD: tl.constexpr, CENTRED: tl.constexpr,
-    BIASED: tl.constexpr, COLUMNS: tl.constexpr,
+    GAINED: tl.constexpr, BIASED: tl.constexpr, GAIN_STEP: tl.constexpr, COLUMNS: tl.constexpr,
 ) -> None:  # fmt: skip
     row, j = tl.program_id(0).to(tl.int64), tl.arange(0, COLUMNS)
     column, real = tl.program_id(1) * RUN + j, j < RUN
@@ -48,9 +53,12 @@ def _add_norm(
         wide = tl.where(real, wide - tl.sum(wide, 0) / RUN, 0.0)
     spread = tl.sum(wide * wide, 0) / RUN
     # An overflow must come out as NaN, not as a row of zeros that looks like an answer.
-    wide = wide * (1 / tl.sqrt(spread + eps) + (spread - spread)) * tl.load(gain + j, real, other=0.0).to(tl.float32)
+    wide = wide * (1 / tl.sqrt(spread + eps) + (spread - spread))
+    own = tl.program_id(1) * GAIN_STEP + j
+    if GAINED:
+        wide *= tl.load(gain + own, real, other=0.0).to(tl.float32)
     if BIASED:
-        wide += tl.load(bias + j, real, other=0.0).to(tl.float32)
+        wide += tl.load(bias + own, real, other=0.0).to(tl.float32)
     tl.store(out + row * WIDTH + column, wide.to(run.dtype), real)
 
 
@@ -68,7 +76,7 @@ def rope_store(frame: Frame, q: Rope | None, k: Rope | None, store: Store | None
     cache: tuple[Tensor, ...] = unused, unused
     heads = kv_heads = 0
     if q:
-        x, (cos, sin), dim, heads = frame[q.x], frame.cos_sin(q.rotation), q.head_dim, q.x.width // q.head_dim
+        x, (cos, sin), dim, heads = frame[q.x], cos_sin(frame, q.rotation), q.head_dim, q.x.width // q.head_dim
         out = frame.values[q.out] = x.new_empty(x.shape)
     if store:
         keys, values, slots = frame[k.x if k else store.keys], frame[store.values], frame.slots(store.cache)
@@ -76,7 +84,7 @@ def rope_store(frame: Frame, q: Rope | None, k: Rope | None, store: Store | None
     _rope_store[len(unused), triton.cdiv(heads, _HEADS) + triton.cdiv(kv_heads, _HEADS)](
         x, out, keys, values, *cache, slots, cos, sin, x.stride(0), keys.stride(0), values.stride(0), HEADS=heads,
         KV_HEADS=kv_heads, DIM=dim, HALF=q.rotation.width // 2 if q else 0, TILE=_HEADS,
-        DIMS=triton.next_power_of_2(dim),
+        DIMS=triton.next_power_of_2(dim), PAIRED=bool(q and q.rotation.paired),
     )  # fmt: skip
 
 
@@ -87,15 +95,20 @@ kernel("rope", Store)(lambda frame, op: rope_store(frame, None, None, op))
 @triton.jit
 def _rotated(
     at: tl.tensor, d: tl.tensor, real: tl.tensor, cos: tl.tensor, sin: tl.tensor, HALF: tl.constexpr,
+    PAIRED: tl.constexpr,
 ) -> tl.tensor:  # fmt: skip
     """``at`` points at heads, and ``cos`` and ``sin`` at the token's angles. Columns from 2 * HALF on are copied."""
     own = tl.load(at + d, real, other=0.0)
     if HALF:
-        paired, angle = d < 2 * HALF, d % HALF
-        partner = tl.load(at + tl.where(d < HALF, d + HALF, d - HALF), real & paired, other=0.0).to(tl.float32)
-        across = tl.where(d < HALF, -partner, partner) * tl.load(sin + angle)
+        if PAIRED:
+            leads, angle, other = d % 2 == 0, d // 2 % HALF, d ^ 1
+        else:
+            leads, angle, other = d < HALF, d % HALF, tl.where(d < HALF, d + HALF, d - HALF)
+        turns = d < 2 * HALF
+        partner = tl.load(at + other, real & turns, other=0.0).to(tl.float32)
+        across = tl.where(leads, -partner, partner) * tl.load(sin + angle)
         rotated = tl.fma(own.to(tl.float32), tl.broadcast_to(tl.load(cos + angle), own.shape), across)
-        own = tl.where(paired, rotated.to(own.dtype), own)
+        own = tl.where(turns, rotated.to(own.dtype), own)
     return own
 
 
@@ -104,6 +117,7 @@ def _rope_store(
     q: tl.tensor, out: tl.tensor, k: tl.tensor, v: tl.tensor, keys: tl.tensor, values: tl.tensor, slots: tl.tensor,
     cos: tl.tensor, sin: tl.tensor, q_row: tl.tensor, k_row: tl.tensor, v_row: tl.tensor, HEADS: tl.constexpr,
     KV_HEADS: tl.constexpr, DIM: tl.constexpr, HALF: tl.constexpr, TILE: tl.constexpr, DIMS: tl.constexpr,
+    PAIRED: tl.constexpr,
 ) -> None:  # fmt: skip
     row, tile, d = tl.program_id(0).to(tl.int64), tl.program_id(1), tl.arange(0, DIMS)[None, :]
     angles, query_tiles = row * HALF, (HEADS + TILE - 1) // TILE
@@ -111,13 +125,13 @@ def _rope_store(
         if tile < query_tiles:
             head = tile * TILE + tl.arange(0, TILE)[:, None]
             real = (head < HEADS) & (d < DIM)
-            rotated = _rotated(q + row * q_row + head * DIM, d, real, cos + angles, sin + angles, HALF)
+            rotated = _rotated(q + row * q_row + head * DIM, d, real, cos + angles, sin + angles, HALF, PAIRED)
             tl.store(out + (row * HEADS + head) * DIM + d, rotated, real)
     if KV_HEADS:  # noqa: SIM102
         if tile >= query_tiles:
             kv_head = (tile - query_tiles) * TILE + tl.arange(0, TILE)[:, None]
             kept = (kv_head < KV_HEADS) & (d < DIM)
             at = (tl.load(slots + row).to(tl.int64) * KV_HEADS + kv_head) * DIM + d
-            key = _rotated(k + row * k_row + kv_head * DIM, d, kept, cos + angles, sin + angles, HALF)
+            key = _rotated(k + row * k_row + kv_head * DIM, d, kept, cos + angles, sin + angles, HALF, PAIRED)
             tl.store(keys + at, key, kept)
             tl.store(values + at, tl.load(v + row * v_row + kv_head * DIM + d, kept), kept)

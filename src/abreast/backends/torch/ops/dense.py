@@ -10,12 +10,13 @@ from typing import TYPE_CHECKING
 from abreast.backends.torch.ops.frame import REGISTRY, Frame, kernel, torch
 from abreast.core.errors import BackendError
 from abreast.program import formula, ops
-from abreast.program.op import Op, Value
+from abreast.program.op import Op
 
 if TYPE_CHECKING:
     from torch import Tensor
 
     from abreast.backends.torch.weights import Multiply
+    from abreast.program.rope import Rotation
 
 
 FUNCTIONS: dict[str, Callable[..., Tensor]] = {
@@ -24,9 +25,13 @@ FUNCTIONS: dict[str, Callable[..., Tensor]] = {
     "gelu": lambda x: torch.nn.functional.gelu(_tensor(x)),
     "gelu_tanh": lambda x: torch.nn.functional.gelu(_tensor(x), approximate="tanh"),
     "relu": lambda x: _tensor(x).relu(),
+    "relu2": lambda x: _tensor(x).relu().square(),
     "tanh": lambda x: _tensor(x).tanh(),
+    "exp": lambda x: _tensor(x).exp(),
+    "softplus": lambda x: torch.nn.functional.softplus(_tensor(x)),
     "minimum": lambda x, y: _tensor(x).minimum(_tensor(y)),
     "maximum": lambda x, y: _tensor(x).maximum(_tensor(y)),
+    "clamp": lambda x, low, high: _tensor(x).maximum(_tensor(low)).minimum(_tensor(high)),
 }
 
 
@@ -70,7 +75,9 @@ def _compiled(text: str) -> tuple[Callable[..., Tensor], bool]:
 @kernel(ops.Elementwise, lambda op, rows, *_: 4 * rows * op.out.width * max(0, len(op.inputs) - 2))
 def _elementwise(frame: Frame, op: ops.Elementwise) -> Tensor:
     (function, widen), dtype = _compiled(op.formula), frame.weights.dtype
-    operands = (frame[it].to(torch.float32 if widen else dtype) if isinstance(it, Value) else it for it in op.operands)
+    tensors: dict[object, Tensor] = {it: frame[it] for it in op.inputs}
+    tensors |= {it: frame.weights.vector(it) for it in op.weights}
+    operands = (tensors[it].to(torch.float32 if widen else dtype) if it in tensors else it for it in op.operands)
     return function(*operands).to(dtype)
 
 
@@ -81,8 +88,12 @@ def _norm(frame: Frame, op: ops.Norm) -> Tensor:
         runs = runs - runs.mean(-1, keepdim=True)
     spread = runs.square().mean(-1, keepdim=True)
     # An overflow must come out as NaN, not as a row of zeros that looks like an answer.
-    runs = runs * (torch.rsqrt(spread + op.eps) + 0 * spread) * frame.weights.vector(op.gain)
-    return torch.flatten(runs + frame.weights.vector(op.bias) if op.bias else runs, 1).to(frame.weights.dtype)
+    runs = runs * (torch.rsqrt(spread + op.eps) + 0 * spread)
+    if op.gain:
+        runs = runs * frame.weights.vector(op.gain).view(-1, op.run)
+    if op.bias:
+        runs = runs + frame.weights.vector(op.bias).view(-1, op.run)
+    return runs.flatten(1).to(frame.weights.dtype)
 
 
 @kernel(ops.Linear)
@@ -91,9 +102,24 @@ def linear(frame: Frame, op: ops.Linear, multiply: Multiply | None = None) -> Te
     return (multiply or frame.weights.multiply)(frame[op.x], frame.weights[op.weight], bias)
 
 
+def cos_sin(frame: Frame, rotation: Rotation) -> tuple[Tensor, ...]:
+    """By tokens, one head and pairs. They are worked out once a step."""
+    if rotation not in frame.memo:
+        positions = frame.inputs.positions[:, None, None]
+        angles = positions * frame.weights.constant(rotation.frequencies)
+        gain: Tensor | float = rotation.gain
+        if rotation.ramp:
+            beta, period = rotation.ramp
+            gain = gain * (1 + beta * (positions // period).float().log1p())
+        frame.memo[rotation] = angles.cos() * gain, angles.sin() * gain
+    return tuple(frame.memo[rotation])
+
+
 @kernel(ops.Rope)
 def _rope(frame: Frame, op: ops.Rope) -> Tensor:
-    (cos, sin), half = frame.cos_sin(op.rotation), op.rotation.width // 2
-    heads = frame[op.x].view(-1, op.x.width // op.head_dim, op.head_dim)
-    real, imaginary, rest = heads[..., :half], heads[..., half : 2 * half], heads[..., 2 * half :]
-    return torch.cat((real * cos - imaginary * sin, imaginary * cos + real * sin, rest), -1).flatten(1).to(heads.dtype)
+    (cos, sin), heads = cos_sin(frame, op.rotation), frame[op.x].view(-1, op.x.width // op.head_dim, op.head_dim)
+    real, imaginary = (heads[..., half] for half in op.rotation.halves)
+    turned = [real * cos - imaginary * sin, imaginary * cos + real * sin]
+    if op.rotation.paired:
+        turned = [torch.stack(turned, -1).flatten(2)]
+    return torch.cat((*turned, heads[..., op.rotation.width :]), -1).flatten(1).to(heads.dtype)
