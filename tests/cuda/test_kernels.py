@@ -59,6 +59,7 @@ def test_a_formula_rounds_once_in_16_bits(make):
 @pytest.mark.parametrize("name", formula.FUNCTIONS)
 def test_each_function_takes_views_and_numbers(make, name):
     b, calls = Builder(), "{0}(8 * x, n) + {0}(0, y)" if name.endswith("imum") else "{0}(8 * x) + {0}(n) * y"
+    calls = {"clamp": "clamp(8 * x, y, n) + clamp(y, -1, 0)", "exp": "exp(x) + exp(n) * y"}.get(name, calls)
     whole = b.embed("x", TOKENS, 30)
     b.select(b.elementwise(calls.format(name), x=b.columns(whole, 3, 14), n=0.5, y=b.columns(whole, 17, 28)))
     assert_allclose(*got_and_expected(make, b), atol=1e-6)

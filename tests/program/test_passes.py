@@ -118,3 +118,20 @@ def test_sharding_keeps_the_result_where_heads_come_from_views_whole_norms_and_s
     assert most_ranks(program) == 4
     shards = [shard(program, rank, size) for rank in range(size)]
     np.testing.assert_allclose(evaluate(shards, weights), evaluate([program], weights), atol=1e-9)
+
+
+@pytest.mark.parametrize("size", [2, 3, 5])
+def test_sharding_cuts_vectors_with_their_columns_and_repeats_a_single_column(size):
+    b = Builder()
+    x = b.embed("x", 9, 24)
+    q = b.layer_norm(b.linear(x, "q", 20), "by head", 0.1, 4, shared=False)
+    k = b.rms_norm(b.rms_norm(b.linear(x, "k", 20), None, 0.1, 4), "shared", 0.1, 4)
+    y = b.linear(b.attention(q, k, k, 4, scale=0.01), "o", 24)
+    gate = b.elementwise("sigmoid(x / 9)", x=b.linear(x, "gate", 1))
+    x = b.elementwise("g * y * mix + s", g=gate, y=y, mix=b.vector("mix", 24), s=b.vector("scalar", 1))
+    b.linear(b.select(x), "head", 11)
+    program = b.program(16)
+    weights, shards = MemoryWeights(program, "f32"), [shard(program, rank, size) for rank in range(size)]
+    assert most_ranks(program) == 5
+    assert sum(isinstance(op, Gather) for op in shards[0].body) == 3  # the embedding, the heads and the result
+    np.testing.assert_allclose(evaluate(shards, weights), evaluate([program], weights), atol=1e-9)

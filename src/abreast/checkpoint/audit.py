@@ -2,12 +2,11 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from dataclasses import replace
 from fnmatch import fnmatchcase
 from pathlib import Path
 
-from abreast.checkpoint.quantized.matrix import Matrix, Misfit
 from abreast.checkpoint.quantized.schemes import Scheme
 from abreast.checkpoint.stacked_experts import unstacked
 from abreast.checkpoint.stored import StoredWeights, same_contents
@@ -28,7 +27,7 @@ def audit(folder: Path, weights: Iterable[Weight], names: TensorNames, scheme: S
     named = {weight.name: weight for weight in weights}
     stored = unstacked(stored, lambda name: _own_name(name, names) in named)
     tensors = {_own_name(name, names): tensor for name, tensor in stored.items()}
-    matrices, misfits = _quantized(named, tensors, scheme) if scheme else ({}, {})
+    matrices, misfits = scheme.matrices(named, tensors) if scheme else ({}, {})
     shapes = {name: weight.shape for name, weight in named.items() if name not in matrices and name not in misfits}
     # A model saved without its head drops the first part of each name.
     found = {name: tensors.get(name) or tensors.get(name.partition(".")[2]) for name in shapes}
@@ -63,7 +62,12 @@ def audit(folder: Path, weights: Iterable[Weight], names: TensorNames, scheme: S
         owner = f"{name.rpartition('.')[0]}.weight"
         spare = scheme and (name.rpartition(".")[2] in scheme.unused or (owner in matrices and _is_blank_bias(tensor)))
         unused = name.endswith(_DERIVED) or any(fnmatchcase(name, pattern) for pattern in names.unused)
-        if tensor.name not in used and not unused and owner not in misfits and not spare:
+        if (
+            tensor.name not in used
+            and not unused
+            and not (owner in misfits or name.startswith(tuple(misfits)))
+            and not spare
+        ):
             fix = "The model that config.json describes has no place for that; check that they belong together."
             by_file[tensor.path, fix].append(f"the extra tensor {tensor.name}")
     faults += [f"{path} holds {_some(list(dict.fromkeys(items)))}. {fix}" for (path, fix), items in by_file.items()]
@@ -81,20 +85,6 @@ def _as_declared(tensor: Tensor, shape: tuple[int, ...]) -> Tensor:
     stored, declared = ([size for size in sizes if size != 1] for sizes in (tensor.shape, shape))
     flattened = len(stored) == 2 and shape == (math.prod(stored),)
     return replace(tensor, shape=shape) if stored == declared or flattened else tensor
-
-
-def _quantized(
-    weights: Mapping[str, Weight], tensors: Mapping[str, Tensor], scheme: Scheme
-) -> tuple[dict[str, Matrix], dict[str, Misfit]]:
-    matrices, misfits = {}, {}
-    for name, weight in weights.items():
-        module = name.removesuffix(".weight")
-        if len(weight.shape) == 2 and scheme.quantizes(module, tensors):
-            try:
-                matrices[name] = scheme.reader(module, tensors, len(weight.stored.rows), weight.stored.columns)
-            except Misfit as misfit:
-                misfits[name] = misfit
-    return matrices, misfits
 
 
 def _is_blank_bias(tensor: Tensor) -> bool:

@@ -38,9 +38,9 @@ class Builder:
         assert 0 <= start < stop <= x.width
         return self.emit(ops.Columns, stop - start, x, start, depth=x.depth)
 
-    def vector(self, tensor: str, length: int) -> Weight:
-        """An operand for ``elementwise``, by its tensor's whole name. That may have further dimensions of size 1."""
-        return Weight.whole(tensor, length)
+    def vector(self, tensor: str, *shape: int) -> Weight:
+        """An operand for ``elementwise``, by its tensor's whole name."""
+        return Weight.vector(tensor, *shape)
 
     def elementwise(self, expression: str, **operands: Value | Weight | float) -> Value:
         """For example ``elementwise("cap * tanh(x / cap)", x=logits, cap=30.0)``. One column is broadcast."""
@@ -83,16 +83,10 @@ class Builder:
         self, x: Value, name: str, widths: Sequence[int], *, bias: bool, transposed: bool = False, repeats: int = 1
     ) -> list[Value]:
         """Layers that one tensor stores side by side. If they are fused by head, ``widths`` are those of one head."""
-        period = sum(widths)
-        shape = (x.width, period * repeats) if transposed else (period * repeats, x.width)
-        stored = [Weight.whole(f"{name}.weight", *shape, transposed=transposed)]
-        stored.append(Weight.whole(f"{name}.bias", period * repeats))
-        results = []
-        for start, stop in itertools.pairwise(itertools.accumulate(widths, initial=0)):
-            own = tuple(range(start, stop))
-            weight, offsets = (it.regrouped(own, period) if repeats > 1 else it.part(start, stop) for it in stored)
-            results.append(self.emit(ops.Linear, len(weight.rows), x, weight, offsets if bias else None))
-        return results
+        rows = sum(widths) * repeats
+        matrix = Weight.whole(f"{name}.weight", *(rows, x.width)[:: -1 if transposed else 1], transposed=transposed)
+        parts = zip(matrix.split(widths), Weight.whole(f"{name}.bias", rows).split(widths), strict=True)
+        return [self.emit(ops.Linear, len(it.rows), x, it, offsets if bias else None) for it, offsets in parts]
 
     def rope(self, x: Value, rotation: Rotation, head_dim: int) -> Value:
         assert rotation.width <= head_dim and x.width % head_dim == 0
