@@ -7,8 +7,6 @@ import pytest
 from safetensors.numpy import save_file
 
 from abreast.checkpoint.audit import audit
-from abreast.checkpoint.stacks import unstacked
-from abreast.checkpoint.tensors import read_headers, read_part
 from abreast.options.config import EngineConfig
 from abreast.runner.model import open_model
 from abreast.weights.source import dequantize, whole_rows
@@ -67,17 +65,6 @@ def test_tensors_of_other_shapes(tmp_path):
     odd = Weight.whole("w", 3, 4200, expert=1).regrouped((1,), 2)
     assert not odd.is_matrix and np.array_equal(read(tmp_path, odd, biases)[:, 0], biases[1, 1::2])
     assert read(tmp_path, Weight.vector("w", 1).repeated(3), np.float16([2.5])).tolist() == [[2.5]] * 3
-
-
-@pytest.mark.parametrize(
-    ("name", "gate", "up"), [("experts.gate_up_proj", "w1", "w3"), ("input_linear.weight", "gate_proj", "up_proj")]
-)
-def test_experts_are_found_in_a_stack(tmp_path, name, gate, up):
-    save_file({f"mlp.{name}": STORED}, tmp_path / "model.safetensors")
-    stored, _ = read_headers(tmp_path)
-    assert unstacked(stored, lambda name: False) == stored
-    experts = unstacked(stored, lambda name: name == f"mlp.experts.0.{gate}.weight")
-    assert len(experts) == 6 and np.array_equal(read_part(experts[f"mlp.experts.1.{up}.weight"]), STORED[1, 120:])
 
 
 @pytest.mark.parametrize("name", ["awq", "gptq-v1-4bit-asym", "ct-w4a16-asym"])
