@@ -95,10 +95,10 @@ LAYER_PAGE = PAGE * 2 * 4 * 256 * 2
 """Keys and values of 4 heads of 256, in 16 bits."""
 
 
-def made_up_plan(layers, on_gpu=False, context=32768, **options):
+def made_up_plan(layers, on_gpu=False, context=32768, state=0, **options):
     """For a model of 8 GiB on a machine of 80. ``layers`` gives the number of layers with each window."""
     memory, pages = host.Memory(80 * GIB, 80 * GIB, "memory"), [count * LAYER_PAGE for count in layers.values()]
-    site = Site("elsewhere", memory, memory if on_gpu else None, 0, 8 * GIB, 8 * GIB, pages)
+    site = Site("elsewhere", memory, memory if on_gpu else None, 0, 8 * GIB, 8 * GIB, pages, state)
     program = SimpleNamespace(vocabulary=151_936, context=context, windows=tuple(layers))
     return plan_memory(EngineConfig("m", **options), Needs("a test", program, [site], lambda limits: [GIB]))
 
@@ -222,3 +222,27 @@ def test_the_plan_has_a_mask_for_every_sequence_and_penalties_for_every_cached_t
     one, many = (made_up_plan({None: 2}, max_num_seqs=count, kv_cache_memory_bytes=GIB) for count in (1, 256))
     penalized = (many.limits.pages[0] - 1) * 16 - one.limits.context
     assert penalized > 0 and many.on_host - one.on_host >= 255 * 2 * 151_936 // 8 + 40 * penalized
+
+
+SLOT = 20 * MIB
+
+
+@pytest.mark.parametrize("layers", [{None: 6}, {None: 0}], ids=["a hybrid", "no attention"])
+def test_recurrent_state_is_in_the_plan_and_in_the_setting(layers):
+    plan = made_up_plan(layers, state=SLOT)
+    assert plan.on_device([0])["state"] == plan.limits.states * SLOT > 256 * SLOT
+    with pytest.raises(AbreastError, match="of KV cache and recurrent state") as refusal:
+        made_up_plan(layers, state=SLOT, max_model_len=4096, kv_cache_memory_bytes=MIB)
+    (setting,) = settings_in(str(refusal.value))[0].values()
+    least = made_up_plan(layers, state=SLOT, max_model_len=4096, kv_cache_memory_bytes=setting)
+    assert setting == 3 * SLOT + 4096 // PAGE * layers[None] * LAYER_PAGE and least.limits.states == 4
+    given = made_up_plan(layers, state=SLOT, max_model_len=4096, kv_cache_memory_bytes=GIB).limits
+    assert given.states - 1 == (GIB // 2 if layers[None] else GIB) // SLOT
+    assert 0 <= GIB - (given.states - 1) * SLOT - (given.pages[0] - 1) * layers[None] * LAYER_PAGE < SLOT
+
+
+def test_a_long_context_that_nobody_chose_leaves_room_to_batch():
+    chosen = {"state": SLOT, "context": 2**20, "kv_cache_memory_bytes": 2 * GIB}
+    limits = made_up_plan({None: 6}, **chosen).limits
+    assert limits.states == 24 and limits.context > 60_000
+    assert made_up_plan({None: 6}, max_model_len=84_000, **chosen).limits.states == 4

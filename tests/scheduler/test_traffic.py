@@ -3,146 +3,32 @@
 import collections
 import itertools
 import random
-import zlib
 
-import numpy as np
 import pytest
 
 from abreast import BeamSearchParams, SamplingParams
-from abreast.core.sizes import ceil_div
-from abreast.core.step import NO_LOGPROBS, NOT_FINITE, NULL_PAGE, PAGE, SAMPLE, Picked
+from abreast.core.step import NOT_FINITE, PAGE, Picked
 from abreast.engine.beams import BeamRequest
 from abreast.engine.request import Choice
 from abreast.scheduler.pacing import STEP_SECONDS, Pacer
+from abreast.scheduler.recurrent import LEAST_STATES
 from abreast.scheduler.sampling import Sampling
-from abreast.scheduler.scheduler import Scheduler
 from abreast.scheduler.sequence import Flow, Sequence
-from abreast.scheduler.state import StateManager, least_pages
+from abreast.scheduler.state import least_pages
 
-from support.engines import audit
-from support.sampling import expected_edits
+from support.stand_in import (
+    CONTEXT,
+    POISON,
+    VOCABULARY,
+    MostlyRight,
+    StandIn,
+    check_finished,
+    digests,
+    logprob,
+    new_sequence,
+)
 
-VOCABULARY, CONTEXT, POISON = 3, 128, -1
 WINDOWS = [(None,), (None, 18), (None, 33, 16), (17,), (40, 1)]
-
-
-def digests(tokens):
-    """Of each prefix. A real key depends on its token's whole prefix too."""
-    sums = itertools.accumulate(tokens, lambda crc, token: zlib.crc32(bytes([token]), crc), initial=0)
-    return [crc >> 8 for crc in sums][1:]
-
-
-def logprob(digest, token):
-    return -float((digest >> 4 * token) % 16)
-
-
-def first_page(position, window):
-    return max(0, position - window + 1) // PAGE if window else 0
-
-
-class StandIn:
-    """A scheduler, and a model whose KV cache holds digests. So a page that is wrong, stale or freed shows."""
-
-    def __init__(self, pages, budget, windows=(None,), max_sequences=8, caching=True, proposer=None, **more):
-        self.scheduler = Scheduler(StateManager(windows, pages, caching), budget, max_sequences, proposer, **more)
-        self.caches, self.windows = [np.full((count, PAGE), POISON) for count in pages], windows
-        self.limits = VOCABULARY, VOCABULARY, CONTEXT, pages, budget
-
-    def run(self, plan):
-        step, rows = plan.step, []
-        step.check(*self.limits)
-        for group, source, copy in step.copies.tolist():
-            self.caches[group][copy] = self.caches[group][source]
-        known = [span.sequence.tokens[: span.stop] + span.draft for span in plan.spans]
-        expected, edges = list(map(digests, known)), itertools.pairwise(step.starts)
-        for span, tokens, own, (start, stop) in zip(plan.spans, known, expected, edges, strict=True):
-            assert step.tokens[start:stop].tolist() == tokens[span.start :].tolist()
-            assert step.positions[start:stop].tolist() == list(range(span.start, len(tokens)))
-            rows += own[span.start :]
-        for cache, window, slots, tables in zip(self.caches, self.windows, step.slots, step.tables, strict=True):
-            assert len(set(slots.tolist())) == len(slots) and NULL_PAGE not in slots // PAGE
-            cache.flat[slots] = rows
-            for span, own, table in zip(plan.spans, expected, tables, strict=True):
-                first = first_page(span.start, window)
-                assert cache[table].ravel()[first * PAGE : len(own)].tolist() == own[first * PAGE :]
-                if window:
-                    assert np.flatnonzero(table).tolist() == list(range(first, ceil_div(len(own), PAGE)))
-        check_edits(plan)
-        picked = Picked.blank(step.picks)
-        for index, (row, target, top, *_) in enumerate(step.picks.tolist()):
-            record, digest = picked.records(index, 1, top), rows[row]
-            record["token"], record["rank"] = digest % VOCABULARY if target == SAMPLE else target, digest
-            if top != NO_LOGPROBS:
-                best = sorted(range(VOCABULARY), key=lambda token: -logprob(digest, token))[:top]
-                record["top_tokens"], record["top_logprobs"] = best, [logprob(digest, token) for token in best]
-        return picked
-
-    def spoil(self, plan):
-        """A step that was cut short leaves anything in all that it was to write."""
-        for group, _, copy in plan.step.copies.tolist():
-            self.caches[group][copy] = POISON
-        for cache, slots in zip(self.caches, plan.step.slots, strict=True):
-            cache.flat[slots] = POISON
-
-    def poison_free_pages(self):
-        for cache, (pool, _, _) in zip(self.caches, self.scheduler.state.groups, strict=True):
-            cache[list(set(range(pool.count)) - pool.holders.keys() - pool.names.keys())] = POISON
-
-    def audit(self, plans):
-        """Outside a plan, a windowed group holds just the window of a sequence's next token."""
-        audit(self.scheduler)
-        planned = {span.sequence for plan in plans for span in plan.spans}
-        for _, window, tables in self.scheduler.state.groups:
-            for sequence in tables.keys() - planned if window else ():
-                needed = range(first_page(sequence.computed, window), ceil_div(sequence.computed, PAGE))
-                assert np.flatnonzero(tables[sequence]).tolist() == list(needed)
-
-    def drain(self, *sequences):
-        """Runs each sequence to its first token, and returns how many tokens that took."""
-        computed = 0
-        for sequence in sequences:
-            self.scheduler.add(sequence)
-        while plan := self.scheduler.plan():
-            computed += len(plan.step.tokens)
-            for run in self.scheduler.commit(plan, self.run(plan)):
-                check_finished(run.sequence)
-                self.scheduler.remove(run.sequence)
-        return computed
-
-
-class MostlyRight:
-    """A proposer that knows the stand-in's next tokens, and spoils some."""
-
-    def __init__(self, rng):
-        self.rng = rng
-
-    def propose(self, sequences):
-        drafts = []
-        for sequence in sequences:
-            tokens = sequence.tokens[:]
-            for _ in range(min(sequence.draft_limit - len(tokens), self.rng.choice([0, 1, 3, 20]))):
-                tokens.append((digests(tokens)[-1] + (self.rng.random() < 0.1)) % VOCABULARY)
-            drafts.append(tokens[len(sequence.tokens) :])
-        return drafts
-
-    def committed(self, sequences, drafted):
-        pass
-
-
-def new_sequence(prompt, samples=True, score_top=None, flow=None, **params):
-    sampling = Sampling(SamplingParams(**params), 0, 0, (), (), VOCABULARY)
-    sequence = Sequence(prompt, sampling if samples else None, score_top)
-    sequence.flow = flow or sequence.flow
-    return sequence
-
-
-def check_edits(plan):
-    picks = iter([(first, count) for _, target, _, first, count, *_ in plan.step.picks.tolist() if target == SAMPLE])
-    for sequence, _, stop, draft in (span for span in plan.spans if span.samples):
-        for ahead, (first, count) in zip(range(1 + len(draft)), picks, strict=False):
-            history = sequence.tokens[:stop] + draft[:ahead]
-            expected = expected_edits(sequence.sampling, history, sequence.prompt_length) if sequence.edits else b""
-            assert plan.step.edits[first : first + count].tobytes() == expected
 
 
 def new_search(prompt, width, length):
@@ -150,14 +36,6 @@ def new_search(prompt, width, length):
     choices = [Choice(Sequence(prompt, None), None) for _ in range(width)]
     search, root = BeamSearchParams(width, length), Sequence(prompt, sampling)
     return BeamRequest("", None, SamplingParams(logprobs=0), length, (), None, choices, search=search, root=root)
-
-
-def check_finished(sequence):
-    tokens, prompt, expected = sequence.tokens, sequence.prompt_length, digests(sequence.tokens)
-    assert list(tokens[prompt:]) == [digest % VOCABULARY for digest in expected[prompt - 1 : -1]]
-    if len(sequence.scores):
-        assert sequence.scores["token"][1:].tolist() == list(tokens[1:prompt])
-        assert sequence.scores["rank"][1:].tolist() == expected[: prompt - 1]
 
 
 def check_search(request):
@@ -173,13 +51,14 @@ def check_search(request):
 
 
 class Traffic:
-    def __init__(self, seed):
+    def __init__(self, seed, recurrent):
         rng = self.rng = random.Random(seed)
         windows, budget = WINDOWS[seed % len(WINDOWS)], rng.choice([1, 7, 16, 33, 200])
         pages = [1 + least_pages(window, CONTEXT, budget) + rng.choice([0, 1, 5, 40]) for window in windows]
         proposer = MostlyRight(rng) if rng.random() < 0.7 else None
         times = itertools.accumulate(iter(lambda: rng.expovariate(1 / STEP_SECONDS), None))
         more = {"edit_bytes": [1, 1, 100, 10_000][seed % 4], "pacer": Pacer(times.__next__)}
+        more["states"] = rng.choice([LEAST_STATES, 6, 12, 60]) if recurrent else 1
         self.model = StandIn(pages, budget, windows, rng.choice([1, 3, 6, 50]), rng.random() < 0.8, proposer, **more)
         self.flows = [Flow(rng.choice([0, 0, 0, -1, 5]), rng.random() < 0.5) for _ in range(rng.choice([1, 2, 3, 8]))]
         self.scheduler, self.depth = self.model.scheduler, 1 + seed % 3
@@ -226,7 +105,7 @@ class Traffic:
     def restart(self):
         self.seen["restarted in flight"] += bool(self.plans)
         self.scheduler.restart()
-        for cache in self.model.caches:
+        for cache in (*self.model.caches, self.model.slots):
             cache[:] = POISON
         for plan in self.plans:
             assert self.scheduler.commit(plan, Picked.blank(plan.step.picks)) == []
@@ -290,13 +169,17 @@ class Traffic:
         return self.seen
 
 
-@pytest.mark.parametrize("kind", range(len(WINDOWS)), ids=[str(windows) for windows in WINDOWS])
+@pytest.mark.parametrize(
+    ("kind", "recurrent"),
+    [pytest.param(kind, False, id=str(windows)) for kind, windows in enumerate(WINDOWS)]
+    + [pytest.param(kind, True, id=f"{WINDOWS[kind]} and recurrent state") for kind in (0, 1)],
+)
 @pytest.mark.parametrize("rounds", [range(7), pytest.param(range(7, 60), marks=pytest.mark.slow)], ids=str)
-def test_every_sequence_ends_right_and_the_pages_always_balance(kind, rounds):
+def test_every_sequence_ends_right_and_the_pages_always_balance(kind, rounds, recurrent):
     seen = collections.Counter()
     for seed in (index * len(WINDOWS) + kind for index in rounds):
         print(f"seed {seed}")
-        seen.update(Traffic(seed).run())
+        seen.update(Traffic(seed, recurrent).run())
     assert len(seen) == 12 and min(seen.values()) > 0, seen
 
 

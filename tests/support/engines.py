@@ -22,7 +22,7 @@ def script(monkeypatch, llm, tokens):
 
 
 def audit(scheduler):
-    """Every sequence and every page is accounted for."""
+    """Every sequence, page and slot is accounted for."""
     assert len(scheduler.running) <= scheduler._max_sequences
     assert scheduler._in_flight.keys() <= scheduler.running.keys()
     assert not any(sequence.computed for sequence in (*scheduler.waiting, *scheduler._parents))
@@ -30,13 +30,20 @@ def audit(scheduler):
     assert not any(sequence.edits and sequence.edits._rules for sequence in scheduler.waiting)
     for queue in scheduler.waiting.queues.values():
         assert queue.backlog == sum(queue.sequences.values()) and queue.rank == (queue.head.rank or queue.ticket)
-    for pool, _, tables in scheduler.state.groups:
+    for pool in scheduler.state._pools:
         places = [*pool.holders, *pool._blank, *pool._idle]
         assert sorted(places) == list(range(NULL_PAGE + 1, pool._untouched)), "a page is lost, or in two places"
         assert pool._untouched <= pool.count
         assert pool.by_name == {name: page for page, name in pool.names.items()}
         assert pool._idle.keys() == pool.names.keys() - pool.holders.keys()
         assert pool.scores.keys() <= pool.by_name.keys()
+    if recurrent := scheduler.state.recurrent:
+        assert recurrent.holdings.keys() == scheduler.running.keys()
+        assert recurrent.pool.holders == Counter(slot for each in scheduler.running for slot in recurrent.held(each))
+        for sequence in scheduler.running.keys() - scheduler._in_flight.keys():
+            assert list(recurrent.holdings[sequence].slots) == [sequence.computed] * (sequence.computed > 0)
+            assert not recurrent.holdings[sequence].reserved
+    for pool, _, tables in scheduler.state.groups:
         assert pool.holders == Counter(page for table in tables.values() for page in table if page != NULL_PAGE)
         assert tables.keys() == scheduler.running.keys()
         for sequence, table in tables.items():

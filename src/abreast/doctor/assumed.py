@@ -38,11 +38,14 @@ class Assumed(NamedTuple):
     def needs(self, config: EngineConfig, model: Model) -> Needs:
         check_dtype(model.program, config.dtype)
         ranks, itemsize = config.tensor_parallel_size, 4 if config.dtype == "float32" else 2
-        programs = (shard(model.program, rank, ranks, config.tp_compress == "int8") for rank in range(ranks))
+        programs = [shard(model.program, rank, ranks, config.tp_compress == "int8") for rank in range(ranks)]
         sizes = [GpuFootprint(TorchFootprint(it, model.source, itemsize), not config.enforce_eager) for it in programs]
         gpu = host.Memory(self.size, max(0, self.size - _DRIVER_BYTES), "an assumed GPU")
         place = host.machine(), host.memory(), gpu, _PROCESS_BYTES
-        sites = [Site(*place, it.weights, it.least, it.pages) for it in sizes]
+        sites = [
+            Site(*place, it.weights, it.least, it.pages, program.state_bytes)
+            for it, program in zip(sizes, programs, strict=True)
+        ]
         summary = f"{ranks} assumed GPU{'s' if ranks > 1 else ''} of {format_size(self.size)}"
         return Needs(summary, model.program, sites, lambda limits: [it.scratch(limits) for it in sizes])
 

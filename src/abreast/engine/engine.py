@@ -14,6 +14,7 @@ from abreast.engine.request import Request
 from abreast.options.config import EngineConfig
 from abreast.runner.start import BeforePlan, start
 from abreast.scheduler.proposer import make_proposer
+from abreast.scheduler.recurrent import most_sequences
 from abreast.scheduler.scheduler import Plan, Scheduler, TokenRun
 from abreast.scheduler.sequence import DEFAULT_FLOW, Flow
 from abreast.scheduler.state import StateManager
@@ -42,12 +43,14 @@ class Engine:
         self._closed = False
         self._unfinished: Plan | None = None
         limits, proposer = self.plan.limits, make_proposer(config, self.executor.info.drafts_pay)
-        state = StateManager(self.model.program.windows, limits.pages, config.enable_prefix_caching)
+        caching, windows = config.enable_prefix_caching, self.model.program.windows
+        state = StateManager(windows, limits.pages, caching, limits.states, self.model.eos)
+        sequences = min(config.max_num_seqs, most_sequences(limits.states)) if state.recurrent else config.max_num_seqs
         penalized = limits.sequences * min(limits.context, self.model.sampleable)
         if config.max_memory is not None:  # the plan counts a page once, however many sequences share it
             penalized = min(penalized, state.capacity)
         edit_bytes = SAMPLER_BYTES + EDIT.itemsize * penalized
-        self.scheduler = Scheduler(state, limits.tokens, config.max_num_seqs, proposer, edit_bytes)
+        self.scheduler = Scheduler(state, limits.tokens, sequences, proposer, edit_bytes)
         self.admission = Admission(config, self.model, limits.context)
 
     def step(self) -> None:

@@ -32,13 +32,16 @@ class Site:
     """Of the weights, when as much as possible is streamed."""
     pages: Sequence[int]
     """The bytes of one page in each group of the KV cache."""
+    state: int = 0
+    """The bytes of one slot of recurrent state."""
     host: str | None = None
     """For messages. None if the rank is the caller's own process."""
 
     @classmethod
     def of(cls, executor: LocalExecutor) -> "Site":
         sizes = executor.footprint.weights, executor.footprint.least, executor.footprint.pages
-        return cls(host.machine(), host.memory(), executor.device_memory(), host.resident_bytes(), *sizes)
+        place = host.machine(), host.memory(), executor.device_memory(), host.resident_bytes()
+        return cls(*place, *sizes, executor.program.state_bytes)
 
 
 @dataclass(frozen=True)

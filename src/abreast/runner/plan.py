@@ -16,6 +16,7 @@ from abreast.core.step import PAGE, mask_bytes
 from abreast.options.config import EngineConfig
 from abreast.program.program import Program
 from abreast.runner.ceilings import PYTHON_BYTES, Ceiling, Site, ceilings
+from abreast.scheduler.recurrent import LEAST_STATES, most_sequences
 from abreast.scheduler.state import least_pages
 from abreast.system import host
 
@@ -35,6 +36,9 @@ _AMPLE_CACHE = GIB
 _CACHE_PER_WEIGHT = 4
 _LEAST_WINDOW_SHARE = 1 / 10
 """Most sequences are far shorter than the context, so a window is a larger part of them than of it."""
+_STATES_BEFORE_CONTEXT = 24
+"""A context that nobody chose is shortened to leave as many bytes to recurrent state, up to so many slots."""
+_STATES_PER_SEQUENCE = 4
 
 
 @dataclass(frozen=True)
@@ -59,10 +63,12 @@ class MemoryPlan:
     results: int
     """What the requests of one call, and their outputs, may take."""
     vocabulary: int = 0
+    state: Sequence[int] = ()
+    """By rank, of a model with recurrent state."""
 
     def on_device(self, ranks: Sequence[int]) -> dict[str, int]:
-        parts = {"weights": self.weights, "cache": self.cache, "scratch": self.scratch} if ranks else {}
-        return {name: sum(sizes[rank] for rank in ranks) for name, sizes in parts.items()}
+        parts = {"weights": self.weights, "cache": self.cache, "state": self.state, "scratch": self.scratch}
+        return {name: sum(sizes[rank] for rank in ranks) for name, sizes in parts.items() if sizes and ranks}
 
     @property
     def sampler(self) -> int:
@@ -73,7 +79,8 @@ class MemoryPlan:
 
     @property
     def on_host(self) -> int:
-        return PYTHON_BYTES + self.results + self.sampler + sum(self.limits.pages) * _PAGE_BOOKKEEPING
+        records = sum(self.limits.pages) + self.limits.states - 1
+        return PYTHON_BYTES + self.results + self.sampler + records * _PAGE_BOOKKEEPING
 
     def needs(self, ceiling: Ceiling) -> int:
         return sum(self.on_device(ceiling.ranks).values()) + (self.on_host if ceiling.on_host else 0)
@@ -96,17 +103,25 @@ def plan_memory(config: EngineConfig, needs: Needs) -> MemoryPlan:
         plan = _Planner(config, needs, 0.0).stream(planner)
     _check_offloaded(config, needs.sites, plan)
     tightest = min((ceiling for ceiling in planner.ceilings if ceiling.ranks), key=plan.spare)
-    holds = " and ".join(
-        f"{(pages - 1) * PAGE} tokens" + (f" in layers with a window of {window}" if window else "")
-        for pages, window in zip(plan.limits.pages, needs.program.windows, strict=True)
-    )
     notice(
         f"memory plan for {needs.summary}: {_parts(plan, tightest)} = "
         f"{format_size(plan.needs(tightest) + tightest.taken)} of {format_size(tightest.limit)}{tightest.whose}; "
-        f"the KV cache holds {holds}, and the context is {plan.limits.context}."
+        f"{_holds(config, needs, plan.limits)}, and the context is {plan.limits.context}."
     )
     spare = min((plan.spare(ceiling) for ceiling in planner.ceilings if ceiling.on_host), default=host.memory().free)
     return replace(plan, results=plan.results + spare)
+
+
+def _holds(config: EngineConfig, needs: Needs, limits: Limits) -> str:
+    groups = " and ".join(
+        f"{(pages - 1) * PAGE} tokens" + (f" in layers with a window of {window}" if window else "")
+        for pages, window in zip(limits.pages, needs.program.windows, strict=True)
+    )
+    parts = [f"the KV cache holds {groups}"] if any(any(site.pages) for site in needs.sites) else []
+    if limits.states > 1:
+        sequences = min(config.max_num_seqs, most_sequences(limits.states))
+        parts.append(f"{limits.states - 1} slots of recurrent state let {sequences} sequences run at once")
+    return ", ".join(parts)
 
 
 def _most_resident(config: EngineConfig, sites: Sequence[Site]) -> float:
@@ -141,7 +156,8 @@ def _parts(plan: MemoryPlan, ceiling: Ceiling) -> str:
     parts = plan.on_device(ceiling.ranks)
     if process := ceiling.taken + (plan.on_host if ceiling.on_host else 0):
         parts["process"] = process
-    return " + ".join(f"{name.replace('cache', 'KV cache')} {format_size(size)}" for name, size in parts.items())
+    names = {"cache": "KV cache", "state": "recurrent state"}
+    return " + ".join(f"{names.get(name, name)} {format_size(size)}" for name, size in parts.items() if size)
 
 
 class _Planner:
@@ -152,6 +168,21 @@ class _Planner:
         self._steps = [(config.max_num_batched_tokens or tokens, rows) for tokens, rows in steps]
         self._given, self._windows = config.kv_cache_memory_bytes, needs.program.windows
         self._wanted = min(needs.program.context, config.max_model_len or needs.program.context)
+        self._slot, self._paged = max(site.state for site in needs.sites), any(any(it.pages) for it in needs.sites)
+        self._most_states = _STATES_PER_SEQUENCE * max(config.max_num_seqs, 16)
+
+    def _states(self, context: int, tokens: int) -> int:
+        """The slots that a plan starts with. They have up to half of ``kv_cache_memory_bytes``, if that is given."""
+        if not self._slot:
+            return 1
+        cache = max(self._bytes([least_pages(window, context, tokens) for window in self._windows]))
+        least = 0 if self._config.max_model_len else min(cache // self._slot, _STATES_BEFORE_CONTEXT)
+        share = min(self._given - cache, self._given // 2 if self._paged else self._given) if self._given else 0
+        return max(LEAST_STATES, least, min(1 + share // self._slot, self._most_states))
+
+    def _most_pages(self, context: int) -> int:
+        """That a group can use beyond one context."""
+        return ceil_div(context, PAGE) * (max(self._config.max_num_seqs, 16) - 1)
 
     def _pages(self, context: int, tokens: int, fits: Callable[[Sequence[int]], bool], most: int) -> list[int]:
         """By group, with the null page: the least for one whole context, and as many more as fit.
@@ -173,21 +204,35 @@ class _Planner:
         """By rank, of these pages in each group. Settings do not count the null page, and so have one ``less``."""
         return [sum((n - less) * size for n, size in zip(pages, site.pages, strict=True)) for site in self._needs.sites]
 
-    def _in_setting(self, pages: Sequence[int]) -> bool:
-        return self._given is None or max(self._bytes(pages, less=1)) <= self._given
+    def _setting(self, pages: Sequence[int], states: int) -> int:
+        """The ``kv_cache_memory_bytes`` that these take."""
+        sizes = zip(self._bytes(pages, less=1), self._needs.sites, strict=True)
+        return max(cache + (states - 1) * site.state for cache, site in sizes)
 
-    def _plan(self, context: int, step: tuple[int, int], pages: Sequence[int] = ()) -> MemoryPlan:
+    def _in_setting(self, pages: Sequence[int], states: int) -> bool:
+        return self._given is None or self._setting(pages, states) <= self._given
+
+    def _resized(self, plan: MemoryPlan, pages: Sequence[int], states: int) -> MemoryPlan:
+        state = [states * site.state for site in self._needs.sites] if self._slot else []
+        limits = replace(plan.limits, pages=tuple(pages), states=states)
+        return replace(plan, limits=limits, cache=self._bytes(pages), state=state)
+
+    def _plan(self, context: int, step: tuple[int, int], pages: Sequence[int] = (), states: int = 0) -> MemoryPlan:
         tokens = min(step[0], context * self._config.max_num_seqs)
-        pages = tuple(pages or self._pages(context, tokens, self._in_setting, most=2**40 if self._given else 0))
-        limits = Limits(tokens, min(step[1], tokens), context, pages, sequences=min(tokens, self._config.max_num_seqs))
+        states = states or self._states(context, tokens)
+        most = 0 if self._given is None else 2**40 if self._paged else self._most_pages(context)
+        pages = tuple(pages or self._pages(context, tokens, lambda it: self._in_setting(it, states), most))
+        sequences = min(tokens, self._config.max_num_seqs)
+        limits = Limits(tokens, min(step[1], tokens), context, pages, sequences=sequences, states=states)
         results = _RESULT_BYTES + context * _RESULT_BYTES_PER_TOKEN
         weights = [site.least + int(self._resident * (site.weights - site.least)) for site in self._needs.sites]
-        cache, scratch = self._bytes(limits.pages), self._needs.scratch(limits)
-        vocabulary = self._needs.program.vocabulary
-        return MemoryPlan(replace(limits, resident=self._resident), weights, cache, scratch, results, vocabulary)
+        scratch, vocabulary = self._needs.scratch(limits), self._needs.program.vocabulary
+        plan = MemoryPlan(replace(limits, resident=self._resident), weights, (), scratch, results, vocabulary)
+        return self._resized(plan, pages, states)
 
     def _fits(self, plan: MemoryPlan, margin: int = 0) -> bool:
-        return self._in_setting(plan.limits.pages) and all(plan.spare(ceiling) >= margin for ceiling in self.ceilings)
+        within = all(plan.spare(ceiling) >= margin for ceiling in self.ceilings)
+        return within and self._in_setting(plan.limits.pages, plan.limits.states)
 
     def _longest(self, step: tuple[int, int], margin: int = 0) -> int:
         """The longest context that fits: the wanted one, or whole pages."""
@@ -203,7 +248,7 @@ class _Planner:
         enough = self._wanted if longest[-1] == self._wanted else 0.9 * longest[-1]
         context, step = next(pair for pair in zip(longest, self._steps, strict=True) if pair[0] >= enough)
         if context < self._wanted:
-            given_pages = (self._given or 0) // max(self._bytes([1] * len(self._windows)))
+            given_pages = (self._given or 0) // max(1, *self._bytes([1] * len(self._windows)))
             least = min(self._wanted, _LEAST_CONTEXT, given_pages * PAGE or self._wanted)
             if self._config.max_model_len is not None or longest[-1] < least:
                 raise self._refusal(self._wanted if self._config.max_model_len else least)
@@ -232,10 +277,13 @@ class _Planner:
             f"each step, which is slow.{shorter}",
             f"To hold them all, {remedy}, or quantize to fewer bits.",
         )
-        return self._plan(limits.context, (limits.tokens, limits.head_rows), limits.pages)
+        return self._plan(limits.context, (limits.tokens, limits.head_rows), limits.pages, limits.states)
 
     def grow_cache(self, plan: MemoryPlan, share: float) -> MemoryPlan:
-        """To what ``max_num_seqs`` can use, within a few times the weights, and within a share of what is spare."""
+        """To what ``max_num_seqs`` can use, within a few times the weights, and within a share of what is spare.
+
+        Recurrent state grows first, into half of that room unless there is no KV cache.
+        """
         if self._given is not None:
             return plan
         limits, ample = plan.limits, max(_AMPLE_CACHE, _CACHE_PER_WEIGHT * sum(plan.weights))
@@ -244,20 +292,26 @@ class _Planner:
             spare = plan.spare(ceiling)
             return min(share * spare, spare - min(self._needs.requests if ceiling.on_host else 0, spare / 2))
 
-        def fits(pages: Sequence[int]) -> bool:
-            larger = replace(plan, limits=replace(limits, pages=tuple(pages)), cache=self._bytes(pages))
-            within = (larger.needs(it) - plan.needs(it) <= room(it) for it in self.ceilings)
-            return sum(self._bytes(pages, less=1)) <= ample and all(within)
+        def within(larger: MemoryPlan, part: float = 1) -> bool:
+            return all(larger.needs(it) - plan.needs(it) <= part * room(it) for it in self.ceilings)
 
-        most = ceil_div(limits.context, PAGE) * (max(self._config.max_num_seqs, 16) - 1)
-        pages = self._pages(limits.context, limits.tokens, fits, most)
-        return self._plan(limits.context, (limits.tokens, limits.head_rows), pages)
+        def too_many(states: int) -> bool:
+            larger = self._resized(plan, limits.pages, states)
+            return sum(larger.state) > ample / 2 or not within(larger, 1 / 2 if self._paged else 7 / 8)
+
+        def fits(pages: Sequence[int]) -> bool:
+            return sum(self._bytes(pages, less=1)) <= ample and within(self._resized(plan, pages, states))
+
+        more = range(limits.states + 1, self._most_states + 1 if self._slot else 0)
+        states = limits.states + bisect.bisect(more, False, key=too_many)
+        pages = self._pages(limits.context, limits.tokens, fits, self._most_pages(limits.context))
+        return self._plan(limits.context, (limits.tokens, limits.head_rows), pages, states)
 
     def _remedy(self, plan: MemoryPlan) -> str:
         """What makes this plan fit."""
         settings = []
-        if not self._in_setting(plan.limits.pages):
-            settings.append(f"kv_cache_memory_bytes={max(self._bytes(plan.limits.pages, less=1))}")
+        if not self._in_setting(plan.limits.pages, plan.limits.states):
+            settings.append(f"kv_cache_memory_bytes={self._setting(plan.limits.pages, plan.limits.states)}")
         for ceiling in self.ceilings:
             if plan.spare(ceiling) < 0:
                 setting = ceiling.fix(plan.needs(ceiling))
@@ -275,7 +329,8 @@ class _Planner:
             needed = f"{format_size(plan.needs(tightest) + tightest.taken)} ({_parts(plan, tightest)})"
             free, limit = tightest.limit, tightest.name + tightest.whose
         else:
-            needed = f"{format_size(max(self._bytes(plan.limits.pages, less=1)))} of KV cache"
+            needed = f"{format_size(self._setting(plan.limits.pages, plan.limits.states))} of KV cache"
+            needed += " and recurrent state" if self._slot else ""
             free, limit = self._given or 0, "kv_cache_memory_bytes"
         problem = f"With a context of {context} tokens the model needs {needed}, but {format_size(free)} is free"
         fixes = [self._remedy(plan)]

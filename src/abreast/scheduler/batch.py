@@ -8,9 +8,10 @@ import numpy as np
 
 from abreast.core.step import EDIT, NO_LOGPROBS, NO_MASK, NULL_PAGE, PAGE, PICK, SAMPLE, Step
 from abreast.scheduler.sequence import Sequence
-from abreast.scheduler.state import Copies, Group
+from abreast.scheduler.state import Copies, StateManager
 
 _NO_COPIES, _NO_EDITS, _NO_MASKS = np.zeros((0, 3), np.int32), np.zeros(0, EDIT), np.zeros((0, 0), np.int32)
+_NO_STATES = np.zeros(0, np.int32)
 
 
 class Span(NamedTuple):
@@ -58,7 +59,7 @@ class Batch:
         return True
 
 
-def assemble(spans: list[Span], groups: list[Group], copies: Copies) -> Step:
+def assemble(spans: list[Span], state: StateManager, copies: Copies) -> Step:
     """A span's picks are those that score, then those that sample."""
     tokens, positions, slots, tables, starts = array("i"), array("i"), array("i"), array("i"), array("i", [0])
     picks: list[tuple[float, ...]] = []
@@ -86,6 +87,12 @@ def assemble(spans: list[Span], groups: list[Group], copies: Copies) -> Step:
                 edit_count += len(edits[-1]) // EDIT.itemsize
             place, settings = row + stop + ahead - 1, sampling.settings(stop + ahead)
             picks.append((place, SAMPLE, top, first_edit, edit_count - first_edit, mask_row, *settings))
+    groups, state_in, state_out = state.groups, array("i"), array("i")
+    if state.recurrent:
+        for sequence, start, stop, draft in spans:
+            source, targets = state.recurrent.route(sequence, start, stop + len(draft))
+            state_in.append(source)
+            state_out.extend(targets)
     rows = [(span, group.tables[span.sequence]) for group in groups for span in spans]
     width = max([len(pages) for _, pages in rows])
     for (_, start, stop, draft), pages in rows:
@@ -101,4 +108,6 @@ def assemble(spans: list[Span], groups: list[Group], copies: Copies) -> Step:
         picks=np.array(picks, PICK),
         edits=np.frombuffer(bytearray().join(edits), EDIT) if edit_count else _NO_EDITS,
         masks=np.frombuffer(masks, np.int32).reshape(mask_count, -1) if masks else _NO_MASKS,
+        state_in=np.frombuffer(state_in, np.int32) if state_in else _NO_STATES,
+        state_out=np.frombuffer(state_out, np.int32) if state_out else _NO_STATES,
     )

@@ -1,4 +1,7 @@
-"""One group's pages of the KV cache: how many sequences hold each, and which can be found again by their contents."""
+"""One group's pages of the KV cache: how many sequences hold each, and which can be found again by their contents.
+
+The slots of recurrent state are such a pool too.
+"""
 
 from collections import OrderedDict
 

@@ -16,6 +16,9 @@ from abreast.scheduler.sequence import Sequence
 from abreast.scheduler.state import StateManager
 from abreast.scheduler.waiting import Waiting
 
+_LOOK_AHEAD = 8
+"""A sequence that starts looks for a prefix in common with so many of those that wait."""
+
 
 class Plan(NamedTuple):
     """It is in flight until it is committed or abandoned. Steps must run in the order in which they were planned."""
@@ -108,7 +111,7 @@ class Scheduler:
         try:
             if self.proposer and not prompt_tokens:  # a step with a prompt in it has rows enough
                 self._add_drafts(self.proposer, batch)
-            step = assemble(spans := list(batch.spans.values()), self.state.groups, batch.copies)
+            step = assemble(spans := list(batch.spans.values()), self.state, batch.copies)
         except BaseException:  # from a proposer or a grammar: the pages that were to be copied never will be
             for sequence in reversed(batch.spans):
                 self._preempt(sequence)
@@ -246,6 +249,7 @@ class Scheduler:
         if first or not full:
             hit = self.state.look_up(sequence)
             if batch.coming and not batch.coming.isdisjoint(sequence.page_names(hit, len(sequence.tokens) - 1)):
+                self.state.share((each for each in self.running if each.computed < each.prompt_length), [sequence])
                 return False
             if (displaced := self._to_displace(sequence, hit, itertools.chain(first, candidates))) is not None:
                 self.waiting.start(sequence)
@@ -253,6 +257,7 @@ class Scheduler:
                 for victim in displaced:
                     self._preempt(victim, batch)
                 self._start_running(sequence, hit)
+                self.state.share([sequence], itertools.islice(self.waiting, _LOOK_AHEAD))
                 return True
         rank = self.waiting.queues[sequence.flow].rank
         batch.may_admit = any(each.rank <= rank for each in self.running)

@@ -1,17 +1,17 @@
-"""What the model remembers of each sequence: its pages in every group of the KV cache, and the prefix cache over them.
-
-The scheduler knows only these operations, so another kind of state, such as a recurrent one, belongs behind them too.
+"""What the model remembers of each sequence: its pages in every group of the KV cache, its recurrent state, and the
+prefix cache over both. The scheduler knows only these operations.
 """
 
 import itertools
 from array import array
 from collections import Counter
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection, Iterable
 from typing import NamedTuple
 
 from abreast.core.sizes import ceil_div
 from abreast.core.step import NULL_PAGE, PAGE
 from abreast.scheduler.pages import PagePool
+from abreast.scheduler.recurrent import RecurrentStates
 from abreast.scheduler.sequence import Sequence
 
 Copies = list[tuple[int, int, int]]
@@ -38,14 +38,24 @@ class Group(NamedTuple):
 
 
 class StateManager:
-    def __init__(self, windows: Iterable[int | None], pages: Iterable[int], prefix_caching: bool) -> None:
+    def __init__(
+        self,
+        windows: Iterable[int | None],
+        pages: Iterable[int],
+        prefix_caching: bool,
+        states: int = 1,
+        turn_ends: Collection[int] = (),
+    ) -> None:
+        """``states`` counts the slots of recurrent state with the null slot. ``turn_ends`` end messages."""
         self.groups = [Group(PagePool(count), window, {}) for window, count in zip(windows, pages, strict=True)]
+        self.recurrent = RecurrentStates(states, prefix_caching, turn_ends) if states > 1 else None
         self._prefix_caching = prefix_caching
+        self._pools = [group.pool for group in self.groups] + ([self.recurrent.pool] if self.recurrent else [])
 
     @property
     def usage(self) -> float:
-        """The share of the fullest group's pages that sequences hold."""
-        return max(len(pool.holders) / (pool.count - 1) for pool, _, _ in self.groups)
+        """The share that sequences hold of the fullest group's pages, or of the slots."""
+        return max(len(pool.holders) / (pool.count - 1) for pool in self._pools)
 
     @property
     def capacity(self) -> int:
@@ -60,6 +70,9 @@ class StateManager:
             if kept is None or kept.dtype != sequence.scores.dtype:
                 break
             sequence.scores[end - PAGE : end], sequence.scored = kept, end
+        return self._longest_hit(sequence, self.recurrent)
+
+    def _longest_hit(self, sequence: Sequence, snapshots: RecurrentStates | None) -> int:
         hit = shortest = 0  # a hit must be so long that every missing page has left its group's window
         for end in range(PAGE, sequence.reusable + 1, PAGE) if self._prefix_caching else ():
             name = sequence.page_name(end // PAGE - 1)
@@ -68,15 +81,15 @@ class StateManager:
                     if window is None:
                         return hit
                     shortest = max(shortest, end + window - 1)
-            hit = end if end >= shortest else hit
+            hit = end if end >= shortest and (snapshots is None or name in snapshots.pool.by_name) else hit
         return hit
 
     def uncached(self, sequence: Sequence, start: int, stop: int) -> list[bytes]:
-        """The names that computing these positions will add to the prefix cache."""
+        """The names that computing these positions may add to the prefix cache."""
         names = sequence.page_names(start, stop) if self._prefix_caching else ()
-        return [name for name in names if any(name not in pool.by_name for pool, _, _ in self.groups)]
+        return [name for name in names if any(name not in pool.by_name for pool in self._pools)]
 
-    def room_check(self, sequence: Sequence, hit: int, step_tokens: int) -> Callable[[Iterable[Sequence], int], bool]:
+    def room_check(self, sequence: Sequence, hit: int, step_tokens: int) -> Callable[[list[Sequence], int], bool]:
         """Makes a test of whether each group has room for the rest of its tokens, and for so many spare pages.
 
         The test changes nothing, but counts as released all the sequences that it has been given so far.
@@ -86,13 +99,19 @@ class StateManager:
             held = {page for page in pages if page in group.pool.holders}
             needed = ceil_div(length, PAGE) - group.first_page(hit) - len(held)
             needs.append((group, held, min(needed, least_pages(group.window, length, step_tokens)), Counter[int]()))
-        freed = [0] * len(needs)
+        freed, recurrent, slots = [0] * len(needs), self.recurrent, Counter[int]()
 
-        def has_room(released: Iterable[Sequence], spare: int) -> bool:
+        def has_slot(released: Iterable[Sequence]) -> bool:
+            if recurrent is None:
+                return True
+            slots.update(slot for other in released for slot in recurrent.held(other))
+            return recurrent.pool.free > 0 or any(recurrent.pool.holders[slot] == slots[slot] for slot in slots)
+
+        def has_room(released: Collection[Sequence], spare: int) -> bool:
             for other, (index, ((pool, _, tables), held, _, holds)) in itertools.product(released, enumerate(needs)):
                 holds.update(pages := [page for page in tables[other] if page != NULL_PAGE and page not in held])
                 freed[index] += sum(holds[page] == pool.holders[page] for page in pages)
-            return all(
+            return has_slot(released) and all(
                 needed + spare <= group.pool.free + more
                 for (group, _, needed, _), more in zip(needs, freed, strict=True)
             )
@@ -102,6 +121,14 @@ class StateManager:
     def admit(self, sequence: Sequence, hit: int) -> None:
         """Gives it what ``look_up`` found."""
         self._attach(sequence, hit, self._found(sequence, hit))
+        if self.recurrent:
+            self.recurrent.admit(sequence, hit, self._longest_hit(sequence, None))
+
+    def share(self, running: Iterable[Sequence], waiting: Iterable[Sequence]) -> None:
+        """Sees to it that those who wait will find in the prefix cache what they have in common with those who run."""
+        if self.recurrent:
+            for sequence, other in itertools.product(running, waiting):
+                self.recurrent.share(sequence, other)
 
     def _found(self, sequence: Sequence, hit: int) -> list[list[int]]:
         return [
@@ -110,11 +137,13 @@ class StateManager:
         ]
 
     def fork(self, parent: Sequence, child: Sequence, shared: int) -> bool:
-        """Shares the first tokens' pages with the child. False if the parent has already freed one that it needs."""
+        """Shares the first tokens' state with the child. False if the parent no longer has all that it needs."""
         found = [group.tables[parent][group.first_page(shared) : ceil_div(shared, PAGE)] for group in self.groups]
-        if any(NULL_PAGE in pages for pages in found):
+        if any(NULL_PAGE in pages for pages in found) or (self.recurrent and not self.recurrent.has(parent, shared)):
             return False
         self._attach(child, shared, found)
+        if self.recurrent:
+            self.recurrent.fork(parent, child, shared)
         return True
 
     def _attach(self, sequence: Sequence, length: int, found: Iterable[Iterable[int]]) -> None:
@@ -122,7 +151,7 @@ class StateManager:
             group.tables[sequence] = array("i", [NULL_PAGE] * group.first_page(length) + [*map(group.pool.hold, pages)])
 
     def reserve(self, sequence: Sequence, stop: int, copies: Copies) -> bool:
-        """Gives it pages of its own to write in, up to position ``stop``: in all groups, or else in none.
+        """Gives it pages and slots of its own to write in, up to position ``stop``: all, or else none.
 
         A group without a window will keep every token, so it reserves for all that are known at once.
         """
@@ -134,6 +163,8 @@ class StateManager:
             if shared + missing > pool.free:
                 return False
             needs.append((pool, table, shared, missing))
+        if self.recurrent and not self.recurrent.reserve(sequence, drafted=max(0, stop - len(sequence.tokens))):
+            return False
         for index, (pool, table, shared, missing) in enumerate(needs):
             if shared:
                 copies.append((index, table[current], pool.take()))
@@ -157,6 +188,8 @@ class StateManager:
             for index in range(group.first_page(start), group.first_page(sequence.computed)) if group.window else ():
                 group.pool.release(group.tables[sequence][index])
                 group.tables[sequence][index] = NULL_PAGE
+        if self.recurrent:
+            self.recurrent.advance(sequence, start)
 
     def roll_back(self, sequence: Sequence, length: int) -> None:
         """Frees the pages past this length. The last goes first, so that the start of a prefix is evicted last."""
@@ -164,14 +197,18 @@ class StateManager:
             table = tables[sequence]
             while len(table) > ceil_div(length, PAGE) and table[-1] != NULL_PAGE:
                 pool.release(table.pop())
+        if self.recurrent:
+            self.recurrent.roll_back(sequence, length)
 
     def release(self, sequence: Sequence) -> None:
         self.roll_back(sequence, 0)
         for group in self.groups:
             del group.tables[sequence]
+        if self.recurrent:
+            del self.recurrent.holdings[sequence]
 
     def forget(self, sequence: Sequence | None = None) -> None:
-        """Takes one sequence's pages out of the prefix cache, or all pages."""
-        for pool, _, _ in self.groups:
+        """Takes one sequence's pages and snapshots out of the prefix cache, or all."""
+        for pool in self._pools:
             for name in sequence.page_names(0, sequence.computed) if sequence else list(pool.by_name):
                 pool.forget(pool.by_name.get(name, NULL_PAGE))
