@@ -91,9 +91,12 @@ def distinct(stages: Iterable[Stage], source: WeightSource) -> list[Stage]:
             return len(held), *map(shape, held[:4])
         return replace(held, layer=0) if isinstance(held, Paged) else held
 
+    def kind(op: Op) -> Hashable:
+        return type(op), *(shape(getattr(op, it.name)) for it in fields(op) if it.name != "layer")
+
     found: dict[Hashable, Stage] = {}
     for stage in stages:
-        found.setdefault(tuple((type(op), *(shape(getattr(op, it.name)) for it in fields(op))) for op in stage), stage)
+        found.setdefault(tuple(map(kind, stage)), stage)
     return list(found.values())
 
 

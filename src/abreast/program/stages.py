@@ -2,23 +2,28 @@
 
 from collections.abc import Sequence
 
-from abreast.program.op import Access, Axis, Op
+from abreast.program.op import Access, Axis, Op, Split
 
 Stage = tuple[Op, ...]
 
 
 def stages(ops: Sequence[Op]) -> list[Stage]:
-    """A stage is the linear layers that read one value, a chain of ops that each work by row, or one other op."""
+    """A stage is the linear layers that read one value, a chain of ops that each work by row, recurrent ops that work
+    by column and do not read each other, or one other op."""
     grouped: list[Stage] = []
     for op in ops:
-        if grouped and _joins(grouped[-1][-1], op):
+        if grouped and _joins(grouped[-1], op):
             grouped[-1] += (op,)
         else:
             grouped.append((op,))
     return grouped
 
 
-def _joins(last: Op, op: Op) -> bool:
+def _joins(stage: Stage, op: Op) -> bool:
+    last = stage[-1]
+    if op.axis is Axis.SEQUENCES:
+        alike = all(it.axis is Axis.SEQUENCES and it.split is Split.COLUMNS for it in (last, op))
+        return alike and not any(it.output in op.inputs for it in stage)
     if op.axis is Axis.OUTPUTS:
         return last.axis is Axis.OUTPUTS and last.inputs == op.inputs
     by_rows = op.axis is Axis.ROWS and last.axis in (Axis.ROWS, Axis.GATHERED_ROWS)

@@ -17,6 +17,8 @@ from abreast.program.op import Op
 
 _TOLERANCES = {"q4": 0.15, "q8": 0.02}
 """These forms round the made-up weights, which are exact in all others."""
+_RESUMED, _SNAPSHOT = 7, 2
+"""A token, and the slot that keeps the recurrent state before it."""
 
 
 def tested_executor(shard: Shard, forms: dict[str, str], threads: int, target: Target) -> CpuExecutor:
@@ -51,10 +53,17 @@ def tested_executor(shard: Shard, forms: dict[str, str], threads: int, target: T
 
 
 def _check(run: CpuExecutor, weights: MadeUpWeights, tolerance: float) -> None:
-    run.load(limits := Limits(TOKENS, TOKENS, TOKENS, (3,)))
-    step = made_up_step([TOKENS], limits, own_pages=True)
-    step.tokens[:] = step.positions
-    run.run_body(step)
-    run.run_head(step, slice(0, TOKENS))
-    results = [run.read(op.output) for op in run.program.head if op.output]
-    self_test.compare(results, self_test.evaluate(run.program, weights), tolerance)
+    """A recurrent op then runs the later tokens again, from the state that it kept before them."""
+    run.load(limits := Limits(TOKENS, TOKENS, TOKENS, (3,), states=_SNAPSHOT + 1))
+    expected = self_test.evaluate(run.program, weights)
+    for first in (0, _RESUMED) if run.program.recurrent else (0,):
+        step = made_up_step([TOKENS - first], limits, own_pages=True)
+        step.tokens[:] = step.positions
+        if first:
+            step.state_in[0] = _SNAPSHOT
+        else:
+            step.state_out[_RESUMED - 1] = _SNAPSHOT
+        run.run_body(step)
+        run.run_head(step, slice(0, TOKENS - first))
+        results = [run.read(op.output) for op in run.program.head if op.output]
+        self_test.compare(results, [each[first:] for each in expected], tolerance)

@@ -78,7 +78,8 @@ def with_rescaling(program: Program, columns: Mapping[Weight, Array], stored: Ma
                     of_keys, of_values = (by_query_head(op, value) for value in stores[op.cache].inputs)
                     append(replace(op, x=before(op.x, of_keys)), of_values)
                 case _:
-                    assert not op.matrices and not op.state, f"{type(op).__name__} cannot make up for balanced channels"
+                    balanced = op.matrices or isinstance(op.state, Paged)
+                    assert not balanced, f"{type(op).__name__} cannot make up for balanced channels"
                     result.append(op)
         return tuple(result)
 

@@ -100,8 +100,9 @@ class Tables:
             self._append(calls, abi.ONCE, [ceil_div(width, abi.UNIT) for width in widths])
         elif op.axis is Axis.QUERIES and op.state:
             self._append(calls, abi.BY_QUERY_BLOCK, op.state.heads)
-        elif op.axis is Axis.SEQUENCES and op.state:
-            self._append(calls, abi.BY_SEQUENCE, op.state.heads)
+        elif op.axis is Axis.SEQUENCES:
+            (parts,) = {int(record["parts"][0]) for _, record in calls}
+            self._append(calls, abi.BY_SEQUENCE, parts)
         elif op.axis in (Axis.ROWS, Axis.GATHERED_ROWS):
             self._append(calls, abi.BY_ROW, op.depth, ceil_div(_TASK_COLUMNS, sum(widths)))
         else:

@@ -17,7 +17,6 @@ if TYPE_CHECKING:
 
     from abreast.backends.torch.weights import TorchWeights
     from abreast.program.program import Program
-    from abreast.program.rope import Rotation
 else:
 
     class _LazyTorch:
@@ -73,12 +72,6 @@ class Frame:
 
     def slots(self, cache: Paged) -> Tensor:
         return self.inputs.slots[self.program.group(cache)]
-
-    def cos_sin(self, rotation: Rotation) -> tuple[Tensor, ...]:
-        if rotation not in self.memo:
-            angles = self.inputs.positions[:, None, None] * self.weights.constant(rotation.frequencies)
-            self.memo[rotation] = angles.cos() * rotation.gain, angles.sin() * rotation.gain
-        return tuple(self.memo[rotation])
 
 
 def kernel(kind: type[Op], scratch: Scratch | None = None) -> Callable[[Any], Any]:
