@@ -27,7 +27,7 @@ def pytest_configure(config):
 
 def pytest_collection_modifyitems(items):
     """The folders with the longest files go first, so that the workers finish together."""
-    items.sort(key=lambda item: item.path.parent.name not in ("cuda", "ranks", "real"))
+    items.sort(key=lambda item: item.path.parent.name not in ("cuda", "models", "ranks", "real"))
 
 
 @pytest.fixture

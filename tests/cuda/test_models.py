@@ -6,7 +6,6 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from torch.utils._python_dispatch import TorchDispatchMode
 
 from abreast import SamplingParams
 from abreast.backends.cuda.graphs import Graphs
@@ -14,7 +13,7 @@ from abreast.backends.cuda.self_test import SelfTest
 
 from support.checkpoints import TOKENS, oracle_logprobs, own_logprobs, random_ids, write_checkpoint
 from support.engines import assert_idle, bits
-from support.gpus import on_gpu
+from support.gpus import Crossings, on_gpu
 
 FIXTURES = Path(__file__).parent.parent / "fixtures/quantized"
 PROMPTS = [random_ids(length, length) for length in (3, 45, 18)]
@@ -75,19 +74,6 @@ def test_quantized_checkpoints_match_the_dequantized_model(gpu, case, dtype):
     assert np.abs(logprobs - np.load(FIXTURES / case / "expected.npy")[:-1]).max() < (
         1e-4 if dtype == "float32" else 0.05
     )
-
-
-class Crossings(TorchDispatchMode):
-    """Notes what would move data between the host and a GPU, or wait for one. The interpreter's own copies aside."""
-
-    def __init__(self):
-        super().__init__()
-        self.seen = []
-
-    def __torch_dispatch__(self, function, types, arguments=(), options=None):
-        if function.__name__.partition(".")[0] in ("lift_fresh", "_local_scalar_dense", "item", "nonzero"):
-            self.seen.append(function.__name__)
-        return function(*arguments, **options or {})
 
 
 def test_padded_buckets_follow_transformers_with_one_transfer_each_way(small, gpu, monkeypatch):

@@ -1,5 +1,6 @@
 """Looks inside a running LLM."""
 
+from array import array
 from collections import Counter
 
 from abreast.core.sizes import ceil_div
@@ -19,6 +20,26 @@ def script(monkeypatch, llm, tokens):
 
     monkeypatch.setattr(executor, "run", scripted)
     monkeypatch.setattr(llm._engine.scheduler, "proposer", None)  # the script goes by picks, and not by positions
+
+
+class Replayer:
+    """A proposer that knows these outputs' tokens, and spoils some."""
+
+    def __init__(self, outputs, rng):
+        self._known = [array("i", it.prompt_token_ids + each.token_ids) for it in outputs for each in it.outputs]
+        self._rng = rng
+
+    def propose(self, sequences):
+        drafts = []
+        for sequence in sequences:
+            length, tokens = len(sequence.tokens), sequence.tokens
+            known = next((it for it in self._known if it[:length] == tokens), tokens)
+            draft = known[length : min(sequence.draft_limit, length + self._rng.randrange(5))]
+            drafts.append(array("i", [token if self._rng.random() < 0.7 else 7 for token in draft]))
+        return drafts
+
+    def committed(self, sequences, drafted):
+        pass
 
 
 def audit(scheduler):

@@ -17,6 +17,8 @@ class Case(NamedTuple):
     """The model_type after that, if it is another."""
     round_cache: Callable | None = None
     """Makes the oracle's model round to float16 what the cpu backend caches, if that is not its keys and values."""
+    other_ops: bool = False
+    """Its program has ops that the first case of its family's file lacks, so it gets every check, as that one does."""
 
     @property
     def model_type(self):
