@@ -44,7 +44,7 @@ class Engine:
         self._unfinished: Plan | None = None
         limits, proposer = self.plan.limits, make_proposer(config, self.executor.info.drafts_pay)
         caching, windows = config.enable_prefix_caching, self.model.program.windows
-        state = StateManager(windows, limits.pages, caching, limits.states, self.model.eos)
+        state = StateManager(windows, limits.pages, caching, limits.states, self.model.special)
         sequences = min(config.max_num_seqs, most_sequences(limits.states)) if state.recurrent else config.max_num_seqs
         penalized = limits.sequences * min(limits.context, self.model.sampleable)
         if config.max_memory is not None:  # the plan counts a page once, however many sequences share it

@@ -47,6 +47,10 @@ class Model:
         ids = {*self.defaults.eos, None if self.tokenizer is None else self.tokenizer.eos_token_id}
         return frozenset(token for token in ids if token is not None and 0 <= token < self.sampleable)
 
+    @property
+    def special(self) -> frozenset[int]:
+        return self.eos.union(() if self.tokenizer is None else self.tokenizer.all_special_ids)
+
 
 def open_model(config: EngineConfig, for_chat: bool = False, fetch: bool = True) -> Model:
     """The small files are judged first, so that a model that cannot work is refused before its weights download."""

@@ -7,6 +7,8 @@ fork, for a drafted token, or as a snapshot. Snapshots have the names of pages, 
 from collections.abc import Collection
 from dataclasses import dataclass, field
 
+import numpy as np
+
 from abreast.core.step import NULL_STATE, PAGE
 from abreast.scheduler import snapshots
 from abreast.scheduler.pages import PagePool
@@ -38,15 +40,15 @@ class Holding:
 
 
 class RecurrentStates:
-    def __init__(self, count: int, prefix_caching: bool, turn_ends: Collection[int]) -> None:
+    def __init__(self, count: int, prefix_caching: bool, markers: Collection[int]) -> None:
         self.pool = PagePool(count)
         self.holdings: dict[Sequence, Holding] = {}
-        self._prefix_caching, self._turn_ends = prefix_caching, turn_ends
+        self._prefix_caching, self._markers = prefix_caching, np.array(list(markers), np.int32)
 
     def admit(self, sequence: Sequence, hit: int, pages_hit: int) -> None:
         """It leaves so few snapshots that the less useful ones do not evict the others."""
         slots = {hit: self.pool.hold(self.pool.by_name[sequence.page_name(hit // PAGE - 1)])} if hit else {}
-        marks = snapshots.in_prompt(sequence, self._turn_ends, pages_hit) if self._prefix_caching else []
+        marks = snapshots.in_prompt(sequence, self._markers, pages_hit) if self._prefix_caching else []
         self.holdings[sequence] = Holding(slots, [mark for mark in marks if mark > hit][: self.pool.count // 2 - 1])
 
     def share(self, sequence: Sequence, other: Sequence) -> None:

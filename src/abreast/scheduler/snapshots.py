@@ -3,15 +3,15 @@
 Snapshots lie at the ends of pages, since the layers that attend must resume at the same place.
 """
 
-from collections.abc import Collection
-
 import numpy as np
 
-from abreast.core.step import PAGE
+from abreast.core.step import PAGE, Array
 from abreast.scheduler.sequence import Sequence, common_length
 
 _LONGEST_HEADER = 64
 """The tokens that a template may put between the last message and the reply."""
+_DROPPED = 8
+"""Of those, the most that the next prompt may lack even if a marker such as ``<think>`` is among them."""
 _GRID_START, _GRID_RATIO = 64, 4
 
 
@@ -19,8 +19,8 @@ def page_start(position: int) -> int:
     return position // PAGE * PAGE
 
 
-def in_prompt(sequence: Sequence, turn_ends: Collection[int], pages_hit: int) -> list[int]:
-    """The most useful first.
+def in_prompt(sequence: Sequence, markers: Array, pages_hit: int) -> list[int]:
+    """The most useful first. ``markers`` are the special tokens, by which a chat template parts its messages.
 
     1. Throughout the reply's header. A chat's next prompt parts from this one somewhere in it, if its template drops
        the reasoning.
@@ -29,9 +29,9 @@ def in_prompt(sequence: Sequence, turn_ends: Collection[int], pages_hit: int) ->
     4. On a grid that widens from the end. A prompt that differs in its last n tokens computes at most about 4n.
     """
     length = sequence.prompt_length
-    ends = np.flatnonzero(np.isin(sequence.tokens[:length], list(turn_ends))) + 1
-    header = int(ends[-1]) if len(ends) and length - ends[-1] <= _LONGEST_HEADER else length - PAGE
-    positions = [*range(page_start(min(header, length - 1)), length, PAGE), pages_hit]
+    ends = np.flatnonzero(np.isin(sequence.tokens[:length], markers)) + 1
+    header = int(ends[-1]) if len(ends) and length - ends[-1] <= _LONGEST_HEADER else length - 2 * PAGE
+    positions = [*range(page_start(min(header, length - 1)), length, PAGE), length - _DROPPED, pages_hit]
     positions += ends[ends >= PAGE][:1].tolist()
     distance = _GRID_START
     while distance < length:

@@ -44,11 +44,11 @@ class StateManager:
         pages: Iterable[int],
         prefix_caching: bool,
         states: int = 1,
-        turn_ends: Collection[int] = (),
+        markers: Collection[int] = (),
     ) -> None:
-        """``states`` counts the slots of recurrent state with the null slot. ``turn_ends`` end messages."""
+        """``states`` counts the slots of recurrent state with the null slot. ``markers`` are the special tokens."""
         self.groups = [Group(PagePool(count), window, {}) for window, count in zip(windows, pages, strict=True)]
-        self.recurrent = RecurrentStates(states, prefix_caching, turn_ends) if states > 1 else None
+        self.recurrent = RecurrentStates(states, prefix_caching, markers) if states > 1 else None
         self._prefix_caching = prefix_caching
         self._pools = [group.pool for group in self.groups] + ([self.recurrent.pool] if self.recurrent else [])
 
