@@ -37,6 +37,8 @@ from support.programs import outputs
 FAST = ("llama", "qwen3_moe")
 """These run in `make test`, on one rank. The whole table runs in `make test-slow`."""
 FIRST_OF_FILE = {FAMILIES[case.model_type]: name for name, case in reversed(CASES.items())}.values()
+HALVES_IN_LLAMA = (1e-3, 4e-3)
+"""What the float16 cache costs the case "llama", rounded down: the median error of a logprob, and its 95th percentile."""
 
 PROMPTS = [IDS[:1], IDS[:33], [*IDS[:70], 1], IDS[:270]]
 STYLES = [{"temperature": 0}, {"seed": 1, "n": 3}, {"seed": 2, "prompt_logprobs": 1}, {"seed": 3}]
@@ -97,6 +99,8 @@ def test_logprobs_match_transformers(model):
     assert error.max() < 1e-2 and error.mean() < 3e-4
     # Fixed point adds little to what the cache's halves cost. Either can tip a router, so the worst 5% are left out.
     fixed, floating = (np.quantile(np.abs(it - model.exact), [0.5, 0.95]) for it in (whole, in_floats))
+    if open_model(EngineConfig(str(model.folder))).program.recurrent:
+        floating = np.maximum(floating, HALVES_IN_LLAMA)  # few of its layers, or none, have such a cache
     assert (fixed < 1.5 * floating).all()
 
 
