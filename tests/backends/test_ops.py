@@ -136,11 +136,11 @@ def test_a_formula_of_vectors_and_broadcast_columns(start):
 def test_norms_without_a_gain_and_with_one_for_each_run(start):
     b = Builder()
     x = b.embed("x", 9, 120)
-    b.select(b.add(b.rms_norm(x, None, 0.01, 24), b.layer_norm(x, "n", 0.01, 24, shared=False)))
+    b.select(b.add(b.rms_norm(x, None, 0.01, 24), b.layer_norm(x, "n", 0.01, 24)))
     backend, w = start(b)
     x = w["x.weight"].reshape(9, 5, 24)
     plain, centred = (it / np.sqrt((it**2).mean(-1, keepdims=True) + 0.01) for it in (x, x - x.mean(-1, keepdims=True)))
-    expected = plain.reshape(9, -1) + centred.reshape(9, -1) * w["n.weight"] + w["n.bias"]
+    expected = (plain + centred * w["n.weight"] + w["n.bias"]).reshape(9, -1)
     assert_allclose(outputs(backend, prompt_step(9)), expected, atol=1e-5)
 
 

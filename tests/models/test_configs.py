@@ -51,8 +51,8 @@ def test_gemma3_as_published_and_as_saved_now(tmp_path):
         logprobs(tmp_path, hf_overrides=it) for it in ({"sliding_window": 99}, {"text_config": {"sliding_window": 99}})
     ]
     assert np.array_equal(*wider) and not np.array_equal(wider[0], expected)
-    edit_tensors(tmp_path, lambda tensors: tensors.update({f"audio_tower.{len(tensors)}": torch.ones(1)}))
-    with pytest.raises(AbreastError, match="audio_tower"):
+    edit_tensors(tmp_path, lambda tensors: tensors.update({f"other_tower.{len(tensors)}": torch.ones(1)}))
+    with pytest.raises(AbreastError, match="other_tower"):
         LLM(tmp_path)
 
 
@@ -123,7 +123,7 @@ def test_every_spelling_of_a_scaling_gives_the_same_bits(folder):
 @pytest.mark.parametrize(
     ("settings", "named"),
     [
-        ({"rope_scaling": {"type": "invented", "factor": 2}}, "invented.*linear, llama3 or yarn"),
+        ({"rope_scaling": {"type": "invented", "factor": 2}}, "invented.*linear, llama3, longrope or yarn"),
         ({"rope_scaling": {"type": "dynamic", "factor": 2}}, "dynamic"),
         ({"rope_scaling": {"type": "linear", "factor": 2, "twist": 3}}, "twist"),
         ({"rope_scaling": {"type": "linear"}}, "lacks factor"),
@@ -137,7 +137,7 @@ def test_every_spelling_of_a_scaling_gives_the_same_bits(folder):
         ({"num_key_value_heads": 4}, "no multiple"),
         ({"num_hidden_layers": 10**9}, "num_hidden_layers"),
         ({"head_dim": 10**9}, "head_dim"),
-        ({"model_type": "chatglm"}, "chatglm.*llama, ministral, mistral, mixtral, qwen2"),
+        ({"model_type": "llama4"}, "llama4.*nearest type that runs is llama.*mistral3, mixtral"),
     ],
 )
 def test_a_config_that_cannot_be_honoured_is_refused(folder, settings, named):

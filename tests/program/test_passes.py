@@ -124,7 +124,7 @@ def test_sharding_keeps_the_result_where_heads_come_from_views_whole_norms_and_s
 def test_sharding_cuts_vectors_with_their_columns_and_repeats_a_single_column(size):
     b = Builder()
     x = b.embed("x", 9, 24)
-    q = b.layer_norm(b.linear(x, "q", 20), "by head", 0.1, 4, shared=False)
+    q = b.rms_norm(b.linear(x, "q", 20), "by head", 0.1, 4, shared=False)
     k = b.rms_norm(b.rms_norm(b.linear(x, "k", 20), None, 0.1, 4), "shared", 0.1, 4)
     y = b.linear(b.attention(q, k, k, 4, scale=0.01), "o", 24)
     gate = b.elementwise("sigmoid(x / 9)", x=b.linear(x, "gate", 1))

@@ -8,7 +8,7 @@ from abreast.checkpoint.hub import HubRepo
 from abreast.checkpoint.old_files import refuse_other_layouts
 from abreast.core.errors import CheckpointError, did_you_mean
 from abreast.options.config import EngineConfig
-from abreast.options.names import SHORT_NAMES
+from abreast.options.names import REFUSED, SHORT_NAMES
 
 _HUB_ID = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*", re.ASCII)
 
@@ -21,6 +21,8 @@ def locate(name: str, revision: str | None, config: EngineConfig) -> Path | HubR
     if os.path.exists(path) and name.lower() not in SHORT_NAMES:
         refuse_other_layouts(name, [path.name])
         raise CheckpointError(f"{name} is a file. Give the folder that holds config.json and the safetensors files.")
+    if name.lower() in REFUSED:
+        raise CheckpointError(f"{name} is {REFUSED[name.lower()]}")
     if not _HUB_ID.fullmatch(name):
         raise CheckpointError(
             f"There is no folder {path.absolute()}.{_near_folder(path)} "

@@ -120,6 +120,8 @@ def _yarn_gain(scaling: ModelConfig, factor: float) -> float:
     above, below, implied = scaling.raw("mscale"), scaling.raw("mscale_all_dim"), 1 + growth
     if above and below:
         implied = (1 + growth * scaling.number("mscale")) / (1 + growth * scaling.number("mscale_all_dim"))
+    if not scaling.flag("apply_yarn_scaling", True):
+        implied = 1.0
     scaling.refuse("extrapolation_factor", 1)
     return scaling.number("attention_factor", implied) * scaling.number("attn_factor", 1)
 

@@ -14,3 +14,14 @@ SHORT_NAMES = {
     "smollm2": DEFAULT_MODEL,
     "tinyllama": "TinyLlama/TinyLlama-1.1B-Chat-v1.0",
 }
+REFUSED = {
+    "chatglm": (
+        "ChatGLM-6B of the first generation, which is not supported: it has two positions for each token, and reads "
+        "its prompt in both directions. Use chatglm2, chatglm3 or glm4."
+    ),
+    "pangualpha": (
+        "PanGu-\u03b1, which is not supported: its last layer takes its queries from a table of positions. "
+        "For Chinese, use qwen3.5 or glm4."
+    ),
+}
+"""Models that people ask for by these names of JittorLLMs', and why each does not run."""

@@ -69,12 +69,11 @@ class Builder:
         gain = Weight.whole(f"{name}.weight", run if shared else x.width).added(plus) if name else None
         return self.emit(ops.Norm, x.width, x, gain, None, eps, False, run, depth=x.depth)
 
-    def layer_norm(
-        self, x: Value, name: str, eps: float, width: int | None = None, bias: bool = True, shared: bool = True
-    ) -> Value:
-        run = width or x.width
-        gain, offsets = (Weight.whole(f"{name}.{part}", run if shared else x.width) for part in ("weight", "bias"))
-        return self.emit(ops.Norm, x.width, x, gain, offsets if bias else None, eps, True, run, depth=x.depth)
+    def layer_norm(self, x: Value, name: str, eps: float, width: int | None = None, bias: bool = True) -> Value:
+        """With a ``width``, each head is normed apart, and has a row of its own in the gain and the bias."""
+        shape = (x.width // width, width) if width else (x.width,)
+        gain, offsets = (Weight.vector(f"{name}.{part}", *shape) for part in ("weight", "bias"))
+        return self.emit(ops.Norm, x.width, x, gain, offsets if bias else None, eps, True, shape[-1], depth=x.depth)
 
     def linear(self, x: Value, name: str, width: int, *, bias: bool = False, transposed: bool = False) -> Value:
         return self.linears(x, name, [width], bias=bias, transposed=transposed)[0]

@@ -40,8 +40,8 @@ def _sizes(value: Value, makers: Mapping[Value, Op], source: WeightSource) -> Ar
         case Columns():
             return _sizes(op.x, makers, source)[op.start :][: value.width]
         case Rope():
-            heads, half = _sizes(op.x, makers, source).reshape(-1, op.head_dim), op.rotation.width // 2
-            heads[:, : 2 * half] = np.tile(np.maximum(heads[:, :half], heads[:, half : 2 * half]), 2)
+            heads, (real, imaginary) = _sizes(op.x, makers, source).reshape(-1, op.head_dim), op.rotation.halves
+            heads[:, real] = heads[:, imaginary] = np.maximum(heads[:, real], heads[:, imaginary])
             return heads.reshape(-1)
         case Linear() if source.dtype(op.weight) in STORAGE:
             inputs = _sizes(op.x, makers, source) if isinstance(makers[op.x], Norm) else 1
