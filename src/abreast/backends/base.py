@@ -6,6 +6,7 @@ from concurrent.futures import Future
 from dataclasses import dataclass
 from typing import NamedTuple, Protocol
 
+from abreast.backends.narrowing import Narrowed, has_tail, narrowed
 from abreast.core.step import Array, Picked, Step
 from abreast.distributed.transport import Transport
 from abreast.program.op import Value
@@ -111,6 +112,7 @@ class LocalExecutor(Executor):
 
     def __init__(self, shard: Shard) -> None:
         self.program, self.source, self.sampleable, self.transport, _ = shard
+        self._has_tail = has_tail(self.program.body)
 
     @property
     def gather_progress(self) -> int:
@@ -131,6 +133,10 @@ class LocalExecutor(Executor):
         """Copies the step's pages, then runs its tokens into the KV cache."""
 
     @abstractmethod
+    def run_narrowing(self, step: Step, rest: Narrowed) -> None:
+        """As ``run_body``, but the stages from ``tail_start`` on take only the ``rest``, and so will the head."""
+
+    @abstractmethod
     def run_head(self, step: Step, picks: slice) -> None:
         """Computes the logits of at most ``head_rows`` picks."""
 
@@ -148,7 +154,11 @@ class LocalExecutor(Executor):
         return self.run_checked(step)
 
     def run_checked(self, step: Step) -> Picked:
-        self.run_body(step)
+        if self._has_tail and (rest := narrowed(step)):
+            self.run_narrowing(step, rest)
+            step = rest.step
+        else:
+            self.run_body(step)
         has_logits, rows = self.program.logits.width > 0, self.limits.head_rows
         picked = Picked.blank(step.picks if has_logits else step.picks[:0])
         for first in range(0, len(step.picks), rows):

@@ -6,6 +6,7 @@ from collections.abc import Hashable, Iterator, Sequence
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
+from abreast.core.step import Array
 from abreast.weights.source import Block, WeightSource, from_float32, rows_per_block, to_float32
 from abreast.weights.view import Weight
 
@@ -30,15 +31,23 @@ class DummyWeights(WeightSource):
     def fingerprint(self) -> str:
         return f"random {self._dtype}"
 
+    def read_rows(self, table: Weight, ids: Array) -> Array:
+        return self._rows(table, self._windows(table.columns), ids.astype(np.int64))
+
+    def _windows(self, columns: int) -> Array:
+        return sliding_window_view(np.resize(self._pool, _POOL + columns), columns)
+
+    def _rows(self, weight: Weight, windows: Array, rows: Array) -> Array:
+        salt = zlib.crc32(self._ties.get(weight.name, weight.name).encode())
+        salt += weight.inputs.start + weight.pattern[0] + (weight.expert or 0)  # views of one tensor differ
+        values: Array = windows[(salt + rows * _STRIDE) % _POOL]
+        return values
+
     def blocks(self, weight: Weight) -> Iterator[Block]:
         if len(weight.shape) <= 1 and weight.name.endswith(_GAINS):
             yield Block(0, 0, from_float32(np.ones((len(weight.rows), 1), np.float32), self.dtype(weight)))
             return
-        windows = sliding_window_view(np.resize(self._pool, _POOL + weight.columns), weight.columns)
-        salt = zlib.crc32(self._ties.get(weight.name, weight.name).encode())
-        salt += weight.inputs.start + weight.pattern[0] + (weight.expert or 0)  # views of one tensor differ
-        step = rows_per_block(weight.columns)
+        windows, step = self._windows(weight.columns), rows_per_block(weight.columns)
         for start in range(0, len(weight.rows), step):
-            rows = np.array(weight.rows[start : start + step], np.int64)
-            values = windows[(salt + rows * _STRIDE) % _POOL]
+            values = self._rows(weight, windows, np.array(weight.rows[start : start + step], np.int64))
             yield Block(start, 0, to_float32(values) + np.float32(weight.plus) if weight.precise else values)

@@ -8,7 +8,7 @@ from dataclasses import replace
 import numpy as np
 
 from abreast.checkpoint.quantized.matrix import Matrix, damaged
-from abreast.checkpoint.tensors import Tensor, opened, read_part
+from abreast.checkpoint.tensors import Tensor, opened, read_part, read_rows
 from abreast.core.step import Array
 from abreast.weights.source import QUANTIZED, STORAGE, Block, Grouping, WeightSource, rows_per_block, to_float32
 from abreast.weights.view import Weight
@@ -55,6 +55,9 @@ class StoredWeights(WeightSource):
                 raise damaged(tensor)
             values = to_float32(values) + np.float32(weight.plus) if weight.precise else values
             yield Block(0, start, values.T[own]) if weight.transposed else Block(start, 0, values[own])
+
+    def read_rows(self, table: Weight, ids: Array) -> Array:
+        return read_rows(replace(self._tensors[table.name], shape=table.shape), ids)
 
     def fingerprint(self) -> str:
         return self._fingerprint

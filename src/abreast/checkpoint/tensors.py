@@ -99,6 +99,21 @@ def read_part(tensor: Tensor, rows: range | None = None, columns: range | None =
     return values
 
 
+def read_rows(tensor: Tensor, ids: Array) -> Array:
+    """Scattered rows of a matrix. All are announced first, so that the disk can fetch them together."""
+    values = np.empty((len(ids), tensor.shape[1]), _TYPES[tensor.dtype])
+    size = tensor.size // tensor.shape[0]
+    places = [tensor.offset + row * size for row in ids.tolist()]
+    with opened(tensor) as file:
+        for place in places if len(places) > 1 and hasattr(os, "posix_fadvise") else ():
+            os.posix_fadvise(file.fileno(), place, size, os.POSIX_FADV_WILLNEED)
+        for place, row in zip(places, values.view(np.uint8), strict=True):
+            file.raw.seek(place)
+            if file.raw.readinto(row.data) != size:
+                raise _changed(tensor)
+    return values
+
+
 def _is_file_name(name: object) -> bool:
     return isinstance(name, str) and name.isprintable() and name == os.path.basename(name)
 

@@ -6,6 +6,7 @@ from typing import Any, Literal
 
 from abreast.program import formula, ops
 from abreast.program.op import Op, Paged, Routing, Value
+from abreast.program.ops.lookup import OnDemand
 from abreast.program.program import Program
 from abreast.program.rope import Rotation
 from abreast.weights.view import Weight
@@ -33,6 +34,11 @@ class Builder:
 
     def embed(self, name: str, rows: int, width: int, by: Literal["tokens", "positions"] = "tokens") -> Value:
         return self.emit(ops.Embed, width, Weight.whole(f"{name}.weight", rows, width), by)
+
+    def lookup(self, name: str, rows: int, width: int) -> Value:
+        """An embedding whose table is not held. It must come before all other ops."""
+        assert not self._ops
+        return self.emit(ops.Lookup, width, OnDemand(Weight.whole(f"{name}.weight", rows, width)))
 
     def columns(self, x: Value, start: int, stop: int) -> Value:
         assert 0 <= start < stop <= x.width

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, fields
 
 from abreast.program.op import Op, Paged, Recurrent, Value
-from abreast.program.ops import Embed
+from abreast.program.ops import Embed, Lookup
 from abreast.weights.view import TensorNames, Weight
 
 
@@ -61,6 +61,15 @@ class Program:
 
     def weights(self) -> Iterator[Weight]:
         return (weight for op in self.ops for weight in op.weights)
+
+    @functools.cached_property
+    def lookups(self) -> tuple[Lookup, ...]:
+        return tuple(op for op in self.body if isinstance(op, Lookup))
+
+    @property
+    def on_demand(self) -> tuple[Weight, ...]:
+        """The tables that a checkpoint holds besides the ``weights``, and of which each step reads its own rows."""
+        return tuple(op.table.weight for op in self.lookups)
 
     def new_ids(self) -> Iterator[int]:
         """For the values that a pass adds."""

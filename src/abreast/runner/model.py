@@ -84,7 +84,8 @@ def open_model(config: EngineConfig, for_chat: bool = False, fetch: bool = True)
     if isinstance(place, HubRepo):
         place.fetch_weights(folder, fetch)
     try:
-        stored = audit(_weights_folder(folder, fetch), program.weights(), program.names, scheme)
+        wanted = (*program.weights(), *program.on_demand)
+        stored = audit(_weights_folder(folder, fetch), wanted, program.names, scheme)
         stored.origin = str(folder)
         source = quantized(program, stored, bits)
     except CheckpointError as error:

@@ -64,14 +64,15 @@ def _values_and_keys(program: Program) -> tuple[set[str], set[str]]:
 
 
 def _check_uniform(program: Program, source: WeightSource) -> None:
-    for op in program.body:
-        dtypes = [source.dtype(weight) for weight in op.matrices]
-        if isinstance(op, Embed) and dtypes[0] in QUANTIZED:
+    for table in (*(op.table for op in program.body if isinstance(op, Embed)), *program.on_demand):
+        if source.dtype(table) in QUANTIZED:
             raise CheckpointError(
-                f"{op.table.name} is stored quantized, which is not supported for an embedding. Use a checkpoint that "
+                f"{table.name} is stored quantized, which is not supported for an embedding. Use a checkpoint that "
                 "quantizes only its linear layers."
             )
+    for op in program.body:
         if isinstance(op, Experts):
+            dtypes = [source.dtype(weight) for weight in op.matrices]
             groupings = [source.grouping(it)[:3] if source.dtype(it) in QUANTIZED else None for it in op.matrices]
             if len(set(zip(dtypes, groupings, strict=True))) > 1:
                 raise CheckpointError(

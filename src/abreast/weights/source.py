@@ -25,6 +25,8 @@ VALUES = {
 CODES_PER_BLOCK = 1 << 22
 GROUP_GRAIN, LARGEST_GROUP = 16, 512
 """A longer group's sum of int8 weights times int16 activations could overflow 32 bits."""
+_LOOKED_UP = 1 << 19
+"""The values of a table that are read at once. That is a few MiB, for which loading has left room."""
 _JOINED = 8
 """The blocks of rows that are read at once from a tensor that is stored by inputs."""
 
@@ -73,6 +75,10 @@ class WeightSource(ABC):
     @abstractmethod
     def blocks(self, weight: Weight) -> Iterator[Block]:
         """The weight in pieces of bounded size."""
+
+    def read_rows(self, table: Weight, ids: Array) -> Array:
+        """Those rows of a whole table of floats, in its own type."""
+        return np.concatenate([block.values for row in ids.tolist() for block in self.blocks(table.part(row, row + 1))])
 
     def grouping(self, weight: Weight) -> Grouping:
         raise ValueError(f"{weight.name} is not quantized")
@@ -126,6 +132,12 @@ def whole_rows(source: WeightSource, weight: Weight, multiple: int = 1) -> Itera
             values[row : row + len(stored), column : column + stored.shape[1]] = to_float32(stored)
         for row in range(0, len(values), each):
             yield start + row, values[row : row + each]
+
+
+def table_rows(source: WeightSource, table: Weight, ids: Array) -> Iterator[tuple[int, Array]]:
+    """Those rows in blocks of bounded size, each with its place among the ids."""
+    step = max(1, _LOOKED_UP // table.columns)
+    return ((start, source.read_rows(table, ids[start : start + step])) for start in range(0, len(ids), step))
 
 
 def sum_down(x: Array) -> Array:

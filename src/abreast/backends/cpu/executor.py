@@ -22,12 +22,14 @@ from abreast.backends.cpu.runtime.streamed import StreamedOps
 from abreast.backends.cpu.runtime.tables import SAMPLER, Segment, Tables
 from abreast.backends.cpu.weights.fixed_point import method_of
 from abreast.backends.cpu.weights.packed import PackedWeights
+from abreast.backends.narrowing import Narrowed, carried, tail_start
 from abreast.core.sizes import split
 from abreast.core.step import Array, Picked, Step
 from abreast.distributed.shared import SharedMemory
 from abreast.program.op import Axis, Routing, Value
 from abreast.program.ops import Gather
 from abreast.program.rope import Rotation
+from abreast.weights.source import table_rows, to_float32
 
 MULTIPLIES_PER_CALL = 2e10
 """For each thread: about half a second. Python sees Ctrl-C only between calls, so a longer step is cut into several."""
@@ -50,6 +52,7 @@ class CpuExecutor(LocalExecutor):
         self._weights = PackedWeights(program, source, threads)
         # The exchange's two sides; or the pieces of a gather, with the copies that compressing makes of them.
         self.footprint = Layout(self._lowered, self._weights, threads, gather_copies=2 if self._shared else 3)
+        self._carried = carried(self.footprint.body)
         self._multiplies = sum(
             len(op.weights[0].rows) * op.weights[0].columns * op.depth for op in program.body if op.axis is Axis.OUTPUTS
         )
@@ -110,6 +113,14 @@ class CpuExecutor(LocalExecutor):
             for block in (block for own, _, block in self._cache if own == group):
                 block[:, copy] = block[:, source]
         self._rope_tables.cover(step.positions)
+        for op in self.program.lookups:
+            out = self._buffers[op.out][:, : op.out.width]
+            for first, rows in table_rows(self.source, op.table.weight, step.tokens):
+                out[first : first + len(rows)] = to_float32(rows)
+        self._describe(step)
+
+    def _describe(self, step: Step) -> None:
+        """To the kernels."""
         self._blocks = query_blocks(step, self._fewest_heads, self._threads, self._partial_results)
         frame, blocks, (_, sequences, width) = self._frame, self._blocks, step.tables.shape
         frame["rows"], frame["blocks"], frame["block_count"] = len(step.tokens), address(blocks), len(blocks)
@@ -121,10 +132,25 @@ class CpuExecutor(LocalExecutor):
 
     def run_body(self, step: Step) -> None:
         self._begin(step)
-        segments, rows = self._tables.body, len(step.tokens)
+        self._run_in_calls(self._tables.body, step)
+
+    def run_narrowing(self, step: Step, rest: Narrowed) -> None:
+        self._begin(step)
+        front, tail = self._tables.cut_body(tail_start(self.footprint.body.stages))
+        self._run_in_calls(front, step)
+        if len(rest.rows):
+            for buffer in (self._buffers[0, index] for index in self._carried):
+                for place, row in enumerate(rest.rows.tolist()):  # one by one, which needs no memory
+                    buffer[place] = buffer[row]
+            self._describe(rest.step)
+            self._run_in_calls(tail, rest.step)
+
+    def _run_in_calls(self, segments: list[Segment], step: Step) -> None:
+        rows = len(step.tokens)
         if len(segments) == 1:
-            stages = segments[0].last
-            segments = [Segment(part.start, part.stop) for part in split(stages, min(stages, self._calls(rows)))]
+            first, stages = segments[0].first, segments[0].last - segments[0].first
+            parts = split(stages, min(stages, self._calls(rows)))
+            segments = [Segment(first + part.start, first + part.stop) for part in parts]
         self._run_segments(segments, step, rows)
 
     def run_head(self, step: Step, picks: slice) -> None:

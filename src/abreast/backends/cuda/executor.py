@@ -164,7 +164,7 @@ class GpuExecutor(TorchExecutor):
         has_logits = self.program.logits.width > 0
         with self._doing(f"a step of {rows} tokens"):
             if bucket and picks["top"].max(initial=0) <= abi.MOST_TOP:
-                self.copy_pages(step)
+                self.prepare(step)
                 self._buffer.send(step, bucket)
                 self._graphs.replay(bucket)
                 picked = Picked.blank(picks if has_logits else picks[:0])

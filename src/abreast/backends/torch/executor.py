@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from abreast.backends.base import Info, Limits, LocalExecutor, Shard
+from abreast.backends.narrowing import Narrowed, tail_start
 from abreast.backends.torch import sample
 from abreast.backends.torch.device import choose_dtype, open_device
 from abreast.backends.torch.footprint import TorchFootprint
@@ -56,6 +57,7 @@ class TorchExecutor(LocalExecutor):
         )
         to_join = [weights for _, stage, _ in self._body + self._head for weights in table.joined(stage)]
         self._weights.load(limits.resident, to_join)
+        self._weights.looked_up.allocate(self.program.on_demand, limits.tokens)
         alike: defaultdict[Paged, list[Paged]] = defaultdict(list)  # these share a tensor, so a page is copied at once
         for cache in self.program.caches:
             alike[replace(cache, layer=0)].append(cache)
@@ -77,19 +79,37 @@ class TorchExecutor(LocalExecutor):
         return Inputs(step, tokens, positions, slots.unbind(), *others)
 
     @torch.inference_mode()
-    def copy_pages(self, step: Step) -> None:
+    def prepare(self, step: Step) -> None:
+        """What the host does before a step's ops, and so outside a CUDA graph."""
+        self._weights.looked_up.fill(step.tokens)
         for group, source, copy in step.copies.tolist():
             for kind, pool in self._pools.items():
                 if self.program.group(kind) == group:
                     pool[:, :, copy] = pool[:, :, source]
 
     def run_body(self, step: Step) -> None:
-        self.copy_pages(step)
+        self.prepare(step)
         self.run_inputs(self.send(step))
+
+    @torch.inference_mode()
+    def run_narrowing(self, step: Step, rest: Narrowed) -> None:
+        self.prepare(step)
+        self.frame, start = self._frame(self.send(step)), tail_start([stage for _, stage, _ in self._body])
+        self._run(self._body[:start])
+        if len(rest.rows):
+            rows, values = torch.from_numpy(rest.rows).to(self.device), self.frame.values
+            self.frame = self._frame(self.send(rest.step))
+            while values:
+                value, whole = values.popitem()
+                self.frame.values[value] = whole[rows]
+            self._run(self._body[start:])
+
+    def _frame(self, inputs: Inputs) -> Frame:
+        return Frame(self.program, self._weights, self.caches, self.states, self.transport, inputs)
 
     def run_inputs(self, inputs: Inputs) -> None:
         """The body, for a step that is on the device already."""
-        self.frame = Frame(self.program, self._weights, self.caches, self.states, self.transport, inputs)
+        self.frame = self._frame(inputs)
         self._run(self._body)
 
     def run_head(self, step: Step, picks: slice) -> None:

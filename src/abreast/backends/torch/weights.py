@@ -12,6 +12,7 @@ from torch.nn import functional
 
 from abreast.backends.self_test import MadeUpWeights
 from abreast.backends.torch.footprint import WIDENED, TorchFootprint
+from abreast.backends.torch.looked_up import LookedUp
 from abreast.core.notices import progress
 from abreast.core.sizes import MIB
 from abreast.program.residence import choose_absent, tell_speed
@@ -65,6 +66,7 @@ class TorchWeights:
         self.joined: dict[Weight, Tensor | Quantized] = {}
         """Weights that lie end to end as one matrix, under the first of them."""
         self.constant = functools.cache(functools.partial(torch.tensor, dtype=torch.float32, device=device))
+        self.looked_up = LookedUp(source, device, dtype)
         self.done = 0
 
     def load(self, resident: float, to_join: Iterable[tuple[Weight, ...]] = ()) -> None:

@@ -37,6 +37,9 @@ class QuantizedAtLoad(WeightSource):
     def fingerprint(self) -> str:
         return f"{self._source.fingerprint()} as {' and '.join(sorted(set(self._dtypes.values())))}"
 
+    def read_rows(self, table: Weight, ids: Array) -> Array:
+        return self._source.read_rows(table, ids)
+
     def stamp(self) -> str | None:
         return self._source.stamp()
 

@@ -6,7 +6,7 @@ from typing import Any
 from abreast.core.errors import CheckpointError
 from abreast.models.blocks.decoder import Blocks
 from abreast.models.settings import quotient
-from abreast.options.kinds import choice, whole
+from abreast.options.kinds import choice, list_of, whole
 from abreast.program.op import Routing, Value
 from abreast.weights.view import Weight
 
@@ -92,6 +92,13 @@ def plain_experts(
     """Experts without a gate, whose activation is a ``formula`` of x."""
     inner = b.elementwise(formula, x=_layer(b, b.dispatch(x, routing), routing, name, "up_proj", width))
     return b.mix(_layer(b, inner, routing, name, "down_proj", x.width), routing)
+
+
+def qwen_sparse_layers(b: Blocks) -> list[bool]:
+    """The others have a plain MLP."""
+    plain = b.config.get("mlp_only_layers", list_of(whole(0), "a list of layers"), [])
+    every = b.config.count("decoder_sparse_step", 1)
+    return [index not in plain and (index + 1) % every == 0 for index in range(len(b.layers))]
 
 
 def qwen_mixture(b: Blocks, x: Value, name: str, *, shared: bool = True) -> Value:

@@ -4,6 +4,7 @@ from abreast.program.ops.attention import Attend, Store
 from abreast.program.ops.dense import Columns, Elementwise, Embed, Linear, Norm, Rope, Select
 from abreast.program.ops.experts import Dispatch, Experts, Mix, Route
 from abreast.program.ops.gather import INT8_BLOCK, Gather
+from abreast.program.ops.lookup import Lookup
 
 __all__ = [
     "INT8_BLOCK",
@@ -15,6 +16,7 @@ __all__ = [
     "Experts",
     "Gather",
     "Linear",
+    "Lookup",
     "Mix",
     "Norm",
     "Rope",

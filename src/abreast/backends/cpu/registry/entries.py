@@ -28,7 +28,8 @@ class Entry(NamedTuple):
     """The op at the size at which the self-test runs it. None if it is tested along with another."""
 
 
-REGISTRY: dict[type[Op], Entry] = {kind: Entry(lambda *_: [], None, case=None) for kind in (ops.Columns, ops.Gather)}
+_WITHOUT_KERNELS = ops.Columns, ops.Gather, ops.Lookup
+REGISTRY: dict[type[Op], Entry] = dict.fromkeys(_WITHOUT_KERNELS, Entry(lambda *_: [], None, case=None))
 
 
 def entry(op: Op) -> Entry:

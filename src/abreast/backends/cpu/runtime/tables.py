@@ -43,6 +43,8 @@ class Tables:
         self._calls: list[tuple[int, ...]] = []
         self._records: list[Array] = []
         self._resident_matmuls: list[int] = []
+        self._ends: list[int] = []
+        """For each of the program's stages, the stages of the table up to its end."""
         self.body, self.head = list(self._segments(layout.body.stages)), list(self._segments(layout.head.stages))
         logits = at.program.logits
         sampler = abi.SAMPLER(**at.rows(x=logits), width=logits.width, sampleable=sampleable)
@@ -55,6 +57,13 @@ class Tables:
         self._memory = np.concatenate([record.view(np.uint8) for record in self._records])
         self._starts = np.cumsum([0, *(record.nbytes for record in self._records)])
         self.calls["record"] = address(self._memory) + self._starts[:-1]
+
+    def cut_body(self, stage: int) -> tuple[list[Segment], list[Segment]]:
+        """Its segments before that stage of the program, and from it on."""
+        cut = self._ends[stage - 1]
+        index = next(index for index, segment in enumerate(self.body) if segment.last >= cut)
+        before, (middle, *after) = self.body[:index], self.body[index:]
+        return [*before, Segment(middle.first, cut)], [middle._replace(first=cut), *after]
 
     def record(self, call: int) -> tuple[np.void, np.void]:
         """The one that the kernel reads, and a copy of it as it was made."""
@@ -82,6 +91,7 @@ class Tables:
                 if op in streamed or in_python or (isinstance(op.output, Routing) and weights.stream):
                     yield Segment(first, len(self._stages) - (1 if op in streamed else 0), op)
                     first = len(self._stages)
+            self._ends.append(len(self._stages))
         yield Segment(first, len(self._stages))
 
     def _lower(self, stage: Stage) -> None:

@@ -85,6 +85,9 @@ class FixedPoint(WeightSource):
         shifts = b"".join(each.tobytes() for each in self._shifts.values())
         return f"{self._source.fingerprint()} {xxhash.xxh3_64_hexdigest(shifts)}"
 
+    def read_rows(self, table: Weight, ids: Array) -> Array:
+        return self._source.read_rows(table, ids)
+
     def stamp(self) -> str | None:
         return self._source.stamp()
 
