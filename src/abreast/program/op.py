@@ -40,6 +40,16 @@ class Paged:
     head_dim: int
     window: int | None = None
     """A token sees this many positions, its own included. Pages before them are freed."""
+    parts: ClassVar[int] = 2
+    """The vectors of ``head_dim`` that a token has for each head: a key and a value."""
+
+
+@dataclass(frozen=True)
+class PagedLatent(Paged):
+    """A layer of latent attention has one head, and keys alone. Their first ``latent`` columns are the values too."""
+
+    latent: int = 0
+    parts: ClassVar[int] = 1
 
 
 @dataclass(frozen=True)

@@ -4,10 +4,15 @@ from collections.abc import Callable, Hashable, Mapping
 
 from abreast.core.notices import notice
 from abreast.core.sizes import format_size
-from abreast.program.op import Split
+from abreast.program.op import Op, Routing, Split
 from abreast.program.program import Program
 from abreast.weights.source import WeightSource
 from abreast.weights.view import Weight
+
+
+def _is_routed(op: Op) -> bool:
+    """A token then reads only some of its matrices."""
+    return any(isinstance(value, Routing) for value in op.inputs)
 
 
 def choose_absent(program: Program, source: WeightSource, size: Callable[[Weight], int], room: int) -> set[Hashable]:
@@ -19,8 +24,8 @@ def choose_absent(program: Program, source: WeightSource, size: Callable[[Weight
     layers = [op for op in program.body if op.matrices and op.split is not Split.IDS]
     kinds = [
         [op for op in program.head if op.matrices],
-        [op for op in layers if len(op.matrices) == 1],
-        [op for op in layers if len(op.matrices) > 1],
+        [op for op in layers if not _is_routed(op)],
+        [op for op in layers if _is_routed(op)],
         [op for op in program.body if op.split is Split.IDS],
     ]
     seen: set[Hashable] = set()
@@ -47,7 +52,8 @@ def tell_speed(program: Program, source: WeightSource, absent: Mapping[Hashable,
     each = 0.0
     for op in program.ops:
         if op.matrices and op.split is not Split.IDS:
-            each += sum(absent.get(source.identity(it), 0) for it in op.matrices) * op.depth / len(op.matrices)
+            share = op.depth / len(op.matrices) if _is_routed(op) else 1
+            each += share * sum(absent.get(source.identity(it), 0) for it in op.matrices)
     outlook = "A token needs next to none of that."
     if each:
         outlook = (

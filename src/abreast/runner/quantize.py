@@ -6,8 +6,8 @@ from abreast.checkpoint.quantized.at_load import QuantizedAtLoad
 from abreast.checkpoint.quantized.schemes import Scheme
 from abreast.core.errors import CheckpointError, ConfigError
 from abreast.options.config import EngineConfig
-from abreast.program.op import Split, Value
-from abreast.program.ops import Embed, Experts, Linear, Store
+from abreast.program.op import Axis, Split, Value
+from abreast.program.ops import Embed, Experts, HeadLinear, Linear, Store, StoreLatent
 from abreast.program.program import Program
 from abreast.weights.source import QUANTIZED, WeightSource
 
@@ -39,7 +39,7 @@ def quantized(program: Program, source: WeightSource, bits: int | None) -> Weigh
         _check_uniform(program, source)
         return source
     scores = {value for op in program.body if op.split is Split.REPLICATED for value in op.inputs}
-    layers = [op for op in program.body if op.split is Split.OUTPUTS and op.output not in scores]
+    layers = [op for op in program.body if op.axis is Axis.OUTPUTS and op.output not in scores]
     layers = [op for op in layers if len(op.matrices[0].rows) > 1]  # the gate of a shared expert is a router too
     ends = [*program.head, *(op for op in program.body if isinstance(op, Embed) and op.by == "tokens")]
     dtypes = {weight.name: f"i{bits}" for op in layers for weight in op.matrices}
@@ -60,7 +60,9 @@ def _values_and_keys(program: Program) -> tuple[set[str], set[str]]:
         return op.weight.name if isinstance(op, Linear) else tensor(op.inputs[0])
 
     stores = [op for op in program.body if isinstance(op, Store)]
-    return {tensor(op.values) for op in stores}, {tensor(op.keys) for op in stores}
+    latents = {tensor(op.latent) for op in program.body if isinstance(op, StoreLatent)}
+    expansions = {op.heads[0].name for op in program.body if isinstance(op, HeadLinear)}
+    return {tensor(op.values) for op in stores} | latents, {tensor(op.keys) for op in stores} | expansions
 
 
 def _check_uniform(program: Program, source: WeightSource) -> None:

@@ -9,6 +9,7 @@ from abreast.backends.cpu import abi
 from abreast.core.errors import MemoryPlanError
 from abreast.core.sizes import MIB, format_size, round_up
 from abreast.core.step import PAGE, Array
+from abreast.program.op import Paged, PagedLatent
 
 _HUGE_PAGE = 2 * MIB
 
@@ -45,6 +46,13 @@ def row_floats(width: int) -> int:
 def head_bytes(head_dim: int) -> int:
     """One KV head's part of a page, in f16: a panel of keys, then panels of values, padded to whole units."""
     return 2 * PAGE * (head_dim + round_up(head_dim, abi.UNIT))
+
+
+def page_bytes(cache: Paged) -> int:
+    """Of one layer. Latents are one panel, which is read in whole units."""
+    if isinstance(cache, PagedLatent):
+        return 2 * PAGE * max(cache.head_dim, round_up(cache.latent, abi.UNIT))
+    return cache.heads * head_bytes(cache.head_dim)
 
 
 def address(array: Array) -> int:

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from abreast.program.ops import Attend
+from abreast.program.ops import Attend, AttendLatent
 from abreast.program.program import Program
 
 BLOCK = np.dtype([(name, "i4") for name in ("row", "count", "table", "first")])
@@ -31,14 +31,15 @@ class Layout(NamedTuple):
     queries: int
     """The query heads of one KV head."""
     head_dim: int
+    """Of the values."""
 
     @classmethod
-    def of(cls, op: Attend, program: Program) -> "Layout":
-        return cls(program.group(op.cache), op.group, op.cache.head_dim)
+    def of(cls, op: Attend | AttendLatent, program: Program) -> "Layout":
+        return cls(program.group(op.cache), op.group, op.grain)
 
 
 def layouts(program: Program) -> list[Layout]:
-    return sorted({Layout.of(op, program) for op in program.body if isinstance(op, Attend)})
+    return sorted({Layout.of(op, program) for op in program.body if isinstance(op, Attend | AttendLatent)})
 
 
 class Tiling(NamedTuple):

@@ -103,7 +103,7 @@ class SelfTest:
             executor.load(limits := Limits(rows, rows, context, (pages,), sequences=1))
             for cache in executor.caches.values():
                 some = torch.from_numpy(np.random.default_rng(0).standard_normal((251, *cache.shape[3:]))).to(cache)
-                cache.flatten(0, 2).copy_(some[torch.arange(2 * pages * PAGE) % len(some)])
+                cache.flatten(0, 2).copy_(some[torch.arange(len(cache) * pages * PAGE) % len(some)])
             for batch in batches:
                 step = made_up_step([batch.tokens] * batch.sequences, limits, own_pages=True)
                 step.tokens[:] = np.arange(len(step.tokens)) % TOKENS

@@ -64,7 +64,7 @@ class TorchExecutor(LocalExecutor):
         self._pools: dict[Paged, Tensor] = {}
         self.caches: dict[Paged, Tensor] = {}
         for kind, layers in alike.items():
-            shape = len(layers), 2, limits.pages[self.program.group(kind)], PAGE, kind.heads, kind.head_dim
+            shape = len(layers), kind.parts, limits.pages[self.program.group(kind)], PAGE, kind.heads, kind.head_dim
             self._pools[kind] = torch.empty(shape, dtype=self._weights.dtype, device=self.device)
             self._pools[kind][:, :, 0] = 0  # padding reads the null page
             self.caches.update(zip(layers, self._pools[kind], strict=True))

@@ -43,7 +43,7 @@ class TorchFootprint:
         self.least_on_gpu = min(self.weights, vectors + 2 * max(crossing, default=0))
         """With every matrix on the host: room for one in use, and the next."""
         groups = ([it for it in program.caches if it.window == window] for window in program.windows)
-        self.pages = tuple(sum(2 * PAGE * it.heads * it.head_dim * itemsize for it in group) for group in groups)
+        self.pages = tuple(sum(it.parts * PAGE * it.heads * it.head_dim * itemsize for it in group) for group in groups)
         quantized = [it for it in self.distinct.values() if source.dtype(it) in QUANTIZED]
         self._reading = max((reading_bytes(weight, source) for weight in self.distinct.values()), default=0)
         self._reading += max((16 * min(WIDENED, len(it.rows) * it.columns) for it in quantized), default=0)

@@ -4,17 +4,20 @@ from abreast.program.ops.attention import Attend, Store
 from abreast.program.ops.dense import Columns, Elementwise, Embed, Linear, Norm, Rope, Select
 from abreast.program.ops.experts import Dispatch, Experts, Mix, Route
 from abreast.program.ops.gather import INT8_BLOCK, Gather
+from abreast.program.ops.latent_attention import AttendLatent, HeadLinear, StoreLatent
 from abreast.program.ops.lookup import Lookup
 
 __all__ = [
     "INT8_BLOCK",
     "Attend",
+    "AttendLatent",
     "Columns",
     "Dispatch",
     "Elementwise",
     "Embed",
     "Experts",
     "Gather",
+    "HeadLinear",
     "Linear",
     "Lookup",
     "Mix",
@@ -23,4 +26,5 @@ __all__ = [
     "Route",
     "Select",
     "Store",
+    "StoreLatent",
 ]

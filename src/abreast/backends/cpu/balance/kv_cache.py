@@ -9,7 +9,7 @@ import numpy as np
 
 from abreast.core.step import Array
 from abreast.program.op import Op, Value
-from abreast.program.ops import Columns, Linear, Norm, Rope, Store
+from abreast.program.ops import Columns, Linear, Norm, Rope, Store, StoreLatent
 from abreast.program.program import Program
 from abreast.weights.source import STORAGE, WeightSource, whole_rows
 from abreast.weights.view import Weight
@@ -25,7 +25,7 @@ _MOST_SHIFT = 32
 def measure_kv_cache(program: Program, source: WeightSource) -> Iterator[tuple[Value, Array]]:
     """Each value that is stored, with the powers of two by which its channels should be divided."""
     makers = {op.output: op for op in program.body if op.output}
-    for value in (value for op in program.body if isinstance(op, Store) for value in op.inputs):
+    for value in (value for op in program.body if isinstance(op, Store | StoreLatent) for value in op.inputs):
         exponents = np.frexp(_sizes(value, makers, source))[1]
         shifts = np.select([exponents < _LEAST, exponents > _MOST], [exponents + _TARGET, exponents - _TARGET])
         yield value, shifts.clip(-_MOST_SHIFT, _MOST_SHIFT).astype(np.int8)

@@ -7,7 +7,7 @@ import numpy as np
 
 from abreast.core.step import Array
 from abreast.program.op import Access, Axis, Op, Operands, Paged, Routing, Split, Value
-from abreast.program.ops import Attend, Embed, Experts, Linear, Store
+from abreast.program.ops import Attend, AttendLatent, Embed, Experts, HeadLinear, Linear, Store, StoreLatent
 from abreast.program.program import Program
 from abreast.weights.view import Weight
 
@@ -31,7 +31,7 @@ class Rescale(Op, axis=Axis.ROWS, split=Split.NONE, access=Access.NONE):
 
 def with_rescaling(program: Program, columns: Mapping[Weight, Array], stored: Mapping[int, Array]) -> Program:
     """The powers of two that divide the ``columns`` of matrices, and the values ``stored`` in the KV cache, by id."""
-    ids, stores = program.new_ids(), dict[Paged, Store]()
+    ids, stores = program.new_ids(), dict[Paged, Op]()
 
     def of_matrix(weight: Weight) -> Array:
         return columns.get(weight.stored, np.zeros(weight.inputs.stop))[weight.inputs.start : weight.inputs.stop]
@@ -56,7 +56,7 @@ def with_rescaling(program: Program, columns: Mapping[Weight, Array], stored: Ma
                 result.append(Rescale(made[key], *key))
             return made[key]
 
-        def append(op: Embed | Attend, shifts: Array) -> None:
+        def append(op: Embed | Attend | AttendLatent, shifts: Array) -> None:
             out = replace(op.out, id=next(ids)) if shifts.any() else op.out
             result.append(replace(op, out=out))
             if shifts.any():
@@ -77,6 +77,15 @@ def with_rescaling(program: Program, columns: Mapping[Weight, Array], stored: Ma
                 case Attend():
                     of_keys, of_values = (by_query_head(op, value) for value in stores[op.cache].inputs)
                     append(replace(op, x=before(op.x, of_keys)), of_values)
+                case HeadLinear():
+                    result.append(replace(op, x=before(op.x, np.concatenate([of_matrix(it) for it in op.heads]))))
+                case StoreLatent():
+                    stores[op.cache] = op
+                    latent, rotated = (before(value, -of_stored(value)) for value in op.inputs)
+                    result.append(replace(op, latent=latent, rotated=rotated))
+                case AttendLatent():
+                    of_latent, of_keys = (np.tile(of_stored(value), op.group) for value in stores[op.cache].inputs)
+                    append(replace(op, x=before(op.x, of_latent), rotated=before(op.rotated, of_keys)), of_latent)
                 case _:
                     balanced = op.matrices or isinstance(op.state, Paged)
                     assert not balanced, f"{type(op).__name__} cannot make up for balanced channels"

@@ -4,42 +4,33 @@ A head's part of a page is a panel of keys (head_dim inputs by PAGE slots), then
 columns each). Both products are then the tile of the linear layers, and all query heads of a KV head share each load.
 """
 
-import math
 from typing import Any
 
 from abreast.backends.cpu.abi import ALL_CHUNKS, KEY_CHUNK, LANES, QUERIES, UNIT
+from abreast.backends.cpu.kernels.attention_chunks import CHUNK_PAGES, SCORE_ROW, as_queries, divide, merge, weigh
 from abreast.backends.cpu.kernels.intrinsics import (
     atomic_add,
     atomic_store,
-    first,
     floats,
-    fma,
     inline,
     ints,
     largest,
     load,
-    maximum,
     record,
     splat,
     store,
     store_halves,
     store_halves_strided,
-    total,
-    where,
 )
-from abreast.backends.cpu.kernels.maths import Pointer, exp, load_first
+from abreast.backends.cpu.kernels.maths import exp, load_first
 from abreast.backends.cpu.kernels.records import as_frame
 from abreast.backends.cpu.kernels.tile import TILE_ROWS, paged_product, product
 from abreast.backends.cpu.registry.attention import ATTEND, STORE
 from abreast.core.step import PAGE
 
-as_store, as_attend, as_queries = record(STORE.dtype), record(ATTEND.dtype), record(QUERIES)
+as_store, as_attend = record(STORE.dtype), record(ATTEND.dtype)
 QUERIES_BYTES = QUERIES.itemsize
 _score = product("f16")
-_SCORE_ROW = 4 * (KEY_CHUNK + LANES)
-_CHUNK_PAGES = KEY_CHUNK // PAGE
-_HIDDEN = -math.inf
-_LOWEST = -3e38
 
 
 def write(op_at: int, frame_at: int, lo: int, hi: int, thread: int) -> None:
@@ -59,53 +50,18 @@ def write(op_at: int, frame_at: int, lo: int, hi: int, thread: int) -> None:
 
 
 @inline
-def _weigh(scores: Pointer, start: int, stop: int, span: int, state: Pointer) -> None:
-    """Scores from start to stop become weights, and the rest of the span 0. ``state`` gets their highest and total."""
-    highest = splat(_LOWEST)
-    for j in range(0, span, LANES):
-        values = load(scores, j)
-        if j < start or j + LANES > stop:
-            values = where(first(start - j), _HIDDEN, where(first(stop - j), values, _HIDDEN))
-            store(scores, j, values)
-        highest = maximum(values, highest)
-    top = largest(highest)
-    weights = splat(0.0)
-    for j in range(0, span, LANES):
-        values = exp(load(scores, j) - top)
-        store(scores, j, values)
-        weights = weights + values
-    state[0], state[1] = top, total(weights)
-
-
-@inline
-def _merge(whole: Pointer, part: Pointer, width: int) -> None:
-    """Adds one chunk's result. A result is ``width`` weighted sums, the highest score, and the total of the weights."""
-    if part[width + 1] == 0:  # the token sees none of the chunk
-        return
-    if whole[width + 1] == 0:
-        for j in range(0, width + LANES, LANES):
-            store(whole, j, load(part, j))
-        return
-    top = max(whole[width], part[width])
-    old, new = exp(splat(whole[width] - top)), exp(splat(part[width] - top))
-    for j in range(0, width, LANES):
-        store(whole, j, fma(load(whole, j), old, load(part, j) * new))
-    whole[width], whole[width + 1] = top, whole[width + 1] * largest(old) + part[width + 1] * largest(new)
-
-
-@inline
 def _score_keys(op: Any, rows: int, queries: int, stride: int, keys: int, pages: int, span: int, scores: int) -> None:
     """Meanwhile it asks for the same pages' values."""
     table, last = ints(pages), (span - 1) // PAGE
     for page in range(0, last + 1, 2):
         this, apart = keys + table[page] * op.page_bytes, (table[min(page + 1, last)] - table[page]) * op.page_bytes
         _score(
-            rows, scores + 4 * PAGE * page, _SCORE_ROW, 0, queries, stride,
+            rows, scores + 4 * PAGE * page, SCORE_ROW, 0, queries, stride,
             this, apart, op.head_dim, this + 2 * PAGE * op.head_dim, apart, 64,
         )  # fmt: skip
     if op.cap > 0:
         for row in range(rows):
-            values = floats(scores + row * _SCORE_ROW)
+            values = floats(scores + row * SCORE_ROW)
             for j in range(0, span, LANES):
                 store(values, j, (2.0 / (1.0 + exp(load(values, j) * (-2.0 / op.cap))) - 1.0) * op.cap)
 
@@ -131,7 +87,7 @@ def attend(op_at: int, frame_at: int, lo: int, hi: int, thread: int) -> None:
         if not alone and block.chunk < begin:
             continue
         scores = frame.scratch + thread * frame.scratch_row
-        parts = scores + TILE_ROWS * _SCORE_ROW
+        parts = scores + TILE_ROWS * SCORE_ROW
         queries = parts + TILE_ROWS * stride
         sums = queries + rows * stride
         partials = op.partials + head * op.partials_row + block.partial * op.group * stride
@@ -144,9 +100,9 @@ def attend(op_at: int, frame_at: int, lo: int, hi: int, thread: int) -> None:
 
         tiles = (rows + TILE_ROWS - 1) // TILE_ROWS
         for chunk in range(begin if alone else block.chunk, end if alone else block.chunk + 1):
-            pages = tables + block.sequence * frame.table_row + 4 * chunk * _CHUNK_PAGES
+            pages = tables + block.sequence * frame.table_row + 4 * chunk * CHUNK_PAGES
             # The keys that this thread will most likely want next: those of the next chunk, or of the next block.
-            later, later_last = pages + 4 * _CHUNK_PAGES, frame.table_row // 4 - 1 - (chunk + 1) * _CHUNK_PAGES
+            later, later_last = pages + 4 * CHUNK_PAGES, frame.table_row // 4 - 1 - (chunk + 1) * CHUNK_PAGES
             if chunk + 1 == end:
                 after = as_queries(frame.blocks + (unit + 1) % frame.block_count * QUERIES_BYTES)
                 later, later_last = tables + after.sequence * frame.table_row, frame.table_row // 4 - 1
@@ -161,14 +117,14 @@ def attend(op_at: int, frame_at: int, lo: int, hi: int, thread: int) -> None:
                 _score_keys(op, count, queries + row * stride, stride, keys, held, held_span, held_scores)
                 for r in range(count):
                     stop, state = seen + (row + r) // group, floats(out + r * stride + 4 * width)
-                    _weigh(floats(scores + r * _SCORE_ROW), max(0, stop - op.window), stop, span, state)
+                    weigh(floats(scores + r * SCORE_ROW), max(0, stop - op.window), stop, span, state)
                 for j in range(0, dim, UNIT):
                     paged_product(
-                        count, out + 4 * j, stride, held_scores, _SCORE_ROW, keys + 2 * PAGE * (dim + j), held,
+                        count, out + 4 * j, stride, held_scores, SCORE_ROW, keys + 2 * PAGE * (dim + j), held,
                         op.page_bytes, held_span, keys + 2 * PAGE * j, later, later_last,
                     )  # fmt: skip
                 for r in range(count if alone else 0):
-                    _merge(floats(sums + (row + r) * stride), floats(out + r * stride), width)
+                    merge(floats(sums + (row + r) * stride), floats(out + r * stride), width)
                 row += count
 
         if not alone:
@@ -177,14 +133,11 @@ def attend(op_at: int, frame_at: int, lo: int, hi: int, thread: int) -> None:
                 continue
             atomic_store(arrivals, 0)
             for row in range(begin * rows, end * rows):
-                _merge(floats(sums + row % rows * stride), floats(partials + row * stride), width)
+                merge(floats(sums + row % rows * stride), floats(partials + row * stride), width)
 
         for row in range(rows):
             place = floats(op.out + (block.row + row // group) * op.out_row + 4 * dim * (query + row % group))
             result = floats(sums + row * stride)
             if op.sinks:
                 result[width + 1] += largest(exp(splat(floats(op.sinks)[query + row % group] - result[width])))
-            for j in range(0, dim - LANES + 1, LANES):
-                store(place, j, load(result, j) / result[width + 1])
-            for j in range(dim - dim % LANES, dim):  # a vector's tail would lie in another thread's head
-                place[j] = result[j] / result[width + 1]
+            divide(place, result, dim, width)

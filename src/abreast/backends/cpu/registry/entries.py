@@ -26,6 +26,8 @@ class Entry(NamedTuple):
     """The rows and floats of any other memory. Ops that give the same key share it."""
     case: Callable[[Any], Op] | None = lambda op: op
     """The op at the size at which the self-test runs it. None if it is tested along with another."""
+    units: Callable[[Any, int], int] | None = None
+    """From the op and the threads: its units of work, or those of a block of queries, if they are not the usual."""
 
 
 _WITHOUT_KERNELS = ops.Columns, ops.Gather, ops.Lookup

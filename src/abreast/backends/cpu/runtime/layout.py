@@ -8,7 +8,7 @@ import numpy as np
 from abreast.backends.base import Limits
 from abreast.backends.cpu import abi
 from abreast.backends.cpu.balance.rescale import Rescale
-from abreast.backends.cpu.memory import allocate, allocated_size, head_bytes, row_floats
+from abreast.backends.cpu.memory import allocate, allocated_size, page_bytes, row_floats
 from abreast.backends.cpu.quantize_rows import QuantizeRows
 from abreast.backends.cpu.registry import entry
 from abreast.backends.cpu.runtime.exchange import side_bytes
@@ -33,7 +33,7 @@ class Layout:
         """By their group, and the bytes of a page."""
         pages = [0] * len(program.windows)
         for cache in program.caches:
-            group, size = program.group(cache), cache.heads * head_bytes(cache.head_dim)
+            group, size = program.group(cache), page_bytes(cache)
             self._layers[group, size].append(cache)
             pages[group] += size
         self.pages = tuple(pages)

@@ -14,7 +14,7 @@ from abreast.backends.cpu.weights.packing import Piece
 from abreast.backends.cpu.weights.stream import Stream
 from abreast.core.step import Step
 from abreast.program.op import Op
-from abreast.program.ops import Embed, Experts, Linear, Route
+from abreast.program.ops import Embed, Experts, HeadLinear, Linear, Route
 
 
 class StreamedOps:
@@ -45,12 +45,18 @@ class StreamedOps:
                 record["out"], record["bias"] = whole["out"] + 4 * column, whole["bias"] and whole["bias"] + 4 * column
             if isinstance(segment.then, Experts):
                 record["only"] = expert
+            elif isinstance(segment.then, HeadLinear):  # the piece stands for the first head's matrix
+                record["x"] = whole["x"] + 4 * expert * whole["depth"]
+                record["out"] += 4 * expert * whole["width"]
+                record["width"], record["parts"] = min(whole["width"] - column, UNIT * stage["units"]), stage["units"]
             self._pool.run(segment.last, segment.last + 1)
 
     def _pieces(self, op: Op | None, step: Step) -> list[tuple[int, Piece]]:
-        """Each with its expert. Of an embedding and of experts, only what this step needs."""
+        """Each with its expert or head. Of an embedding and of experts, only what this step needs."""
         if isinstance(op, Linear):
             return [(0, piece) for piece in self._weights.pieces(op.weight)]
+        if isinstance(op, HeadLinear):
+            return [(head, piece) for head, matrix in enumerate(op.heads) for piece in self._weights.pieces(matrix)]
         if isinstance(op, Experts):
             starts = self._buffers[op.routing][0, : len(op.experts) + 1].view(np.int32)
             busy = np.flatnonzero(np.diff(starts)).tolist()

@@ -104,7 +104,10 @@ class Tables:
         widths = [(it.output or it.inputs[0]).width for it in stage]
         if not calls:
             return
-        if op.axis is Axis.OUTPUTS:
+        if units := entry(op).units:
+            assert len(stage) == 1
+            self._append(calls, abi.BY_QUERY_BLOCK if op.axis is Axis.QUERIES else abi.ONCE, units(op, at.threads))
+        elif op.axis is Axis.OUTPUTS:
             if calls[0][1].dtype == abi.MATMUL.dtype and not at.weights.is_streamed(op.matrices[0]):
                 self._resident_matmuls.append(len(self._stages))
             self._append(calls, abi.ONCE, [ceil_div(width, abi.UNIT) for width in widths])

@@ -1,6 +1,6 @@
 """The registry: for each op, its kernel in plain torch and the memory that it needs."""
 
-from abreast.backends.torch.ops import attention, dense, experts, gather, lookup, recurrent
+from abreast.backends.torch.ops import attention, dense, experts, gather, latent_attention, lookup, recurrent
 from abreast.backends.torch.ops.dense import check_op
 from abreast.backends.torch.ops.frame import REGISTRY, Frame, Inputs, run_plain
 
@@ -13,6 +13,7 @@ __all__ = [
     "dense",
     "experts",
     "gather",
+    "latent_attention",
     "lookup",
     "recurrent",
     "run_plain",

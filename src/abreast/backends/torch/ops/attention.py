@@ -10,6 +10,7 @@ from abreast.backends.torch.ops.frame import Frame, kernel, torch
 from abreast.core.sizes import round_up
 from abreast.core.step import PAGE
 from abreast.program import ops
+from abreast.program.op import Paged
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -27,7 +28,7 @@ def _store(frame: Frame, op: ops.Store) -> None:
         part[frame.slots(op.cache)] = frame[value].view(-1, *part.shape[1:])
 
 
-def _attention_scratch(op: ops.Attend, rows: int, context: int, itemsize: int) -> int:
+def attention_scratch(op: ops.Attend | ops.AttendLatent, rows: int, context: int, itemsize: int) -> int:
     """Four float32 copies of a piece's keys, values and scores."""
     keys = max(round_up(context, PAGE), _MOST_KEYS)
     return 16 * (2 * keys * op.cache.heads * op.cache.head_dim + max(_MOST_SCORES, op.cache.heads * op.group * keys))
@@ -56,31 +57,43 @@ def _pieces(frame: Frame, group: int, heads: int) -> Iterator[tuple[Tensor, ...]
         yield rows, frame.inputs.positions[rows], tables[sequences, : count // PAGE]
 
 
-@kernel(ops.Attend, _attention_scratch)
-def _attend(frame: Frame, op: ops.Attend) -> Tensor:
-    x, heads, dim, window = frame[op.x], op.cache.heads, op.cache.head_dim, op.cache.window
-    own = slice(op.skip * dim, op.skip * dim + x.shape[1])
-    if x.shape[1] < heads * op.group * dim:  # zeros stand for the query heads of other ranks
-        x = torch.nn.functional.pad(x, (own.start, heads * op.group * dim - own.stop))
-    if (shape := (frame.program.group(op.cache), heads * op.group)) not in frame.memo:
+def attended(
+    frame: Frame,
+    x: Tensor,
+    cache: Paged,
+    width: int,
+    scale: float,
+    cap: float | None = None,
+    sinks: Tensor | None = None,
+) -> Tensor:
+    """``x`` is by rows, KV heads, their queries and head_dim. The values are the first ``width`` columns of theirs."""
+    (_, heads, group, _), window = x.shape, cache.window
+    if (shape := (frame.program.group(cache), heads * group)) not in frame.memo:
         frame.memo[shape] = list(_pieces(frame, *shape))
-    out, sinks = x.new_empty(x.shape), None
-    if op.sinks:
-        padding = op.skip, heads * op.group - op.skip - len(op.sinks.rows)
-        sinks = torch.nn.functional.pad(frame.weights.vector(op.sinks).float(), padding).view(heads, op.group, 1, 1)
+    out = x.new_empty(len(x), heads * group * width)
     for rows, positions, tables in frame.memo[shape]:
-        keys, values = frame.caches[op.cache][:, tables].flatten(2, 3).float()
+        parts = frame.caches[cache][:, tables].flatten(2, 3).float()
+        keys, values = parts[0], parts[-1, ..., :width]
         distance = positions[:, :, None] - torch.arange(keys.shape[1], device=x.device)
         hidden = (distance < 0) | (distance >= window) if window else distance < 0
         # Slots before the window or past a sequence's end may hold NaN, which a weight of 0 would not hide.
         values.masked_fill_(hidden.all(1)[..., None, None], 0)
-        queries = x[rows].float().view(*rows.shape, heads, op.group, dim) * op.scale
-        scores = torch.einsum("sqhgd,skhd->shgqk", queries, keys)
-        if op.cap:
-            scores.div_(op.cap).tanh_().mul_(op.cap)
+        scores = torch.einsum("sqhgd,skhd->shgqk", x[rows].float() * scale, keys)
+        if cap:
+            scores.div_(cap).tanh_().mul_(cap)
         scores.masked_fill_(hidden[:, None, None], -torch.inf)
         weights = scores.softmax(-1)
         if sinks is not None:  # the share that the sink leaves to the keys
-            weights.mul_((scores.logsumexp(-1, keepdim=True) - sinks).sigmoid())
+            weights.mul_((scores.logsumexp(-1, keepdim=True) - sinks.view(heads, group, 1, 1)).sigmoid())
         out[rows] = torch.einsum("shgqk,skhd->sqhgd", weights, values).flatten(2).to(x.dtype)
-    return out[:, own]
+    return out
+
+
+@kernel(ops.Attend, attention_scratch)
+def _attend(frame: Frame, op: ops.Attend) -> Tensor:
+    x, heads, dim, pad = frame[op.x], op.cache.heads, op.cache.head_dim, torch.nn.functional.pad
+    own, others = slice(op.skip * dim, op.skip * dim + x.shape[1]), heads * op.group - x.shape[1] // dim
+    if others:  # zeros stand for the query heads of other ranks
+        x = pad(x, (own.start, others * dim - own.start))
+    sinks = pad(frame.weights.vector(op.sinks).float(), (op.skip, others - op.skip)) if op.sinks else None
+    return attended(frame, x.view(-1, heads, op.group, dim), op.cache, dim, op.scale, op.cap, sinks)[:, own]

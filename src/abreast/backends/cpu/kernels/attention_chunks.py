@@ -1,0 +1,70 @@
+"""The softmax of attention, taken a chunk of keys at a time."""
+
+import math
+
+from abreast.backends.cpu.abi import KEY_CHUNK, LANES, QUERIES
+from abreast.backends.cpu.kernels.intrinsics import (
+    first,
+    fma,
+    inline,
+    largest,
+    load,
+    maximum,
+    record,
+    splat,
+    store,
+    total,
+    where,
+)
+from abreast.backends.cpu.kernels.maths import Pointer, exp
+from abreast.core.step import PAGE
+
+as_queries = record(QUERIES)
+SCORE_ROW = 4 * (KEY_CHUNK + LANES)
+CHUNK_PAGES = KEY_CHUNK // PAGE
+_HIDDEN = -math.inf
+_LOWEST = -3e38
+
+
+@inline
+def weigh(scores: Pointer, start: int, stop: int, span: int, state: Pointer) -> None:
+    """Scores from start to stop become weights, and the rest of the span 0. ``state`` gets their highest and total."""
+    highest = splat(_LOWEST)
+    for j in range(0, span, LANES):
+        values = load(scores, j)
+        if j < start or j + LANES > stop:
+            values = where(first(start - j), _HIDDEN, where(first(stop - j), values, _HIDDEN))
+            store(scores, j, values)
+        highest = maximum(values, highest)
+    top = largest(highest)
+    weights = splat(0.0)
+    for j in range(0, span, LANES):
+        values = exp(load(scores, j) - top)
+        store(scores, j, values)
+        weights = weights + values
+    state[0], state[1] = top, total(weights)
+
+
+@inline
+def merge(whole: Pointer, part: Pointer, width: int) -> None:
+    """Adds one chunk's result. A result is ``width`` weighted sums, the highest score, and the total of the weights."""
+    if part[width + 1] == 0:  # the token sees none of the chunk
+        return
+    if whole[width + 1] == 0:
+        for j in range(0, width + LANES, LANES):
+            store(whole, j, load(part, j))
+        return
+    top = max(whole[width], part[width])
+    old, new = exp(splat(whole[width] - top)), exp(splat(part[width] - top))
+    for j in range(0, width, LANES):
+        store(whole, j, fma(load(whole, j), old, load(part, j) * new))
+    whole[width], whole[width + 1] = top, whole[width + 1] * largest(old) + part[width + 1] * largest(new)
+
+
+@inline
+def divide(place: Pointer, result: Pointer, count: int, width: int) -> None:
+    """Writes the first ``count`` sums of a result, over the total of its weights."""
+    for j in range(0, count - LANES + 1, LANES):
+        store(place, j, load(result, j) / result[width + 1])
+    for j in range(count - count % LANES, count):  # a vector's tail would lie in another thread's head
+        place[j] = result[j] / result[width + 1]
