@@ -29,6 +29,7 @@ class Hub(BaseHTTPRequestHandler):
         status, headers, body = 404, {"X-Error-Code": "RepoNotFound"}, b"{}"
         if "/api/models/meta-llama/" in path or "/api/models/me/tiny" in path:
             files = [{"rfilename": file.name, "size": file.stat().st_size} for file in folder.iterdir()]
+            files += [{"rfilename": name, "size": 10**13} for name in self.server.copies]
             status, headers, body = 200, {}, json.dumps({"id": "x", "sha": COMMIT, "siblings": files}).encode()
         elif path.startswith("/meta-llama/") and self.headers["Authorization"] != "Bearer right":
             status, headers = 401, {"X-Error-Code": "GatedRepo"}
@@ -50,7 +51,7 @@ def hub(folder, tmp_path):
     (folder / "pytorch_model.bin").write_text("not wanted")
     (folder / "modeling.py").write_text("not wanted")
     with ThreadingHTTPServer(("127.0.0.1", 0), Hub) as server:
-        server.folder, server.seen, server.broken = folder, [], []
+        server.folder, server.seen, server.broken, server.copies = folder, [], [], []
         threading.Thread(target=server.serve_forever, daemon=True).start()
 
         def generate(model, **env):
@@ -71,6 +72,20 @@ def test_only_what_is_needed_downloads_and_then_the_network_is_left_alone(hub):
     assert not [path for path in hub.seen if path.endswith((".bin", ".py"))]
     hub.seen.clear()
     assert hub.generate("me/tiny").returncode == 0 and hub.seen == []
+
+
+@pytest.mark.parametrize("with_index", [True, False])
+def test_copies_of_the_weights_in_other_layouts_are_not_downloaded(hub, with_index):
+    hub.copies = ["original/model.safetensors", "metal/model.bin", "consolidated.safetensors", "params.json"]
+    if not with_index:
+        (hub.folder / "model.safetensors.index.json").unlink()
+    assert hub.generate("me/tiny").returncode == 0
+
+
+@pytest.mark.parametrize(("name", "named"), [("chatglm", "first generation.*chatglm3"), ("PanguAlpha", "PanGu")])
+def test_models_that_do_not_run_are_refused_by_name(name, named):
+    with pytest.raises(AbreastError, match=named):
+        LLM(name)
 
 
 def test_an_interrupted_download_is_taken_up_again(hub):

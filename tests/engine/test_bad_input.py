@@ -68,6 +68,8 @@ def test_parameters_are_checked_again_after_assignment(llm):
         (lambda llm: llm.chat([{"role": "user"}]), r"content of messages\[0\]"),
         (lambda llm: llm.chat([{"role": "usr", "content": "a"}]), "Did you mean 'user'"),
         (lambda llm: llm.chat([{"role": "user", "content": [{"type": "image_url"}]}]), "image_url.*only text"),
+        (lambda llm: llm.chat([{"role": "user", "content": [{"audio": "a.wav"}]}]), "'audio'.*only text"),
+        (lambda llm: llm.chat([{"role": "user", "content": "a", "images": ["AAAA"]}]), "'images'.*only text"),
         (lambda llm: llm.chat([{"role": "user", "content": "a"}], chat_template="{% if %}"), "line 1"),
         (lambda llm: llm.chat([{"role": "user", "content": "a"}], chat_template="{{ ''.__class__.x }}"), "unsafe"),
     ],

@@ -171,3 +171,37 @@ def test_code_in_a_checkpoint_is_never_run(folder):
     edit_json(folder / "config.json", auto_map={"AutoModelForCausalLM": "custom.Model"})
     LLM(folder, trust_remote_code=True).close()
     assert not (folder / "ran").exists()
+
+
+@pytest.mark.parametrize(
+    ("family", "nearest"),
+    [("phi", "phi3"), ("olmo4", "olmo3"), ("Qwen2", "qwen2"), ("cohere2_vision", "cohere2"), ("t5", None), (7, None)],
+)
+def test_an_unsupported_type_is_told_the_nearest_and_of_remote_code_only_if_it_has_some(family, nearest):
+    for stored in ({}, {"auto_map": {"AutoModel": "own.Model"}}):
+        with pytest.raises(AbreastError) as caught:
+            program_text(family, stored)
+        assert re.findall(r"nearest type that runs is (\w+)", str(caught.value)) == ([nearest] if nearest else [])
+        assert ("trust_remote_code" in str(caught.value)) == bool(stored)
+
+
+@pytest.mark.parametrize("wrapped", [r"^", r"(?<=layers\.\d\.)"], ids=["the model", "each layer"])
+def test_weights_saved_from_torch_compile(tiny, folder, wrapped):
+    def wrap(tensors):
+        tensors.update({re.sub(wrapped, "_orig_mod.", name): tensors.pop(name) for name in list(tensors)})
+
+    edit_tensors(folder, wrap)
+    assert np.array_equal(logprobs(folder), logprobs(tiny))
+
+
+def test_a_merge_that_kept_its_bitsandbytes_config_loads_and_real_bitsandbytes_is_refused(tiny, folder, capsys):
+    edit_json(folder / "config.json", quantization_config={"quant_method": "bitsandbytes", "load_in_4bit": True})
+    assert np.array_equal(logprobs(folder), logprobs(tiny)) and "not quantized" in capsys.readouterr().err
+    edit_tensors(folder, lambda it: it.update({f"{name}.absmax": torch.ones(1) for name in it if "proj" in name}))
+    with pytest.raises(AbreastError, match=r"bitsandbytes.*not supported.*'int4'\.$"):
+        LLM(folder)
+    for path in folder.glob("model*"):  # as before a download
+        path.unlink()
+    with pytest.raises(AbreastError, match=r"hf_overrides=\{'quantization_config': None\}"):
+        LLM(folder, load_format="dummy")
+    LLM(folder, load_format="dummy", hf_overrides={"quantization_config": None}).close()

@@ -77,6 +77,7 @@ def audit(folder: Path, weights: Iterable[Weight], names: TensorNames, scheme: S
 
 
 def _own_name(stored: str, names: TensorNames) -> str:
+    stored = stored.replace("_orig_mod.", "")  # torch.compile wraps a model, or each of its layers, in that
     return next((own + stored[len(start) :] for start, own in names.prefixes if stored.startswith(start)), stored)
 
 

@@ -7,7 +7,9 @@ import zipfile
 from pathlib import Path
 from typing import Any
 
+from abreast.checkpoint.own_tokenizers import Format, format_of
 from abreast.core.errors import one_line
+from abreast.system.files import read_json
 
 _TYPES = {"float32": "F32", "float16": "F16", "bfloat16": "BF16", "int32": "I32", "int64": "I64", "int8": "I8"}
 
@@ -35,6 +37,16 @@ def _weights(source: Path, target: Path) -> None:
             file.write(tensor.detach().contiguous().reshape(-1).view(torch.uint8).numpy().data)
 
 
+def _own_tokenizer(form: Format, source: Path, target: Path) -> None:
+    try:
+        core, settings = form.rebuild(source, read_json(source.parent / "tokenizer_config.json", optional=True))
+    except Exception as error:  # protobuf and the tokenizers library raise nothing narrower
+        reason = f"{type(error).__name__}: {one_line(error, 200)}"
+        sys.exit(f"it is damaged or incomplete ({reason}). Download it and tokenizer_config.json again")
+    target.write_text(core.to_str(), "utf-8")
+    target.with_name("tokenizer_config.json").write_text(json.dumps(settings), "utf-8")
+
+
 def _tokenizer(folder: Path, target: Path) -> None:
     import transformers
 
@@ -50,7 +62,9 @@ def _tokenizer(folder: Path, target: Path) -> None:
 def main() -> None:
     kind, folder, target, *names = sys.argv[1:]
     try:
-        if kind == "tokenizer":
+        if kind == "tokenizer" and (form := format_of(Path(folder), names)):
+            _own_tokenizer(form, Path(folder) / names[0], Path(target) / "tokenizer.json")
+        elif kind == "tokenizer":
             _tokenizer(Path(folder), Path(target) / "tokenizer.json")
         for name in names if kind == "weights" else ():
             _weights(Path(folder) / name, Path(target) / f"{name}.safetensors")

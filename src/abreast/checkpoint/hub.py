@@ -15,7 +15,8 @@ from abreast.core.errors import AbreastError, CheckpointError, NotAtHand, one_li
 from abreast.core.notices import notice
 from abreast.core.sizes import format_size
 
-_TOKENIZER_SETTINGS = "tokenizer_config.json", "special_tokens_map.json", "chat_template.jinja", "chat_template.json"
+_TEMPLATES = "chat_template.jinja", "chat_template.json", "processor_config.json"
+_TOKENIZER_SETTINGS = "tokenizer_config.json", "special_tokens_map.json", *_TEMPLATES
 # In the order of download. The last two are those that a start cannot do without.
 _SMALL_FILES = "generation_config.json", *_TOKENIZER_SETTINGS, *SIDE_FILES, INDEX, "tokenizer.json", "config.json"
 _TIMEOUT = 20.0
@@ -55,7 +56,7 @@ class HubRepo:
     def _complete(self, folder: Path) -> None:
         """Another program may have fetched only the files that it needed, such as the tokenizer's."""
         unknown = [name for name in _SMALL_FILES if not ((folder / name).exists() or _absent(folder, name).exists())]
-        if not unknown:
+        if not set(unknown) - {"processor_config.json"}:  # it is too seldom needed to go to the network for
             return
         try:
             with self._explained():

@@ -10,6 +10,7 @@ import subprocess
 from collections.abc import Collection
 from pathlib import Path
 
+from abreast.checkpoint import own_tokenizers
 from abreast.checkpoint.tensors import listed_files
 from abreast.core.errors import CheckpointError, NotAtHand, one_line
 from abreast.core.notices import notice
@@ -18,7 +19,7 @@ from abreast.system.children import python_command
 from abreast.system.files import file_stamp, refuse_pointer, unreadable
 
 BIN, BIN_INDEX = "pytorch_model.bin", "pytorch_model.bin.index.json"
-_TOKENIZERS = (("tokenizer.model",), ("vocab.json", "merges.txt"))
+_TOKENIZERS = (("tokenizer.model",), ("vocab.json", "merges.txt"), ("tiktoken.model",), ("tekken.json",))
 
 
 def refuse_other_layouts(where: object, names: Collection[str]) -> None:
@@ -29,8 +30,9 @@ def refuse_other_layouts(where: object, names: Collection[str]) -> None:
         )
     if "params.json" in names:
         raise CheckpointError(
-            f"{where} is in Meta's original layout (params.json), which is not read. Use the model's Hugging Face "
-            "form, such as meta-llama/Llama-2-7b-chat-hf, or convert it with transformers' convert_llama_weights_to_hf."
+            f"{where} is in Mistral's or Meta's original layout (params.json), which is not read. Use the model's "
+            "Hugging Face form, such as meta-llama/Llama-2-7b-chat-hf, or convert it with transformers' "
+            "convert_llama_weights_to_hf or convert_mistral_weights_to_hf."
         )
 
 
@@ -56,8 +58,10 @@ def converted_weights(folder: Path, names: list[str], convert: bool) -> Path:
 
 
 def converted_tokenizer(folder: Path, names: Collection[str]) -> Path:
-    """A tokenizer.json."""
-    needs = ("transformers", "sentencepiece", "protobuf") if "tokenizer.model" in names else ("transformers",)
+    """A tokenizer.json. A tokenizer_config.json beside it has settings that win over the folder's."""
+    needs = ["transformers", *(("sentencepiece", "protobuf") if "tokenizer.model" in names else ())]
+    if own := own_tokenizers.format_of(folder, names):
+        needs = list(own.needs)
     settings = [name for name in ("tokenizer_config.json", "added_tokens.json") if (folder / name).exists()]
     return _convert("tokenizer", folder, [*names, *settings], " and ".join(names), needs) / "tokenizer.json"
 

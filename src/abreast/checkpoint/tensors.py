@@ -72,7 +72,9 @@ def choose_files(folder: Path, present: Collection[str]) -> list[str]:
     if SINGLE in present:
         return [SINGLE]
     if INDEX not in present:
-        return sorted(name for name in present if name.endswith(".safetensors") and "/" not in name and name[0] != ".")
+        # Folders, and Mistral's consolidated files, hold the same weights again in another layout.
+        own = (name for name in present if "/" not in name and not name.startswith((".", "consolidated")))
+        return sorted(name for name in own if name.endswith(".safetensors"))
     return listed_files(folder / INDEX)
 
 

@@ -62,8 +62,8 @@ def _refuse_other_kinds(config: ModelConfig) -> None:
 def _rotation(config: ModelConfig, head_dim: int, vocabulary: int) -> rope.Rotation:
     """``rope_ratio`` multiplies the base, but ChatGLM2-6B-32K's code divides the positions by it.
 
-    No setting tells the two apart. That model alone has a ratio of 16 with the small vocabulary.
+    No setting tells the two apart. That model is known by its name, or by a ratio of 16 with the small vocabulary.
     """
     ratio, width = config.number("rope_ratio", 1), 2 * quotient(config, "kv_channels", head_dim, "four", 4)
-    divides = ratio == 16 and vocabulary == 65024
+    divides = "chatglm2" in str(config.raw("_name_or_path")).lower() or (ratio, vocabulary) == (16, 65024)
     return replace(rope.linear(width, 1e4, ratio) if divides else rope.linear(width, 1e4 * ratio), paired=True)

@@ -4,7 +4,7 @@ import os
 from dataclasses import dataclass
 from pathlib import Path
 
-from abreast.checkpoint import old_files
+from abreast.checkpoint import bitsandbytes, old_files
 from abreast.checkpoint.audit import audit
 from abreast.checkpoint.dummy import DummyWeights
 from abreast.checkpoint.generation import GenerationDefaults, read_generation_defaults
@@ -44,7 +44,7 @@ class Model:
     @property
     def eos(self) -> frozenset[int]:
         """Every id that the config, the generation config or the tokenizer calls an end."""
-        ids = {*self.defaults.eos, None if self.tokenizer is None else self.tokenizer.eos_token_id}
+        ids = {*self.defaults.eos, *(() if self.tokenizer is None else self.tokenizer.end_ids)}
         return frozenset(token for token in ids if token is not None and 0 <= token < self.sampleable)
 
     @property
@@ -67,7 +67,7 @@ def open_model(config: EngineConfig, for_chat: bool = False, fetch: bool = True)
         )
     defaults = read_generation_defaults(folder, settings, config)
     stored_type = _STORED_TYPES.get(str(settings.raw("dtype") or settings.raw("torch_dtype")), "bf16")
-    scheme = read_scheme(folder, settings)
+    scheme = None if bitsandbytes.is_left_over(folder, settings) else read_scheme(folder, settings)
     bits = bits_at_load(config, scheme)
     settings.check_overrides()
 

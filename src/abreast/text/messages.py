@@ -10,6 +10,9 @@ from abreast.text.json_size import structure_bytes
 
 _EXAMPLE = "{'role': 'user', 'content': 'Hello'}"
 _ROLES = ("system", "user", "assistant", "tool", "developer", "function", "ipython", "observation")
+_MEDIA = {"image", "images", "audio", "audios", "video", "videos"}
+"""Some clients put these beside the content. A template would drop them without a word."""
+_ONLY_TEXT = "but Abreast reads only text, also with a model that could take images, sound or video."
 
 
 def alternating(texts: Sequence[str]) -> list[dict[str, str]]:
@@ -33,6 +36,8 @@ def _message(message: Any, name: str, template: str) -> dict[str, Any]:
             f"or tool.{did_you_mean(role, _ROLES)}"
         )
     result = {key: value for key, value in message.items() if value is not None and value != []}
+    for key in result.keys() & _MEDIA:
+        raise RequestError(f"{name} has {key!r}, {_ONLY_TEXT} Remove it.")
     if role == "developer" and "developer" not in template:
         result["role"] = "system"
     content = message.get("content")
@@ -50,8 +55,8 @@ def _message(message: Any, name: str, template: str) -> dict[str, Any]:
 def _text_of(part: Any, name: str) -> str:
     text = part.get("text") if isinstance(part, Mapping) and part.get("type", "text") == "text" else part
     if not isinstance(text, str):
-        kind = part.get("type") if isinstance(part, Mapping) else part
-        raise RequestError(f"{name} has the part {brief(kind)}, but the model reads only text. Remove that part.")
+        kind = (part.get("type") or next(iter(part), None)) if isinstance(part, Mapping) else part
+        raise RequestError(f"{name} has the part {brief(kind)}, {_ONLY_TEXT} Remove that part.")
     return text
 
 

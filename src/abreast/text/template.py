@@ -73,7 +73,9 @@ def _source(template: Any, error: type[AbreastError]) -> str:
 def _stored(folder: Path, in_settings: Any) -> dict[str, str]:
     if (folder / "chat_template.jinja").exists():
         return {"default": read_text(folder / "chat_template.jinja")}
-    stored = in_settings or read_json(folder / "chat_template.json", optional=True).get("chat_template")
+    stored = in_settings
+    for name in ("chat_template.json", "processor_config.json"):  # where a model with a vision tower may have it
+        stored = stored or read_json(folder / name, optional=True).get("chat_template")
     if isinstance(stored, list):
         stored = {entry.get("name"): entry.get("template") for entry in stored if isinstance(entry, dict)}
     named = stored if isinstance(stored, dict) else {"default": stored}

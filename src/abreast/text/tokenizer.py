@@ -26,11 +26,13 @@ _LOOSE_SPACE = re.compile(r" (?=[.?!,]|n't|'m|'s|'ve|'re)")
 
 class Tokenizer:
     def __init__(self, folder: Path, chat_template: str | None = None, file: Path | None = None) -> None:
-        """``file`` stands in for the folder's tokenizer.json."""
+        """``file`` stands in for the folder's tokenizer.json, and settings beside it win over the folder's."""
         self.name_or_path = str(folder)
         self._core = _read_core(file or folder / "tokenizer.json")
         settings = read_json(folder / "special_tokens_map.json", optional=True)
         settings |= read_json(folder / "tokenizer_config.json", optional=True)
+        if file:
+            settings |= read_json(file.with_name("tokenizer_config.json"), optional=True)
         self.special_tokens_map = {role: token for role in _ROLES if (token := _content(settings.get(role)))}
         self._add_listed_tokens(settings.get("added_tokens_decoder"))
         if "eos_token" not in settings and self._core.token_to_id("<|endoftext|>") is not None:  # GPT-2's defaults
@@ -38,6 +40,9 @@ class Tokenizer:
         self.bos_token, self.eos_token, self.unk_token, self.pad_token = map(self.special_tokens_map.get, _ROLES)
         ids = (self._id(self.special_tokens_map.get(role)) for role in _ROLES)
         self.bos_token_id, self.eos_token_id, self.unk_token_id, self.pad_token_id = ids
+        ends = settings.get("end_tokens") if file else None
+        self.end_ids = {self.eos_token_id, *map(self._id, ends or ())}
+        """With the tokens that begin the next turn, in a chat format that has none to end a reply."""
 
         added = self._core.get_added_tokens_decoder()
         self.vocab_size: int = self._core.get_vocab_size(with_added_tokens=False)

@@ -27,6 +27,7 @@ _FORMATS = ("pack-quantized", "int-quantized", "float-quantized", "naive-quantiz
 _UNUSED = (
     *(f"{part}_{kind}" for part in ("input", "output", *"qkv") for kind in ("scale", "zero_point")),
     "weight_zero_point",
+    "activation_scale",
 )
 
 
