@@ -9,7 +9,7 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 from abreast.backends.base import Shard
-from abreast.backends.cpu.abi import FIXED, FLIPS, HADAMARD, LEVELS
+from abreast.backends.cpu.abi import FIXED, FLIPS, HADAMARD
 from abreast.backends.cpu.compiler.target import PORTABLE, Target
 from abreast.backends.cpu.executor import CpuExecutor
 from abreast.backends.cpu.weights.fixed_point import FixedPoint, forms
@@ -21,9 +21,10 @@ from support.programs import LIMITS, MemoryWeights, outputs, prompt_step
 
 SIGNS = 1 - 2 * np.array([FLIPS >> bit & 1 for bit in range(HADAMARD)])
 ROTATION = SIGNS[:, None] * functools.reduce(np.kron, [np.array([[1.0, 1], [1, -1]])] * 6)
-WEIGHT_ERROR = {"q16": 8e-5, "q8": 6.5e-3, "q4": 0.088}
-INPUT_ERROR = {"q16": 1e-4, "q8": 7e-3, "q4": 7e-3}
+WEIGHT_ERROR = {"q16": 8e-5, "q8": 6.5e-3, "q4": 0.088, "n4": 0.088}
+INPUT_ERROR = {"q16": 1e-4, "q8": 7e-3, "q4": 7e-3, "n4": 1.1e-2}
 """Root mean squares, relative to those of the values. Normal numbers come a little under them."""
+ROUNDED = list(WEIGHT_ERROR)
 
 
 @pytest.fixture(autouse=True)
@@ -57,7 +58,7 @@ def layer(rows, depth, width, **options):
 def restored(source, weight):
     form, blocks = source.dtype(weight), list(source.blocks(weight))
     codes, scales = (np.concatenate([getattr(it, name) for it in blocks]) for name in ("values", "scales"))
-    codes = np.array(LEVELS)[codes] if form == "q4" else codes - 128.0 * (form == "q8")
+    codes = np.array(FIXED[form].levels)[codes] if FIXED[form].levels else codes - 128.0 * (form == "q8")
     groups = codes.reshape(*scales.shape, -1) * scales[..., None].astype(np.float64)
     return (groups if form == "q16" else groups @ ROTATION.T).reshape(len(codes), -1)[:, : weight.columns]
 
@@ -66,7 +67,7 @@ def size(values, axis=None):
     return np.sqrt(np.mean(np.square(values), axis))
 
 
-@pytest.mark.parametrize("form", FIXED)
+@pytest.mark.parametrize("form", ROUNDED)
 def test_weights_lose_little_whatever_a_group_holds_and_whatever_lies_beside_it(form):
     values = np.random.default_rng(0).standard_normal((64, 512))
     values[0], values[1], values[2], values[3] = 0, 3, np.abs(values[2]), values[3] * 1e-12
@@ -81,7 +82,7 @@ def test_weights_lose_little_whatever_a_group_holds_and_whatever_lies_beside_it(
         assert_array_equal(restored(source, weight.part(row, row + 1))[0], whole[row])
 
 
-@pytest.mark.parametrize("form", FIXED)
+@pytest.mark.parametrize("form", ROUNDED)
 @pytest.mark.parametrize(("depth", "width", "transposed"), [(37, 70, 0), (4300, 70, 1)])
 @pytest.mark.parametrize("target", [None, pytest.param(PORTABLE, marks=pytest.mark.slow)], ids=["host", "portable"])
 def test_a_layer_has_the_same_bits_in_every_shape_of_tile(form, depth, width, transposed, target):
@@ -93,7 +94,7 @@ def test_a_layer_has_the_same_bits_in_every_shape_of_tile(form, depth, width, tr
             assert_array_equal(outputs(backend, prompt_step(rows)), whole[:rows])
 
 
-@pytest.mark.parametrize("form", FIXED)
+@pytest.mark.parametrize("form", ROUNDED)
 def test_the_largest_sums_do_not_wrap_round(form):
     """A row meets itself and its opposite, at every place between two powers of two."""
     values = np.repeat(np.concatenate((up := np.linspace(1, 2, 129)[:, None], -up)), 512, 1)
@@ -103,12 +104,22 @@ def test_the_largest_sums_do_not_wrap_round(form):
         assert_allclose(outputs(backend, prompt_step(258)), expected, rtol=max(1e-3, WEIGHT_ERROR[form]))
 
 
-@pytest.mark.parametrize("form", ["q16", "q8"])
+def test_the_largest_sums_of_n4_fit_16_bits():
+    """After the rotation, every weight is the lowest level, and the inputs of one half or of both are all alike."""
+    turned = np.array([np.tile(each, 16) for each in ((1, 1, 1, 1), (-1, -1, -1, -1), (1, 1, 0, 0), (0, 0, -1, -1))])
+    values = turned @ ROTATION.T
+    with running(layer(4, 64, 4), "n4", {"x.weight": values, "w.weight": values}) as (backend, _):
+        matrix = restored(backend.source, backend.program.body[-1].weight)
+        assert_allclose(outputs(backend, prompt_step(4)), values @ matrix.T, rtol=0.02, atol=1e-3)
+
+
+@pytest.mark.parametrize("form", ["q16", "q8", "n4"])
 def test_odd_activations_spoil_only_their_own_row(form):
     x = np.random.default_rng(0).standard_normal((6, 128))
     x[0, 5], x[1, 70], x[2], x[3], x[4, 9] = np.nan, np.inf, 0, x[3] * 1e-15, 1e4
     with running(layer(6, 128, 64), form, {"x.weight": x}) as (backend, w):
-        result, expected = outputs(backend, prompt_step(6)), w["x.weight"][2:] @ w["w.weight"].T
+        matrix = restored(backend.source, backend.program.body[-1].weight) if form == "n4" else w["w.weight"]
+        result, expected = outputs(backend, prompt_step(6)), w["x.weight"][2:] @ matrix.T
         assert not np.isfinite(result[:2]).any()
         assert (size(result[2:] - expected, 1) <= 3 * INPUT_ERROR[form] * size(expected, 1)).all()
 
@@ -125,13 +136,19 @@ def test_a_table_that_is_tied_to_a_layer_gives_that_layers_rows(form):
 
 @pytest.mark.parametrize(
     ("features", "chosen"),
-    [("", ""), ("+neon", ""), ("+avx2", "bf16 f16"), ("+avx2,+avxvnni", "bf16 f16 i8 i4"), ("+neon,+dotprod", "i8 i4")],
+    [
+        ("", ""),
+        ("+neon", ""),
+        ("+avx2", "q16 q16 n4 mx8"),
+        ("+avx2,+avxvnni", "q16 q16 q8 q4 mx8"),
+        ("+neon,+dotprod", "q8 q4 mx8"),
+    ],
 )
 def test_a_form_is_taken_only_where_its_products_are_faster(features, chosen):
-    assert list(forms(Target("any", features))) == chosen.split()
+    assert list(forms(Target("any", features)).values()) == chosen.split()
 
 
-@pytest.mark.parametrize("form", FIXED)
+@pytest.mark.parametrize("form", ROUNDED)
 @pytest.mark.parametrize("transposed", [False, True])
 @pytest.mark.parametrize("shape", [(768, 3072), (3072, 768)])
 def test_rounding_stays_within_the_planned_memory(form, transposed, shape):

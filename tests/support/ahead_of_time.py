@@ -30,6 +30,7 @@ from abreast.weights.source import Grouping, WeightSource
 from abreast.weights.view import Weight
 
 FORMS = {"i4": Grouping(128), "i8": Grouping(64, wide=True), "f8": Grouping(128, wide=True)}
+FORMS |= {"f4": Grouping(32)}
 
 
 class Forms(WeightSource):
@@ -61,10 +62,11 @@ def hand_made(dim, every_op):
         x = b.linear(b.layer_norm(x, "centred", 1e-5), "f8", 4096)
         x = b.elementwise("cap * tanh(gelu(x)) + minimum(relu(x), cap) / maximum(sigmoid(x), 1)", x=x, cap=30.0)
         grouped = {"scoring": "sigmoid", "bias": Weight.whole("merits", 8), "groups": 4, "kept_groups": 2}
-        for settings in ({}, grouped):
+        for form, settings in (("i4", {}), ("f4", grouped)):
             routing = b.route(b.linear(x, "router", 8), 2, normalise=True, **settings)
-            matrices = [Weight.whole(f"i4.{index}", 4096, 4096) for index in range(8)]
-            x = b.mix(b.experts(b.dispatch(x, routing), routing, matrices), routing)
+            matrices = [Weight.whole(f"{form}.{index}", 4096, 4096) for index in range(8)]
+            biases = tuple(Weight.whole(f"bias {index}", 4096) for index in range(8) if form == "f4")
+            x = b.mix(b.experts(b.dispatch(x, routing), routing, matrices, biases=biases), routing)
     b.linear(b.select(x), "head", 152064)
     return Shard(b.program(4096), Forms(), 151665)
 

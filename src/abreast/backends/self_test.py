@@ -14,7 +14,7 @@ from abreast.program.op import Access, Op, Operands, Paged, Routing, Value
 from abreast.program.ops import Dispatch, Embed, Mix, Select
 from abreast.program.program import Program
 from abreast.program.stages import Stage
-from abreast.weights.source import QUANTIZED, Block, Grouping, WeightSource, from_float32, rows_per_block
+from abreast.weights.source import QUANTIZED, VALUES, Block, Grouping, WeightSource, from_float32, rows_per_block
 from abreast.weights.view import Weight
 
 TOKENS = 19
@@ -52,6 +52,8 @@ class MadeUpWeights(WeightSource):
     def values(self, weight: Weight) -> Array:
         """Eighths from -1 to 7/8, times a power of two that keeps a product near the size of its inputs."""
         pool = (np.arange(_POOL, dtype=np.int64) ** 2 * 2654435761 >> 13 & 15).astype(np.float32) - 8
+        if self.dtype(weight) == "f4":  # which has no 5, 7 or 8
+            pool = VALUES["f4"][pool.astype(np.int64)]
         rows = (zlib.crc32(weight.name.encode()) + (weight.expert or 0) + 131 * np.array(weight.rows)) % _POOL
         values: Array = sliding_window_view(np.resize(pool, _POOL + weight.columns), weight.columns)[rows]
         return values * self._scale(weight)
@@ -72,6 +74,8 @@ class MadeUpWeights(WeightSource):
             if dtype == "f8":  # the float16 of 1/256 of it has the same bits, one place further from the sign
                 bits = (whole / 256).astype(np.float16).view(np.uint16)
                 codes, zero = (bits >> 8 & 0x80 | bits >> 7 & 0x7F).astype(np.uint8), 0
+            elif dtype == "f4":
+                codes, zero = (np.searchsorted(VALUES["f4"][:8], np.abs(whole)) + 8 * (whole < 0)).astype(np.uint8), 0
             else:
                 codes, zero = (whole + 8).astype(np.uint8), int(8 / grouping.zero_step)
             groups = len(values), grouping.count(weight.columns)

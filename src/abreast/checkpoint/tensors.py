@@ -21,7 +21,7 @@ SINGLE = "model.safetensors"
 INDEX = "model.safetensors.index.json"
 _LARGEST_HEADER = 100_000_000
 _TYPES = STORAGE | {
-    name: np.dtype(kind) for name, kind in {"i8": "i1", "i32": "<i4", "i64": "<i8", "f8_e4m3": "u1"}.items()
+    name: np.dtype(kind) for name, kind in {"i8": "i1", "u8": "u1", "i32": "<i4", "i64": "<i8", "f8_e4m3": "u1"}.items()
 }
 
 

@@ -93,7 +93,7 @@ def score_gain(config: ModelConfig) -> float:
 def _rope_settings(config: ModelConfig, layer_type: str | None, outside: Mapping[str, Keys]) -> dict[str, Any]:
     """An override wins in any spelling. One of the scaling keeps the stored settings that may also be ``outside``."""
     kept = {name: config.defaults.get(keys[0]) for name, keys in outside.items()}
-    scaling: dict[str, Any] = {}
+    scaling: dict[str, Any] = config.defaults.get("rope_parameters", {})
     for layer in (config.stored, config.overrides):
         new, old = (_section(config, layer, key, layer_type) for key in ("rope_parameters", "rope_scaling"))
         if "rope_parameters" in layer or "rope_scaling" in layer:

@@ -14,7 +14,7 @@ from abreast.options.speculation import SPECULATION
 
 _DTYPE = choice("auto", "float16", "bfloat16", "float32", half="float16", float="float32")
 _QUANTIZATION = choice(
-    *("int8", "int4", "awq", "gptq", "compressed-tensors", "fp8"),
+    *("int8", "int4", "awq", "gptq", "compressed-tensors", "fp8", "mxfp4"),
     **{"absmax": "int8", "autoint8": "int8", "autoint4": "int4"},  # ZhiLight's names
     **{"awq_marlin": "awq", "gptq_marlin": "gptq", "compressed_tensors": "compressed-tensors"},  # vLLM's
 )

@@ -23,7 +23,7 @@ def bits_at_load(config: EngineConfig, scheme: Scheme | None) -> int | None:
             f"quantization={asked!r} is for a checkpoint that is stored so, and {config.model} is not quantized. Use "
             "quantization='int8' or 'int4' to quantize it as it loads, or leave the option out."
         )
-    if scheme is None:
+    if scheme is None or (scheme.method == "mxfp4" and asked in _AT_LOAD):  # that leaves all but its experts as floats
         return _AT_LOAD.get(asked or "")
     if asked not in (None, scheme.method) and (asked, scheme.method) != ("fp8", "compressed-tensors"):
         raise ConfigError(

@@ -12,12 +12,14 @@ from abreast.weights.view import Weight
 
 STORAGE: dict[str, np.dtype[Any]] = {"bf16": np.dtype("<u2"), "f16": np.dtype("<f2"), "f32": np.dtype("<f4")}
 """NumPy has no bfloat16, so those are carried as their bits."""
-QUANTIZED = {"i4": 4, "i8": 8, "f8": 8}
-"""The bits in a code. Those of f8 are float8 e4m3."""
+QUANTIZED = {"i4": 4, "i8": 8, "f4": 4, "f8": 8}
+"""The bits in a code. Those of f8 are float8 e4m3. Those of f4 are e2m1, with a power of two as the scale: MXFP4."""
+MX_GROUP = 32
 _BYTES = np.arange(256, dtype=np.uint16)
 VALUES = {
     "i4": _BYTES[:16].astype(np.float32),
     "i8": _BYTES.astype(np.float32),
+    "f4": np.array([0, 0.5, 1, 1.5, 2, 3, 4, 6, -0.0, -0.5, -1, -1.5, -2, -3, -4, -6], np.float32),
     # With its sign in place and the rest one bit lower, a float8 is the float16 of 1/256 of it.
     "f8": ((_BYTES & 0x80) << 8 | (_BYTES & 0x7F) << 7).view(np.float16).astype(np.float32) * 256,
 }
@@ -146,18 +148,35 @@ def sum_down(x: Array) -> Array:
     return total
 
 
-def group_words(block: Block, grouping: Grouping) -> Array:
-    """By outputs and groups: the scale with the zero in its low bits, or if it is wide, one word for each."""
+def group_bytes(grouping: Grouping, dtype: str) -> int:
+    """Of ``code_bytes`` and ``group_words`` together."""
+    return grouping.size * QUANTIZED[dtype] // 8 + (1 if dtype == "f4" else 8 if grouping.wide else 4)
+
+
+def exponents(scales: Array) -> Array:
+    """The byte that says which power of two each one is."""
+    powers: Array = (scales.view(np.uint32) >> 23).astype(np.uint8)
+    return powers
+
+
+def group_words(block: Block, grouping: Grouping, dtype: str) -> Array:
+    """By outputs and groups: the scale with the zero in its low bits, or if it is wide, one word for each.
+
+    f4 has no zero, and a byte for its scale.
+    """
     assert block.scales is not None and block.zeros is not None
+    if dtype == "f4":
+        return exponents(block.scales)[..., None]
     scales, zeros = np.ascontiguousarray(block.scales).view(np.uint32), block.zeros.astype(np.uint32)
-    return np.stack((scales, zeros), -1) if grouping.wide else (scales | zeros)[..., None]
+    words: Array = np.stack((scales, zeros), -1) if grouping.wide else (scales | zeros)[..., None]
+    return words.view(np.int32)
 
 
 def code_bytes(block: Block, grouping: Grouping, dtype: str) -> Array:
     """The codes, padded to whole groups. Two of 4 bits share a byte, the first in its low half."""
     spare = -block.values.shape[1] % grouping.size
     codes = np.ascontiguousarray(np.pad(block.values, ((0, 0), (0, spare))) if spare else block.values)
-    if dtype != "i4":
+    if QUANTIZED[dtype] == 8:
         return codes
     pairs = codes.view("<u2")
     joined: Array = (pairs | pairs >> 4).astype(np.uint8)

@@ -1,6 +1,6 @@
 """The records and constants that Python and the kernels share. Addresses and strides are in bytes."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -77,8 +77,6 @@ GATHER = Record("exchange x x_row out out_row shared_row sent received first cou
 
 STORED_FORMS = ("i8", "i4", "f8")
 """Those of a checkpoint's own quantized weights."""
-FIXED = {"q16": 16, "q8": 8, "q4": 4}
-"""The fixed-point forms, and the bits in a code."""
 WEIGHT_LENGTH, INPUT_LENGTH = 32700.0, 65400.0
 """The longest that a group of q16's codes is, as a vector. With rounding, their product is still under 2 ** 31."""
 LONGEST_FIXED_GROUP = 256
@@ -91,3 +89,46 @@ LEVELS = (-127, -104, -85, -68, -53, -39, -25, -12, 1, 14, 27, 41, 56, 73, 91, 1
 """The codes of q8 that those of q4 stand for. Lloyd's method fitted them to groups of normal numbers."""
 GROUP_HEADER = 8
 """The bytes that a quantized row has for each group, before all codes."""
+
+
+class Form(NamedTuple):
+    """A way to hold a matrix as integers with a scale for each group, and its inputs likewise."""
+
+    bits: int
+    inputs: str
+    """The form whose rounding of the activations it shares."""
+    input_bytes: int
+    group: int | None
+    """None where it follows from the number of inputs."""
+    rotated: bool = False
+    levels: tuple[int, ...] = ()
+    """What each code of 4 bits stands for."""
+    lift: int = 128
+    """Added to each weight, for the instructions that take one side unsigned."""
+    exponent_unit: float | None = None
+    """With one, a scale is a byte: the exponent of a float32, times this. Otherwise it is a bfloat16."""
+
+    @property
+    def narrow(self) -> bool:
+        """Each half of a group's sum fits 16 bits, so a CPU without byte products need not widen each pair's."""
+        return self.lift < 128
+
+    @property
+    def scale_bytes(self) -> int:
+        return 1 if self.exponent_unit else 2
+
+
+_NARROW_LEVELS = tuple(round(level / 4) for level in LEVELS)
+HALF_LENGTH = 178.0
+"""The longest that half a group of n4's inputs is, as a vector. With rounding it is 181, and as much is the longest
+of the weights' halves, 32 levels of -32. Their product is under 2 ** 15."""
+_E2M1 = tuple(sign * twice for sign in (1, -1) for twice in (0, 1, 2, 3, 4, 6, 8, 12))
+FIXED = {
+    "q16": Form(16, "q16", 2, None),
+    "q8": Form(8, "q8", 1, HADAMARD, rotated=True),
+    "q4": Form(4, "q8", 1, HADAMARD, rotated=True, levels=LEVELS),
+    "n4": Form(4, "n4", 1, HADAMARD, rotated=True, levels=_NARROW_LEVELS, lift=32),
+    "mx8": Form(4, "mx8", 1, 32, levels=_E2M1, lift=12, exponent_unit=2.0**-1),
+    "mx16": Form(4, "q16", 2, 32, levels=_E2M1, exponent_unit=2.0**-9),
+}
+"""The fixed-point forms. ``weights/fixed_point.py`` says what each is for."""

@@ -10,7 +10,7 @@ from abreast.program.program import Program
 from abreast.weights.source import STORAGE, WeightSource
 from abreast.weights.view import Weight
 
-_CODE_BYTES = {"f8": 4, "q8": 1}
+_CODE_BYTES = {"f8": 4} | {name: form.input_bytes for name, form in FIXED.items()}
 
 
 @dataclass(frozen=True)
@@ -46,7 +46,7 @@ def with_quantized_rows(program: Program, source: WeightSource) -> Program:
         made: dict[object, Value] = {}
         for op in part:
             if isinstance(op, Linear | Experts) and (dtype := source.dtype(op.matrices[0])) not in STORAGE:
-                dtype = "q8" if dtype == "q4" else dtype  # they take the same inputs
+                dtype = FIXED[dtype].inputs if dtype in FIXED else dtype
                 grouping = source.grouping(op.matrices[0])
                 orders = tuple(source.grouping(it).order for it in op.matrices)
                 key = op.x, dtype, grouping.size, orders

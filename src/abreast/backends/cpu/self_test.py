@@ -15,8 +15,8 @@ from abreast.backends.worst_step import made_up_step
 from abreast.core.errors import BackendError
 from abreast.program.op import Op
 
-_TOLERANCES = {"q4": 0.15, "q8": 0.02}
-"""These forms round the made-up weights, which are exact in all others."""
+_TOLERANCES = {"q4": 0.15, "n4": 0.15, "q8": 0.02, "mx8": 0.02}
+"""These forms round the made-up weights or inputs, which are exact in all others."""
 _RESUMED, _SNAPSHOT = 7, 2
 """A token, and the slot that keeps the recurrent state before it."""
 

@@ -10,7 +10,7 @@ from abreast.core.step import PAGE
 from abreast.program.buffers import parts
 from abreast.program.op import Op, Split
 from abreast.program.program import Program
-from abreast.weights.source import QUANTIZED, WeightSource, reading_bytes
+from abreast.weights.source import QUANTIZED, WeightSource, group_bytes, reading_bytes
 from abreast.weights.view import Weight
 
 WIDENED = 1 << 22
@@ -52,9 +52,11 @@ class TorchFootprint:
     def of(self, weight: Weight) -> int:
         dtype = self._source.dtype(weight)
         if dtype not in QUANTIZED:
-            return len(weight.rows) * weight.columns * (4 if weight.plus else self._itemsize)
+            return (
+                len(weight.rows) * weight.columns * (4 if weight.precise and not weight.is_matrix else self._itemsize)
+            )
         grouping = self._source.grouping(weight)
-        group = grouping.size * QUANTIZED[dtype] // 8 + (8 if grouping.wide else 4)
+        group = group_bytes(grouping, dtype)
         return len(weight.rows) * grouping.count(weight.columns) * group + (8 * weight.columns if grouping.order else 0)
 
     def scratch(self, limits: Limits) -> int:

@@ -89,7 +89,8 @@ class KernelTable:
         """The weights that the stage's kernel takes as one: those of its linear layers, or of its experts."""
         if self._joins and isinstance(stage[0], Linear) and len(stage) > 1:
             return zip(*(op.weights for op in stage), strict=True)
-        return [op.matrices for op in stage if self._joins and len(op.matrices) > 1]
+        several = [op for op in stage if self._joins and len(op.matrices) > 1]
+        return [each for op in several for each in (op.matrices, getattr(op, "biases", ())) if each]
 
 
 def run_linears(frame: Frame, *layers: Linear, multiply: Multiply | None = None) -> None:

@@ -39,6 +39,12 @@ class Quantized:
     def rows(self, which: Tensor | slice) -> Tensor:
         """In float32, with the columns in their stored order."""
         codes, words = self.codes[which], self.words[which]
+        if (
+            self.dtype == "f4"
+        ):  # with its sign in place and the rest three bits lower, it is the float16 of 2 ** -14 of it
+            each = torch.stack((codes & 15, codes >> 4), -1).short()
+            values = (each << 12 >> 3 & ~0x7000).view(torch.float16).float().view(*words.shape[:2], -1).mul_(2**14)
+            return values.mul_((words.int() << 23).view(torch.float32)).flatten(1)[:, : self.columns]
         scales = (words[..., :1] if self.grouping.wide else words & -256).contiguous().view(torch.float32)
         if self.dtype == "f8":  # with its sign in place and the rest one bit lower, it is the float16 of 1/256 of it
             values = (codes.view(torch.int8).short() << 7 & ~0x4000).view(torch.float16).float() * 256
@@ -131,7 +137,9 @@ class TorchWeights:
         grouping, order = self._source.grouping(like), self._source.order(like)
         groups = grouping.count(like.columns)
         codes = torch.empty(rows, groups * grouping.size * QUANTIZED[dtype] // 8, dtype=torch.uint8, device=device)
-        words = torch.empty(rows, groups, 2 if grouping.wide else 1, dtype=torch.int32, device=device)
+        words = torch.empty(
+            rows, groups, 2 if grouping.wide else 1, dtype=torch.uint8 if dtype == "f4" else torch.int32, device=device
+        )
         indices = None if order is None else torch.from_numpy(order).to(self.device)
         return Quantized(dtype, grouping, like.columns, codes, words, indices)
 
@@ -141,7 +149,7 @@ class TorchWeights:
             rows, values = slice(block.row, block.row + len(block.values)), block.values
             if isinstance(place, Quantized):
                 place.codes[rows] = torch.from_numpy(code_bytes(block, place.grouping, place.dtype))
-                place.words[rows] = torch.from_numpy(group_words(block, place.grouping).view(np.int32))
+                place.words[rows] = torch.from_numpy(group_words(block, place.grouping, place.dtype))
             else:
                 part = torch.from_numpy(values.view(np.int16) if values.dtype == np.uint16 else values)
                 part = part.view(torch.bfloat16) if part.dtype == torch.int16 else part

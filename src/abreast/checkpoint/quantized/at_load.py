@@ -6,7 +6,7 @@ import numpy as np
 
 from abreast.core.sizes import round_up
 from abreast.core.step import Array
-from abreast.weights.source import Block, Grouping, WeightSource, sum_down, whole_rows
+from abreast.weights.source import STORAGE, Block, Grouping, WeightSource, sum_down, whole_rows
 from abreast.weights.view import Weight
 
 _GROUPINGS = {"i8": Grouping(64), "i4": Grouping(64, zero_step=1 / 16)}
@@ -15,7 +15,7 @@ _REFITS = {"i8": 0, "i4": 3}
 
 class QuantizedAtLoad(WeightSource):
     def __init__(self, source: WeightSource, dtypes: Mapping[str, str]) -> None:
-        """``dtypes`` names the tensors to quantize."""
+        """``dtypes`` names the tensors to quantize. One that is stored quantized keeps its codes."""
         self._source, self._dtypes = source, dtypes
         self.origin = source.origin
 
@@ -23,13 +23,13 @@ class QuantizedAtLoad(WeightSource):
         return self._dtypes[weight.name] if self._quantizes(weight) else self._source.dtype(weight)
 
     def _quantizes(self, weight: Weight) -> bool:
-        return weight.name in self._dtypes and not weight.precise
+        return weight.name in self._dtypes and not weight.precise and self._source.dtype(weight) in STORAGE
 
     def identity(self, weight: Weight) -> Hashable:
         return self._source.identity(weight)
 
     def grouping(self, weight: Weight) -> Grouping:
-        return _GROUPINGS[self._dtypes[weight.name]]
+        return _GROUPINGS[self._dtypes[weight.name]] if self._quantizes(weight) else self._source.grouping(weight)
 
     def unrounded(self) -> WeightSource:
         return self._source

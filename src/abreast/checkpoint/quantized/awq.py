@@ -4,14 +4,14 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from abreast.checkpoint.quantized.matrix import Matrix, words_of
+from abreast.checkpoint.quantized.matrix import LinearMatrix, words_of
 from abreast.checkpoint.tensors import Tensor, read_part
 from abreast.core.step import Array
 
 _SHIFTS = np.array([0, 16, 4, 20, 8, 24, 12, 28], np.int32)[:, None]
 
 
-class AwqMatrix(Matrix):
+class AwqMatrix(LinearMatrix):
     dtype = "i4"
 
     def __init__(self, module: str, tensors: Mapping[str, Tensor], outputs: int, inputs: int, group: int) -> None:

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from abreast.checkpoint.quantized.matrix import Matrix, Misfit, damaged, unpack, words_of
+from abreast.checkpoint.quantized.matrix import LinearMatrix, Misfit, damaged, unpack, words_of
 from abreast.checkpoint.tensors import Tensor, read_part
 from abreast.core.sizes import ceil_div
 from abreast.core.step import Array
@@ -22,7 +22,7 @@ class Arguments:
     shuffled: bool = False
 
 
-class CompressedMatrix(Matrix):
+class CompressedMatrix(LinearMatrix):
     def __init__(self, module: str, tensors: Mapping[str, Tensor], outputs: int, inputs: int, how: Arguments) -> None:
         super().__init__(module, tensors, outputs, inputs, how.group)
         self.dtype, self._bits = how.dtype, int(how.dtype[1])

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from abreast.checkpoint.quantized.matrix import Matrix, unpack, words_of
+from abreast.checkpoint.quantized.matrix import LinearMatrix, unpack, words_of
 from abreast.checkpoint.tensors import Tensor, read_part
 from abreast.core.sizes import ceil_div
 from abreast.core.step import Array
@@ -12,7 +12,7 @@ from abreast.core.step import Array
 _ONES = {4: 0x11111111, 8: 0x01010101}
 
 
-class GptqMatrix(Matrix):
+class GptqMatrix(LinearMatrix):
     def __init__(
         self,
         module: str,

@@ -50,6 +50,8 @@ class Matrix(ABC):
     """Making one checks its tensors. It reads nothing but the index of the groups."""
 
     dtype: str
+    separator = "."
+    """Between the name of the module and that of one of its tensors."""
 
     def __init__(self, module: str, tensors: Mapping[str, Tensor], outputs: int, inputs: int, group: int) -> None:
         self.tensors: list[Tensor] = []
@@ -62,10 +64,10 @@ class Matrix(ABC):
         self._wide = False
 
     def _has(self, suffix: str) -> bool:
-        return f"{self._module}.{suffix}" in self._all
+        return f"{self._module}{self.separator}{suffix}" in self._all
 
     def _take(self, suffix: str, dtypes: tuple[str, ...], *shapes: tuple[int, ...]) -> Tensor:
-        name = f"{self._module}.{suffix}"
+        name = f"{self._module}{self.separator}{suffix}"
         if (tensor := self._all.get(name)) is None:
             raise Misfit(None, name)
         if tensor.dtype not in dtypes or tensor.shape not in shapes:
@@ -105,19 +107,9 @@ class Matrix(ABC):
     def order(self) -> Array | None:
         return None if self._index is None else np.argsort(read_part(self._index)[:, 0], kind="stable")
 
+    @abstractmethod
     def blocks(self, weight: Weight) -> Iterator[Block]:
-        order, inputs, size = self.order(), weight.inputs, self.grouping.size
-        assert inputs.start % size == 0 and (order is None or len(inputs) == self._inputs), "a view cuts a group"
-        groups = np.arange(inputs.start, inputs.stop, size) // self._group
-        step = 32 * max(1, CODES_PER_BLOCK // 32 // self._inputs * len(weight.pattern) // weight.period)
-        for start in range(0, len(weight.rows), step):
-            stored, own = weight.part(start, start + step).stored_rows()
-            codes, scales, zeros = self._read(stored)
-            scales = to_float32(scales)
-            if not np.isfinite(scales).all():
-                raise damaged(self._scales)
-            codes = codes[own, inputs.start : inputs.stop] if order is None else codes[own].take(order, 1)
-            yield Block(start, 0, codes, scales[own][:, groups], np.broadcast_to(zeros, scales.shape)[own][:, groups])
+        """Its codes, in whole rows of the view."""
 
     def floats(self, weight: Weight) -> Iterator[Block]:
         """Dequantized, so the view may cut groups, or have the layer's inputs as its rows."""
@@ -131,6 +123,24 @@ class Matrix(ABC):
                 values = (values if order is None else values[:, np.argsort(order)])[:, inputs.start : inputs.stop]
                 first = start + block.row
                 yield Block(0, first, values.T[own]) if weight.swapped else Block(first, 0, values)
+
+
+class LinearMatrix(Matrix):
+    """One linear layer, whose scales are stored as floats."""
+
+    def blocks(self, weight: Weight) -> Iterator[Block]:
+        order, inputs, size = self.order(), weight.inputs, self.grouping.size
+        assert inputs.start % size == 0 and (order is None or len(inputs) == self._inputs), "a view cuts a group"
+        groups = np.arange(inputs.start, inputs.stop, size) // self._group
+        step = 32 * max(1, CODES_PER_BLOCK // 32 // self._inputs * len(weight.pattern) // weight.period)
+        for start in range(0, len(weight.rows), step):
+            stored, own = weight.part(start, start + step).stored_rows()
+            codes, scales, zeros = self._read(stored)
+            scales = to_float32(scales)
+            if not np.isfinite(scales).all():
+                raise damaged(self._scales)
+            codes = codes[own, inputs.start : inputs.stop] if order is None else codes[own].take(order, 1)
+            yield Block(start, 0, codes, scales[own][:, groups], np.broadcast_to(zeros, scales.shape)[own][:, groups])
 
     @abstractmethod
     def _read(self, rows: range) -> tuple[Array, Array, Array]:

@@ -12,6 +12,7 @@ from abreast.checkpoint.quantized.awq import AwqMatrix
 from abreast.checkpoint.quantized.compressed import Arguments, CompressedMatrix
 from abreast.checkpoint.quantized.gptq import GptqMatrix
 from abreast.checkpoint.quantized.matrix import Matrix, Misfit
+from abreast.checkpoint.quantized.mxfp4 import Mxfp4Matrix
 from abreast.checkpoint.tensors import Tensor
 from abreast.core.errors import CheckpointError, brief
 from abreast.core.notices import notice
@@ -22,7 +23,7 @@ from abreast.weights.view import Weight
 
 SIDE_FILES = {"quantize_config.json": "gptq", "quant_config.json": "awq"}
 """Where older checkpoints keep their settings."""
-_SUPPORTED = "AWQ (GEMM, 4 bits), GPTQ (4 or 8 bits), compressed-tensors (W8A8, W8A16, W4A16, FP8) and FP8"
+_SUPPORTED = "AWQ (GEMM, 4 bits), GPTQ (4 or 8 bits), compressed-tensors (W8A8, W8A16, W4A16, FP8), FP8 and MXFP4"
 _FORMATS = ("pack-quantized", "int-quantized", "float-quantized", "naive-quantized", "mixed-precision")
 _UNUSED = (
     *(f"{part}_{kind}" for part in ("input", "output", *"qkv") for kind in ("scale", "zero_point")),
@@ -35,13 +36,15 @@ _UNUSED = (
 class Scheme:
     method: str
     bits: int
-    reader: Callable[[str, Mapping[str, Tensor], int, int], Matrix]
-    """From a module's name, all tensors, and its outputs and inputs."""
+    reader: Callable[..., Matrix]
+    """From a module's name, all tensors, its outputs and inputs, and for MXFP4 the number of experts that it stacks."""
     unused: tuple[str, ...] = ()
     """Ends of tensors' names. Activations and the cache are kept more exact than these would make them."""
 
     def quantizes(self, module: str, tensors: Mapping[str, Tensor]) -> bool:
         """By the tensors that are there, since lists of the modules left out are often incomplete."""
+        if self.method == "mxfp4":
+            return f"{module}_blocks" in tensors
         if self.method in SIDE_FILES.values():
             return f"{module}.qweight" in tensors
         plain = tensors.get(f"{module}.weight")
@@ -51,12 +54,12 @@ class Scheme:
         self, weights: Mapping[str, Weight], tensors: Mapping[str, Tensor]
     ) -> tuple[dict[str, Matrix], dict[str, Misfit]]:
         """The weights that are stored quantized, by name: those that fit the config, and those that do not."""
-        matrices, misfits = {}, {}
+        matrices, misfits, axes = {}, {}, 3 if self.method == "mxfp4" else 2
         for name, weight in weights.items():
             module, layer = name.removesuffix(".weight"), weight.stored.T if weight.swapped else weight.stored
-            if len(weight.shape) == 2 and weight.is_matrix and self.quantizes(module, tensors):
+            if len(weight.shape) == axes and weight.is_matrix and self.quantizes(module, tensors):
                 try:
-                    matrices[name] = self.reader(module, tensors, len(layer.rows), layer.columns)
+                    matrices[name] = self.reader(module, tensors, len(layer.rows), layer.columns, *weight.shape[:-2])
                 except Misfit as misfit:
                     misfits[name] = misfit
         return matrices, misfits
@@ -72,7 +75,7 @@ def read_scheme(folder: Path, model: ModelConfig) -> Scheme | None:
         return None
     settings = ModelConfig(stored, origin)
     method = str(settings.raw("quant_method")).lower().replace("_", "-")
-    readers = {"awq": _awq, "gptq": _gptq, "compressed-tensors": _compressed_tensors, "fp8": _fp8}
+    readers = {"awq": _awq, "gptq": _gptq, "compressed-tensors": _compressed_tensors, "fp8": _fp8, "mxfp4": _mxfp4}
     if method not in readers:
         _refuse(settings, "quant_method")
     return readers[method](settings)
@@ -141,6 +144,10 @@ def _fp8(settings: ModelConfig) -> Scheme:
     _allow(settings, "fmt", "e4m3")
     rows, group = _block(settings, "weight_block_size") if settings.raw("weight_block_size") else (0, 0)
     return Scheme("fp8", 8, functools.partial(CompressedMatrix, how=Arguments("f8", group, rows)), _UNUSED)
+
+
+def _mxfp4(settings: ModelConfig) -> Scheme:
+    return Scheme("mxfp4", 4, Mxfp4Matrix)
 
 
 def _compressed_tensors(settings: ModelConfig) -> Scheme:

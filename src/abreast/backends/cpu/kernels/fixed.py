@@ -2,7 +2,9 @@
 
 from typing import Any
 
-from abreast.backends.cpu.abi import FIXED, FLIPS, GROUP_HEADER, HADAMARD, INPUT_LENGTH, LANES, UNIT
+import numpy as np
+
+from abreast.backends.cpu.abi import FIXED, FLIPS, GROUP_HEADER, HADAMARD, HALF_LENGTH, INPUT_LENGTH, LANES, UNIT
 from abreast.backends.cpu.kernels.fixed_tile import ROW_BYTES, fixed_product, most_rows
 from abreast.backends.cpu.kernels.intrinsics import (
     floats,
@@ -26,6 +28,7 @@ from abreast.backends.cpu.kernels.intrinsics import (
     where,
 )
 from abreast.backends.cpu.kernels.maths import ROUNDER, Kernel, Pointer, Vector, load_first
+from abreast.backends.cpu.kernels.products import SUMS_IN_HALVES
 from abreast.backends.cpu.kernels.records import as_frame, as_matmul
 from abreast.backends.cpu.kernels.sweep import add_bias, sweep
 from abreast.backends.cpu.registry.matrices import EMBED, QUANTIZE
@@ -33,6 +36,7 @@ from abreast.backends.cpu.registry.matrices import EMBED, QUANTIZE
 as_quantize, as_embed = record(QUANTIZE.dtype), record(EMBED.dtype)
 _LEAST_SCALE = 1e-22
 """Under it, the squares of a group's activations underflow."""
+_BY_LENGTH = np.float32(127 / HALF_LENGTH)
 _SWAP_1, _SWAP_2, _SWAP_4, _SWAP_8 = map(partners, (1, 2, 4, 8))
 
 
@@ -74,23 +78,51 @@ def _put_bytes(address: int, x: Vector, gain: float) -> Vector:
     return rounded - ROUNDER
 
 
-def to_bytes(op_at: int, frame_at: int, lo: int, hi: int, thread: int) -> None:
-    """A group's header is its scale, and what a sum over it starts from.
+@inline
+def _halves(x: Vector) -> tuple[float, float]:
+    """The sums of the inputs that meet in the low half of a lane, and in the high one."""
+    low = from_bitmap(0x3333)
+    return total(where(low, x, 0.0)), total(where(low, 0.0, x))
 
-    The rotation spreads a NaN or an infinity over the whole group, so it goes on in the scale.
-    """
-    op = as_quantize(op_at)
-    n = op.depth
-    for row in range(lo, hi):
-        x, out = floats(op.x + row * op.x_row), op.out + row * op.out_row
-        for group in range(op.groups):
-            j, header, codes = group * HADAMARD, out + group * GROUP_HEADER, out + op.codes + group * HADAMARD
-            a, b, c, d = _rotate(_flipped(x, j, n, 0), _flipped(x, j, n, 1), _flipped(x, j, n, 2), _flipped(x, j, n, 3))
-            top = largest(maximum(_LEAST_SCALE, maximum(maximum(_size(a), _size(b)), maximum(_size(c), _size(d)))))
-            gain = 127.0 / top
-            first = _put_bytes(codes, a, gain) + _put_bytes(codes + LANES, b, gain)
-            whole = int(total(first + _put_bytes(codes + 2 * LANES, c, gain) + _put_bytes(codes + 3 * LANES, d, gain)))
-            floats(header)[0], ints(header)[1] = top * (1 / 127), -128 * whole
+
+def to_bytes(dtype: str) -> Kernel:
+    """A group's header is its scale, in which a NaN or an infinity goes on, and what a sum over it starts from."""
+    form = FIXED[dtype]
+    rotated, by_length, lift = form.rotated, form.rotated and form.narrow, form.lift
+    in_halves = form.narrow and SUMS_IN_HALVES
+
+    def kernel(op_at: int, frame_at: int, lo: int, hi: int, thread: int) -> None:
+        op = as_quantize(op_at)
+        n = op.depth
+        for row in range(lo, hi):
+            x, out = floats(op.x + row * op.x_row), op.out + row * op.out_row
+            for group in range(op.groups):
+                j, header, codes = group * op.group, out + group * GROUP_HEADER, out + op.codes + group * op.group
+                if rotated:  # which spreads a NaN or an infinity over the whole group
+                    a, b, c, d = _flipped(x, j, n, 0), _flipped(x, j, n, 1), _flipped(x, j, n, 2), _flipped(x, j, n, 3)
+                    a, b, c, d = _rotate(a, b, c, d)
+                    sizes = maximum(maximum(_size(a), _size(b)), maximum(_size(c), _size(d)))
+                else:  # two vectors
+                    a, b = load_first(x, j, n - j, 0.0), load_first(x, min(j + LANES, n), n - j - LANES, 0.0)
+                    c = d = a
+                    sizes = maximum(_size(a), _size(b)) + total(a * 0.0 + b * 0.0)
+                top = largest(maximum(_LEAST_SCALE, sizes))
+                if by_length:
+                    low, high = _halves(fma(a, a, b * b) + fma(c, c, d * d))
+                    longest = sqrt(max(low, high)) * _BY_LENGTH
+                    top = longest if longest > top else top
+                gain = 127.0 / top
+                sums = _put_bytes(codes, a, gain) + _put_bytes(codes + LANES, b, gain)
+                if rotated:
+                    sums = sums + _put_bytes(codes + 2 * LANES, c, gain) + _put_bytes(codes + 3 * LANES, d, gain)
+                floats(header)[0] = top * (1 / 127)
+                if in_halves:
+                    low, high = _halves(sums)
+                    shorts(header)[2], shorts(header)[3] = -lift * int(low), -lift * int(high)
+                else:
+                    ints(header)[1] = -lift * int(total(sums))
+
+    return kernel
 
 
 def to_shorts(op_at: int, frame_at: int, lo: int, hi: int, thread: int) -> None:
@@ -113,17 +145,19 @@ def to_shorts(op_at: int, frame_at: int, lo: int, hi: int, thread: int) -> None:
 
 
 def linear(dtype: str) -> Kernel:
-    tile, input_bytes, x_bytes = fixed_product(dtype), LANES * FIXED[dtype] // 8, 2 if dtype == "q16" else 1
+    form = FIXED[dtype]
+    tile, input_bytes, x_bytes = fixed_product(form), LANES * form.bits // 8, form.input_bytes
+    scale_bytes = LANES * form.scale_bytes
 
     @inline
     def add_steps(op: Any, rows: int, out: int, x: int, w: int, first: int, steps: int, ahead: int, pace: int) -> None:
         codes, iterations = w + op.word_bytes + first * op.group * input_bytes, op.group * x_bytes // ROW_BYTES
         tile(
             rows, out, op.out_row, first, x + op.codes + x_bytes * first * op.group, op.x_row, x + GROUP_HEADER * first,
-            codes, op.half, w + 2 * LANES * first, steps, iterations, ahead, pace, op.passing,
+            codes, op.half, w + scale_bytes * first, steps, iterations, ahead, pace, op.passing,
         )  # fmt: skip
 
-    multiply = sweep(add_steps, most_rows(dtype))
+    multiply = sweep(add_steps, most_rows(form))
 
     def kernel(op_at: int, frame_at: int, lo: int, hi: int, thread: int) -> None:
         op, rows = as_matmul(op_at), as_frame(frame_at).rows

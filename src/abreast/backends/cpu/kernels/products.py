@@ -11,6 +11,8 @@ from abreast.core.sizes import split
 PAIRS, QUADS = ir.VectorType(I16, 2 * LANES), ir.VectorType(I8, 4 * LANES)
 BYTES_ARE_SIGNED = TARGET.has("dotprod")
 """Those of the weights, in ``add_byte_products``. The activations' always are."""
+SUMS_IN_HALVES = TARGET.has("avx2") and not TARGET.multiplies_bytes
+"""A narrow form's bytes are multiplied by ``add_half_products``."""
 
 
 def _lanes(b: Any, vector: Any, indices: range, other: Any = None) -> Any:
@@ -56,6 +58,17 @@ def add_byte_products(b: Any, total: Any, x: Any, w: Any) -> Any:
     return total
 
 
+def add_half_products(b: Any, total: Any, x: Any, w: Any) -> Any:
+    """Adds to each half of a lane its two products of bytes, modulo 2 ** 16. Those two must not pass 2 ** 15."""
+    name, count = ("avx512.pmaddubs.w.512", 32) if TARGET.has("avx512bw") else ("avx2.pmadd.ub.sw", 16)
+    products = _in_parts(b, f"llvm.x86.{name}", I16, count, b.bitcast(w, QUADS), b.bitcast(x, QUADS))
+    return b.add(total, products)
+
+
+def joined_halves(b: Any, total: Any) -> Any:
+    return add_pair_products(b, WORDS([0] * LANES), total, PAIRS([1] * 2 * LANES))
+
+
 def look_up(b: Any, table: list[int], places: Any) -> Any:
     """Each byte, which is under 16, becomes that entry of the table."""
     places, entries = b.bitcast(places, QUADS), QUADS([entry - 256 * (entry > 127) for entry in table] * 4)
@@ -63,7 +76,7 @@ def look_up(b: Any, table: list[int], places: Any) -> Any:
         found = _in_parts(b, "llvm.x86.avx512.pshuf.b.512", I8, 64, entries, places)
     elif TARGET.has("avx2"):
         found = _in_parts(b, "llvm.x86.avx2.pshuf.b", I8, 32, entries, places)
-    elif TARGET.has("dotprod"):
+    elif TARGET.arm:
         found = _in_parts(b, "llvm.aarch64.neon.tbl1.v16i8", I8, 16, entries, places)
     else:
         found = places

@@ -22,7 +22,9 @@ QUANTIZE = Record("x x_row out out_row depth group groups codes form order order
 
 
 def _quantizer(op: QuantizeRows, source: WeightSource) -> list[str]:
-    return [{"q16": "fixed.to_shorts", "q8": "fixed.to_bytes"}.get(op.dtype, "quantized.to_codes")]
+    if op.dtype not in abi.FIXED:
+        return ["quantized.to_codes"]
+    return ["fixed.to_shorts" if op.dtype == "q16" else f"fixed.to_bytes.{op.dtype}"]
 
 
 @lowers(QuantizeRows, _quantizer, scratch=lambda op: op.x.width, case=None)

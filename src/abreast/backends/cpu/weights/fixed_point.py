@@ -6,16 +6,19 @@ Each group of inputs has a scale, in the weights and in the activations alike, a
   bits too. Both are scaled by their length, which keeps a sum within 32 bits.
 - q8 and q4 stand for int8 and int4 at load, and meet 8-bit activations. An outlier would leave the rest of its group
   too few of those bits, so both sides are first rotated by a Hadamard matrix, which spreads it and keeps the product.
+- n4 is q4 with levels a quarter as large, for a CPU that has only products of two bytes to a 16-bit lane.
+- mx8 and mx16 hold MXFP4's own codes and scales, and meet activations of 8 and of 16 bits.
 
 Each group is rounded by itself, so any shard gets the same codes.
 """
 
-from collections.abc import Hashable, Iterator, Mapping
+import functools
+from collections.abc import Callable, Hashable, Iterator, Mapping
 
 import numpy as np
 import xxhash
 
-from abreast.backends.cpu.abi import FIXED, FLIPS, HADAMARD, LANES, LEVELS, LONGEST_FIXED_GROUP, WEIGHT_LENGTH
+from abreast.backends.cpu.abi import FIXED, FLIPS, HADAMARD, LANES, LONGEST_FIXED_GROUP, WEIGHT_LENGTH
 from abreast.backends.cpu.compiler.target import Target
 from abreast.checkpoint.quantized.at_load import quantize
 from abreast.core.sizes import ceil_div, round_up
@@ -28,8 +31,6 @@ from abreast.weights.view import Weight
 _LEAST_SCALE = np.float32(2.0**-70)
 """Under it, the squares of a group's weights underflow."""
 _SIGNS = np.array([[-1 if FLIPS >> index & 1 else 1] for index in range(HADAMARD)], np.float32)
-_NEAREST = np.abs(np.arange(-128, 128)[:, None] - LEVELS).argmin(1).astype(np.uint8)
-_NEAREST_LEVEL = np.array(LEVELS, np.float32)[_NEAREST]
 _FITS = 3
 
 
@@ -38,13 +39,17 @@ def forms(target: Target, dtype: str = "auto") -> dict[str, str]:
     if dtype == "float32":
         return {}
     pairs = {"bf16": "q16", "f16": "q16"} if target.has("avx2") else {}
-    return pairs | ({"i8": "q8", "i4": "q4"} if target.multiplies_bytes else {})
+    if target.multiplies_bytes:
+        return pairs | {"i8": "q8", "i4": "q4", "f4": "mx8"}
+    return pairs | ({"i4": "n4", "f4": "mx8"} if target.has("avx2") else {})
 
 
 def method_of(program: Program, source: WeightSource) -> str:
     """As ``Info.method``. Work folders of evaluations store these words."""
-    in_bytes = any(source.dtype(weight) in ("q8", "q4") for weight in program.weights())
-    return "cpu, 8-bit activations" if in_bytes else "cpu"
+    used = FIXED.keys() & map(source.dtype, program.weights())
+    if "n4" in used:  # its weights round otherwise than q4's
+        return "cpu, 8-bit activations, narrow levels"
+    return "cpu, 8-bit activations" if any(FIXED[name].input_bytes == 1 for name in used) else "cpu"
 
 
 class FixedPoint(WeightSource):
@@ -60,7 +65,9 @@ class FixedPoint(WeightSource):
         """For linear layers, and an embedding that is tied to one. A checkpoint's own codes are kept."""
         floats, forms = source.unrounded(), dict[str, str]()
         for weight in (weight for op in program.ops if op.axis is Axis.OUTPUTS for weight in op.matrices):
-            if source.dtype(weight) in by_dtype and floats.dtype(weight) in STORAGE:
+            if source.dtype(weight) == "f4":
+                forms[weight.name] = by_dtype.get("f4", "mx16")
+            elif source.dtype(weight) in by_dtype and floats.dtype(weight) in STORAGE:
                 forms[weight.name] = by_dtype[source.dtype(weight)]
         ends = {source.identity(it): it.name for op in program.head for it in op.matrices if it.name in forms}
         tables = (weight for op in program.body if op.split is Split.IDS for weight in op.matrices)
@@ -74,9 +81,11 @@ class FixedPoint(WeightSource):
 
     def grouping(self, weight: Weight) -> Grouping:
         dtype, columns = self.dtype(weight), weight.columns
-        if dtype == "q16":
-            return Grouping(round_up(ceil_div(columns, ceil_div(columns, LONGEST_FIXED_GROUP)), LANES))
-        return Grouping(HADAMARD) if dtype in FIXED else self._source.grouping(weight)
+        if dtype not in FIXED:
+            return self._source.grouping(weight)
+        return Grouping(
+            FIXED[dtype].group or round_up(ceil_div(columns, ceil_div(columns, LONGEST_FIXED_GROUP)), LANES)
+        )
 
     def order(self, weight: Weight) -> Array | None:
         return self._source.order(weight)
@@ -92,12 +101,17 @@ class FixedPoint(WeightSource):
         return self._source.stamp()
 
     def blocks(self, weight: Weight) -> Iterator[Block]:
-        """Their codes fill whole groups. Those of q8 are counted from -128, and those of q4 are places in LEVELS."""
+        """Their codes fill whole groups. Those of q8 are counted from -128, and those of 4 bits index the levels."""
         dtype, shifts = self.dtype(weight), self._shifts.get(weight.stored)
         if dtype not in FIXED and shifts is None:
             yield from self._source.blocks(weight)
             return
         size = self.grouping(weight).size if dtype in FIXED else 1
+        if self._floats.dtype(weight) == "f4":
+            spare = (0, 0), (0, -weight.columns % size)
+            for block in self._source.blocks(weight):
+                yield block._replace(values=np.pad(block.values, spare)) if weight.columns % size else block
+            return
         for row, values in whole_rows(self._floats, weight, size):
             if shifts is not None:
                 values[:, : weight.columns] *= np.ldexp(
@@ -135,16 +149,25 @@ def _to_bytes(groups: Array) -> tuple[Array, Array]:
     return _bytes(x, scales).T, scales
 
 
-def _to_levels(groups: Array) -> tuple[Array, Array]:
+@functools.cache
+def _nearest(table: tuple[int, ...], stretch: int) -> tuple[Array, Array]:
+    """For each byte, counted from -128: the place of the nearest level, and that level."""
+    levels = np.array(table, np.float32) * stretch
+    places = np.abs(np.arange(-128, 128)[:, None] - levels).argmin(1).astype(np.uint8)
+    return places, levels[places]
+
+
+def _to_levels(table: tuple[int, ...], groups: Array) -> tuple[Array, Array]:
     """A group's extreme starts at the lowest level. The scale and the codes are then fitted to each other in turn."""
-    x = _rotated(groups)
+    x, stretch = _rotated(groups), round(-128 / table[0])
+    nearest, nearest_level = _nearest(table, stretch)
     low, high = x.min(0), x.max(0)
     scales = np.maximum(np.maximum(high, -low) / 127, _LEAST_SCALE) * np.where(high > -low, np.float32(-1), 1)
     for _ in range(_FITS):
         rounded = _bytes(x, np.where(scales == 0, 1, scales))
-        levels = _NEAREST_LEVEL.take(rounded)
-        scales = sum_down(levels * x) / sum_down(levels * levels)
-    return _NEAREST.take(rounded).T, _in_bfloat16(scales)
+        levels = nearest_level.take(rounded)
+        scales = sum_down(levels * x) / np.maximum(sum_down(levels * levels), 1)
+    return nearest.take(rounded).T, _in_bfloat16(scales * stretch)
 
 
 def _bytes(x: Array, scales: Array) -> Array:
@@ -158,4 +181,5 @@ def _in_bfloat16(scales: Array) -> Array:
     return rounded.view(np.float32)
 
 
-_ROUNDINGS = {"q16": _by_length, "q8": _to_bytes, "q4": _to_levels}
+_ROUNDINGS: dict[str, Callable[[Array], tuple[Array, Array]]] = {"q16": _by_length, "q8": _to_bytes}
+_ROUNDINGS |= {name: functools.partial(_to_levels, FIXED[name].levels) for name in ("q4", "n4")}

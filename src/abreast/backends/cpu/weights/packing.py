@@ -6,8 +6,9 @@ thread reads two long streams, which memory serves fastest. A panel holds its co
 - floats, for each input in turn. In bf16, a 32-bit lane holds two inputs, so a shift and a mask widen both;
 - quantized, for each group in turn: its words of scale and zero, then its codes. A 16-bit lane holds two inputs of 8
   bits, signed in i8, and a 32-bit lane eight inputs of 4;
-- fixed-point, first each group's scale in bfloat16, and then all codes. A 32-bit lane holds as many inputs as fit. In
-  q4, the first four take the low halves of its bytes.
+- fixed-point, first each group's scale, and then all codes. A 32-bit lane holds as many inputs as fit. Of eight that
+  meet bytes, the first four take the low halves of its bytes. Of eight that meet 16 bits, the even ones take its low
+  half.
 
 A vector is small, and is widened to f32.
 """
@@ -25,6 +26,7 @@ from abreast.weights.source import (
     Block,
     WeightSource,
     code_bytes,
+    exponents,
     from_float32,
     group_words,
     to_float32,
@@ -58,8 +60,8 @@ def units_of(weight: Weight) -> int:
 
 def word_bytes(weight: Weight, source: WeightSource) -> int:
     """Before each group's codes, or in a fixed-point form before all."""
-    if source.dtype(weight) in FIXED:
-        return 2 * LANES * round_up(source.grouping(weight).count(weight.columns), 2)
+    if (dtype := source.dtype(weight)) in FIXED:
+        return LANES * round_up(FIXED[dtype].scale_bytes * source.grouping(weight).count(weight.columns), 4)
     return 4 * LANES * (1 + source.grouping(weight).wide)
 
 
@@ -71,7 +73,7 @@ def panel_bytes(weight: Weight, source: WeightSource) -> int:
         return LANES * round_up(weight.columns, 2) * STORAGE[dtype].itemsize
     grouping = source.grouping(weight)
     if dtype in FIXED:
-        return word_bytes(weight, source) + LANES * round_up(weight.columns, grouping.size) * FIXED[dtype] // 8
+        return word_bytes(weight, source) + LANES * round_up(weight.columns, grouping.size) * FIXED[dtype].bits // 8
     return grouping.count(weight.columns) * (word_bytes(weight, source) + LANES * grouping.size * QUANTIZED[dtype] // 8)
 
 
@@ -129,7 +131,7 @@ def _pack_groups(units: Array, block: Block, weight: Weight, source: WeightSourc
     codes = code_bytes(block, grouping, dtype)
     codes = (codes ^ 0x80 if dtype == "i8" else codes).view(np.uint32 if dtype == "i4" else np.uint16)
     parts = (
-        (groups[..., :start], group_words(block, grouping)),
+        (groups[..., :start], group_words(block, grouping, dtype)),
         (groups[..., start:], codes.reshape(len(codes), groups.shape[2], -1)),
     )
     for place, values in parts:
@@ -138,8 +140,12 @@ def _pack_groups(units: Array, block: Block, weight: Weight, source: WeightSourc
 
 def _pack_fixed(units: Array, block: Block, start: int, dtype: str) -> None:
     assert block.scales is not None
-    scales = np.pad(from_float32(block.scales, "bf16"), ((0, 0), (0, block.scales.shape[1] % 2)))
-    codes: Array = np.ascontiguousarray(block.values).view(np.uint32)
-    codes = codes[:, ::2] | codes[:, 1::2] << 4 if dtype == "q4" else codes
+    form, values = FIXED[dtype], np.ascontiguousarray(block.values)
+    scales = exponents(block.scales) if form.exponent_unit else from_float32(block.scales, "bf16")
+    scales = np.pad(scales, ((0, 0), (0, -scales.shape[1] % (4 // form.scale_bytes))))
+    if form.levels and form.input_bytes == 2:
+        values = values.reshape(-1, 2, 4).swapaxes(1, 2).reshape(values.shape)
+    codes: Array = values.view(np.uint32)
+    codes = codes[:, ::2] | codes[:, 1::2] << 4 if form.levels else codes
     for place, values in ((units[..., :start], scales), (units[..., start:], codes)):
         place.view(values.dtype).reshape(*units.shape[:2], -1, LANES)[:] = _panels(values)

@@ -40,13 +40,15 @@ def experts(frame: Frame, op: Experts) -> None:
     if joined is None:  # they are on the host, or each takes its inputs in an order of its own
         frame.values[op.out] = plain.experts(frame, op, functools.partial(matmul, tiling=tiling))
     else:
-        frame.values[op.out] = matmul(frame[op.x], joined, None, tiling, frame.values[op.routing].starts)
+        biases = frame.weights.joined[op.biases[0]] if op.biases else None
+        assert not isinstance(biases, Quantized)
+        frame.values[op.out] = matmul(frame[op.x], joined, biases, tiling, frame.values[op.routing].starts)
 
 
 def matmul(
     x: Tensor, weight: Tensor | Quantized, bias: Tensor | None, tiling: Tiling, starts: Tensor | None = None
 ) -> Tensor:
-    """With ``starts``, ``weight`` is the experts' matrices end to end, and expert e has the rows from starts[e] on."""
+    """With ``starts``, the experts' matrices and biases lie end to end, and expert e has the rows from starts[e] on."""
     weight, experts = weight.to(x.device, non_blocking=True), 1 if starts is None else len(starts) - 1
     few = len(x) <= FEW_ROWS * experts and not tiling.fixed
     rows, outputs, inputs = (16, 64, 256) if few else (64, 64 if tiling.fixed else 128, 128)
@@ -55,7 +57,7 @@ def matmul(
         codes, words, form = weight, weight, {"FORM": "dense", "GROUP": 1, "WIDE": False, "ZERO_STEP": 0.0}
     else:
         size, wide, zero_step, _ = weight.grouping
-        codes, words, inputs = weight.codes, weight.words, min(inputs, size & -size)
+        codes, words, inputs = weight.codes, weight.words, inputs if weight.dtype == "f4" else min(inputs, size & -size)
         form = {"FORM": weight.dtype, "GROUP": size, "WIDE": wide, "ZERO_STEP": zero_step}
         x = x if weight.order is None else x[:, weight.order]
     width = len(codes) // experts
@@ -64,16 +66,16 @@ def matmul(
     splits = tiling.splits(programs, min(_MOST_SPLITS, x.shape[1] // (4 * inputs))) if few else 1
     out = x.new_empty(len(x), width)
     parts = x.new_empty(splits, len(x), width, dtype=torch.float32) if splits > 1 else out
-    offsets = x if bias is None else bias
+    offsets, last = x if bias is None else bias, splits > 1 and starts is None  # only a tile knows its expert
     _matmul[tiles, triton.cdiv(width, outputs), splits](
         x, codes, words, offsets, x if starts is None else starts, parts, len(x), x.stride(0), codes.stride(0),
-        words.stride(0), WIDTH=width, DEPTH=x.shape[1], BIASED=bias is not None and splits == 1, SPLIT=splits > 1,
+        words.stride(0), WIDTH=width, DEPTH=x.shape[1], BIASED=bias is not None and not last, SPLIT=splits > 1,
         EXPERTS=0 if starts is None else experts, SLOTS=triton.next_power_of_2(experts), ROWS=rows, OUTPUTS=outputs,
         INPUTS=inputs, num_warps=4, num_stages=3, **form,
     )  # fmt: skip
     if splits > 1:
         _join[len(x), triton.cdiv(width, _COLUMNS)](
-            parts, offsets, out, splits, WIDTH=width, BIASED=bias is not None, COLUMNS=_COLUMNS
+            parts, offsets, out, splits, WIDTH=width, BIASED=bias is not None and last, COLUMNS=_COLUMNS
         )
     return out
 
@@ -109,6 +111,22 @@ def _codes(codes: tl.tensor, real: tl.tensor, start: tl.tensor, FORM: tl.constex
     return values
 
 
+@triton.jit
+def _mxfp4(
+    codes: tl.tensor, powers: tl.tensor, real: tl.tensor, start: tl.tensor, DEPTH: tl.constexpr, GROUP: tl.constexpr,
+    INPUTS: tl.constexpr,
+) -> tl.tensor:  # fmt: skip
+    """A tile's weights. Their scales are powers of two, so they are exact in 16 bits, and a tile may span groups."""
+    j = (start + tl.arange(0, INPUTS))[None, :]
+    byte = (start // 2 + tl.arange(0, INPUTS // 2))[None, :]
+    pairs = tl.load(codes + byte, real & (2 * byte < DEPTH), other=0)
+    each = tl.interleave(pairs & 15, pairs >> 4).to(tl.uint16)
+    # With its sign in place and the rest three bits lower, a code is the float16 of 2 ** -14 of its value.
+    values = ((each & 8) << 12 | (each & 7) << 9).to(tl.uint16).to(tl.float16, bitcast=True).to(tl.float32) * 16384
+    scales = tl.load(powers + j // GROUP, real & (j < DEPTH), other=0).to(tl.int32) << 23
+    return values * scales.to(tl.float32, bitcast=True)
+
+
 @triton.jit(do_not_specialize=["count"])
 def _matmul(
     x: tl.tensor, codes: tl.tensor, words: tl.tensor, bias: tl.tensor, starts: tl.tensor, out: tl.tensor,
@@ -138,6 +156,9 @@ def _matmul(
         if FORM == "dense":
             weights = tl.load(codes_at + j, real[:, None] & (j < DEPTH), other=0.0)
             sums = tl.dot(inputs, tl.trans(weights), sums, input_precision="ieee")
+        elif FORM == "f4":
+            weights = _mxfp4(codes_at, words + (line * words_row)[:, None], real[:, None], start, DEPTH, GROUP, INPUTS)
+            sums = tl.dot(inputs, tl.trans(weights.to(inputs.dtype)), sums, input_precision="ieee")
         else:
             group = words + line * words_row + start // GROUP * (2 if WIDE else 1)
             word = tl.load(group, real, other=0)
@@ -150,7 +171,8 @@ def _matmul(
             sums += product * scale.to(tl.float32, bitcast=True)[None, :]
 
     if BIASED:
-        sums += tl.load(bias + column, real, other=0.0).to(tl.float32)[None, :]
+        offsets = tl.load(bias + line, real, other=0.0).to(tl.float32)
+        sums += tl.where(tl.program_id(2) == 0, offsets, 0.0)[None, :]
     place = row.to(tl.int64)
     if SPLIT:
         place += tl.program_id(2) * count

@@ -1,0 +1,38 @@
+"""MXFP4 as gpt-oss has it: a stack of experts, by outputs and groups of 32 inputs, with neighbours in one byte."""
+
+from collections.abc import Iterator, Mapping
+
+import numpy as np
+
+from abreast.checkpoint.quantized.matrix import Matrix, damaged, unpack
+from abreast.checkpoint.tensors import Tensor, read_part
+from abreast.core.sizes import ceil_div
+from abreast.weights.source import MX_GROUP, Block, rows_per_block
+from abreast.weights.view import Weight
+
+_NAN = 255
+
+
+class Mxfp4Matrix(Matrix):
+    """A scale's byte is the exponent of a float32. So the least, 2 ** -127, is read as 0."""
+
+    dtype, separator = "f4", "_"
+
+    def __init__(self, module: str, tensors: Mapping[str, Tensor], outputs: int, inputs: int, experts: int) -> None:
+        super().__init__(module, tensors, outputs, inputs, MX_GROUP)
+        groups = -1 if inputs % MX_GROUP else inputs // MX_GROUP
+        self._codes = self._take("blocks", ("u8",), (experts, outputs, groups, MX_GROUP // 2))
+        self._scales = self._take("scales", ("u8",), (experts, outputs, groups))
+
+    def blocks(self, weight: Weight) -> Iterator[Block]:
+        assert weight.expert is not None and weight.inputs.start % MX_GROUP == 0, "a view cuts a group"
+        first, step = weight.inputs.start // MX_GROUP, 4 * rows_per_block(self._inputs)
+        groups = slice(first, first + ceil_div(weight.columns, MX_GROUP))
+        for start in range(0, len(weight.rows), step):
+            stored, own = weight.part(start, start + step).stored_rows()
+            pairs, powers = (read_part(it.item(weight.expert), stored)[own] for it in (self._codes, self._scales))
+            if powers.max() == _NAN:
+                raise damaged(self._scales)
+            scales = np.left_shift(powers[:, groups], 23, dtype=np.uint32).view(np.float32)
+            codes = unpack(pairs, 4)[:, weight.inputs.start : weight.inputs.stop]
+            yield Block(start, 0, codes, scales, np.zeros(scales.shape, np.uint8))
