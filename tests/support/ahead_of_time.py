@@ -7,6 +7,7 @@ It needs a process without TRITON_INTERPRET. Weights are meta tensors, so real s
 """
 
 import json
+import math
 import sys
 from types import SimpleNamespace
 
@@ -25,6 +26,7 @@ from abreast.backends.worst_step import made_up_step
 from abreast.options.config import EngineConfig
 from abreast.program import rope
 from abreast.program.builder import Builder
+from abreast.program.ops.recurrent import Conv, GatedDelta, SelectiveScan, Wkv
 from abreast.runner.model import open_model
 from abreast.weights.source import Grouping, WeightSource
 from abreast.weights.view import Weight
@@ -49,6 +51,16 @@ class Forms(WeightSource):
         return []
 
 
+def recurrent_ops(b, x):
+    """With heads as in Qwen3.5 and in Nemotron."""
+    wide, narrow = ([Weight.whole(f"{width}.{index}", width) for index in range(5)] for width in (4096, 32))
+    x = b.emit(Conv, 4096, b.emit(Conv, 4096, x, b.new_layer()), b.new_layer(), tuple(wide[:4]), wide[4], "silu")
+    q, k, a, beta = (b.linear(x, name, width) for name, width in (("C", 2048), ("B", 2048), ("a", 32), ("b", 32)))
+    x = b.emit(GatedDelta, 4096, q, k, x, a, b.new_layer(), *narrow[:2], 128, 2, 0, beta)
+    x = b.emit(SelectiveScan, 4096, q, k, x, a, b.new_layer(), *narrow[:2], 256, 4, 0, narrow[2], 0.0, math.inf)
+    return b.emit(Wkv, 4096, b.linear(x, "key", 4096), x, b.new_layer(), *wide[:2])
+
+
 def hand_made(dim, every_op):
     """At the widths of a 7B model."""
     b, rotation = Builder(), rope.linear(dim // 2, 1e4)
@@ -67,6 +79,7 @@ def hand_made(dim, every_op):
             matrices = [Weight.whole(f"{form}.{index}", 4096, 4096) for index in range(8)]
             biases = tuple(Weight.whole(f"bias {index}", 4096) for index in range(8) if form == "f4")
             x = b.mix(b.experts(b.dispatch(x, routing), routing, matrices, biases=biases), routing)
+        x = recurrent_ops(b, x)
     b.linear(b.select(x), "head", 152064)
     return Shard(b.program(4096), Forms(), 151665)
 

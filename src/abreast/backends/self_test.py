@@ -54,7 +54,8 @@ class MadeUpWeights(WeightSource):
         pool = (np.arange(_POOL, dtype=np.int64) ** 2 * 2654435761 >> 13 & 15).astype(np.float32) - 8
         if self.dtype(weight) == "f4":  # which has no 5, 7 or 8
             pool = VALUES["f4"][pool.astype(np.int64)]
-        rows = (zlib.crc32(weight.name.encode()) + (weight.expert or 0) + 131 * np.array(weight.rows)) % _POOL
+        salt = zlib.crc32(weight.name.encode()) + (weight.expert or 0) + weight.pattern[0]  # views of one tensor differ
+        rows = (salt + 131 * np.array(weight.rows)) % _POOL
         values: Array = sliding_window_view(np.resize(pool, _POOL + weight.columns), weight.columns)[rows]
         return values * self._scale(weight)
 

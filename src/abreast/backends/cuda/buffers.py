@@ -25,6 +25,8 @@ class BufferViews(Inputs):
     blocks: dict[abi.Layout, Tensor]
     picks: Tensor
     """With offsets into ``words`` in place of the indices of their edits and masks."""
+    first_rows: Tensor
+    """The step's ``starts``. Each spare row is a sequence of its own, in the null slot of recurrent state."""
     decoding: bool
     """Each sequence has one token."""
     tiling: abi.Tiling
@@ -49,7 +51,8 @@ class StepBuffer:
         blocks = [self._blocks(layout, counts, decoding) for layout in self._layouts]
         by_row, draws = (step.tokens, step.positions, *step.slots, step.state_in, step.state_out), np.zeros(picks, PICK)
         # What kernels get pointers to comes first, and has sizes that follow from the bucket alone.
-        others = draws, *(each for each, _ in blocks), step.tables, np.zeros(1, np.int32), step.edits, step.masks
+        fixed = draws, np.arange(rows + 1, dtype=np.int32) if decoding else step.starts, *(it for it, _ in blocks)
+        others = *fixed, step.tables, np.zeros(1, np.int32), step.edits, step.masks
         sizes = [rows] * len(by_row) + [each.nbytes // 4 for each in others]
         starts = list(itertools.accumulate((round_up(size, _ALIGNMENT) for size in sizes), initial=0))
         tables_at, null_at, edits_at, masks_at, end = starts[-5:]
@@ -66,10 +69,10 @@ class StepBuffer:
         self._words[:end].copy_(torch.from_numpy(words))
 
         parts = (self._words[start : start + size] for start, size in zip(starts, sizes, strict=False))
-        tokens, positions, *slots, state_in, state_out, sent = itertools.islice(parts, len(by_row) + 1)
+        tokens, positions, *slots, state_in, state_out, sent, first_rows = itertools.islice(parts, len(by_row) + 2)
         sent, by_layout = sent.view(picks, PICK.itemsize // 4), dict(zip(self._layouts, parts, strict=False))
         plain = step, tokens, positions, slots, sent[:, 0], state_in, state_out
-        return BufferViews(*plain, self._words, by_layout, sent, decoding, self._tiling)
+        return BufferViews(*plain, self._words, by_layout, sent, first_rows, decoding, self._tiling)
 
     def _blocks(self, layout: abi.Layout, counts: Array, decoding: bool) -> tuple[Array, Array]:
         """The blocks, still without their tables, and the sequence of each."""

@@ -104,6 +104,7 @@ class GpuExecutor(TorchExecutor):
             super().run_checked(worst_step(limits, self.sampleable, all_drawn=SAMPLING not in self.kernels))
             taken = self._peak() - before
         cache = sum(count * size for count, size in zip(limits.pages, self.footprint.pages, strict=True))
+        cache += limits.states * self.program.state_bytes
         if taken > (planned := self.footprint.weights + cache + self.footprint.scratch(limits)):
             notice(
                 f"the worst step ran, but took {format_size(taken - planned)} more of the GPU than was planned.",

@@ -42,7 +42,7 @@ class GpuFootprint:
     def step_buffer(self, limits: Limits) -> int:
         """The scheduler bounds biases. A sequence has one mask, and an edit for each token of its history."""
         vocabulary, groups = self._program.vocabulary, len(self.pages)
-        per_token = 4 * (4 + groups) + PICK.itemsize + BLOCK.itemsize * self._blocks
+        per_token = 4 * (5 + groups) + PICK.itemsize + BLOCK.itemsize * self._blocks
         per_sequence = 4 * groups * ceil_div(limits.context, PAGE) + EDIT.itemsize * min(limits.context, vocabulary)
         per_sequence += mask_bytes(vocabulary)
         fixed = SAMPLER_BYTES + 2 * EDIT.itemsize * vocabulary + 1024

@@ -93,24 +93,29 @@ class SelfTest:
         return type(self._real)(case, self._config, str(self._real.device), kernels)
 
     def results(self, executor: TorchExecutor, stage: Stage) -> Iterator[list[Array]]:
-        """For each batch, all that the stage writes. The KV cache begins with the same numbers on any device."""
+        """For each batch, all that the stage writes. All state begins with the same numbers on any device."""
         kernel = self._real.table.match(stage)
         batches = kernel.batches(stage[0], self._tiling.processors) if kernel else [Batch(1, 3)]
         rows, context = max(it.sequences * it.tokens for it in batches), _CONTEXT + max(it.tokens for it in batches)
         pages = 1 + max(it.sequences for it in batches) * ceil_div(context, PAGE)
         self._doing, writes = faults.describe(stage, rows), any(op.access is Access.WRITES for op in stage)
         with contextlib.closing(executor):
-            executor.load(limits := Limits(rows, rows, context, (pages,), sequences=1))
+            slots = 1 + max(it.sequences for it in batches)
+            executor.load(limits := Limits(rows, rows, context, (pages,), sequences=1, states=slots))
+            for state in executor.states.values():
+                state.copy_(torch.from_numpy(np.random.default_rng(0).uniform(0.5, 1, state.shape)))
             for cache in executor.caches.values():
                 some = torch.from_numpy(np.random.default_rng(0).standard_normal((251, *cache.shape[3:]))).to(cache)
                 cache.flatten(0, 2).copy_(some[torch.arange(len(cache) * pages * PAGE) % len(some)])
             for batch in batches:
                 step = made_up_step([batch.tokens] * batch.sequences, limits, own_pages=True)
                 step.tokens[:] = np.arange(len(step.tokens)) % TOKENS
+                step.state_in[1:] = range(2, batch.sequences + 1)  # the first starts blank, and the others go on
                 self._doing = faults.describe(stage, len(step.tokens))
                 executor.run_body(step)
                 executor.run_head(step, slice(None))
                 written = [cache.float().cpu().numpy().copy() for cache in executor.caches.values() if writes]
+                written += [state[1:].cpu().numpy().copy() for state in executor.states.values()]
                 yield [executor.read(op.output) for op in executor.program.head if op.output] + written
 
     def _plain_results(self, stage: Stage) -> list[list[Array]]:

@@ -12,6 +12,7 @@ from abreast.backends.torch.ops.dense import linear
 from abreast.backends.torch.weights import Multiply
 from abreast.program.op import Op
 from abreast.program.ops import Linear
+from abreast.program.ops.recurrent import Conv
 from abreast.program.stages import Stage
 from abreast.weights.view import Weight
 
@@ -86,7 +87,9 @@ class KernelTable:
         return run_linears if isinstance(stage[0], Linear) else run_plain
 
     def joined(self, stage: Stage) -> Iterable[tuple[Weight, ...]]:
-        """The weights that the stage's kernel takes as one: those of its linear layers, or of its experts."""
+        """The weights that the stage's kernel takes as one: those of its linear layers, its taps or its experts."""
+        if self._joins and isinstance(stage[0], Conv) and stage[0].taps:
+            return [stage[0].taps]
         if self._joins and isinstance(stage[0], Linear) and len(stage) > 1:
             return zip(*(op.weights for op in stage), strict=True)
         several = [op for op in stage if self._joins and len(op.matrices) > 1]
