@@ -3,13 +3,14 @@
 from collections.abc import Sequence
 
 from abreast.program.op import Access, Axis, Op, Split
+from abreast.program.ops import Linear
 
 Stage = tuple[Op, ...]
 
 
 def stages(ops: Sequence[Op]) -> list[Stage]:
-    """A stage is the linear layers that read one value, a chain of ops that each work by row, recurrent ops that work
-    by column and do not read each other, or one other op."""
+    """A stage is a chain of ops that each work by row; linear layers, or recurrent ops that work by column, of which
+    none reads another; the layers of experts that read one value; or one other op."""
     grouped: list[Stage] = []
     for op in ops:
         if grouped and _joins(grouped[-1], op):
@@ -21,9 +22,8 @@ def stages(ops: Sequence[Op]) -> list[Stage]:
 
 def _joins(stage: Stage, op: Op) -> bool:
     last = stage[-1]
-    if op.axis is Axis.SEQUENCES:
-        alike = all(it.axis is Axis.SEQUENCES and it.split is Split.COLUMNS for it in (last, op))
-        return alike and not any(it.output in op.inputs for it in stage)
+    if isinstance(op, Linear) or (op.axis is Axis.SEQUENCES and op.split is Split.COLUMNS):
+        return type(last) is type(op) and not any(it.output in op.inputs for it in stage)
     if op.axis is Axis.OUTPUTS:
         return last.axis is Axis.OUTPUTS and last.inputs == op.inputs
     by_rows = op.axis is Axis.ROWS and last.axis in (Axis.ROWS, Axis.GATHERED_ROWS)

@@ -8,6 +8,7 @@ from abreast.core.errors import CheckpointError, ConfigError
 from abreast.options.config import EngineConfig
 from abreast.program.op import Axis, Split, Value
 from abreast.program.ops import Embed, Experts, HeadLinear, Linear, Store, StoreLatent
+from abreast.program.ops.recurrent import Scan
 from abreast.program.program import Program
 from abreast.weights.source import QUANTIZED, WeightSource
 
@@ -34,11 +35,12 @@ def bits_at_load(config: EngineConfig, scheme: Scheme | None) -> int | None:
 
 
 def quantized(program: Program, source: WeightSource, bits: int | None) -> WeightSource:
-    """The embedding and the head take 8 bits at the least. Routers and positions, which are small, stay as they are."""
+    """The embedding and the head take 8 bits at the least. Routers, gates and positions are small, and stay."""
     if bits is None:
         _check_uniform(program, source)
         return source
     scores = {value for op in program.body if op.split is Split.REPLICATED for value in op.inputs}
+    scores |= {gate for op in program.body if isinstance(op, Scan) for gate in op.gates}
     layers = [op for op in program.body if op.axis is Axis.OUTPUTS and op.output not in scores]
     layers = [op for op in layers if len(op.matrices[0].rows) > 1]  # the gate of a shared expert is a router too
     ends = [*program.head, *(op for op in program.body if isinstance(op, Embed) and op.by == "tokens")]

@@ -38,6 +38,14 @@ def codes_start(groups: int, dtype: str) -> int:
     return round_up(groups * GROUP_HEADER, 4 * LANES) if dtype in FIXED else 4 * (LANES + round_up(groups, LANES))
 
 
+def _place(earlier: list[Op], op: Linear | Experts) -> int:
+    """Before the linear layers with which this one can then share a stage."""
+    place = len(earlier)
+    while isinstance(op, Linear) and isinstance(last := earlier[place - 1], Linear) and last.out != op.x:
+        place -= 1
+    return place
+
+
 def with_quantized_rows(program: Program, source: WeightSource) -> Program:
     ids = program.new_ids()
 
@@ -55,7 +63,7 @@ def with_quantized_rows(program: Program, source: WeightSource) -> Program:
                     floats = (codes_start(groups, dtype) + groups * grouping.size * _CODE_BYTES.get(dtype, 2)) // 4
                     made[key] = Value(next(ids), floats, op.x.depth)
                     ordered = (op.matrices, getattr(op, "routing", None)) if any(orders) else ((), None)
-                    result.append(QuantizeRows(made[key], op.x, dtype, grouping.size, *ordered))
+                    result.insert(_place(result, op), QuantizeRows(made[key], op.x, dtype, grouping.size, *ordered))
                 op = replace(op, x=made[key])
             result.append(op)
         return tuple(result)

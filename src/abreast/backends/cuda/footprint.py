@@ -34,8 +34,8 @@ class GpuFootprint:
         self._plain, self._program, self._graphs = plain, plain.program, graphs
         self.weights, self.least, self.pages = plain.weights, plain.least_on_gpu, plain.pages
         large = [it for it in stages(plain.program.ops) if sum(plain.of(w) for op in it for w in op.weights) > MIB]
-        # The linear layers of a stage share one allocation, and each layer of experts has its own.
-        self._fixed = _ROUNDING * sum(len(stage) if stage[0].depth > 1 else 1 for stage in large)
+        # Linear layers that read one value share one allocation, and each layer of experts has its own.
+        self._fixed = _ROUNDING * sum(len(it if it[0].depth > 1 else {op.inputs for op in it}) for it in large)
         self._fixed += _NCCL_BYTES if any(isinstance(op, Gather) for op in plain.program.ops) else 0
         self._blocks = sum(ceil_div(layout.queries, 16) for layout in layouts(plain.program))
 

@@ -62,12 +62,15 @@ class FixedPoint(WeightSource):
 
     @classmethod
     def of(cls, source: WeightSource, program: Program, by_dtype: dict[str, str]) -> "FixedPoint":
-        """For linear layers, and an embedding that is tied to one. A checkpoint's own codes are kept."""
+        """For linear layers, and an embedding that is tied to one. A checkpoint's own codes are kept.
+
+        So are the floats of a single row, such as a gate, from which the sizes of its columns cannot be told.
+        """
         floats, forms = source.unrounded(), dict[str, str]()
         for weight in (weight for op in program.ops if op.axis is Axis.OUTPUTS for weight in op.matrices):
             if source.dtype(weight) == "f4":
                 forms[weight.name] = by_dtype.get("f4", "mx16")
-            elif source.dtype(weight) in by_dtype and floats.dtype(weight) in STORAGE:
+            elif source.dtype(weight) in by_dtype and floats.dtype(weight) in STORAGE and len(weight.stored.rows) > 1:
                 forms[weight.name] = by_dtype[source.dtype(weight)]
         ends = {source.identity(it): it.name for op in program.head for it in op.matrices if it.name in forms}
         tables = (weight for op in program.body if op.split is Split.IDS for weight in op.matrices)
