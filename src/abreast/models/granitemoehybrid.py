@@ -15,13 +15,13 @@ _SHARED_PARTS = "input_linear", "output_linear"
 
 
 def build(config: ModelConfig) -> Program:
-    config.with_defaults(num_local_experts=8, num_experts_per_tok=2, mamba_d_conv=4)
+    config.with_defaults(num_local_experts=8, num_experts_per_tok=2, mamba_d_conv=4, mamba_n_groups=1)
     b = Blocks(config, rope=config.get("position_embedding_type", choice("rope", "nope"), "nope") == "rope")
     config.refuse("normalization_function", "rmsnorm")
     bias, scale = config.flag("attention_bias", False), config.number("attention_multiplier", 1.0)
     share, has_experts = config.number("residual_multiplier", 1.0), config.get("num_local_experts", whole(0)) > 0
     h = b.embedding(config.number("embedding_multiplier", 1.0))
-    for layer, attends in zip(b.layers, attending_layers(config, lambda _: False), strict=True):
+    for layer, attends in zip(b.layers, attending_layers(config, "linear_attention", lambda _: False), strict=True):
         x = b.norm(h, f"{layer}.input_layernorm")
         if attends:
             x = b.self_attention(x, f"{layer}.self_attn", qkv_bias=bias, out_bias=bias, scale=scale)
@@ -49,7 +49,7 @@ def _mamba(b: Blocks, x: Value, name: str) -> Value:
         name,
         heads=heads,
         dim=dim,
-        groups=config.count("mamba_n_groups", 1),
+        groups_key="mamba_n_groups",
         key_dim=config.count("mamba_d_state", 256),
         taps_key="mamba_d_conv",
         bias=config.flag("mamba_proj_bias", False),

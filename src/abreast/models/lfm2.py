@@ -3,11 +3,10 @@
 from abreast.checkpoint.model_config import ModelConfig
 from abreast.core.sizes import round_up
 from abreast.models.blocks import Blocks
-from abreast.models.blocks.recurrent import convolved, layer_kinds
-from abreast.options.kinds import choice, list_of, real, whole
+from abreast.models.blocks.recurrent import attending_layers, convolved
+from abreast.options.kinds import list_of, real, whole
 from abreast.program.program import Program
 
-_KINDS = choice("conv", "full_attention")
 _ATTENTION_NORMS = "q_layernorm", "k_layernorm"
 
 
@@ -17,11 +16,10 @@ def build(config: ModelConfig) -> Program:
     config.refuse("block_use_swiglu", True)
     b, width, bias = Blocks(config, eps=config.number("norm_eps", 1e-5)), _mlp(config), config.flag("conv_bias", False)
     attending = config.get("full_attn_idxs", list_of(whole(0), "a list of layers"), range(len(b.layers)))
-    kinds = layer_kinds(config, "layer_types", _KINDS, lambda index: "full_attention" if index in attending else "conv")
     h = b.embedding()
-    for layer, kind in zip(b.layers, kinds, strict=True):
+    for layer, attends in zip(b.layers, attending_layers(config, "conv", lambda it: it in attending), strict=True):
         x = b.norm(h, f"{layer}.operator_norm")
-        if kind == "conv":
+        if not attends:
             before, after, x = b.linears(x, f"{layer}.conv.in_proj", [b.hidden] * 3, bias=bias)
             (x,) = convolved(b, [b.elementwise("x * y", x=before, y=x)], f"{layer}.conv.conv", "conv_L_cache", bias)
             x = b.linear(b.elementwise("x * y", x=after, y=x), f"{layer}.conv.out_proj", b.hidden, bias=bias)

@@ -5,14 +5,15 @@ import math
 from abreast.checkpoint.model_config import ModelConfig
 from abreast.models.blocks import Blocks
 from abreast.models.blocks.experts import plain_experts, route_v3
-from abreast.models.blocks.recurrent import STEP_LIMITS, layer_kinds, mamba2
+from abreast.models.blocks.recurrent import STEP_LIMITS, first_layers, mamba2
 from abreast.models.settings import activation
-from abreast.options.kinds import Kind, choice, whole
+from abreast.options.kinds import Kind, choice, list_of, whole
 from abreast.program.op import Value
 from abreast.program.program import Program
 from abreast.weights.view import TensorNames
 
 _KINDS = choice("mamba", "attention", "mlp", "moe", linear_attention="mamba", full_attention="attention")
+_LIST = list_of(_KINDS, "a list of mamba, attention, mlp and moe")
 _LETTERS = dict(zip("M*-E", _KINDS.choices, strict=True))
 _PATTERN = Kind("a string of M, *, - and E", lambda text: [_KINDS.convert(_LETTERS.get(letter)) for letter in text])
 _EMBEDDINGS = tuple((f"{start}.embeddings.", "model.embed_tokens.") for start in ("backbone", "model"))
@@ -21,7 +22,7 @@ _NAMES = TensorNames(prefixes=(*_EMBEDDINGS, ("backbone.", "model.")), unused=("
 
 def build(config: ModelConfig) -> Program:
     config.with_defaults(max_position_embeddings=4096, num_key_value_heads=8, conv_kernel=4, n_routed_experts=8)
-    config.with_defaults(head_dim=config.count("attention_head_dim", 128), num_experts_per_tok=2)
+    config.with_defaults(head_dim=config.count("attention_head_dim", 128), num_experts_per_tok=2, n_groups=8)
     config.refuse("sliding_window")
     kinds = _kinds(config)
     b = Blocks(config, eps=config.number("layer_norm_epsilon", 1e-5), rope=False)
@@ -40,10 +41,9 @@ def build(config: ModelConfig) -> Program:
 
 def _kinds(config: ModelConfig) -> list[str]:
     """Older configs spell them as a pattern, and newer ones may leave out their number."""
-    key = "layers_block_type" if config.raw("layer_types") is None else "layer_types"
-    listed = config.raw(key) or config.get("hybrid_override_pattern", _PATTERN)
-    config.with_defaults(num_hidden_layers=len(listed) if isinstance(listed, list) else 1)
-    return layer_kinds(config, key, _KINDS, listed.__getitem__)
+    key = next((key for key in ("layer_types", "layers_block_type") if config.raw(key)), "hybrid_override_pattern")
+    kinds = config.get(key, _PATTERN if key.endswith("pattern") else _LIST)
+    return first_layers(config.with_defaults(num_hidden_layers=max(1, len(kinds))), key, kinds)
 
 
 def _formula(b: Blocks) -> str:
@@ -76,7 +76,7 @@ def _mamba(b: Blocks, x: Value, name: str) -> Value:
         name,
         heads=config.count("mamba_num_heads", 128),
         dim=config.count("mamba_head_dim", 64),
-        groups=config.count("mamba_n_groups", config.count("n_groups", 8)),
+        groups_key="mamba_n_groups" if config.raw("mamba_n_groups") else "n_groups",
         key_dim=config.count("ssm_state_size", 128),
         taps_key="mamba_d_conv" if config.raw("mamba_d_conv") else "conv_kernel",
         bias=config.flag("use_bias", False),

@@ -26,7 +26,7 @@ def decoder(config: ModelConfig, mlp: Callable[[Blocks, Value, str, int], Value]
     config.refuse("output_gate_type", "swish", "silu")
     config.refuse("use_sliding_window", False)
     period, bias = config.count("full_attention_interval", 4), config.flag("attention_bias", False)
-    attending = attending_layers(config, lambda index: (index + 1) % period == 0)
+    attending = attending_layers(config, "linear_attention", lambda index: (index + 1) % period == 0)
     h = b.embedding()
     for index, layer in enumerate(b.layers):
         x = b.norm(h, f"{layer}.input_layernorm")

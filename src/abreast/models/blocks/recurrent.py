@@ -14,21 +14,22 @@ from abreast.program.ops.recurrent import Conv, GatedDelta, SelectiveScan
 from abreast.weights.view import Weight
 
 _MOST_TAPS = 64
-_KINDS = choice("full_attention", "linear_attention", attention="full_attention", mamba="linear_attention")
 
 
-def layer_kinds(config: ModelConfig, key: str, kinds: Kind, usually: Callable[[int], str]) -> list[str]:
-    """Without a list under ``key``, the family's own rule decides from the index."""
-    count = layer_count(config)
-    listed: list[str] | None = config.get(key, list_of(kinds, f"a list, each item {kinds.expects}"), None)
-    if listed is not None and len(listed) < count:
-        raise CheckpointError(f"In {config.origin}, {key} lists {len(listed)} of the {count} layers. Fix it.")
-    return [usually(index) for index in range(count)] if listed is None else listed[:count]
+def first_layers(config: ModelConfig, key: str, kinds: list[str]) -> list[str]:
+    """Of the ``kinds`` that ``key`` lists, since an override may keep fewer layers than a checkpoint has."""
+    if len(kinds) < (count := layer_count(config)):
+        raise CheckpointError(f"In {config.origin}, {key} lists {len(kinds)} of the {count} layers. Fix it.")
+    return kinds[:count]
 
 
-def attending_layers(config: ModelConfig, usually: Callable[[int], bool]) -> list[bool]:
-    kinds = layer_kinds(config, "layer_types", _KINDS, lambda index: _KINDS.choices[0 if usually(index) else 1])
-    return [kind == "full_attention" for kind in kinds]
+def attending_layers(config: ModelConfig, other: str, usually: Callable[[int], bool]) -> list[bool]:
+    """By ``layer_types``, which calls the rest ``other``. Without it, the family's own rule decides from the index."""
+    kind = choice("full_attention", other, attention="full_attention", mamba="linear_attention")
+    kinds = config.get("layer_types", list_of(kind, f"a list of full_attention and {other}"), None)
+    if kinds is None:
+        return [usually(index) for index in range(layer_count(config))]
+    return [kind != other for kind in first_layers(config, "layer_types", kinds)]
 
 
 def convolved(
@@ -72,8 +73,8 @@ def gated_delta_net(b: Blocks, x: Value, name: str, fused: bool = False) -> Valu
 
 
 def _step_limit(value: Any) -> float:
-    """transformers 5 writes infinity as an object, which plain JSON can hold."""
-    return math.inf if value in (math.inf, {"__float__": "Infinity"}) else float(real(0).convert(value))
+    """Plain JSON has no infinity, so transformers 5 writes an object for it, and some tools a null."""
+    return math.inf if value in (math.inf, None, {"__float__": "Infinity"}) else float(real(0).convert(value))
 
 
 def _step_limits(value: Any) -> tuple[float, float]:
@@ -93,7 +94,7 @@ def mamba2(
     *,
     heads: int,
     dim: int,
-    groups: int,
+    groups_key: str,
     key_dim: int,
     taps_key: str,
     bias: bool,
@@ -102,7 +103,8 @@ def mamba2(
     limits: tuple[float, float],
 ) -> Value:
     """The heads of a group share B and C, and are normed together."""
-    group = quotient(b.config, "the number of Mamba heads", heads, "the number of their groups", groups)
+    groups = b.config.count(groups_key)
+    group = quotient(b.config, "the number of Mamba heads", heads, groups_key, groups)
     widths = heads * dim, heads * dim, groups * key_dim, groups * key_dim, heads
     gate, *parts, steps = b.linears(x, f"{name}.in_proj", widths, bias=bias)
     values, keys, queries = convolved(b, parts, f"{name}.conv1d", taps_key, conv_bias, function)
