@@ -41,7 +41,7 @@ def codes_start(groups: int, dtype: str) -> int:
 def _place(earlier: list[Op], op: Linear | Experts) -> int:
     """Before the linear layers with which this one can then share a stage."""
     place = len(earlier)
-    while isinstance(op, Linear) and isinstance(last := earlier[place - 1], Linear) and last.out != op.x:
+    while place and isinstance(op, Linear) and isinstance(last := earlier[place - 1], Linear) and last.out != op.x:
         place -= 1
     return place
 
