@@ -97,7 +97,9 @@ class EngineConfig:
         real(0, 1e6),
         "On a GPU, keep at least this many GiB of each rank's weights in host memory. More go there if needed.",
     )
-    kv_cache_memory_bytes: int | None = option(None, SIZE, "The size of a rank's KV cache. The default is planned.")
+    kv_cache_memory_bytes: int | None = option(
+        None, SIZE, "The size of a rank's KV cache, with any recurrent state. The default is planned."
+    )
 
     tensor_parallel_size: int = option(
         1, whole(1), "Split the model over this many ranks, at most its query heads.", "-tp"
