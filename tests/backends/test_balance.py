@@ -26,6 +26,9 @@ IDS = random_ids(60)
 ROWS, COLUMNS = 0, 1
 READERS = "[qkv]_proj|gate_proj|up_proj"
 OWN_HEADS = {"num_key_value_heads": 6}
+LATENT = {**OWN_HEADS, "kv_lora_rank": 96, "q_lora_rank": 32, "qk_nope_head_dim": 96, "dim_model_base": 96}
+SHARED_KV = {"num_hidden_layers": 3, "layer_types": ["full_attention"] * 3, "num_kv_shared_layers": 2}
+SHARED_KV |= {"global_head_dim": 16, "hidden_size_per_layer_input": 0}
 CASES = {
     "norms": ("llama", {}, ("layernorm", ROWS), (READERS, COLUMNS)),
     "tied head": ("llama", {"tie_word_embeddings": True}, ("model.norm", ROWS), ("embed_tokens", COLUMNS)),
@@ -36,6 +39,9 @@ CASES = {
     "experts": ("mixtral", {}, (r"\.[0-3]\.w3", ROWS), (r"\.[0-3]\.w2", COLUMNS)),
     "1 + w": ("gemma2", {"head_dim": 16}, ("input_layernorm|pre_feedforward", ROWS), (READERS, COLUMNS)),
     "transposed": ("gpt2", {}, ("ln_[12]", ROWS), ("c_attn.weight|c_fc.weight", ROWS)),
+    "shared keys": ("gemma4_text", SHARED_KV, ("k_norm", ROWS), ("q_norm", ROWS)),
+    "latents": ("minicpm3", LATENT, ("kv_a_layernorm", ROWS), ("kv_b_proj", COLUMNS)),
+    "keys of latents": ("minicpm3", LATENT, ("kv_b_proj", ROWS), ("q_b_proj", ROWS)),
 }
 """A family, its settings, the tensors whose channels are multiplied, and those whose channels are divided."""
 FEW, HALF = [3, 11], [channel for channel in range(96) if channel % 8 < 4]
@@ -118,6 +124,21 @@ def test_ranks_give_the_same_bits(folder, monkeypatch):
     rows = logprobs(folder)
     assert np.array_equal(logprobs(folder, tensor_parallel_size=3), rows)
     assert not forms(Target.host()) or error(folder, rows) < error_of_bfloat16(folder) / 4
+
+
+@pytest.mark.slow
+def test_a_rotated_key_that_would_overflow_float16_on_any_ranks(tmp_path):
+    folder = write_checkpoint(tmp_path, "minicpm3", **LATENT)
+    usual, pair = error(folder, logprobs(folder)), [96 + 3, 96 + 19]
+
+    def change(tensors):
+        for name, tensor in tensors.items():
+            if "kv_a_proj" in name or "q_b_proj" in name:  # a head's query is laid out like the latent and its key
+                tensor.view(-1, 96 + 32, tensor.shape[1])[:, pair] *= 2.0 ** (17 if "kv_a" in name else -17)
+
+    edit_tensors(folder, change)
+    rows = logprobs(folder)
+    assert error(folder, rows) < 1.3 * usual and np.array_equal(logprobs(folder, tensor_parallel_size=2), rows)
 
 
 def test_a_well_conditioned_model_is_left_as_it_is(tiny):

@@ -57,3 +57,10 @@ def test_families_at_their_published_shapes(tmp_path, family, sizes, capability,
     folder = write_config_only(tmp_path, model_type=family, num_hidden_layers=6, **settings)
     wanted = {"attention._attend", "attention._join", "elementwise._formula", "rows._add_norm", "rows._rope_store"}
     assert compiled(capability, dtype, "free", folder) == wanted
+
+
+@pytest.mark.parametrize(("capability", "dtype", "order"), [(89, "bfloat16", "free"), (80, "float32", "fixed")])
+def test_latent_attention_at_the_shapes_of_deepseek(tmp_path, capability, dtype, order):
+    heads = {"num_attention_heads": 16, "num_key_value_heads": 16, "q_lora_rank": None}
+    folder = write_config_only(tmp_path, model_type="deepseek_v2", first_k_dense_replace=2, **heads)
+    assert "attention._attend" in compiled(capability, dtype, order, folder)

@@ -81,7 +81,7 @@ def test_a_kernel_that_raises_and_one_that_is_wrong_give_way_to_plain_ops(start,
     put("elementwise", raises(RuntimeError("no kernel image is available")))
     put("attention", wrong_for_many_rows)
     with start() as llm:
-        assert llm._engine.executor.kernels == {"norm", "rope", "sampling"} and not llm._engine.executor._graphs.replays
+        assert llm._engine.executor.kernels == {"norm", "rope", "sampling"}
         assert_right(llm, small)
     said = capsys.readouterr().err
     assert re.search(r"elementwise kernel is off.*Elementwise of \[3, 160\].*torch .*Triton \d.*no kernel image", said)

@@ -11,6 +11,8 @@ BLOCK = np.dtype([(name, "i4") for name in ("row", "count", "table", "first")])
 """One program's part of attention. A sequence has ``count`` tokens from ``row`` on, and its pages at ``table``.
 
 For one KV head, its queries are its tokens times the head's group. The block takes a tile of them from ``first`` on."""
+BLOCK_TABLE = 2
+"""The word of a block that holds ``table``."""
 
 MOST_TOP = 32
 """The sampler takes a pass over the row for each top logprob. For more than these, the row is sorted."""

@@ -9,8 +9,8 @@ from torch import Tensor
 
 from abreast.backends.cuda import abi
 from abreast.backends.torch.ops import Frame, Inputs
-from abreast.core.sizes import round_up
-from abreast.core.step import EDIT, NO_LOGPROBS, NO_MASK, PICK, Array, Picked, Step
+from abreast.core.sizes import ceil_div, round_up
+from abreast.core.step import EDIT, NO_LOGPROBS, NO_MASK, PAGE, PICK, Array, Picked, Step
 from abreast.program.program import Program
 
 _ALIGNMENT = 4
@@ -30,6 +30,17 @@ class BufferViews(Inputs):
     decoding: bool
     """Each sequence has one token."""
     tiling: abi.Tiling
+    graph_pages: int
+    """Those of the longest context, if the step is padded for a graph. Otherwise 0."""
+
+    def whole_tables(self, group: int) -> Tensor | None:
+        """Past a row's last page, that one is repeated."""
+        if not self.graph_pages:
+            return None
+        blocks = next(each for layout, each in self.blocks.items() if layout.group == group)
+        starts = blocks.view(len(self.tokens), -1)[:, abi.BLOCK_TABLE, None]
+        pages = torch.arange(self.graph_pages, device=starts.device).minimum(self.positions[:, None] // PAGE)
+        return self.words[starts + pages]
 
 
 def views(frame: Frame) -> BufferViews:
@@ -38,9 +49,9 @@ def views(frame: Frame) -> BufferViews:
 
 
 class StepBuffer:
-    def __init__(self, size: int, device: torch.device, program: Program, tiling: abi.Tiling) -> None:
+    def __init__(self, size: int, device: torch.device, program: Program, tiling: abi.Tiling, context: int) -> None:
         self._words = torch.zeros(size // 4, dtype=torch.int32, device=device)
-        self._layouts, self._tiling = abi.layouts(program), tiling
+        self._layouts, self._tiling, self._pages = abi.layouts(program), tiling, ceil_div(context, PAGE)
 
     @torch.inference_mode()
     def send(self, step: Step, padded: int = 0) -> BufferViews:
@@ -72,7 +83,8 @@ class StepBuffer:
         tokens, positions, *slots, state_in, state_out, sent, first_rows = itertools.islice(parts, len(by_row) + 2)
         sent, by_layout = sent.view(picks, PICK.itemsize // 4), dict(zip(self._layouts, parts, strict=False))
         plain = step, tokens, positions, slots, sent[:, 0], state_in, state_out
-        return BufferViews(*plain, self._words, by_layout, sent, first_rows, decoding, self._tiling)
+        graph_pages = self._pages if padded else 0
+        return BufferViews(*plain, self._words, by_layout, sent, first_rows, decoding, self._tiling, graph_pages)
 
     def _blocks(self, layout: abi.Layout, counts: Array, decoding: bool) -> tuple[Array, Array]:
         """The blocks, still without their tables, and the sequence of each."""

@@ -12,7 +12,7 @@ import torch
 from abreast.backends.base import Limits, Shard
 from abreast.backends.cuda import abi, faults, self_test
 from abreast.backends.cuda.buffers import BufferViews, ResultBuffer, StepBuffer, views
-from abreast.backends.cuda.footprint import GpuFootprint, buckets
+from abreast.backends.cuda.footprint import GpuFootprint
 from abreast.backends.cuda.graphs import Graphs, Work
 from abreast.backends.cuda.toolchain import KERNEL_PACKAGE
 from abreast.backends.torch.device import gpu_name
@@ -55,6 +55,7 @@ class GpuExecutor(TorchExecutor):
             self._free_idle_memory()
         every = {SAMPLING, *(kernel.name for kernel in KERNELS)}
         self.kernels = self.table.chosen = every if kernels is ALL_KERNELS else set(kernels)
+        self.footprint.plain_attention = bool(self.program.caches) and "attention" not in self.kernels
 
         gpu, names = gpu_name(self.device), ", ".join(sorted(self.kernels)) or "nothing"
         how = "deterministic Triton" if config.deterministic else "Triton" if self.kernels else "plain torch"
@@ -90,7 +91,8 @@ class GpuExecutor(TorchExecutor):
         before = self._peak(reset=True)
         with self._doing("loading the weights and the KV cache"):
             super().load(limits)
-            self._buffer = StepBuffer(self.footprint.step_buffer(limits), self.device, self.program, self._tiling)
+            size = self.footprint.step_buffer(limits)
+            self._buffer = StepBuffer(size, self.device, self.program, self._tiling, limits.context)
             self._results = ResultBuffer(limits.tokens, self.device)
         if not self._eager and self._capturable():
             with self._doing("capturing CUDA graphs"):
@@ -131,7 +133,10 @@ class GpuExecutor(TorchExecutor):
         return self._buffer.send(step, bucket)
 
     def _capture(self) -> None:
-        sizes, own = buckets(self.limits), weakref.proxy(self)  # a dropped engine must free the GPU at once
+        sizes, own = (
+            self.footprint.buckets(self.limits),
+            weakref.proxy(self),
+        )  # a dropped engine must free the GPU at once
         with progress("capturing CUDA graphs", len(sizes), delay=2, leave=False) as bar:
             for bucket in reversed(sizes):
                 work = functools.partial(GpuExecutor._decode, own, self._send_made_up(bucket, 1, 0))

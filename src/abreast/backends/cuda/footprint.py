@@ -5,7 +5,8 @@ from dataclasses import replace
 from abreast.backends.base import Limits
 from abreast.backends.cuda.abi import BLOCK, RESULT_WORDS, layouts
 from abreast.backends.torch.footprint import TorchFootprint
-from abreast.core.sizes import MIB, ceil_div
+from abreast.backends.torch.ops.attention import MOST_KEYS
+from abreast.core.sizes import MIB, ceil_div, round_up
 from abreast.core.step import EDIT, PAGE, PICK, SAMPLER_BYTES, mask_bytes
 from abreast.program.op import Access
 from abreast.program.ops import Gather
@@ -23,13 +24,10 @@ _LIBRARY_BYTES = 352 * MIB
 """What cuBLAS and torch take on a GPU, beyond the allowance for any device."""
 
 
-def buckets(limits: Limits) -> list[int]:
-    """The batch sizes that have a graph. The largest holds all running sequences, if they are not too many."""
-    most = min(limits.sequences, limits.tokens, _BUCKETS[-1])
-    return [*(rows for rows in _BUCKETS if rows < most), most]
-
-
 class GpuFootprint:
+    plain_attention = False
+    """Attention's kernel is off."""
+
     def __init__(self, plain: TorchFootprint, graphs: bool) -> None:
         self._plain, self._program, self._graphs = plain, plain.program, graphs
         self.weights, self.least, self.pages = plain.weights, plain.least_on_gpu, plain.pages
@@ -38,6 +36,16 @@ class GpuFootprint:
         self._fixed = _ROUNDING * sum(len(it if it[0].depth > 1 else {op.inputs for op in it}) for it in large)
         self._fixed += _NCCL_BYTES if any(isinstance(op, Gather) for op in plain.program.ops) else 0
         self._blocks = sum(ceil_div(layout.queries, 16) for layout in layouts(plain.program))
+
+    def buckets(self, limits: Limits) -> list[int]:
+        """The batch sizes that have a graph. The largest holds all running sequences, if they are not too many.
+
+        In a graph, plain attention reads the longest context for every row. That pays only while it is one piece.
+        """
+        most = min(limits.sequences, limits.tokens, _BUCKETS[-1])
+        if self.plain_attention:
+            most = min(most, MOST_KEYS // round_up(limits.context, PAGE))
+        return [*(rows for rows in _BUCKETS if rows < most), most] if most else []
 
     def step_buffer(self, limits: Limits) -> int:
         """The scheduler bounds biases. A sequence has one mask, and an edit for each token of its history."""
@@ -50,9 +58,10 @@ class GpuFootprint:
 
     def scratch(self, limits: Limits) -> int:
         size = self._plain.scratch(limits) + self.step_buffer(limits) + 4 * RESULT_WORDS * limits.tokens
-        if self._graphs:  # they share one pool, which no other step can use; and they never hold plain attention
-            sizes = buckets(limits)
+        if self._graphs and (sizes := self.buckets(limits)):  # they share one pool, which no other step can use
             largest = replace(limits, tokens=sizes[-1], head_rows=min(limits.head_rows, sizes[-1]))
-            size += self._plain.step(largest, _GRAPH_BYTES_PER_LOGIT, lambda op: op.access is not Access.READS)
+            size += self._plain.step(
+                largest, _GRAPH_BYTES_PER_LOGIT, lambda op: self.plain_attention or op.access is not Access.READS
+            )
             size += _SPLIT_BYTES + len(sizes) * len(self._program.ops) * _GRAPH_BYTES_PER_OP
         return size + self._fixed + _SPLIT_BYTES + _LIBRARY_BYTES

@@ -23,8 +23,8 @@ def _batches(op: Attend | AttendLatent, processors: int) -> list[Batch]:
     return [Batch(1, 1), Batch(processors + 1, 1), Batch(2, 37)]
 
 
-@kernel("attention", Attend, batches=_batches, plain_needs_host=True)
-@kernel("attention", AttendLatent, batches=_batches, plain_needs_host=True)
+@kernel("attention", Attend, batches=_batches)
+@kernel("attention", AttendLatent, batches=_batches)
 def attend(frame: Frame, op: Attend | AttendLatent) -> None:
     """In decoding, keys are split among programs when there are few sequences."""
     x, step, cache, kv_heads, dim = frame[op.x], views(frame), frame.caches[op.cache], op.cache.heads, op.grain

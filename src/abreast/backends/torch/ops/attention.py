@@ -18,7 +18,7 @@ if TYPE_CHECKING:
 
 _MOST_SCORES = 1 << 21
 """For one piece of attention, unless a single token's are more."""
-_MOST_KEYS = 4096
+MOST_KEYS = 4096
 """Gathered for one piece, unless a single sequence's are more."""
 
 
@@ -30,22 +30,26 @@ def _store(frame: Frame, op: ops.Store) -> None:
 
 def attention_scratch(op: ops.Attend | ops.AttendLatent, rows: int, context: int, itemsize: int) -> int:
     """Four float32 copies of a piece's keys, values and scores."""
-    keys = max(round_up(context, PAGE), _MOST_KEYS)
+    keys = max(round_up(context, PAGE), MOST_KEYS)
     return 16 * (2 * keys * op.cache.heads * op.cache.head_dim + max(_MOST_SCORES, op.cache.heads * op.group * keys))
 
 
 def _pieces(frame: Frame, group: int, heads: int) -> Iterator[tuple[Tensor, ...]]:
     """The rows, positions and page tables of sequences that attend together, with equally many tokens each.
 
-    Decoding sequences of similar length share a piece. A long run of tokens is cut into several.
+    Decoding sequences of similar length share a piece. A long run of tokens is cut into several. In a CUDA graph,
+    where no shape may follow from the step, all rows are one piece with the longest context.
     """
     step, device = frame.inputs.step, frame.weights.device
+    if (whole := frame.inputs.whole_tables(group)) is not None:
+        yield torch.arange(len(whole), device=device)[:, None], frame.inputs.positions[:, None], whole
+        return
     pieces: list[tuple[list[int], list[range], int]] = []
     spans = [range(start, stop) for start, stop in itertools.pairwise(step.starts.tolist())]
     keys = [round_up(int(step.positions[span[-1]]) + 1, PAGE) for span in spans]
     for index in sorted(range(len(spans)), key=lambda index: (len(spans[index]), -keys[index])):
         span = spans[index]
-        if len(span) == 1 and pieces and (len(pieces[-1][0]) + 1) * pieces[-1][2] <= _MOST_KEYS:
+        if len(span) == 1 and pieces and (len(pieces[-1][0]) + 1) * pieces[-1][2] <= MOST_KEYS:
             pieces[-1][0].append(index)
             pieces[-1][1].append(span)
         else:

@@ -45,6 +45,10 @@ class Inputs:
     state_in: Tensor
     state_out: Tensor
 
+    def whole_tables(self, group: int) -> Tensor | None:
+        """In a CUDA graph, each row's pages for the longest context. Otherwise None, and ``step`` may be read."""
+        return None
+
 
 @dataclass
 class Frame:

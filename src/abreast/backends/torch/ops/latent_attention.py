@@ -29,7 +29,12 @@ def _store(frame: Frame, op: ops.StoreLatent) -> None:
     slots[frame.slots(op.cache)] = torch.cat((frame[op.latent], frame[op.rotated]), 1)
 
 
-@kernel(ops.AttendLatent, attention_scratch)
+def _scratch(op: ops.AttendLatent, rows: int, context: int, itemsize: int) -> int:
+    """That of any attention, and the joined queries."""
+    return attention_scratch(op, rows, context, itemsize) + itemsize * rows * op.group * op.cache.head_dim
+
+
+@kernel(ops.AttendLatent, _scratch)
 def _attend(frame: Frame, op: ops.AttendLatent) -> Tensor:
     queries = torch.cat([frame[part].view(-1, 1, op.group, part.width // op.group) for part in op.inputs], -1)
     return attended(frame, queries, op.cache, op.grain, op.scale)
