@@ -76,7 +76,7 @@ class Attend(Op, axis=Axis.QUERIES, split=Split.HEADS, access=Access.READS):
     def evaluate(self, given: Operands) -> Array:
         queries = given[self.x].reshape(-1, self.x.width // self.grain, self.grain)
         keys, values = (each[:, (np.arange(queries.shape[1]) + self.skip) // self.group] for each in given[self.cache])
-        scores = np.einsum("qhd,khd->hqk", queries, keys) * self.scale
+        scores = np.einsum("qhd,khd->hqk", queries, keys, dtype=np.float64) * self.scale
         scores = self.cap * np.tanh(scores / self.cap) if self.cap else scores
         weights = np.triu(np.tril(np.exp(scores)), 1 - (self.cache.window or len(keys)))
         totals = weights.sum(-1) + (np.exp(given[self.sinks])[:, None] if self.sinks else 0)

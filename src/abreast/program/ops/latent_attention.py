@@ -92,5 +92,5 @@ class AttendLatent(Op, axis=Axis.QUERIES, split=Split.HEADS, access=Access.READS
         latents, tokens = given[self.cache][0], len(given[self.x])
         parts = zip((self.x, self.rotated), given[self.cache], strict=True)
         scores = sum(np.einsum("qhd,kd->hqk", given[q].reshape(tokens, self.group, -1), keys) for q, keys in parts)
-        weights = np.tril(np.exp(scores * self.scale))
+        weights = np.tril(np.exp(scores * self.scale, dtype=np.float64))
         return np.reshape(np.einsum("hqk,kd->qhd", weights / weights.sum(-1)[..., None], latents), (tokens, -1))

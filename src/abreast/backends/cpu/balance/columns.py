@@ -40,8 +40,9 @@ class ColumnSizes(NamedTuple):
 
 
 def measure_columns(source: WeightSource, weight: Weight) -> ColumnSizes:
-    runs = split(len(weight.rows), min(_RUNS, len(weight.rows)))
-    parts = (weight.part(run.start, min(run.stop, run.start + _RUN_ROWS)) for run in runs)
+    count = 1 if weight.swapped else _RUNS  # each run of a swapped view takes a read for every stored row
+    runs = split(len(weight.rows), min(count, len(weight.rows)))
+    parts = (weight.part(run.start, min(run.stop, run.start + _RUNS * _RUN_ROWS // count)) for run in runs)
     sample = np.abs(np.concatenate([values for part in parts for _, values in whole_rows(source, part)]))
     # Means of logarithms, which neither a large row nor a large weight can dominate. Zeros have no size.
     present = (sample > 0) & np.isfinite(sample)
