@@ -1,7 +1,8 @@
-"""Models of 7B and 32B weights on a small machine. Linux only. It writes about 27 GB or 40 GB, and deletes them.
+"""Models of 7B to 32B weights on a small machine. Linux only. It writes 27 GB to 40 GB, and deletes them.
 
     python benchmarks/large_models.py llama-2-7b [--folder DIR] [--layers N]
     python benchmarks/large_models.py qwen-32b-awq
+    python benchmarks/large_models.py gpt-oss-20b
 
 Run nothing else meanwhile.
 """
@@ -19,6 +20,7 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+import family_shapes
 import psutil
 import random_checkpoints
 
@@ -57,14 +59,18 @@ def decode(llm, streams, steps=2):
     return streams * steps / (time.perf_counter() - began), (bytes_from_disk() - read) / steps
 
 
-def llama(folder, cache):
-    os.environ["ABREAST_DIRECT_IO"] = "1"  # or a large machine's page cache would hold the file
-    flags = ["--max-memory", "2GiB", "--max-model-len", "1024", "--max-tokens", "3", "--device", "cpu"]
+def first_chat(folder, flags):
     began, pipes = time.perf_counter(), {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
     with subprocess.Popen([sys.executable, "-m", "abreast", "chat", folder, *flags], text=True, **pipes) as chat:
         print("w5 w6 w7 w8 w9 w10 w11 w12", file=chat.stdin, flush=True)
         reply, peak = chat.stdout.readline().strip(), peak_of(chat.pid)
     print(f"The first chat said {reply!r} after {time.perf_counter() - began:.0f} s. Peak: {format_size(peak)}.")
+
+
+def llama(folder, cache):
+    os.environ["ABREAST_DIRECT_IO"] = "1"  # or a large machine's page cache would hold the file
+    flags = ["--max-memory", "2GiB", "--max-model-len", "1024", "--max-tokens", "3", "--device", "cpu"]
+    first_chat(folder, flags)
 
     began = time.perf_counter()
     with LLM(folder, device="cpu", max_memory="2GiB", max_model_len=1024, speculative_config=False) as llm:
@@ -97,10 +103,27 @@ def qwen(folder, cache):
             print(f"Rank {rank}: peak {format_size(peak_of(worker.pid))}, planned {format_size(planned)}.")
 
 
+def gpt_oss(folder, cache):
+    os.environ["ABREAST_DIRECT_IO"] = "1"  # or a large machine's page cache would hold the file
+    flags = ["--max-memory", "4GiB", "--max-tokens", "8", "--device", "cpu"]
+    first_chat(folder, flags)
+    began = time.perf_counter()
+    with LLM(folder, device="cpu", max_memory="4GiB", speculative_config=False) as llm:
+        print(f"A restart took {time.perf_counter() - began:.1f} s. The context is {llm._engine.plan.limits.context}.")
+        began = time.perf_counter()
+        llm.generate([list(range(1000, 1128))], SamplingParams(max_tokens=1), use_tqdm=False)
+        print(f"Prefill: {128 / (time.perf_counter() - began):.1f} tokens/s.")
+        for streams, steps in ((1, 16), (8, 4)):
+            speed, read = decode(llm, streams, steps)
+            print(f"{streams} at once: {speed:.2f} tokens/s, and a step reads {format_size(read)} from the disk.")
+    print(f"Peak: {format_size(peak_of('self'))}.")
+
+
 def main():
     cases = {
         "llama-2-7b": (random_checkpoints.LLAMA_2_7B, llama),
         "qwen-32b-awq": (random_checkpoints.QWEN_1_5_32B_AWQ, qwen),
+        "gpt-oss-20b": (family_shapes.SHAPES["gpt-oss-20b"].config(cut=False), gpt_oss),
     }
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("model", choices=cases)

@@ -6,6 +6,9 @@ import math
 import numpy as np
 import tokenizers
 
+from abreast.checkpoint.model_config import ModelConfig
+from abreast.models import build_program
+
 LLAMA_2_7B = {
     "model_type": "llama",
     "hidden_size": 4096,
@@ -37,10 +40,31 @@ QWEN_1_5_32B_AWQ = {
     "quantization_config": {"quant_method": "awq", "bits": 4, "group_size": 128, "version": "gemm", "zero_point": True},
 }
 _POOL = 8_000_009
+_INTEGERS = {"words": "I32", "bytes": "U8", "exponents": "U8"}
 
 
 def _tensors(config):
     """Each one's name, shape and kind of values."""
+    return _llama_tensors(config) if config["model_type"] in ("llama", "qwen2") else _program_tensors(config)
+
+
+def _program_tensors(config):
+    """Those that the model's program names. An embedding that is not tied is large, so routers follow the token."""
+    program = build_program(ModelConfig(config, "the benchmark's config"))
+    tied = dict(program.names.ties)
+    for weight in {it.name: it for it in (*program.weights(), *program.on_demand) if it.name not in tied}.values():
+        name, shape = weight.name, weight.shape
+        if len(shape) == 3 and weight.is_matrix and "quantization_config" in config:
+            experts, inputs, outputs = shape
+            yield f"{name}_blocks", (experts, outputs, inputs // 32, 16), "bytes"
+            yield f"{name}_scales", (experts, outputs, inputs // 32), "exponents"
+        elif len(shape) == 1 and name.endswith((".weight", "scalar")) and not weight.plus:
+            yield name, shape, "ones"
+        else:
+            yield name, shape, "large" if name.endswith("embed_tokens.weight") and not tied else "normal"
+
+
+def _llama_tensors(config):
     hidden, mlp, vocabulary = config["hidden_size"], config["intermediate_size"], config["vocab_size"]
     kv = hidden // config["num_attention_heads"] * config["num_key_value_heads"]
     attention = {"q": (hidden, hidden), "k": (kv, hidden), "v": (kv, hidden), "o": (hidden, hidden)}
@@ -69,14 +93,19 @@ def write(folder, config):
         "scales": rng.uniform(0.001, 0.002, _POOL).astype("<f2"),
         "ones": np.ones(_POOL, "<f2"),
         "words": rng.integers(-(2**31), 2**31, _POOL).astype("<i4"),
+        "large": rng.standard_normal(_POOL).astype("<f2"),
+        "bytes": rng.integers(0, 256, _POOL, np.uint8),
+        "exponents": rng.integers(118, 121, _POOL, np.uint8),
     }
     header, end, real = {"__metadata__": {"format": "pt"}}, 0, "F16"
     if config.get("torch_dtype") == "bfloat16":
-        pools |= {kind: (pools[kind].astype("<f4").view("<u4") >> 16).astype("<u2") for kind in ("normal", "ones")}
+        pools |= {
+            kind: (pools[kind].astype("<f4").view("<u4") >> 16).astype("<u2") for kind in ("normal", "ones", "large")
+        }
         real = "BF16"
     for name, shape, kind in _tensors(config):
         start, end = end, end + math.prod(shape) * pools[kind].itemsize
-        header[name] = {"dtype": "I32" if kind == "words" else real, "shape": shape, "data_offsets": [start, end]}
+        header[name] = {"dtype": _INTEGERS.get(kind, real), "shape": shape, "data_offsets": [start, end]}
     folder.mkdir()
     with (folder / "model.safetensors").open("wb") as file:
         text = json.dumps(header).encode()

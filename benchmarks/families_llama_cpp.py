@@ -1,0 +1,115 @@
+"""llama.cpp's side of families.py. It runs in the peers' environment."""
+
+import ctypes
+import json
+import os
+import random
+import sys
+import time
+from pathlib import Path
+
+PROMPT, DEPTH, STEPS = 512, 128, 32
+CELLS = {"prefill": 0, "1 stream": 1, "16 streams": 16}
+"""The streams that decode in each."""
+_MXFP4 = 39
+
+
+def convert(tree, folder, target):
+    """With llama.cpp's own converter, in its fused layouts, and without a tokenizer."""
+    sys.path[:0] = tree, f"{tree}/gguf-py"
+    import gguf
+    import torch
+    from conversion import get_model_class
+
+    config = json.loads((Path(folder) / "config.json").read_text())
+    kind = get_model_class(config["architectures"][0])
+
+    def no_tokenizer(model):
+        model._set_vocab_none()
+        model.gguf_writer.add_vocab_size(config["vocab_size"])
+
+    kind.set_vocab, kind.no_mtp = no_tokenizer, True
+    fused = {"fuse_qkv": True, "fuse_gate_up_exps": config["model_type"] != "gpt_oss"}
+    with torch.inference_mode():
+        kind(Path(folder), gguf.LlamaFileType.MOSTLY_F16, Path(target), **fused).write()
+
+
+def quantize(source, target, experts):
+    """To Q4_0. Experts that are stored in MXFP4 stay so."""
+    import llama_cpp
+
+    params = llama_cpp.llama_model_quantize_default_params()
+    params.ftype = llama_cpp.LLAMA_FTYPE_MOSTLY_Q4_0
+    override = llama_cpp.llama_cpp.llama_model_tensor_override
+    kept = (override * 2)(override(rb"_exps\.weight", _MXFP4))
+    if experts == "mxfp4":
+        params.tt_overrides = kept
+    assert llama_cpp.llama_model_quantize(source.encode(), target.encode(), ctypes.byref(params)) == 0
+
+
+class LlamaCpp:
+    """Its bare llama_decode, with no sampling. Recurrent state cannot be rewound, so every run starts from nothing."""
+
+    def __init__(self, path, threads):
+        import llama_cpp
+
+        self.c, self.threads = llama_cpp, threads
+        llama_cpp.llama_backend_init()
+        self.model = llama_cpp.llama_model_load_from_file(path.encode(), llama_cpp.llama_model_default_params())
+        assert self.model, f"llama.cpp cannot load {path}"
+        self.vocabulary = llama_cpp.llama_vocab_n_tokens(llama_cpp.llama_model_get_vocab(self.model))
+        self.batch, self.contexts = llama_cpp.llama_batch_init(PROMPT, 0, 1), {}
+
+    def context(self, streams, flash):
+        if (streams, flash) not in self.contexts:
+            params = self.c.llama_context_default_params()
+            params.n_threads = params.n_threads_batch = self.threads
+            params.n_ctx, params.n_seq_max = streams * 256 or PROMPT, max(streams, 1)
+            params.flash_attn_type, params.swa_full = flash, False
+            self.contexts[streams, flash] = self.c.llama_init_from_model(self.model, params)
+        self.c.llama_memory_clear(self.c.llama_get_memory(self.contexts[streams, flash]), False)
+        return self.contexts[streams, flash]
+
+    def run(self, context, places, all_logits):
+        batch = self.batch
+        batch.n_tokens = len(places)
+        for row, (stream, position) in enumerate(places):
+            batch.token[row], batch.pos[row] = random.randrange(self.vocabulary), position
+            batch.n_seq_id[row], batch.seq_id[row][0] = 1, stream
+            batch.logits[row] = all_logits or row == len(places) - 1
+        began = time.perf_counter()
+        assert self.c.llama_decode(context, batch) == 0
+        self.c.llama_synchronize(context)
+        return time.perf_counter() - began
+
+    def speed(self, streams, flash):
+        context = self.context(streams, flash)
+        if not streams:
+            return PROMPT / self.run(context, [(0, position) for position in range(PROMPT)], False)
+        self.run(context, [(0, position) for position in range(DEPTH)], False)
+        for stream in range(1, streams):
+            self.c.llama_memory_seq_cp(self.c.llama_get_memory(context), 0, stream, -1, -1)
+        # The first step copies the shared state, and builds the graph.
+        times = [self.run(context, [(it, DEPTH + step) for it in range(streams)], True) for step in range(1 + STEPS)]
+        return streams * STEPS / sum(times[1:])
+
+
+def load(path):
+    """Shows that it runs."""
+    engine = LlamaCpp(path, 1)
+    engine.run(engine.context(16, 0), [(0, 0), (1, 0)], True)
+
+
+def serve(path, threads):
+    """Answers a line with the streams and whether to use flash attention by the tokens a second."""
+    answers = os.fdopen(os.dup(1), "w")
+    os.dup2(2, 1)  # it prints
+    engine = LlamaCpp(path, int(threads))
+    for line in sys.stdin:
+        speed = engine.speed(*map(int, line.split()))
+        time.sleep(0.2)  # its threads stop spinning
+        print(speed, file=answers, flush=True)
+
+
+if __name__ == "__main__":
+    {"convert": convert, "quantize": quantize, "load": load, "serve": serve}[sys.argv[1]](*sys.argv[2:])
