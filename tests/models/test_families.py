@@ -34,11 +34,11 @@ from support.engines import Replayer, assert_idle, bits, script
 from support.gpus import Crossings, on_gpu
 from support.programs import outputs
 
-FAST = ("llama", "qwen3_moe")
+FAST = ("llama", "qwen3_5", "gpt_oss", "deepseek_v3")
 """These run in `make test`, on one rank. The whole table runs in `make test-slow`."""
 FIRST_OF_FILE = {FAMILIES[case.model_type]: name for name, case in reversed(CASES.items())}.values()
 HALVES_IN_LLAMA = (1e-3, 4e-3)
-"""What the float16 cache costs the case "llama", rounded down: the median error of a logprob, and its 95th percentile."""
+"""What the float16 cache costs the case "llama", rounded down: the median and the 95th percentile of errors."""
 
 PROMPTS = [IDS[:1], IDS[:33], [*IDS[:70], 1], IDS[:270]]
 STYLES = [{"temperature": 0}, {"seed": 1, "n": 3}, {"seed": 2, "prompt_logprobs": 1}, {"seed": 3}]
