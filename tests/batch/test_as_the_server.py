@@ -98,6 +98,15 @@ def test_such_a_line_has_the_flags_the_defaults_and_the_keys_of_any_other(comman
     assert [it | {"add_generation_prompt": True} for it in results[:4]] == results[4:] and "outputs" in results[0]
 
 
+def test_a_line_with_an_image_fails_alone(command, write_lines):
+    image = {"messages": [{"role": "user", "content": [{"type": "image_url", "image_url": {"url": "data:,"}}]}]}
+    done = command("generate", "-i", write_lines([image, {"messages": HELLO}]), "--max-tokens", 1)
+    assert "reads only text" in done.results[0]["error"] and done.results[1]["outputs"]
+    done = command("run-batch", "-i", write_lines(batch_of([(CHAT, image), CASES[0]])), "-o", "-")
+    assert [it["response"]["status_code"] for it in done.results] == [400, 200]
+    assert "reads only text" in done.results[0]["error"]["message"]
+
+
 def test_a_datasets_own_columns_are_still_only_copied(command, write_lines):
     columns = {"documents": ["a"], "model": "gpt-4", "audio": "a.wav", "suffix": "}", "tools": [], "stream": True}
     history = [*HELLO, {"role": "assistant", "content": "a", "tool_calls": [{"name": "weather"}]}, *HELLO]

@@ -164,10 +164,10 @@ def test_what_differs_from_its_family_is_refused_by_name(values, named):
 
 def test_longrope_takes_its_short_factors_for_a_short_context(tmp_path, capsys):
     folder, trained = CASES["phi3"].write(tmp_path), PHI3["original_max_position_embeddings"]
-    expected = oracle_logprobs(folder, IDS[:100])[:-1, :TOKENS]
+    expected = oracle_logprobs(folder, IDS[:12])[:-1, :TOKENS]
     for length, close in ((trained, True), (trained + 1, False)):
         with LLM(folder, device="cpu", backend="torch", max_model_len=length) as llm:
-            assert (np.abs(own_logprobs(llm, IDS[:100]) - expected).max() < 3e-4) == close
+            assert (np.abs(own_logprobs(llm, IDS[:12]) - expected).max() < 3e-4) == close
         assert (f"max_model_len={trained} or less" in capsys.readouterr().err) != close
 
 

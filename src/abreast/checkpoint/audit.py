@@ -1,9 +1,7 @@
 """Matches a program's weights to a checkpoint's tensors, before anything is allocated."""
 
-import math
 from collections import defaultdict
 from collections.abc import Iterable
-from dataclasses import replace
 from fnmatch import fnmatchcase
 from pathlib import Path
 
@@ -31,7 +29,7 @@ def audit(folder: Path, weights: Iterable[Weight], names: TensorNames, scheme: S
     shapes = {name: weight.shape for name, weight in named.items() if name not in matrices and name not in misfits}
     # A model saved without its head drops the first part of each name.
     found = {name: tensors.get(name) or tensors.get(name.partition(".")[2]) for name in shapes}
-    bound = {name: _as_declared(tensor, shapes[name]) for name, tensor in found.items() if tensor}
+    bound = {name: tensor for name, tensor in found.items() if tensor}
     used = {tensor.name for tensor in bound.values()}
     used.update(tensor.name for matrix in matrices.values() for tensor in matrix.tensors)
     for pair in names.ties:
@@ -79,13 +77,6 @@ def audit(folder: Path, weights: Iterable[Weight], names: TensorNames, scheme: S
 def _own_name(stored: str, names: TensorNames) -> str:
     stored = stored.replace("_orig_mod.", "")  # torch.compile wraps a model, or each of its layers, in that
     return next((own + stored[len(start) :] for start, own in names.prefixes if stored.startswith(start)), stored)
-
-
-def _as_declared(tensor: Tensor, shape: tuple[int, ...]) -> Tensor:
-    """Dimensions of size 1 do not count. A vector may be stored as a matrix of rows that it has end to end."""
-    stored, declared = ([size for size in sizes if size != 1] for sizes in (tensor.shape, shape))
-    flattened = len(stored) == 2 and shape == (math.prod(stored),)
-    return replace(tensor, shape=shape) if stored == declared or flattened else tensor
 
 
 def _is_blank_bias(tensor: Tensor) -> bool:

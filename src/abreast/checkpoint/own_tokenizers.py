@@ -129,9 +129,9 @@ def _chatglm(path: Path, settings: Settings) -> tuple[Tokenizer, Settings]:
 
 def _sentencepiece(path: Path) -> Tokenizer:
     """Each run of text between special tokens is encoded as a text of its own."""
-    from sentencepiece.sentencepiece_model_pb2 import ModelProto
+    from sentencepiece import sentencepiece_model_pb2
 
-    proto = ModelProto.FromString(path.read_bytes())
+    proto = sentencepiece_model_pb2.ModelProto.FromString(path.read_bytes())  # type: ignore[attr-defined]
     trainer, spec, pieces = proto.trainer_spec, proto.normalizer_spec, proto.pieces
     if trainer.model_type == trainer.BPE:
         ordered = [it.piece for it in sorted(pieces, key=lambda it: -it.score) if it.type == it.NORMAL]

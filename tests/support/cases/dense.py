@@ -88,9 +88,12 @@ MINICPM_AS_GRANITE = {
     "logits_scaling": 96 / 120,
 }
 GRANITE = {"embedding_multiplier": 3, "residual_multiplier": 0.4, "attention_multiplier": 0.1, "logits_scaling": 1.5}
+LARGER = {"intermediate_size": 352}
+"""So that at 4 bits the model is still larger than the buffers that would stream it."""
+COHERE = {"use_qk_norm": True, "attention_bias": True, "logit_scale": 0.7}
 GLM = {"head_dim": 36, "pad_token_id": PAD}
 LONGROPE = {"short_factor": [1, 1, 1.1, 1.2, 1.3, 1.5], "long_factor": [1, 1.5, 2.5, 4, 7, 9]}
-PHI3 = {"original_max_position_embeddings": 128, "pad_token_id": PAD, "sliding_window": 200}
+PHI3 = {**LARGER, "original_max_position_embeddings": 16, "pad_token_id": PAD, "sliding_window": 200}
 PHI3 |= scaled("longrope", partial_rotary_factor=0.75, **LONGROPE)
 RAMP = scaled("yarn", factor=16.0, original_max_position_embeddings=64, llama_4_scaling_beta=0.2)
 MIXED = {"sliding_window": 40, "layer_types": [SLIDING, FULL]}
@@ -123,8 +126,8 @@ CASES = {
     "gemma2 without caps": Case("gemma2", {**GEMMA, "attn_logit_softcapping": None, "final_logit_softcapping": None}),
     "gemma3_text": Case("gemma3_text", {**GEMMA, "sliding_window_pattern": 2, "final_logit_softcapping": 5.0}),
     "gemma3": Case("gemma3", {**GEMMA, **GEMMA3_ROPE, "nest": with_vision, "layer_types": [SLIDING, SLIDING, FULL]}),
-    "cohere": Case("cohere", {"use_qk_norm": True, "attention_bias": True, "logit_scale": 0.7, "adjust": sharpen}),
-    "cohere2": Case("cohere2", {**MIXED, "logit_scale": 0.7}),
+    "cohere": Case("cohere", {**COHERE, "num_hidden_layers": 4, "adjust": sharpen}),
+    "cohere2": Case("cohere2", {**LARGER, **MIXED, "logit_scale": 0.7}),
     "glm": Case("glm", GLM),
     "glm4": Case("glm4", GLM),
     "chatglm": Case("glm", GLM | scaled("default", partial_rotary_factor=0.5), as_chatglm, "chatglm"),
@@ -132,10 +135,10 @@ CASES = {
     "ministral3": Case("ministral3", {"head_dim": 24, **RAMP}),
     "mistral3": Case("mistral3", {"head_dim": 24, **RAMP, "nest": with_pixtral("ministral3")}),
     "granite": Case("granite", {**GRANITE, "attention_bias": True, "mlp_bias": True}),
-    "minicpm": Case("granite", {**MINICPM_AS_GRANITE, "tie_word_embeddings": True}, as_minicpm, "minicpm"),
+    "minicpm": Case("granite", {**LARGER, **MINICPM_AS_GRANITE, "tie_word_embeddings": True}, as_minicpm, "minicpm"),
     "olmo2": Case("olmo2", {"attention_bias": True, "adjust": sharpen}),
     "olmo3": Case("olmo3", {**MIXED, "rope_parameters": OLMO3_ROPE, "adjust": sharpen}),
-    "smollm3": Case("smollm3", SMOLLM3),
+    "smollm3": Case("smollm3", LARGER | SMOLLM3),
     "gpt_neox": Case("gpt_neox", {"dtype": torch.float16}),
     "gpt_neox serial tied": Case(
         "gpt_neox",
