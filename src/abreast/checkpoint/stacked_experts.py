@@ -17,7 +17,7 @@ _LAYERS = {"gate_up_proj": _GATE_AND_UP, "up_proj": _UP, "down_proj": _DOWN, "in
 
 def unstacked(tensors: Mapping[str, Tensor], is_wanted: Callable[[str], bool]) -> dict[str, Tensor]:
     """A stack of experts by outputs by inputs, or of their FP8 scales, gives way to its parts if those are wanted."""
-    result = {}
+    result: dict[str, Tensor] = {}
     for name, tensor in tensors.items():
         parts = _parts(tensor, is_wanted) if len(tensor.shape) == 3 and tensor.size else {}
         # A checkpoint with both forms keeps its stack, which the audit then reports as extra.

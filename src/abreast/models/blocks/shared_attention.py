@@ -65,7 +65,7 @@ class SharedAttention:
         b, config = self._b, self._b.config
         head_dim, kv_heads = b.head_dim, b.kv_heads
         if (layers := config.get("per_layer_config", MAPPING, None)) is not None:
-            found = next((own for key, own in layers.items() if str(key).lstrip("0") == str(index).lstrip("0")), {})
+            found = {str(key).lstrip("0"): own for key, own in layers.items()}.get(str(index).lstrip("0"), {})
             origin = f"per_layer_config in {config.origin}"
             layer = ModelConfig(MAPPING.check(origin, found, CheckpointError), origin)
             for key in sorted(layer.stored.keys() - _BY_LAYER):
