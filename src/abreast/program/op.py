@@ -118,7 +118,7 @@ class Op(ABC):
     def weights(self) -> tuple[Weight, ...]:
         return tuple(self._operands(Weight))
 
-    @property
+    @functools.cached_property
     def matrices(self) -> tuple[Weight, ...]:
         return tuple(weight for weight in self.weights if weight.is_matrix)
 

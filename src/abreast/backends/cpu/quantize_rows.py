@@ -1,11 +1,12 @@
 """The pass that gives each integer layer its inputs as integers, in the order and the groups of its weights."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
 from abreast.backends.cpu.abi import FIXED, GROUP_HEADER, LANES
 from abreast.core.sizes import round_up
 from abreast.program.op import Access, Axis, Op, Operands, Routing, Split, Value
-from abreast.program.ops import Experts, Linear
+from abreast.program.ops import Dispatch, Experts, Linear
 from abreast.program.program import Program
 from abreast.weights.source import STORAGE, WeightSource
 from abreast.weights.view import Weight
@@ -68,4 +69,27 @@ def with_quantized_rows(program: Program, source: WeightSource) -> Program:
             result.append(op)
         return tuple(result)
 
-    return replace(program, body=convert(program.body), head=convert(program.head))
+    return replace(program, body=_dispatching_codes(convert(program.body), ids), head=convert(program.head))
+
+
+def _dispatching_codes(body: tuple[Op, ...], ids: Iterator[int]) -> tuple[Op, ...]:
+    """Quantizes a token's row once and dispatches its codes, in place of quantizing each expert's copy of it."""
+    result: list[Op] = []
+    copies: dict[Value, Dispatch] = {}
+    codes: dict[tuple[Value, str, int], Value] = {}
+    for op in body:
+        if isinstance(op, Dispatch):
+            copies[op.out] = op
+        elif isinstance(op, QuantizeRows) and not op.ordered_like:
+            dispatch = copies.get(op.x)
+            if dispatch is None:
+                codes[op.x, op.dtype, op.group] = op.out
+            else:
+                if (key := (dispatch.x, op.dtype, op.group)) not in codes:
+                    codes[key] = Value(next(ids), op.out.width)
+                    maker = next(place for place in reversed(range(len(result))) if result[place].output == dispatch.x)
+                    result.insert(maker + 1, replace(op, out=codes[key], x=dispatch.x))
+                op = Dispatch(op.out, codes[key], dispatch.routing)
+        result.append(op)
+    read = {value for op in result for value in op.inputs}
+    return tuple(op for op in result if op.output in read or op.output not in copies)

@@ -103,18 +103,24 @@ def qwen_sparse_layers(b: Blocks) -> list[bool]:
 
 def qwen_mixture(b: Blocks, x: Value, name: str, *, shared: bool = True) -> Value:
     """With ``shared``, one more expert takes every token, behind a gate of its own."""
-    config = b.config
+    config, own = b.config, f"{name}.shared_expert"
+    if shared:
+        finish = _shared_expert(b, x, own, config.count("shared_expert_intermediate_size"))
+        gate = b.linear(x, f"{own}_gate", 1)
     routing = route(b, x, f"{name}.gate", normalise=config.flag("norm_topk_prob", False))
     mixed = gated_experts(b, x, routing, f"{name}.experts", config.count("moe_intermediate_size"))
-    if not shared:
-        return mixed
-    gate = b.linear(x, f"{name}.shared_expert_gate", 1)
-    own = b.gated_mlp(x, f"{name}.shared_expert", config.count("shared_expert_intermediate_size"))
-    return b.elementwise("mixed + sigmoid(gate) * own", mixed=mixed, gate=gate, own=own)
+    return b.elementwise("mixed + sigmoid(gate) * own", mixed=mixed, gate=gate, own=finish()) if shared else mixed
 
 
 def deepseek_mixture(b: Blocks, x: Value, name: str, router: Callable[[Blocks, Value, str], Routing]) -> Value:
     """The shared experts take every token, and are stored as one wide MLP."""
     width, shared = b.config.count("moe_intermediate_size"), b.config.get("n_shared_experts", whole(0), 0)
+    finish = _shared_expert(b, x, f"{name}.shared_experts", width * shared) if shared else None
     mixed = gated_experts(b, x, router(b, x, f"{name}.gate"), f"{name}.experts", width)
-    return b.add(mixed, b.gated_mlp(x, f"{name}.shared_experts", width * shared)) if shared else mixed
+    return b.add(mixed, finish()) if finish else mixed
+
+
+def _shared_expert(b: Blocks, x: Value, name: str, width: int) -> Callable[[], Value]:
+    """Emits its first two layers, which then run in one stage with the router. The result emits the rest."""
+    gate, up = (b.linear(x, f"{name}.{part}_proj", width) for part in ("gate", "up"))
+    return lambda: b.linear(b.gated(gate, up), f"{name}.down_proj", x.width)

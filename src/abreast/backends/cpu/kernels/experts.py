@@ -159,7 +159,7 @@ def linear(op_at: int, frame_at: int, lo: int, hi: int, thread: int) -> None:
         return
     busy = ints(op.starts + 4 * (op.count + 1))
     whole = starts[op.count] + _ROWS_A_READ * busy[0]
-    begin, end = whole * lo, whole * hi
+    begin, end = whole * units * lo // op.parts, whole * units * hi // op.parts
     for index in range(1, busy[0] + 1):
         expert = busy[index]
         cost = starts[expert + 1] - starts[expert] + _ROWS_A_READ

@@ -15,10 +15,13 @@ ROUTE = Record(
     "scores scores_row count top normalise sigmoid bias groups kept_groups scales", "factor", base=abi.ROUTING
 )
 ROUTED_ROWS = Record("x x_row out out_row width top", base=abi.ROUTING)
-EXPERTS = Record("kernel starts count units stride bias_stride only", base=abi.MATMUL)
+EXPERTS = Record("kernel starts count units parts stride bias_stride only", base=abi.MATMUL)
 """``kernel`` multiplies for each of ``count`` experts, whose matrices have so many ``units`` and lie ``stride`` apart.
 
-While weights are streamed, ``weight`` is a piece of the matrix of the ``only`` expert. That is -1 otherwise."""
+Threads share that out in ``parts``. While weights are streamed, ``weight`` is a piece of the matrix of the ``only``
+expert, and is shared out by its units. That field is -1 otherwise."""
+_PARTS_A_THREAD = 8
+"""An expert may have fewer units than there are threads."""
 
 
 @lowers(ops.Route, "experts.route", scratch=lambda op: 4 * row_floats(op.out.width), case=None)
@@ -55,6 +58,7 @@ def _experts(op: ops.Experts, at: Addresses) -> Array:
         **at.rows(x=op.x, out=op.out),
         **{"count": len(op.experts), "units": units, "stride": 2 * packed["half"], "only": -1},
         **{"bias": at.weights.address(op.biases[0]) if op.biases else 0, "bias_stride": 4 * abi.UNIT * units},
+        parts=max(units, min(units * op.depth, _PARTS_A_THREAD * at.threads)),
         kernel=at.kernels[multiplier(op, at.source)[0]],
         starts=at.routing(op.routing)["starts"],
     )

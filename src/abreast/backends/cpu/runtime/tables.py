@@ -14,7 +14,7 @@ from abreast.backends.cpu.runtime.layout import Layout
 from abreast.core.sizes import ceil_div
 from abreast.core.step import Array
 from abreast.program.op import Axis, Op, Routing
-from abreast.program.ops import Gather
+from abreast.program.ops import Experts, Gather
 from abreast.program.stages import Stage
 
 SAMPLER = "sample.pick"
@@ -110,7 +110,8 @@ class Tables:
         elif op.axis is Axis.OUTPUTS:
             if calls[0][1].dtype == abi.MATMUL.dtype and not at.weights.is_streamed(op.matrices[0]):
                 self._resident_matmuls.append(len(self._stages))
-            self._append(calls, abi.ONCE, [ceil_div(width, abi.UNIT) for width in widths])
+            own = [ceil_div(width, abi.UNIT) for width in widths]
+            self._append(calls, abi.ONCE, [int(it["parts"][0]) for _, it in calls] if isinstance(op, Experts) else own)
         elif op.axis is Axis.QUERIES and op.state:
             self._append(calls, abi.BY_QUERY_BLOCK, op.state.heads)
         elif op.axis is Axis.SEQUENCES:
