@@ -10,7 +10,7 @@ from abreast import LLM, AbreastError, SamplingParams
 from abreast.backends import base
 
 from support.cases import CASES
-from support.checkpoints import oracle_logprobs, random_ids, shards
+from support.checkpoints import oracle_logprobs, random_ids, shards, write_config_only
 from support.engines import bits
 from support.gpus import on_gpu
 from support.ranks import PARAMS, PROMPTS
@@ -88,3 +88,11 @@ def test_a_checkpoint_that_changes_while_it_runs_is_an_error(gemma, tmp_path):
             os.truncate(path, 100)
         with pytest.raises(AbreastError, match="has changed since the model was opened"):
             llm.generate([[1, 2]], GREEDY)
+
+
+@pytest.mark.slow
+def test_the_self_test_passes_with_the_published_heads(tmp_path):
+    """Their unscaled scores are far larger than any other family's."""
+    small = {"hidden_size_per_layer_input": 0, "head_dim": 256, "global_head_dim": 512}
+    with LLM(write_config_only(tmp_path, model_type="gemma4_text", **small), backend="cpu", load_format="dummy") as llm:
+        assert len(llm.generate([[1, 2]], GREEDY)[0].outputs[0].token_ids) == 3
