@@ -79,11 +79,12 @@ def _gates(op: Any, delta: bool, head: int, queries: int, keys: int, first: int,
 
 
 @inline
-def _recall(panel: Pointer, key: Pointer, rows: int) -> Vector:
-    """What the panel holds for a key, summed in the order of ``_update``."""
+def _recall(panel: Pointer, key: Pointer, rows: int, ahead: int) -> Vector:
+    """What the panel holds for a key, summed in the order of ``_update``. It asks for half a panel at ``ahead``."""
     even = odd = splat(0.0)
     for pair in range(rows >> 1):
         i = 2 * pair
+        _prefetch(ahead + pair * _ROW)
         even = fma(load(panel, i * LANES), key[i], even)
         odd = fma(load(panel, (i + 1) * LANES), key[i + 1], odd)
     if rows & 1:
@@ -101,18 +102,19 @@ def _new_row(before: int, after: int, i: int, decay: Vector, key: Pointer, writt
 @inline
 def _update(
     before: int, after: int, rows: int, decay: Vector, key: Pointer, written: Vector, query: Pointer, later: Pointer,
-    recalls: bool, fetches: bool,
+    recalls: bool, ahead: int, fetched: int,
 ) -> tuple[Vector, Vector]:  # fmt: skip
     """Returns what the new panel holds for the query and, if it ``recalls``, for the ``later`` key.
 
-    If it ``fetches``, it asks meanwhile for the panel that follows in memory. Both flags are constants.
+    For each two rows, it asks meanwhile for ``fetched`` rows at ``ahead``. That and the flag are constants.
     """
     even = odd = later_even = later_odd = splat(0.0)
     for pair in range(rows >> 1):
         i = 2 * pair
-        if fetches:
-            _prefetch(before + (rows + i) * _ROW)
-            _prefetch(before + (rows + i + 1) * _ROW)
+        if fetched > 0:
+            _prefetch(ahead + fetched * pair * _ROW)
+        if fetched > 1:
+            _prefetch(ahead + (fetched * pair + 1) * _ROW)
         row = _new_row(before, after, i, decay, key, written)
         even = fma(row, query[i], even)
         if recalls:
@@ -128,7 +130,7 @@ def _update(
 
 
 def scan(rule: str) -> Kernel:
-    delta = rule == "delta"
+    delta, fetched = (True, 1) if rule == "delta" else (False, 2)
 
     def kernel(op_at: int, frame_at: int, lo: int, hi: int, thread: int) -> None:
         """A unit is some panels of one head of one sequence. Units run through the sequences first.
@@ -153,6 +155,9 @@ def scan(rule: str) -> Kernel:
             queries, keys = op.queries + shared, op.keys + shared
             start, stop = ints(frame.first_rows)[sequence], ints(frame.first_rows)[sequence + 1]
             slot, last = ints(frame.state_in)[sequence], slots[stop - 1]
+            wraps = sequence + 1 == frame.sequences
+            next_unit = state + (right if wraps else left) * rows * _ROW
+            next_unit += ints(frame.state_in)[0 if wraps else sequence + 1] * op.state_row
             if slot == NULL_STATE:
                 slot = last
                 for i in range(left * rows, right * rows):
@@ -163,8 +168,10 @@ def scan(rule: str) -> Kernel:
                 for panel in range(left, right):
                     own, column, width = state + panel * rows * _ROW, head * dim + panel * LANES, dim - panel * LANES
                     before, held = own + slot * op.state_row, splat(0.0)
+                    ahead = before + rows * _ROW if panel + 1 < right else next_unit
                     if delta:
-                        held = _recall(floats(before), floats(keys + first * op.keys_row), rows)
+                        held = _recall(floats(before), floats(keys + first * op.keys_row), rows, ahead)
+                        ahead += rows // 2 * _ROW
                     for t in range(count):
                         row, decay = first + t, splat(gates[_DECAYS + t])
                         after = own + (last if slots[row] == NULL_STATE else slots[row]) * op.state_row
@@ -175,9 +182,11 @@ def scan(rule: str) -> Kernel:
                         written = written * gates[_WRITES + t]
                         if t + 1 < count:
                             later = floats(keys + (row + 1) * op.keys_row)
-                            out, held = _update(before, after, rows, decay, key, written, query, later, delta, False)
+                            out, held = _update(before, after, rows, decay, key, written, query, later, delta, 0, 0)
                         else:
-                            out, _ = _update(before, after, rows, decay, key, written, query, key, False, True)
+                            out, _ = _update(
+                                before, after, rows, decay, key, written, query, key, False, ahead, fetched
+                            )
                         before = after
                         out = out * gates[_QUERY_SCALES + t] if delta else fma(value, floats(op.direct)[head], out)
                         place = floats(op.out + row * op.out_row)
