@@ -4,7 +4,6 @@ import math
 
 import numpy as np
 import pytest
-import torch
 
 from abreast import AbreastError
 from abreast.checkpoint.model_config import ModelConfig
@@ -13,7 +12,7 @@ from abreast.models import build_program
 from abreast.program import ops
 
 from support.cases import CASES
-from support.checkpoints import IDS, TOKENS, edit_json, edit_tensors, logprobs, oracle_logprobs, write_checkpoint
+from support.quantizers import FORMS, check_quantized
 
 FP8 = {"activation_scheme": "dynamic", "fmt": "e4m3", "quant_method": "fp8", "weight_block_size": [128, 128]}
 YARN = {"type": "yarn", "factor": 40, "beta_fast": 32, "beta_slow": 1, "original_max_position_embeddings": 4096}
@@ -99,72 +98,9 @@ def test_what_would_change_the_maths_is_refused_by_name(key, value):
         build_program(configured(V2_LITE, **{key: value}))
 
 
-GROUP = 16
-
-
-def as_fp8(weight):
-    """In blocks, which end within a head, and past the last row of ``kv_a_proj_with_mqa``."""
-    grid = [-(-size // GROUP) for size in weight.shape]
-    scales = (1 + torch.rand(grid)) * weight.abs().max() / 448
-    each = scales.repeat_interleave(GROUP, 0).repeat_interleave(GROUP, 1)[: len(weight)]
-    codes = (weight / each).to(torch.float8_e4m3fn)
-    return {"weight": codes, "weight_scale_inv": scales}, codes.float() * each
-
-
-def in_groups(weight, index):
-    """By inputs: codes, zeros, scales, and the weight that they stand for. ``index`` is each input's group."""
-    shape = weight.shape[1] // GROUP, len(weight)
-    scales, zeros = ((1 + torch.rand(shape)) * weight.std() / 3).half(), torch.randint(6, 10, shape)
-    codes = (weight.T / scales[index] + zeros[index]).round().clamp(0, 15).long()
-    return codes, zeros, scales, ((codes - zeros[index]) * scales[index].float()).T.contiguous()
-
-
-def words(codes, order=range(8)):
-    return (codes.unflatten(1, (-1, 8))[..., order] << 4 * torch.arange(8)).sum(-1).to(torch.int32)
-
-
-def as_awq(weight):
-    codes, zeros, scales, rounded = in_groups(weight, torch.arange(weight.shape[1]) // GROUP)
-    order = [0, 2, 4, 6, 1, 3, 5, 7]
-    return {"qweight": words(codes, order), "qzeros": words(zeros, order), "scales": scales}, rounded
-
-
-def as_gptq(weight):
-    index = torch.randperm(weight.shape[1]) // GROUP
-    codes, zeros, scales, rounded = in_groups(weight, index)
-    packed = words(codes.T).T.contiguous()
-    return {"qweight": packed, "qzeros": words(zeros - 1), "scales": scales, "g_idx": index.int()}, rounded
-
-
-FORMS = {
-    "fp8": (as_fp8, FP8 | {"weight_block_size": [GROUP, GROUP]}),
-    "awq": (as_awq, {"quant_method": "awq", "group_size": GROUP}),
-    "gptq": (as_gptq, {"quant_method": "gptq", "bits": 4, "group_size": GROUP, "desc_act": True}),
-}
-
-
 @pytest.mark.slow
 @pytest.mark.parametrize("form", FORMS)
 def test_quantized_attention_matches_the_dequantized_model_on_any_ranks(tmp_path, form):
     """The keys' half of ``kv_b_proj`` is read transposed, across its groups."""
-    (quantize, settings), stored = FORMS[form], {}
     sizes = {"kv_lora_rank": 48, "q_lora_rank": 32, "qk_rope_head_dim": 8, "v_head_dim": 24, "first_k_dense_replace": 2}
-
-    def round_layers(model):
-        for name, layer in model.named_modules():
-            if "self_attn" in name and isinstance(layer, torch.nn.Linear):
-                stored[name], layer.weight.data = quantize(layer.weight.data)
-
-    def replace_layers(tensors):
-        for name in [name for name in stored if tensors.pop(f"{name}.weight", None) is not None]:
-            tensors |= {f"{name}.{part}": tensor for part, tensor in stored[name].items()}
-
-    write_checkpoint(
-        tmp_path, "deepseek_v3", torch.float32, adjust=round_layers, **CASES["deepseek_v3"].settings | sizes
-    )
-    expected = oracle_logprobs(tmp_path, IDS)[:-1, :TOKENS]
-    edit_tensors(tmp_path, replace_layers)
-    edit_json(tmp_path / "config.json", quantization_config=settings)
-    own = logprobs(tmp_path)
-    assert np.abs(logprobs(tmp_path, backend="torch") - expected).max() < 3e-4 and np.abs(own - expected).max() < 2e-2
-    assert np.array_equal(logprobs(tmp_path, tensor_parallel_size=2, max_num_batched_tokens=23), own)
+    check_quantized(tmp_path, form, CASES["deepseek_v3"], lambda name: "self_attn" in name, **sizes)

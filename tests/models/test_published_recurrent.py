@@ -11,6 +11,9 @@ from abreast.program import ops
 from abreast.program.ops.recurrent import Scan, SelectiveScan
 from abreast.program.shard import most_ranks, shard
 
+from support.cases import CASES
+from support.quantizers import FORMS, check_quantized
+
 DELTA = {
     "full_attention_interval": 4, "head_dim": 256, "hidden_act": "silu", "linear_conv_kernel_dim": 4,
     "linear_key_head_dim": 128, "linear_num_key_heads": 16, "linear_num_value_heads": 32, "linear_value_head_dim": 128,
@@ -165,3 +168,15 @@ def test_ranks_hold_each_head_once_whatever_their_number():
 def test_what_cannot_run_is_refused_by_name(values, key, value):
     with pytest.raises(AbreastError, match=key):
         built(values, **{key: value})
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("family", "form"), [*(("qwen3_next", it) for it in FORMS), ("nemotron_h", "fp8"), ("nemotron_h", "awq")]
+)
+def test_quantized_fused_projections_match_the_dequantized_model(tmp_path, family, form):
+    """Their parts begin within a block of scales, or a word of codes. No layer has a router, which rounding tips."""
+    sizes = {"linear_key_head_dim": 22, "mlp_only_layers": [0, 1, 2]}
+    if family == "nemotron_h":
+        sizes = {"ssm_state_size": 18, "layers_block_type": ["linear_attention", "full_attention"]}
+    check_quantized(tmp_path, form, CASES[family], lambda name: "linear_attn" in name or "mixer" in name, **sizes)

@@ -133,10 +133,8 @@ class GpuExecutor(TorchExecutor):
         return self._buffer.send(step, bucket)
 
     def _capture(self) -> None:
-        sizes, own = (
-            self.footprint.buckets(self.limits),
-            weakref.proxy(self),
-        )  # a dropped engine must free the GPU at once
+        sizes = self.footprint.buckets(self.limits)
+        own = weakref.proxy(self)  # a dropped engine must free the GPU at once
         with progress("capturing CUDA graphs", len(sizes), delay=2, leave=False) as bar:
             for bucket in reversed(sizes):
                 work = functools.partial(GpuExecutor._decode, own, self._send_made_up(bucket, 1, 0))

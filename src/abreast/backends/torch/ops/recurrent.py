@@ -58,13 +58,13 @@ def _carry(
     """``advance`` takes states, and the inputs by runs and tokens. It updates the states, and returns the results."""
     if (key := (_Runs, longest)) not in frame.memo:
         frame.memo[key] = _runs(frame, longest)
-    states, width = frame.states[op.state], op.out.width if isinstance(op, Conv | Wkv) else op.grain
+    width = op.out.width // op.state.heads
+    states = torch.unflatten(frame.states[op.state], 2, (-1, state_row(width)))[..., :width]
     out, most = inputs[0].new_empty(len(inputs[0]), op.out.width), _most_runs(op)
     for runs in frame.memo[key]:
         for rows, before, after in zip(*(it.split(most) for it in runs), strict=True):
-            state = states[before].masked_fill_((before == NULL_STATE)[:, None, None], 0)
-            own = state.view(len(state), op.state.heads, -1, state_row(width))[..., :width]
-            out[rows] = advance(own, *(it[rows].float() for it in inputs)).flatten(2).to(out.dtype)
+            state = states[before].masked_fill_((before == NULL_STATE)[:, None, None, None], 0)
+            out[rows] = advance(state, *(it[rows].float() for it in inputs)).flatten(2).to(out.dtype)
             states[after] = state
     return out
 
@@ -106,7 +106,7 @@ def _scan(frame: Frame, op: Scan) -> Tensor:
     def advance(state: Tensor, values: Tensor, queries: Tensor, keys: Tensor, *gates: Tensor) -> Tensor:
         # All by runs, heads, tokens and columns.
         queries, keys = (_for_each_head(op, it) for it in (queries, keys))
-        values = values.unflatten(2, (op.heads, -1)).transpose(1, 2)
+        values = torch.unflatten(values, 2, (op.heads, -1)).transpose(1, 2)
         steps = torch.nn.functional.softplus(gates[0] + _vector(frame, op.step_bias))
         steps = steps.clamp(op.least_step, op.most_step) if isinstance(op, SelectiveScan) else steps
         logs = (steps * -_vector(frame, op.log_rate).exp()).mT[..., None]
@@ -130,7 +130,7 @@ def _scan(frame: Frame, op: Scan) -> Tensor:
 
 
 def _for_each_head(op: Scan, x: Tensor) -> Tensor:
-    heads = x.unflatten(2, (-1, 1, op.key_dim)).expand(-1, -1, -1, op.group, -1).flatten(2, 3)
+    heads = torch.unflatten(x, 2, (-1, 1, op.key_dim)).expand(-1, -1, -1, op.group, -1).flatten(2, 3)
     return heads[:, :, op.skip : op.skip + op.heads].transpose(1, 2)
 
 
