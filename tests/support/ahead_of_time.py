@@ -73,6 +73,10 @@ def hand_made(dim, every_op):
         x = b.elementwise("silu(x) * gelu_tanh(y)", x=b.linear(x, "i4", 4096), y=b.linear(x, "i8", 4096))
         x = b.linear(b.layer_norm(x, "centred", 1e-5), "f8", 4096)
         x = b.elementwise("cap * tanh(gelu(x)) + minimum(relu(x), cap) / maximum(sigmoid(x), 1)", x=x, cap=30.0)
+        x = b.rms_norm(b.layer_norm(x, "by head", 1e-5, dim, bias=False), None, 1e-5, dim)
+        x = b.rope(x, rope.Rotation(rotation.frequencies, paired=True), dim)
+        operands = {"x": x, "gate": b.columns(x, 0, 1), "mix": b.vector("mix", 4096), "one": b.vector("scalar", 1)}
+        x = b.elementwise("softplus(gate) * clamp(x, -1, mix) + exp(-one) * relu2(x)", **operands)
         grouped = {"scoring": "sigmoid", "bias": Weight.whole("merits", 8), "groups": 4, "kept_groups": 2}
         for form, settings in (("i4", {}), ("f4", grouped)):
             routing = b.route(b.linear(x, "router", 8), 2, normalise=True, **settings)
