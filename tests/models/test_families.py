@@ -29,10 +29,12 @@ from abreast.runner import start
 from abreast.runner.model import open_model
 
 from support.cases import CASES, LEADING
+from support.cases.case import Case
 from support.checkpoints import IDS, TOKENS, logprobs, oracle_logprobs, own_logprobs
 from support.engines import Replayer, assert_idle, bits, script
 from support.gpus import Crossings, on_gpu
 from support.programs import outputs
+from support.quantizers import FORMS, quantized_twins
 
 FAST = ("llama", "qwen3_5", "gpt_oss", "deepseek_v3")
 """These run in `make test`, on one rank. The whole table runs in `make test-slow`."""
@@ -50,6 +52,7 @@ def tiers(names):
 
 
 class Written(NamedTuple):
+    case: Case
     folder: Path
     exact: np.ndarray
     """What transformers gives after each of IDS."""
@@ -66,7 +69,7 @@ def write(tmp_path_factory):
         expected = [oracle_logprobs(folder, IDS, half)[:-1, :TOKENS] for half in (False, case.round_cache or True)]
         if case.publish:
             case.publish(folder)
-        return Written(folder, *expected)
+        return Written(case, folder, *expected)
 
     return written
 
@@ -148,6 +151,17 @@ def test_quantized_at_load_on_two_ranks_and_streamed(leading, monkeypatch):
     monkeypatch.setattr(start, "plan_memory", lambda *it: replace(p := plan(*it), limits=replace(p.limits, resident=0)))
     with LLM(leading.folder, device="cpu", quantization="int4") as llm:
         assert llm._engine.executor._weights.absent and np.array_equal(own_logprobs(llm, IDS), int4)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("form", FORMS)
+def test_awq_gptq_and_fp8_match_the_dequantized_model(leading, tmp_path, form):
+    if leading.case.family == "gpt2":
+        pytest.skip("its layers are stored transposed, and are no torch.nn.Linear")
+    small, wide = quantized_twins(leading.folder, tmp_path, form)
+    expected = logprobs(wide, backend="torch")
+    assert np.abs(logprobs(small, backend="torch") - expected).max() < 3e-4
+    assert np.median(np.abs(logprobs(small) - expected)) < 0.1 * np.median(np.abs(expected - leading.exact))
 
 
 @pytest.mark.slow
