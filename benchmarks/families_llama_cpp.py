@@ -29,7 +29,10 @@ def convert(tree, folder, target):
         model.gguf_writer.add_vocab_size(config["vocab_size"])
 
     kind.set_vocab, kind.no_mtp = no_tokenizer, True
-    fused = {"fuse_qkv": True, "fuse_gate_up_exps": config["model_type"] != "gpt_oss"}
+    fused = {
+        "fuse_qkv": True,
+        "fuse_gate_up_exps": gguf.MODEL_TENSOR.FFN_GATE_UP_EXP in gguf.MODEL_TENSORS[kind.model_arch],
+    }
     with torch.inference_mode():
         kind(Path(folder), gguf.LlamaFileType.MOSTLY_F16, Path(target), **fused).write()
 

@@ -7,7 +7,8 @@ import numba
 from numba import types
 from numba.core import cgutils
 
-from abreast.backends.cpu.abi import FIXED, LANES
+from abreast.backends.cpu.abi import LANES
+from abreast.backends.cpu.forms import ROUNDED
 from abreast.backends.cpu.kernels import intrinsics, products
 from abreast.backends.cpu.kernels.intrinsics import FLOATS, TARGET, WORDS, at, floats, load, splat, total
 from abreast.backends.cpu.memory import address, allocate
@@ -93,7 +94,7 @@ def allowance(folder, precision):
 
     def allowed(peaks):
         bandwidth, real, shorts, small = peaks
-        peak = small if precision != "16-bit" else shorts if source.dtype(head[0]) in FIXED else real
+        peak = small if precision != "16-bit" else shorts if source.dtype(head[0]) in ROUNDED else real
 
         def speed(rows, logits, depth, streams):
             multiplying = (rows * each + logits * last) / peak + rows * depth * attending / real

@@ -9,9 +9,10 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 from abreast.backends.base import Shard
-from abreast.backends.cpu.abi import FIXED, FLIPS, HADAMARD
+from abreast.backends.cpu.abi import FLIPS, HADAMARD
 from abreast.backends.cpu.compiler.target import PORTABLE, Target
 from abreast.backends.cpu.executor import CpuExecutor
+from abreast.backends.cpu.forms import FORMS
 from abreast.backends.cpu.weights.fixed_point import FixedPoint, forms
 from abreast.program.builder import Builder
 from abreast.weights.source import reading_bytes
@@ -58,7 +59,7 @@ def layer(rows, depth, width, **options):
 def restored(source, weight):
     form, blocks = source.dtype(weight), list(source.blocks(weight))
     codes, scales = (np.concatenate([getattr(it, name) for it in blocks]) for name in ("values", "scales"))
-    codes = np.array(FIXED[form].levels)[codes] if FIXED[form].levels else codes - 128.0 * (form == "q8")
+    codes = np.array(FORMS[form].kind.table)[codes] if FORMS[form].kind.table else codes - 128.0 * (form == "q8")
     groups = codes.reshape(*scales.shape, -1) * scales[..., None].astype(np.float64)
     return (groups if form == "q16" else groups @ ROTATION.T).reshape(len(codes), -1)[:, : weight.columns]
 
@@ -139,13 +140,15 @@ def test_a_table_that_is_tied_to_a_layer_gives_that_layers_rows(form):
     [
         ("", ""),
         ("+neon", ""),
-        ("+avx2", "q16 q16 n4 mx8"),
-        ("+avx2,+avxvnni", "q16 q16 q8 q4 mx8"),
-        ("+neon,+dotprod", "q8 q4 mx8"),
+        ("+avx2", "q16 q16 n4 q4_k+bytes"),
+        ("+avx2,+avxvnni", "q16 q16 q8 q4 q4_k+bytes q8_0+bytes"),
+        ("+neon,+dotprod", "q8 q4 q4_k+bytes q8_0+bytes"),
     ],
 )
 def test_a_form_is_taken_only_where_its_products_are_faster(features, chosen):
-    assert list(forms(Target("any", features)).values()) == chosen.split()
+    found = forms(Target("any", features))
+    keys = "bf16", "f16", "i8", "i4", "stored q4_k", "stored q8_0"
+    assert [found[key] for key in keys if key in found] == chosen.split()
 
 
 @pytest.mark.parametrize("form", ROUNDED)

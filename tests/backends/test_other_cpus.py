@@ -13,7 +13,7 @@ from abreast.backends.cpu.compiler import target
 
 from support.processes import run
 
-FLOATS, GROUPED, SHORTS, BYTES = "linear.linear.bf16", "quantized.linear.i4", "fixed.linear.q16", "fixed.linear.q4"
+FLOATS, GROUPED, SHORTS, BYTES = "linear.linear.bf16", "fixed.linear.i4", "fixed.linear.q16", "fixed.linear.q4"
 
 
 def loops(assembly):

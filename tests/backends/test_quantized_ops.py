@@ -22,6 +22,7 @@ class WithCodes(MemoryWeights):
         (rows, columns), rng = self._arrays["w.weight"].shape, np.random.default_rng(1)
         shape = rows, grouping.count(columns)
         codes = rng.integers(0, 1 if extreme else 16 if dtype == "i4" else 256, (rows, columns), np.uint8)
+        codes[::2] |= (15 if dtype == "i4" else 255) if extreme else 0
         codes[(codes & 0x7F == 0x7F) & (dtype == "f8")] = 1
         scales = rng.standard_normal(shape).astype("f4" if grouping.wide else "f2").astype("f4")
         zeros = rng.integers(
@@ -67,57 +68,28 @@ def test_a_quantized_layer_for_every_shape_of_tile(start, dtype, grouping, colum
         assert np.abs(outputs(backend, prompt_step(rows)) - expected[:rows]).max() < 2e-4 * np.abs(expected).max()
 
 
-class WithMxfp4(MemoryWeights):
-    """The stack named w is MXFP4. Its first row has the largest codes, which make the largest sums."""
-
-    def __init__(self, program, given):
-        super().__init__(program, "f32", given)
-        (experts, rows, columns), rng = self._arrays["w"].shape, np.random.default_rng(1)
-        self._codes = rng.integers(0, 16, (experts, rows, columns), np.uint8)
-        self._codes[:, 0], self._codes[:, 1] = 7, 15
-        self._scales = np.ldexp(np.float32(1), rng.integers(-9, -5, (experts, rows, -(-columns // 32)), np.int32))
-        sizes = np.where(self._codes & 6, (1 + (self._codes & 1) / 2) * 2.0 ** ((self._codes >> 1 & 3) - 1.0), 0)
-        sizes = np.where(self._codes & 7 == 1, 0.5, sizes) * np.repeat(self._scales, 32, 2)[..., :columns]
-        self.matrices = np.where(self._codes & 8, -sizes, sizes)
-
-    def dtype(self, weight):
-        return "f4" if weight.name == "w" else "f32"
-
-    def grouping(self, weight):
-        return Grouping(32)
-
-    def blocks(self, weight):
-        if weight.name != "w":
-            return super().blocks(weight)
-        scales = self._scales[weight.expert]
-        return [Block(0, 0, self._codes[weight.expert], scales, np.zeros(scales.shape, np.uint8))]
-
-
-@pytest.mark.parametrize("form", ["mx8", "mx16"])
-def test_mxfp4_experts_with_biases_for_every_shape_of_tile(start, kind, form, slow):
-    on_cpu = kind not in ("torch", "triton")
-    if form == "mx8" and not on_cpu:
-        pytest.skip("only the cpu backend rounds activations to bytes")
-    b, x = Builder(), np.random.default_rng(0).standard_normal((40, 2190))
-    x[0], x[1] = 1, -1
-    routing = b.route(b.embed("scores", 40, 2), 1, normalise=True)
-    matrices = [Weight.whole("w", 2, 70, 2190, expert=index) for index in range(2)]
-    biases = tuple(Weight.whole(f"bias {index}", 70) for index in range(2))
-    b.select(b.mix(b.experts(b.dispatch(b.embed("x", 40, 2190), routing), routing, matrices, biases=biases), routing))
-    made, chosen = [], (np.arange(40) > 30).astype(int)
+@pytest.mark.parametrize(
+    ("dtype", "grouping", "extreme"),
+    [
+        ("i4", Grouping(128, wide=True, order="a"), False),
+        ("i4", Grouping(64), True),  # the largest sum that 16 bits must hold
+        pytest.param("i8", Grouping(32), False, marks=pytest.mark.slow),
+    ],
+)
+def test_the_same_against_bytes(start, kind, dtype, grouping, extreme):
+    if kind != "cpu":
+        pytest.skip("only the tuned kernels of the cpu backend round inputs to bytes")
+    b, made = Builder(), []
+    b.select(b.linear(b.embed("x", 40, 1100), "w", 70))
 
     def source(program):
-        made.append(WithMxfp4(program, {"x.weight": x, "scores.weight": np.eye(2)[chosen]}))
-        return FixedPoint.of(made[0], program, {"f4": form}) if on_cpu else made[0]
+        made.append(WithCodes(program, dtype, grouping, extreme))
+        return FixedPoint.of(made[0], program, {f"stored {dtype}": f"{dtype}+bytes"})
 
     backend, _ = start(b, source=source)
-    products = np.einsum("ti,toi->to", made[0]["x.weight"], made[0].matrices[chosen])
-    whole = outputs(backend, prompt_step(40))
-    error = np.abs(whole - products - np.array([made[0][f"bias {index}"] for index in chosen]))
-    assert (error.max(1) < (2e-2 if form == "mx8" else 2e-4) * np.abs(products).max(1)).all()
-    for rows in (3,) if slow else range(1, 10):
-        part = outputs(backend, prompt_step(rows))
-        assert np.array_equal(part, whole[:rows]) if on_cpu else np.allclose(part, whole[:rows], atol=1e-3)
+    expected, whole = made[0]["x.weight"] @ made[0].matrix.T, outputs(backend, prompt_step(40))
+    assert np.abs(whole - expected).max() < (1e-5 if extreme else 1e-2) * np.abs(expected).max()
+    assert all(np.array_equal(outputs(backend, prompt_step(rows)), whole[:rows]) for rows in range(1, 10))
 
 
 @pytest.mark.parametrize("resident", [1, 0])

@@ -23,7 +23,8 @@ SMALL = {
         "beta_fast": 32.0, "beta_slow": 1.0, "factor": 32.0, "original_max_position_embeddings": 4096,
         "rope_type": "yarn", "truncate": False,
     },
-    "rope_theta": 150000, "sliding_window": 128, "swiglu_limit": 7.0, "tie_word_embeddings": False, "vocab_size": 201088,
+    "rope_theta": 150000, "sliding_window": 128, "swiglu_limit": 7.0, "tie_word_embeddings": False,
+    "vocab_size": 201088,
 }  # fmt: skip
 LARGE = SMALL | {"num_hidden_layers": 36, "num_local_experts": 128, "layer_types": SMALL["layer_types"][:2] * 18}
 

@@ -9,6 +9,8 @@ import pytest
 import torch
 
 from abreast import LLM, AbreastError, SamplingParams
+from abreast.options.config import EngineConfig
+from abreast.runner.model import open_model
 
 from support.checkpoints import edit_json, edit_tensors, own_logprobs
 from support.engines import bits
@@ -149,11 +151,38 @@ def test_a_damaged_tensor_is_named(tmp_path, case, suffix, value, named):
         load(folder)
 
 
+def test_quantizing_at_load_takes_only_the_embedding_and_the_head():
+    def dtypes(**options):
+        model = open_model(EngineConfig(str(FIXTURES / "awq-partly"), skip_tokenizer_init=True, **options))
+        return {it.name: model.source.dtype(it) for it in model.program.weights()}
+
+    plain = dtypes()
+    assert dtypes(quantization="int4") == plain | {"model.embed_tokens.weight": "i8", "lm_head.weight": "i8"} != plain
+    assert 1e-3 < error_of(FIXTURES / "awq-partly", "awq-partly", quantization="int4") < 0.3
+
+
+@pytest.mark.parametrize("backend", ["cpu", "torch"])
+def test_an_embedding_that_is_stored_quantized(tmp_path, backend):
+    groups = json.loads((FIXTURES / "ct-w4a16/config.json").read_text())["quantization_config"]["config_groups"]
+    table = {"targets": ["Embedding"], "weights": {"num_bits": 8, "type": "int", "strategy": "channel"}}
+    folder, name = copy("ct-w4a16", tmp_path, config_groups=groups | {"table": table}), "model.embed_tokens.weight"
+    edit_tensors(folder, lambda it: it.update({name: (it[name].float() * 32).round().clamp(-128, 127) / 32}))
+    with load(folder, backend=backend) as llm:
+        expected = own_logprobs(llm, IDS)
+
+    def quantize(tensors):
+        tensors[f"{name}_scale"] = torch.full((len(tensors[name]), 1), 1 / 32)
+        tensors[name] = (tensors[name] * 32).to(torch.int8)
+
+    edit_tensors(folder, quantize)
+    with load(folder, backend=backend) as llm:
+        assert np.array_equal(own_logprobs(llm, IDS), expected)
+
+
 def test_the_option_must_agree_with_the_checkpoint(tiny):
     load(FIXTURES / "awq", quantization="awq_marlin", load_format="dummy").close()
     for folder, asked, named in [
         (FIXTURES / "awq", "gptq", "with awq"),
-        (FIXTURES / "awq", "int4", "already"),
         (tiny, "awq", "'int4'"),
     ]:
         with pytest.raises(AbreastError, match=named):

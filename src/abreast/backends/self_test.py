@@ -14,7 +14,8 @@ from abreast.program.op import Access, Op, Operands, Paged, Routing, Value
 from abreast.program.ops import Dispatch, Embed, Mix, Select
 from abreast.program.program import Program
 from abreast.program.stages import Stage
-from abreast.weights.source import QUANTIZED, VALUES, Block, Grouping, WeightSource, from_float32, rows_per_block
+from abreast.weights.formats import Format
+from abreast.weights.source import QUANTIZED, Block, Grouping, WeightSource, from_float32, rows_per_block
 from abreast.weights.view import Weight
 
 TOKENS = 19
@@ -52,8 +53,9 @@ class MadeUpWeights(WeightSource):
     def values(self, weight: Weight) -> Array:
         """Eighths from -1 to 7/8, times a power of two that keeps a product near the size of its inputs."""
         pool = (np.arange(_POOL, dtype=np.int64) ** 2 * 2654435761 >> 13 & 15).astype(np.float32) - 8
-        if self.dtype(weight) == "f4":  # which has no 5, 7 or 8
-            pool = VALUES["f4"][pool.astype(np.int64)]
+        if (kind := QUANTIZED.get(self.dtype(weight))) and kind.group:
+            _, levels, unit = _spread_levels(kind)
+            pool = levels[pool.astype(np.int64)] * unit
         salt = zlib.crc32(weight.name.encode()) + (weight.expert or 0) + weight.pattern[0]  # views of one tensor differ
         rows = (salt + 131 * np.array(weight.rows)) % _POOL
         values: Array = sliding_window_view(np.resize(pool, _POOL + weight.columns), weight.columns)[rows]
@@ -72,15 +74,33 @@ class MadeUpWeights(WeightSource):
                 continue
             grouping = self.grouping(weight)
             whole = (values if order is None else values[:, order]) / self._scale(weight)
+            if QUANTIZED[dtype].group:
+                yield _in_steps(row, whole, self._scale(weight), QUANTIZED[dtype], grouping)
+                continue
             if dtype == "f8":  # the float16 of 1/256 of it has the same bits, one place further from the sign
                 bits = (whole / 256).astype(np.float16).view(np.uint16)
                 codes, zero = (bits >> 8 & 0x80 | bits >> 7 & 0x7F).astype(np.uint8), 0
-            elif dtype == "f4":
-                codes, zero = (np.searchsorted(VALUES["f4"][:8], np.abs(whole)) + 8 * (whole < 0)).astype(np.uint8), 0
             else:
                 codes, zero = (whole + 8).astype(np.uint8), int(8 / grouping.zero_step)
             groups = len(values), grouping.count(weight.columns)
             yield Block(row, 0, codes, np.full(groups, self._scale(weight)), np.full(groups, zero, np.uint8))
+
+
+def _spread_levels(kind: Format) -> tuple[Array, Array, np.float32]:
+    """16 codes from the first to the last, their levels about 0, and the power of two that brings those within 8."""
+    codes = (np.arange(16) * ((1 << kind.bits) - 1) // 15).astype(np.uint8)
+    levels = kind.levels[codes] - np.float32(1 << kind.bits - 1 if kind.minima else 0)
+    return codes, levels, np.float32(2.0 ** (3 - np.ceil(np.log2(np.abs(levels).max()))))
+
+
+def _in_steps(row: int, whole: Array, scale: np.float32, kind: Format, grouping: Grouping) -> Block:
+    """For a format with a group of its own. Its multipliers and zeros are 2."""
+    codes, levels, unit = _spread_levels(kind)
+    rising, groups = np.argsort(levels), (len(whole), grouping.count(whole.shape[1]))
+    codes, scale = codes[rising][np.searchsorted(levels[rising] * unit, whole)], scale * unit / (2 if kind.step else 1)
+    twos = np.full((groups[0], groups[1] * grouping.size // kind.step), 2, np.int8) if kind.step else None
+    zeros, minima = (twos, np.full(groups, scale * (1 << kind.bits - 1), np.float32)) if kind.minima else (None, None)
+    return Block(row, 0, codes, np.full(groups, scale / kind.unit, np.float32), zeros, twos, minima)
 
 
 def distinct(stages: Iterable[Stage], source: WeightSource) -> list[Stage]:

@@ -57,6 +57,8 @@ class StoredWeights(WeightSource):
             yield Block(0, start, values.T[own]) if weight.transposed else Block(start, 0, values[own])
 
     def read_rows(self, table: Weight, ids: Array) -> Array:
+        if matrix := self._matrices.get(table.name):
+            return np.concatenate([it.values for row in ids.tolist() for it in matrix.floats(table.part(row, row + 1))])
         return read_rows(replace(self._tensors[table.name], shape=table.shape), ids)
 
     def fingerprint(self) -> str:

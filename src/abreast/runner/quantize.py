@@ -24,9 +24,9 @@ def bits_at_load(config: EngineConfig, scheme: Scheme | None) -> int | None:
             f"quantization={asked!r} is for a checkpoint that is stored so, and {config.model} is not quantized. Use "
             "quantization='int8' or 'int4' to quantize it as it loads, or leave the option out."
         )
-    if scheme is None or (scheme.method == "mxfp4" and asked in _AT_LOAD):  # that leaves all but its experts as floats
+    if scheme is None or (asked in _AT_LOAD and config.load_format != "dummy"):
         return _AT_LOAD.get(asked or "")
-    if asked not in (None, scheme.method) and (asked, scheme.method) != ("fp8", "compressed-tensors"):
+    if asked not in (None, scheme.method, *_AT_LOAD) and (asked, scheme.method) != ("fp8", "compressed-tensors"):
         raise ConfigError(
             f"quantization={asked!r} does not fit {config.model}, which is already quantized with {scheme.method}. "
             "Leave the option out: that is detected."
@@ -35,22 +35,29 @@ def bits_at_load(config: EngineConfig, scheme: Scheme | None) -> int | None:
 
 
 def quantized(program: Program, source: WeightSource, bits: int | None) -> WeightSource:
-    """The embedding and the head take 8 bits at the least. Routers, gates and positions are small, and stay."""
+    """The embedding and the head take 8 bits at the least. Routers, gates and positions are small, and stay.
+
+    So do the layers that a quantized checkpoint has left in 16 bits, which its makers chose. Those of MXFP4 are all
+    but the experts, and are quantized.
+    """
+    _check_uniform(program, source)
     if bits is None:
-        _check_uniform(program, source)
         return source
     scores = {value for op in program.body if op.split is Split.REPLICATED for value in op.inputs}
     scores |= {gate for op in program.body if isinstance(op, Scan) for gate in op.gates}
     layers = [op for op in program.body if op.axis is Axis.OUTPUTS and op.output not in scores]
     layers = [op for op in layers if len(op.matrices[0].rows) > 1]  # the gate of a shared expert is a router too
     ends = [*program.head, *(op for op in program.body if isinstance(op, Embed) and op.by == "tokens")]
+    at_ends = {weight.name: "i8" for op in ends for weight in op.matrices}
+    if {source.dtype(weight) for op in layers for weight in op.matrices} & (QUANTIZED.keys() - {"f4"}):
+        return QuantizedAtLoad(source, at_ends)
     dtypes = {weight.name: f"i{bits}" for op in layers for weight in op.matrices}
     sizes = {weight.name: math.prod(weight.shape) for op in layers for weight in op.matrices}
     room = _SHARE_AT_8_BITS * sum(sizes.values())
     for names in _values_and_keys(program):
         if (room := room - sum(sizes[name] for name in names)) >= 0:
             dtypes |= dict.fromkeys(names, "i8")
-    return QuantizedAtLoad(source, dtypes | {weight.name: "i8" for op in ends for weight in op.matrices})
+    return QuantizedAtLoad(source, dtypes | at_ends)
 
 
 def _values_and_keys(program: Program) -> tuple[set[str], set[str]]:
@@ -68,11 +75,11 @@ def _values_and_keys(program: Program) -> tuple[set[str], set[str]]:
 
 
 def _check_uniform(program: Program, source: WeightSource) -> None:
-    for table in (*(op.table for op in program.body if isinstance(op, Embed)), *program.on_demand):
-        if source.dtype(table) in QUANTIZED:
+    for table in (op.table for op in program.body if isinstance(op, Embed)):
+        if source.dtype(table) == "f8" or source.order(table) is not None:
             raise CheckpointError(
-                f"{table.name} is stored quantized, which is not supported for an embedding. Use a checkpoint that "
-                "quantizes only its linear layers."
+                f"{table.name} is stored in float8, or with its columns out of order, which is not supported for an "
+                "embedding. Use a checkpoint that leaves it in 16 bits."
             )
     for op in program.body:
         if isinstance(op, Experts):

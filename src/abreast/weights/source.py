@@ -8,22 +8,11 @@ import numpy as np
 
 from abreast.core.sizes import ceil_div, round_up
 from abreast.core.step import Array
+from abreast.weights.formats import QUANTIZED as QUANTIZED
 from abreast.weights.view import Weight
 
 STORAGE: dict[str, np.dtype[Any]] = {"bf16": np.dtype("<u2"), "f16": np.dtype("<f2"), "f32": np.dtype("<f4")}
 """NumPy has no bfloat16, so those are carried as their bits."""
-QUANTIZED = {"i4": 4, "i8": 8, "f4": 4, "f8": 8}
-"""The bits in a code. Those of f8 are float8 e4m3. Those of f4 are e2m1, with a power of two as the scale: MXFP4."""
-MX_GROUP = 32
-_BYTES = np.arange(256, dtype=np.uint16)
-VALUES = {
-    "i4": _BYTES[:16].astype(np.float32),
-    "i8": _BYTES.astype(np.float32),
-    "f4": np.array([0, 0.5, 1, 1.5, 2, 3, 4, 6, -0.0, -0.5, -1, -1.5, -2, -3, -4, -6], np.float32),
-    # With its sign in place and the rest one bit lower, a float8 is the float16 of 1/256 of it.
-    "f8": ((_BYTES & 0x80) << 8 | (_BYTES & 0x7F) << 7).view(np.float16).astype(np.float32) * 256,
-}
-"""The number that each code stands for, before its group's zero and scale."""
 CODES_PER_BLOCK = 1 << 22
 GROUP_GRAIN, LARGEST_GROUP = 16, 512
 """A longer group's sum of int8 weights times int16 activations could overflow 32 bits."""
@@ -34,13 +23,14 @@ _JOINED = 8
 
 
 class Grouping(NamedTuple):
-    """A quantized weight is (code - zero * zero_step) * scale, with a zero and a scale for each output and group."""
+    """What a matrix adds to its ``Format``. All but the size and the order are for scales that are held in a word."""
 
     size: int
     """The inputs in a group."""
     wide: bool = False
     """A scale takes all 32 bits. Otherwise its low 8 are 0, and are where a backend keeps the zero."""
     zero_step: float = 1.0
+    """The weight is (code - zero * zero_step) * scale."""
     order: str | None = None
     """Equal for weights whose inputs come in the same order. None for the natural one."""
 
@@ -55,7 +45,10 @@ class Block(NamedTuple):
     column: int
     values: Array
     scales: Array | None = None
+    """In float32, by outputs and groups. ``formats.py`` says what it and the rest mean."""
     zeros: Array | None = None
+    multipliers: Array | None = None
+    minima: Array | None = None
 
 
 def rows_per_block(columns: int) -> int:
@@ -84,6 +77,9 @@ class WeightSource(ABC):
 
     def grouping(self, weight: Weight) -> Grouping:
         raise ValueError(f"{weight.name} is not quantized")
+
+    def reads_codes(self, weight: Weight) -> bool:
+        return self.dtype(weight) in QUANTIZED
 
     def form(self, weight: Weight) -> Hashable:
         """Equal for weights that one kernel can take as one matrix, once 16- and 32-bit ones have the same type."""
@@ -119,7 +115,7 @@ def reading_bytes(weight: Weight, source: WeightSource) -> int:
         return 12 * block + between
     joined = 8 * min(count, _JOINED * block) if weight.transposed else 0  # one in use, and the next
     codes = 8 * min(count * weight.period // len(weight.pattern), CODES_PER_BLOCK)
-    return 64 * block + between + joined + (codes if source.dtype(weight) in QUANTIZED else 0)
+    return 64 * block + between + joined + (codes if source.reads_codes(weight) else 0)
 
 
 def whole_rows(source: WeightSource, weight: Weight, multiple: int = 1) -> Iterator[tuple[int, Array]]:
@@ -148,49 +144,23 @@ def sum_down(x: Array) -> Array:
     return total
 
 
-def group_bytes(grouping: Grouping, dtype: str) -> int:
-    """Of ``code_bytes`` and ``group_words`` together."""
-    return grouping.size * QUANTIZED[dtype] // 8 + (1 if dtype == "f4" else 8 if grouping.wide else 4)
-
-
-def exponents(scales: Array) -> Array:
-    """The byte that says which power of two each one is."""
-    powers: Array = (scales.view(np.uint32) >> 23).astype(np.uint8)
-    return powers
-
-
-def group_words(block: Block, grouping: Grouping, dtype: str) -> Array:
-    """By outputs and groups: the scale with the zero in its low bits, or if it is wide, one word for each.
-
-    f4 has no zero, and a byte for its scale.
-    """
-    assert block.scales is not None and block.zeros is not None
-    if dtype == "f4":
-        return exponents(block.scales)[..., None]
-    scales, zeros = np.ascontiguousarray(block.scales).view(np.uint32), block.zeros.astype(np.uint32)
-    words: Array = np.stack((scales, zeros), -1) if grouping.wide else (scales | zeros)[..., None]
-    return words.view(np.int32)
-
-
-def code_bytes(block: Block, grouping: Grouping, dtype: str) -> Array:
-    """The codes, padded to whole groups. Two of 4 bits share a byte, the first in its low half."""
-    spare = -block.values.shape[1] % grouping.size
-    codes = np.ascontiguousarray(np.pad(block.values, ((0, 0), (0, spare))) if spare else block.values)
-    if QUANTIZED[dtype] == 8:
-        return codes
-    pairs = codes.view("<u2")
-    joined: Array = (pairs | pairs >> 4).astype(np.uint8)
-    return joined
-
-
 def dequantize(block: Block, grouping: Grouping, dtype: str) -> Array:
     """The weights that a block's codes stand for, in float32. This is the definition of each quantized type."""
-    assert block.scales is not None and block.zeros is not None
-    groups = np.arange(block.values.shape[1]) // grouping.size
-    values: Array = VALUES[dtype].take(block.values)
-    values -= (block.zeros * np.float32(grouping.zero_step)).astype(np.float32)[:, groups]
-    values *= block.scales[:, groups]
-    return values
+    assert block.scales is not None
+    kind, (rows, columns) = QUANTIZED[dtype], block.values.shape
+    values = kind.levels.take(np.pad(block.values, ((0, 0), (0, -columns % grouping.size))))
+    values = values.reshape(*block.scales.shape, -1, kind.step or grouping.size)
+
+    def by_step(items: Array | None) -> Array:
+        return np.ones(1, np.float32) if items is None else items.reshape(*values.shape[:2], -1, 1).astype(np.float32)
+
+    if kind.scales == "word":
+        values -= by_step(block.zeros) * np.float32(grouping.zero_step)
+    values *= by_step(block.scales) * np.float32(kind.unit) * by_step(block.multipliers)
+    if kind.minima:
+        values -= by_step(block.minima) * by_step(block.zeros)
+    result: Array = values.reshape(rows, -1)[:, :columns]
+    return result
 
 
 def to_float32(values: Array) -> Array:

@@ -1,6 +1,6 @@
 """The records and constants that Python and the kernels share. Addresses and strides are in bytes."""
 
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
@@ -37,11 +37,11 @@ class Record:
 CALL = Record("kernel record first_unit units")
 """A kernel, and the record of its op. The records that only one kernel reads are in ``registry``."""
 
-PACKED = Record("weight panel half depth group groups codes word_bytes passing", "zero_step")
+PACKED = Record("weight panel half depth group groups codes word_bytes header_bytes passing", "zero_step")
 """A matrix of ``depth`` inputs. ``panel`` and ``half`` lead to the next unit, and to the second panel of the same.
 
-``codes`` is where those of a quantized input row begin. Weights are ``passing`` if no cache would hold them until the
-next step."""
+``codes`` is where those of a quantized input row begin, and ``word_bytes`` where a panel's do. Each of its groups has
+``header_bytes``. Weights are ``passing`` if no cache would hold them until the next step."""
 MATMUL = Record("x x_row out out_row bias", base=PACKED)
 ROUTING = Record("starts places shares owners sources")
 """Arrays of 32 bits: each expert's first row; each token's rows, and their shares; each row's expert, and its token."""
@@ -75,8 +75,6 @@ ARRIVED, SLEEPERS, PROGRESS = (index * LINE for index in range(3))
 GATHER = Record("exchange x x_row out out_row shared_row sent received first count by")
 """The rank's columns begin at ``first``. With ``by`` (1: tokens, 2: positions) it owns ``count`` ids from there."""
 
-STORED_FORMS = ("i8", "i4", "f8")
-"""Those of a checkpoint's own quantized weights."""
 WEIGHT_LENGTH, INPUT_LENGTH = 32700.0, 65400.0
 """The longest that a group of q16's codes is, as a vector. With rounding, their product is still under 2 ** 31."""
 LONGEST_FIXED_GROUP = 256
@@ -87,48 +85,9 @@ FLIPS = 0x1E3779B97F4A7C15
 """The inputs that are negated first. Otherwise the rotation would gather their mean into one outlier."""
 LEVELS = (-127, -104, -85, -68, -53, -39, -25, -12, 1, 14, 27, 41, 56, 73, 91, 113)
 """The codes of q8 that those of q4 stand for. Lloyd's method fitted them to groups of normal numbers."""
-GROUP_HEADER = 8
-"""The bytes that a quantized row has for each group, before all codes."""
-
-
-class Form(NamedTuple):
-    """A way to hold a matrix as integers with a scale for each group, and its inputs likewise."""
-
-    bits: int
-    inputs: str
-    """The form whose rounding of the activations it shares."""
-    input_bytes: int
-    group: int | None
-    """None where it follows from the number of inputs."""
-    rotated: bool = False
-    levels: tuple[int, ...] = ()
-    """What each code of 4 bits stands for."""
-    lift: int = 128
-    """Added to each weight, for the instructions that take one side unsigned."""
-    exponent_unit: float | None = None
-    """With one, a scale is a byte: the exponent of a float32, times this. Otherwise it is a bfloat16."""
-
-    @property
-    def narrow(self) -> bool:
-        """Each half of a group's sum fits 16 bits, so a CPU without byte products need not widen each pair's."""
-        return self.lift < 128
-
-    @property
-    def scale_bytes(self) -> int:
-        return 1 if self.exponent_unit else 2
-
-
-_NARROW_LEVELS = tuple(round(level / 4) for level in LEVELS)
 HALF_LENGTH = 178.0
 """The longest that half a group of n4's inputs is, as a vector. With rounding it is 181, and as much is the longest
 of the weights' halves, 32 levels of -32. Their product is under 2 ** 15."""
-_E2M1 = tuple(sign * twice for sign in (1, -1) for twice in (0, 1, 2, 3, 4, 6, 8, 12))
-FIXED = {
-    "q16": Form(16, "q16", 2, None),
-    "q8": Form(8, "q8", 1, HADAMARD, rotated=True),
-    "q4": Form(4, "q8", 1, HADAMARD, rotated=True, levels=LEVELS),
-    "n4": Form(4, "n4", 1, HADAMARD, rotated=True, levels=_NARROW_LEVELS, lift=32),
-    "mx8": Form(4, "mx8", 1, 32, levels=_E2M1, lift=12, exponent_unit=2.0**-1),
-    "mx16": Form(4, "q16", 2, 32, levels=_E2M1, exponent_unit=2.0**-9),
-}
-"""The fixed-point forms. ``weights/fixed_point.py`` says what each is for."""
+STEP_HEADER = 12
+"""The bytes that a row of rounded inputs has for each step, before all codes: its scale, what a sum over it starts
+from, and the sum of its inputs."""

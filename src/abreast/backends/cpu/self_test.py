@@ -8,6 +8,7 @@ from abreast.backends.cpu.balance.shard import balanced
 from abreast.backends.cpu.compiler.load import load_kernels
 from abreast.backends.cpu.compiler.target import Target
 from abreast.backends.cpu.executor import CpuExecutor
+from abreast.backends.cpu.forms import FORMS
 from abreast.backends.cpu.registry import entry
 from abreast.backends.cpu.weights.fixed_point import FixedPoint
 from abreast.backends.self_test import TOKENS, Disagreement, MadeUpWeights
@@ -15,8 +16,6 @@ from abreast.backends.worst_step import made_up_step
 from abreast.core.errors import BackendError
 from abreast.program.op import Op
 
-_TOLERANCES = {"q4": 0.15, "n4": 0.15, "q8": 0.02, "mx8": 0.02}
-"""These forms round the made-up weights or inputs, which are exact in all others."""
 _RESUMED, _SNAPSHOT = 7, 2
 """A token, and the slot that keeps the recurrent state before it."""
 
@@ -46,10 +45,18 @@ def tested_executor(shard: Shard, forms: dict[str, str], threads: int, target: T
         for op, run in runs.items():
             name = " ".join([*{source.dtype(weight) for weight in op.matrices}, type(op).__name__])
             with contextlib.closing(run):
-                _check(run, made_up, _TOLERANCES.get(name.split()[0], 1e-3))
+                _check(run, made_up, _tolerance(name.split()[0]))
     except Disagreement as error:
         raise BackendError(f"the {name} kernel for {target.name} disagrees with NumPy ({error})") from None
     return executor
+
+
+def _tolerance(dtype: str) -> float:
+    """The made-up weights and inputs are exact, unless they are rounded to 4 bits or to bytes."""
+    form = FORMS.get(dtype)
+    if form is None or form.input_bytes == 2:
+        return 1e-3
+    return 0.15 if form.rotated and form.kind.table else 0.02
 
 
 def _check(run: CpuExecutor, weights: MadeUpWeights, tolerance: float) -> None:

@@ -10,7 +10,8 @@ from abreast.core.step import PAGE
 from abreast.program.buffers import parts
 from abreast.program.op import Op, Split
 from abreast.program.program import Program
-from abreast.weights.source import QUANTIZED, WeightSource, group_bytes, reading_bytes
+from abreast.weights.codes import group_bytes
+from abreast.weights.source import QUANTIZED, WeightSource, reading_bytes
 from abreast.weights.view import Weight
 
 WIDENED = 1 << 22
@@ -56,7 +57,7 @@ class TorchFootprint:
                 len(weight.rows) * weight.columns * (4 if weight.precise and not weight.is_matrix else self._itemsize)
             )
         grouping = self._source.grouping(weight)
-        group = group_bytes(grouping, dtype)
+        group = group_bytes(QUANTIZED[dtype], grouping)
         return len(weight.rows) * grouping.count(weight.columns) * group + (8 * weight.columns if grouping.order else 0)
 
     def scratch(self, limits: Limits) -> int:

@@ -16,7 +16,8 @@ from abreast.backends.torch.looked_up import LookedUp
 from abreast.core.notices import progress
 from abreast.core.sizes import MIB
 from abreast.program.residence import choose_absent, tell_speed
-from abreast.weights.source import QUANTIZED, Grouping, WeightSource, code_bytes, group_words
+from abreast.weights.codes import code_bytes, header_bytes, header_fields
+from abreast.weights.source import QUANTIZED, Grouping, WeightSource
 from abreast.weights.view import Weight
 
 
@@ -27,31 +28,54 @@ class Quantized:
     columns: int
     codes: Tensor
     words: Tensor
+    """By outputs and groups: what ``header_fields`` gives, in bytes unless those are words."""
     order: Tensor | None
+    table: Tensor | None = None
 
     def to(self, device: torch.device, non_blocking: bool = False) -> "Quantized":
         codes, words = (each.to(device, non_blocking=non_blocking) for each in (self.codes, self.words))
-        return replace(self, codes=codes, words=words)
+        return replace(self, codes=codes, words=words, table=None if self.table is None else self.table.to(device))
 
     def __getitem__(self, rows: slice) -> "Quantized":
         return replace(self, codes=self.codes[rows], words=self.words[rows])
 
     def rows(self, which: Tensor | slice) -> Tensor:
         """In float32, with the columns in their stored order."""
-        codes, words = self.codes[which], self.words[which]
-        if (
-            self.dtype == "f4"
-        ):  # with its sign in place and the rest three bits lower, it is the float16 of 2 ** -14 of it
-            each = torch.stack((codes & 15, codes >> 4), -1).short()
-            values = (each << 12 >> 3 & ~0x7000).view(torch.float16).float().view(*words.shape[:2], -1).mul_(2**14)
-            return values.mul_((words.int() << 23).view(torch.float32)).flatten(1)[:, : self.columns]
-        scales = (words[..., :1] if self.grouping.wide else words & -256).contiguous().view(torch.float32)
-        if self.dtype == "f8":  # with its sign in place and the rest one bit lower, it is the float16 of 1/256 of it
-            values = (codes.view(torch.int8).short() << 7 & ~0x4000).view(torch.float16).float() * 256
+        kind, words = QUANTIZED[self.dtype], self.words[which]
+        values = self._levels(self.codes[which]).view(*words.shape[:2], -1, kind.step or self.grouping.size)
+        if kind.scales == "word":
+            scales = (words[..., :1] if self.grouping.wide else words & -256).contiguous().view(torch.float32)
+            values.sub_((words[..., -1:, None] & 255) * self.grouping.zero_step).mul_(scales[..., None])
+        elif kind.scales == "exponent":
+            values.mul_((words.int() << 23).view(torch.float32)[..., None] * kind.unit)
         else:
-            values = (torch.stack((codes & 15, codes >> 4), -1) if self.dtype == "i4" else codes).float()
-        values = values.view(*words.shape[:2], -1).sub_((words[..., -1:] & 255) * self.grouping.zero_step).mul_(scales)
+            count = 4 if kind.minima else 2
+            scales, rest = words[..., :count].contiguous().view(torch.float16).float(), words[..., count:]
+            if kind.shares_a_byte:
+                rest = torch.cat((rest & 15, rest >> 4), -1)
+            factors = (
+                scales[..., None] * rest.view(torch.int8).unflatten(2, (count // 2, -1))
+                if kind.step
+                else scales[..., None]
+            )
+            values.mul_(factors[:, :, 0, :, None] * kind.unit)
+            if kind.minima:
+                values.sub_(factors[:, :, 1, :, None])
         return values.flatten(1)[:, : self.columns]
+
+    def _levels(self, held: Tensor) -> Tensor:
+        kind = QUANTIZED[self.dtype]
+        if kind.floating:  # with its sign in place and the rest one bit lower, it is the float16 of 1/256 of it
+            return (held.view(torch.int8).short() << 7 & ~0x4000).view(torch.float16).float() * 256
+        parts = held.split([held.shape[1] * width // kind.bits for width in kind.planes], 1)
+        codes, *high = (
+            torch.stack([part >> shift & (1 << width) - 1 for shift in range(0, 8, width)], -1).flatten(1)
+            for part, width in zip(parts, kind.planes, strict=True)
+        )
+        codes = codes | high[0] << kind.planes[0] if high else codes
+        if self.table is not None:
+            return self.table.index_select(0, codes.flatten().int()).view(codes.shape)
+        return codes.float().sub_(kind.middle) if kind.middle else codes.float()
 
 
 Multiply = Callable[[Tensor, Tensor | Quantized, Tensor | None], Tensor]
@@ -135,21 +159,23 @@ class TorchWeights:
                 shape, dtype=torch.float32 if like.precise and not like.is_matrix else self.dtype, device=device
             )
         grouping, order = self._source.grouping(like), self._source.order(like)
-        groups = grouping.count(like.columns)
-        codes = torch.empty(rows, groups * grouping.size * QUANTIZED[dtype] // 8, dtype=torch.uint8, device=device)
-        words = torch.empty(
-            rows, groups, 2 if grouping.wide else 1, dtype=torch.uint8 if dtype == "f4" else torch.int32, device=device
-        )
+        kind, groups = QUANTIZED[dtype], grouping.count(like.columns)
+        codes = torch.empty(rows, groups * grouping.size * kind.bits // 8, dtype=torch.uint8, device=device)
+        words = torch.empty(rows, groups, header_bytes(kind, grouping), dtype=torch.uint8, device=device)
+        words = words.view(torch.int32) if kind.scales == "word" else words
+        table = torch.from_numpy(kind.levels).to(device) if kind.table else None
         indices = None if order is None else torch.from_numpy(order).to(self.device)
-        return Quantized(dtype, grouping, like.columns, codes, words, indices)
+        return Quantized(dtype, grouping, like.columns, codes, words, indices, table)
 
     def _fill(self, weight: Weight, place: Tensor | Quantized) -> None:
         filled = self._source.rows if isinstance(self._source, RepeatedRows) else len(weight.rows)
         for block in self._source.blocks(weight.part(0, filled)):
             rows, values = slice(block.row, block.row + len(block.values)), block.values
             if isinstance(place, Quantized):
-                place.codes[rows] = torch.from_numpy(code_bytes(block, place.grouping, place.dtype))
-                place.words[rows] = torch.from_numpy(group_words(block, place.grouping, place.dtype))
+                kind = QUANTIZED[place.dtype]
+                fields = [it.view(np.uint8) for it in header_fields(block, kind, place.grouping)]
+                place.codes[rows] = torch.from_numpy(code_bytes(block, kind, place.grouping))
+                place.words.view(torch.uint8)[rows] = torch.from_numpy(np.concatenate(fields, -1))
             else:
                 part = torch.from_numpy(values.view(np.int16) if values.dtype == np.uint16 else values)
                 part = part.view(torch.bfloat16) if part.dtype == torch.int16 else part

@@ -31,6 +31,9 @@ class QuantizedAtLoad(WeightSource):
     def grouping(self, weight: Weight) -> Grouping:
         return _GROUPINGS[self._dtypes[weight.name]] if self._quantizes(weight) else self._source.grouping(weight)
 
+    def order(self, weight: Weight) -> Array | None:
+        return self._source.order(weight)
+
     def unrounded(self) -> WeightSource:
         return self._source
 

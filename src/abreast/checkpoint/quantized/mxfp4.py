@@ -7,10 +7,10 @@ import numpy as np
 from abreast.checkpoint.quantized.matrix import Matrix, damaged, unpack
 from abreast.checkpoint.tensors import Tensor, read_part
 from abreast.core.sizes import ceil_div
-from abreast.weights.source import MX_GROUP, Block, rows_per_block
+from abreast.weights.source import Block, rows_per_block
 from abreast.weights.view import Weight
 
-_NAN = 255
+_GROUP, _NAN = 32, 255
 
 
 class Mxfp4Matrix(Matrix):
@@ -19,15 +19,15 @@ class Mxfp4Matrix(Matrix):
     dtype, separator = "f4", "_"
 
     def __init__(self, module: str, tensors: Mapping[str, Tensor], outputs: int, inputs: int, experts: int) -> None:
-        super().__init__(module, tensors, outputs, inputs, MX_GROUP)
-        groups = -1 if inputs % MX_GROUP else inputs // MX_GROUP
-        self._codes = self._take("blocks", ("u8",), (experts, outputs, groups, MX_GROUP // 2))
+        super().__init__(module, tensors, outputs, inputs, _GROUP)
+        groups = -1 if inputs % _GROUP else inputs // _GROUP
+        self._codes = self._take("blocks", ("u8",), (experts, outputs, groups, _GROUP // 2))
         self._scales = self._take("scales", ("u8",), (experts, outputs, groups))
 
     def blocks(self, weight: Weight) -> Iterator[Block]:
-        assert weight.expert is not None and weight.inputs.start % MX_GROUP == 0, "a view cuts a group"
-        first, step = weight.inputs.start // MX_GROUP, 4 * rows_per_block(self._inputs)
-        groups = slice(first, first + ceil_div(weight.columns, MX_GROUP))
+        assert weight.expert is not None and weight.inputs.start % _GROUP == 0, "a view cuts a group"
+        first, step = weight.inputs.start // _GROUP, 4 * rows_per_block(self._inputs)
+        groups = slice(first, first + ceil_div(weight.columns, _GROUP))
         for start in range(0, len(weight.rows), step):
             stored, own = weight.part(start, start + step).stored_rows()
             pairs, powers = (read_part(it.item(weight.expert), stored)[own] for it in (self._codes, self._scales))
@@ -35,4 +35,4 @@ class Mxfp4Matrix(Matrix):
                 raise damaged(self._scales)
             scales = np.left_shift(powers[:, groups], 23, dtype=np.uint32).view(np.float32)
             codes = unpack(pairs, 4)[:, weight.inputs.start : weight.inputs.stop]
-            yield Block(start, 0, codes, scales, np.zeros(scales.shape, np.uint8))
+            yield Block(start, 0, codes, scales)

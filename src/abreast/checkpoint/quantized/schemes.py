@@ -173,7 +173,8 @@ def _compressed_tensors(settings: ModelConfig) -> Scheme:
         """A name wins over a pattern, and a pattern over the class."""
         tensor = tensors.get(f"{module}.weight_packed") or tensors[f"{module}.weight"]
         stored = tensor.name.rpartition(".")[0]
-        matches = [stored, *(target for target, pattern in patterns.items() if pattern.match(stored)), "Linear"]
+        kind = "Embedding" if re.search(r"(embed_(tokens|in)\w*|embeddings?|wte)$", stored) else "Linear"
+        matches = [stored, *(target for target, pattern in patterns.items() if pattern.match(stored)), kind]
         how = next((targets[target] for target in matches if target in targets), None)
         if how is None:
             raise Misfit(tensor, f"{tensor.name}, which is quantized although no config group names it")

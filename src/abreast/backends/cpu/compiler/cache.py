@@ -18,6 +18,8 @@ from abreast.system.children import PACKAGE
 _SOURCES = (
     "backends/cpu/kernels/*.py",
     "backends/cpu/abi.py",
+    "backends/cpu/forms.py",
+    "weights/formats.py",
     "backends/cpu/registry/*.py",
     "backends/cpu/compiler/[bt]*.py",
 )

@@ -1,11 +1,12 @@
-"""Kernels for fixed-point weights. ``fixed_point.py`` describes the forms."""
+"""The linear layer of every integer form, and the other kernels of those that ``fixed_point.py`` makes of floats."""
 
 from typing import Any
 
 import numpy as np
 
-from abreast.backends.cpu.abi import FIXED, FLIPS, GROUP_HEADER, HADAMARD, HALF_LENGTH, INPUT_LENGTH, LANES, UNIT
-from abreast.backends.cpu.kernels.fixed_tile import ROW_BYTES, fixed_product, most_rows
+from abreast.backends.cpu.abi import FLIPS, HADAMARD, HALF_LENGTH, INPUT_LENGTH, LANES, STEP_HEADER, UNIT
+from abreast.backends.cpu.forms import FORMS
+from abreast.backends.cpu.kernels.fixed_tile import fixed_product, most_rows
 from abreast.backends.cpu.kernels.intrinsics import (
     floats,
     fma,
@@ -29,6 +30,7 @@ from abreast.backends.cpu.kernels.intrinsics import (
 )
 from abreast.backends.cpu.kernels.maths import ROUNDER, Kernel, Pointer, Vector, load_first
 from abreast.backends.cpu.kernels.products import SUMS_IN_HALVES
+from abreast.backends.cpu.kernels.quantized import halves
 from abreast.backends.cpu.kernels.records import as_frame, as_matmul
 from abreast.backends.cpu.kernels.sweep import add_bias, sweep
 from abreast.backends.cpu.registry.matrices import EMBED, QUANTIZE
@@ -78,18 +80,10 @@ def _put_bytes(address: int, x: Vector, gain: float) -> Vector:
     return rounded - ROUNDER
 
 
-@inline
-def _halves(x: Vector) -> tuple[float, float]:
-    """The sums of the inputs that meet in the low half of a lane, and in the high one."""
-    low = from_bitmap(0x3333)
-    return total(where(low, x, 0.0)), total(where(low, 0.0, x))
-
-
-def to_bytes(dtype: str) -> Kernel:
-    """A group's header is its scale, in which a NaN or an infinity goes on, and what a sum over it starts from."""
-    form = FIXED[dtype]
-    rotated, by_length, lift = form.rotated, form.rotated and form.narrow, form.lift
-    in_halves = form.narrow and SUMS_IN_HALVES
+def to_rotated_bytes(dtype: str) -> Kernel:
+    """The rotation spreads a NaN or an infinity over the whole group, so it goes on in the scale."""
+    by_length, lift = FORMS[dtype].by_length, FORMS[dtype].lift
+    in_halves = FORMS[dtype].narrow and SUMS_IN_HALVES
 
     def kernel(op_at: int, frame_at: int, lo: int, hi: int, thread: int) -> None:
         op = as_quantize(op_at)
@@ -97,27 +91,20 @@ def to_bytes(dtype: str) -> Kernel:
         for row in range(lo, hi):
             x, out = floats(op.x + row * op.x_row), op.out + row * op.out_row
             for group in range(op.groups):
-                j, header, codes = group * op.group, out + group * GROUP_HEADER, out + op.codes + group * op.group
-                if rotated:  # which spreads a NaN or an infinity over the whole group
-                    a, b, c, d = _flipped(x, j, n, 0), _flipped(x, j, n, 1), _flipped(x, j, n, 2), _flipped(x, j, n, 3)
-                    a, b, c, d = _rotate(a, b, c, d)
-                    sizes = maximum(maximum(_size(a), _size(b)), maximum(_size(c), _size(d)))
-                else:  # two vectors
-                    a, b = load_first(x, j, n - j, 0.0), load_first(x, min(j + LANES, n), n - j - LANES, 0.0)
-                    c = d = a
-                    sizes = maximum(_size(a), _size(b)) + total(a * 0.0 + b * 0.0)
-                top = largest(maximum(_LEAST_SCALE, sizes))
+                j, header, codes = group * HADAMARD, out + group * STEP_HEADER, out + op.codes + group * HADAMARD
+                a, b, c, d = _flipped(x, j, n, 0), _flipped(x, j, n, 1), _flipped(x, j, n, 2), _flipped(x, j, n, 3)
+                a, b, c, d = _rotate(a, b, c, d)
+                top = largest(maximum(_LEAST_SCALE, maximum(maximum(_size(a), _size(b)), maximum(_size(c), _size(d)))))
                 if by_length:
-                    low, high = _halves(fma(a, a, b * b) + fma(c, c, d * d))
+                    low, high = halves(fma(a, a, b * b) + fma(c, c, d * d))
                     longest = sqrt(max(low, high)) * _BY_LENGTH
                     top = longest if longest > top else top
                 gain = 127.0 / top
                 sums = _put_bytes(codes, a, gain) + _put_bytes(codes + LANES, b, gain)
-                if rotated:
-                    sums = sums + _put_bytes(codes + 2 * LANES, c, gain) + _put_bytes(codes + 3 * LANES, d, gain)
+                sums = sums + _put_bytes(codes + 2 * LANES, c, gain) + _put_bytes(codes + 3 * LANES, d, gain)
                 floats(header)[0] = top * (1 / 127)
                 if in_halves:
-                    low, high = _halves(sums)
+                    low, high = halves(sums)
                     shorts(header)[2], shorts(header)[3] = -lift * int(low), -lift * int(high)
                 else:
                     ints(header)[1] = -lift * int(total(sums))
@@ -137,32 +124,35 @@ def to_shorts(op_at: int, frame_at: int, lo: int, hi: int, thread: int) -> None:
                 values = load_first(x, j, n - j, 0.0)
                 highest, squares = maximum(_size(values), highest), fma(values, values, squares)
             least, by_length = max(largest(highest) * (1 / 32767), _LEAST_SCALE), sqrt(total(squares)) / INPUT_LENGTH
-            floats(out + group * GROUP_HEADER)[0] = least if least > by_length else by_length
+            floats(out + group * STEP_HEADER)[0] = least if least > by_length else by_length
         for group in range(op.groups):
-            gain = splat(1.0 / floats(out + group * GROUP_HEADER)[0])
+            gain = splat(1.0 / floats(out + group * STEP_HEADER)[0])
             for j in range(group * size, (group + 1) * size, LANES):
                 store_low_shorts(out + op.codes + 2 * j, fma(load_first(x, min(j, n), n - j, 0.0), gain, ROUNDER))
 
 
 def linear(dtype: str) -> Kernel:
-    form = FIXED[dtype]
-    tile, input_bytes, x_bytes = fixed_product(form), LANES * form.bits // 8, form.input_bytes
-    scale_bytes = LANES * form.scale_bytes
+    """For every form."""
+    form = FORMS[dtype]
+    tile, input_bytes, x_bytes = fixed_product(form), LANES * form.kind.bits // 8, form.input_bytes
+    step, chunk = form.step or 0, form.chunk
 
     @inline
-    def add_steps(op: Any, rows: int, out: int, x: int, w: int, first: int, steps: int, ahead: int, pace: int) -> None:
-        codes, iterations = w + op.word_bytes + first * op.group * input_bytes, op.group * x_bytes // ROW_BYTES
+    def add_groups(op: Any, rows: int, out: int, x: int, w: int, first: int, count: int, ahead: int, pace: int) -> None:
+        before = first * op.group
+        x_headers = x + STEP_HEADER * (before // step if step else first)
         tile(
-            rows, out, op.out_row, first, x + op.codes + x_bytes * first * op.group, op.x_row, x + GROUP_HEADER * first,
-            codes, op.half, w + scale_bytes * first, steps, iterations, ahead, pace, op.passing,
+            rows, out, op.out_row, first, x + op.codes + x_bytes * before, op.x_row, x_headers,
+            w + op.word_bytes + before * input_bytes, w + first * op.header_bytes, op.header_bytes, op.half, count,
+            op.group, ahead, pace, op.passing, op.zero_step,
         )  # fmt: skip
 
-    multiply = sweep(add_steps, most_rows(form))
+    multiply = sweep(add_groups, most_rows(form))
 
     def kernel(op_at: int, frame_at: int, lo: int, hi: int, thread: int) -> None:
         op, rows = as_matmul(op_at), as_frame(frame_at).rows
         for unit in range(lo, hi):
-            multiply(op, rows, unit, op.groups, op.group * input_bytes, op.groups * op.group * x_bytes // ROW_BYTES)
+            multiply(op, rows, unit, op.groups, op.group * input_bytes, op.groups * op.group // chunk)
             add_bias(op, rows, unit)
 
     return kernel

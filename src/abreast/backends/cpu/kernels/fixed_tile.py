@@ -1,17 +1,18 @@
-"""The register tile for fixed-point weights: out[rows, UNIT] (+)= quantized x @ two panels, a group at a time.
+"""The register tile for every form of integer weights: out[rows, UNIT] (+)= rounded x @ two panels.
 
-A group's sum is an exact integer. Groups are scaled and added in order, in float32, each lane for its own output. So
-here too, no tile shape changes a bit.
+The sum over a step of inputs is an exact integer. Steps are scaled and added in order, in float32, each lane for its
+own output. So here too, no tile shape changes a bit.
 """
 
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 from llvmlite import ir
 from numba import types
 from numba.core import cgutils
 
-from abreast.backends.cpu.abi import GROUP_HEADER, LANES, Form
+from abreast.backends.cpu.abi import LANES, STEP_HEADER
+from abreast.backends.cpu.forms import Form
 from abreast.backends.cpu.kernels.intrinsics import (
     F32,
     FLOATS,
@@ -25,6 +26,7 @@ from abreast.backends.cpu.kernels.intrinsics import (
     broadcast,
     multiply_add,
     primitive,
+    widen_half,
     words,
 )
 from abreast.backends.cpu.kernels.products import (
@@ -39,11 +41,92 @@ from abreast.backends.cpu.kernels.products import (
 )
 from abreast.backends.cpu.kernels.tile import TILE_ROWS, ask_for_weights, each_shape, offset, resumed_sums
 
-ROW_BYTES = 16
-"""Of each row's codes, in one iteration of the inner loop."""
-_WORDS = ROW_BYTES // 4
 _LINE = 4 * LANES
 _BYTES = ir.VectorType(I8, LANES)
+
+
+class _Operands(NamedTuple):
+    """Addresses are those of the first group to add."""
+
+    x: Any
+    x_row: Any
+    x_headers: Any
+    codes: Any
+    headers: Any
+    header_bytes: Any
+    """Of a panel's group."""
+    w_panel: Any
+    groups: Any
+    group: Any
+    ahead: Any
+    pace: Any
+    passing: Any
+    zero_step: Any
+
+
+def _pairs(value: int) -> Any:
+    return PAIRS([value - (value >> 15 << 16)] * 2 * LANES)
+
+
+def _floats(value: float) -> Any:
+    return FLOATS([float(value)] * LANES)
+
+
+@dataclass
+class _Scales:
+    """Reads a panel's header for one group. An offset is what each of a step's inputs adds, besides its code."""
+
+    b: Any
+    form: Form
+    header: Any
+    given: _Operands
+
+    def __post_init__(self) -> None:
+        b, kind = self.b, self.form.kind
+        if kind.scales == "word":
+            narrow = b.icmp_signed("==", self.given.header_bytes, I64(_LINE))
+            bits = b.and_(self._load(0, WORDS), broadcast(b, b.select(narrow, I32(-256), I32(-1))))
+            self._scale = b.bitcast(bits, FLOATS)
+        elif kind.scales == "f16":
+            self._scale = widen_half(b, self._load(0, SHORTS))
+        else:
+            layout, shift = (SHORTS, 16) if kind.scales == "bf16" else (_BYTES, 23)
+            self._scale = b.bitcast(b.shl(b.zext(self._load(0, layout), WORDS), words(shift)), FLOATS)
+        if kind.unit != 1:
+            self._scale = b.fmul(self._scale, _floats(kind.unit))
+        self._minimum = widen_half(b, self._load(2 * LANES, SHORTS)) if kind.minima else None
+
+    def _load(self, place: Any, layout: Any) -> Any:
+        return self.b.load(at(self.b, offset(self.b, self.header, place, 1), layout), align=1)
+
+    def of_step(self, step: Any) -> tuple[Any, Any]:
+        """The scale, and the offset if each step has its own."""
+        b, kind = self.b, self.form.kind
+        if not (kind.step and kind.group):
+            return self._scale, None
+        place = offset(b, I64((4 if kind.minima else 2) * LANES), step, LANES)
+        held = b.sext(self._load(place, _BYTES), WORDS)
+        scale = b.fmul(self._scale, b.sitofp(b.and_(held, words(15)) if kind.shares_a_byte else held, FLOATS))
+        if not kind.minima:
+            return scale, None
+        if kind.shares_a_byte:
+            zeros = b.and_(b.lshr(held, words(4)), words(15))
+        else:
+            zeros = b.zext(self._load(offset(b, place, kind.group // kind.step, LANES), _BYTES), WORDS)
+        return scale, self._offset(scale, b.fmul(self._minimum, b.sitofp(zeros, FLOATS)))
+
+    def of_group(self) -> Any:
+        """The offset, if the whole group has one."""
+        b, kind = self.b, self.form.kind
+        if kind.scales == "word":
+            zeros = b.sitofp(b.and_(self._load(b.sub(self.given.header_bytes, I64(_LINE)), WORDS), words(255)), FLOATS)
+            less = multiply_add(b, zeros, broadcast(b, b.fneg(self.given.zero_step)), _floats(self.form.lift))
+            return b.fmul(self._scale, less)
+        return self._offset(self._scale, self._minimum) if kind.minima and not kind.step else None
+
+    def _offset(self, scale: Any, minimum: Any) -> Any:
+        b, lift = self.b, self.form.lift
+        return multiply_add(b, scale, _floats(lift), b.fneg(minimum)) if lift else b.fneg(minimum)
 
 
 @dataclass
@@ -52,92 +135,138 @@ class _FixedTile:
     form: Form
     rows: int
     panels: range
+    given: _Operands
 
-    @property
-    def _in_halves(self) -> bool:
-        return self.form.narrow and SUMS_IN_HALVES
+    def __post_init__(self) -> None:
+        form = self.form
+        self._in_halves = form.narrow and SUMS_IN_HALVES
+        self._signed = BYTES_ARE_SIGNED and form.input_bytes == 1 and form.lift == 128
+        self._chunk_bytes = LANES * form.chunk * form.kind.bits // 8
 
-    def emit(self, out: Any, out_row: Any, resume: Any, *operands: Any) -> None:
-        x, x_row, headers, w, w_panel, scales, groups, iterations, ahead, a_step, passing = operands
-        b, parts = self.b, 8 * self.form.input_bytes // self.form.bits  # the words of inputs that meet one of codes
-        with resumed_sums(b, self.rows, self.panels, out, out_row, resume) as results:
-            self._sums = {cell: cgutils.alloca_once(b, PAIRS if self._in_halves else WORDS) for cell in results}
-            with cgutils.for_range(b, groups) as group:
-                header = [
-                    offset(b, offset(b, headers, row, x_row), group.index, GROUP_HEADER) for row in range(self.rows)
-                ]
-                for (row, _), total in self._sums.items():
-                    b.store(b.bitcast(self._start(header[row]), total.type.pointee), total)
-                with cgutils.for_range(b, iterations) as loop:
-                    iteration = offset(b, loop.index, group.index, iterations)
-                    for word in range(_WORDS):
-                        line, part = divmod(word, parts)
-                        if part == 0:
-                            first = offset(b, offset(b, ahead, iteration, a_step), line, _LINE)
-                            wanted = [offset(b, first, panel, w_panel) for panel in self.panels]
-                            ask_for_weights(b, self.rows, passing, wanted)
-                        inputs = offset(b, offset(b, x, iteration, ROW_BYTES), word, 4)
-                        codes = offset(b, offset(b, w, iteration, _WORDS // parts * _LINE), line, _LINE)
-                        self._word(inputs, x_row, codes, w_panel, part)
-                for panel in self.panels:
-                    scale = self._scale(offset(b, scales, panel, w_panel), group.index)
-                    for row in range(self.rows):
-                        total, result = b.load(self._sums[row, panel]), results[row, panel]
-                        total = b.sitofp(joined_halves(b, total) if self._in_halves else total, FLOATS)
-                        value = b.fmul(total, broadcast(b, b.load(at(b, header[row], F32))))
-                        b.store(multiply_add(b, value, scale, b.load(result)), result)
+    def emit(self, out: Any, out_row: Any, resume: Any) -> None:
+        b, form, given = self.b, self.form, self.given
+        group = I64(form.kind.group) if form.kind.group else given.group
+        together = max(1, form.chunk // (form.step or form.chunk))  # the steps that share the lines of one chunk
+        run = I64(together * form.step) if form.step else group
+        runs, chunks = b.udiv(group, run) if form.step else I64(1), b.udiv(run, I64(form.chunk))
+        each = form.chunk * form.input_bytes // 4 // together
+        with resumed_sums(b, self.rows, self.panels, out, out_row, resume) as self._results:
+            self._sums = {cell: cgutils.alloca_once(b, PAIRS if self._in_halves else WORDS) for cell in self._results}
+            with cgutils.for_range(b, given.groups) as outer:
+                header = offset(b, given.headers, outer.index, given.header_bytes)
+                # Where a group is one step, its scales are read after the sums, and so take no register meanwhile.
+                scales = None if form.step == form.kind.group else self._scales(header)
+                with cgutils.for_range(b, runs) as middle:
+                    number = offset(b, middle.index, outer.index, runs)
+                    for part in range(together):
+                        x_header = offset(b, given.x_headers, offset(b, I64(part), number, together), STEP_HEADER)
+                        self._start(x_header)
+                        with cgutils.for_range(b, chunks) as inner:
+                            for word in range(part * each, (part + 1) * each):
+                                self._word(offset(b, inner.index, number, chunks), word)
+                        step = offset(b, I64(part), middle.index, together)
+                        for panel, own in (scales or self._scales(header)).items():
+                            self._add_step(panel, x_header, *own.of_step(step))
+                last = offset(b, given.x_headers, offset(b, b.sub(runs, I64(1)), outer.index, runs), STEP_HEADER)
+                for panel, own in self._scales(header).items():
+                    self._add_offset(panel, last, own.of_group())
 
-    def _scale(self, scales: Any, group: Any) -> Any:
-        b, unit = self.b, self.form.exponent_unit
-        place = at(b, offset(b, scales, group, self.form.scale_bytes * LANES), _BYTES if unit else SHORTS)
-        scale = b.bitcast(b.shl(b.zext(b.load(place, align=2), WORDS), words(23 if unit else 16)), FLOATS)
-        return b.fmul(scale, FLOATS([unit] * LANES)) if unit else scale
+    def _scales(self, header: Any) -> dict[int, _Scales]:
+        b, given = self.b, self.given
+        return {it: _Scales(b, self.form, offset(b, header, it, given.w_panel), given) for it in self.panels}
 
-    def _start(self, header: Any) -> Any:
-        """Takes off what the weights' lift adds."""
-        if self.form.input_bytes == 2 or BYTES_ARE_SIGNED:
-            return words(0)
-        return broadcast(self.b, self.b.load(at(self.b, self.b.add(header, I64(4)), I32)))
-
-    def _word(self, x: Any, x_row: Any, codes: Any, w_panel: Any, part: int) -> None:
+    def _of_row(self, x_header: Any, row: int, field: int, layout: Any) -> Any:
+        """A step's header has its scale, what its sum starts from, and the sum of its inputs."""
         b = self.b
-        weights = {panel: self._weights(offset(b, codes, panel, w_panel), part) for panel in self.panels}
+        return broadcast(b, b.load(at(b, offset(b, offset(b, x_header, row, self.given.x_row), field, 4), layout)))
+
+    def _start(self, x_header: Any) -> None:
+        for (row, _), total in self._sums.items():
+            start = self._of_row(x_header, row, 1, I32) if self.form.lift and not self._signed else words(0)
+            self.b.store(self.b.bitcast(start, total.type.pointee), total)
+
+    def _add_step(self, panel: int, x_header: Any, scale: Any, step_offset: Any) -> None:
+        b = self.b
         for row in range(self.rows):
-            value = broadcast(b, b.load(at(b, offset(b, x, row, x_row), I32)))
+            total, result = b.load(self._sums[row, panel]), self._results[row, panel]
+            total = b.sitofp(joined_halves(b, total) if self._in_halves else total, FLOATS)
+            value = b.fmul(total, self._of_row(x_header, row, 0, F32))
+            b.store(multiply_add(b, value, scale, b.load(result)), result)
+            self._add_offset(panel, x_header, step_offset, [row])
+
+    def _add_offset(self, panel: int, x_header: Any, value: Any, rows: list[int] | None = None) -> None:
+        b = self.b
+        for row in [] if value is None else rows or range(self.rows):
+            result = self._results[row, panel]
+            b.store(multiply_add(b, self._of_row(x_header, row, 2, F32), value, b.load(result)), result)
+
+    def _word(self, chunk: Any, word: int) -> None:
+        """Adds the products with 32 bits of each row's inputs."""
+        b, form, given = self.b, self.form, self.given
+        x = offset(b, offset(b, given.x, chunk, form.chunk * form.input_bytes), word, 4)
+        lines, count = self._chunk_bytes // _LINE, form.chunk * form.input_bytes // 4
+        for line in range(-(-word * lines // count), -(-(word + 1) * lines // count)):
+            first = offset(b, offset(b, given.ahead, chunk, given.pace), line, _LINE)
+            ask_for_weights(b, self.rows, given.passing, [offset(b, first, it, given.w_panel) for it in self.panels])
+        codes = offset(b, given.codes, chunk, self._chunk_bytes)
+        weights = {panel: self._weights(offset(b, codes, panel, given.w_panel), word) for panel in self.panels}
+        for row in range(self.rows):
+            value = broadcast(b, b.load(at(b, offset(b, x, row, given.x_row), I32)))
             for panel, weight in weights.items():
                 total = b.load(self._sums[row, panel])
-                if self.form.input_bytes == 2:
-                    total = add_pair_products(b, total, b.bitcast(value, PAIRS), b.bitcast(weight, PAIRS))
+                if form.input_bytes == 2:
+                    total = add_pair_products(b, total, b.bitcast(value, PAIRS), weight)
                 else:
-                    total = (add_half_products if self._in_halves else add_byte_products)(b, total, value, weight)
+                    add = add_half_products if self._in_halves else add_byte_products
+                    total = add(b, total, value, b.bitcast(weight, WORDS))
                 b.store(total, self._sums[row, panel])
         if self.rows > 2:  # keeps LLVM from hoisting the next word's loads, for which no register is left
             b.fence("acquire", "singlethread")
 
-    def _weights(self, codes: Any, part: int) -> Any:
+    def _weights(self, codes: Any, word: int) -> Any:
+        """Against 16 bits, the even bytes of four weights meet one word, and the odd ones the next."""
         b, form = self.b, self.form
-        lanes = b.load(at(b, codes, WORDS), align=4)
-        if form.levels and form.input_bytes == 2:  # a level in the high byte, and in the low one level 0, which is 0
-            moved = b.shl(lanes, words(8 - 4 * part)) if part < 3 else b.lshr(lanes, words(4))
-            return look_up(b, list(form.levels), b.and_(moved, words(0x0F000F00)))
-        if form.levels:
-            places = b.and_(b.lshr(lanes, words(4 * part)), words(0x0F0F0F0F))
-            return look_up(b, [level if BYTES_ARE_SIGNED else level + form.lift for level in form.levels], places)
-        return b.xor(lanes, words(0x80808080 - 2**32)) if form.bits == 8 and BYTES_ARE_SIGNED else lanes
+        if form.kind.bits == 16:
+            return self._line(codes, word)
+        four = self._four(codes, word // form.input_bytes)
+        if form.input_bytes == 1:
+            return four
+        return b.lshr(four, _pairs(8)) if word % 2 else b.and_(four, _pairs(0xFF))
+
+    def _line(self, codes: Any, line: int) -> Any:
+        return self.b.load(at(self.b, offset(self.b, codes, line, _LINE), PAIRS), align=4)
+
+    def _four(self, codes: Any, index: int) -> Any:
+        """Each output's weights for four inputs, as bytes."""
+        b, kind = self.b, self.form.kind
+        if kind.bits == 8:
+            return b.xor(self._line(codes, index), _pairs(0x8080 if self._signed else 0))
+        four, first_line = _pairs(0), 0
+        for place, width in zip((0, kind.planes[0]), kind.planes, strict=False):
+            line, held_at = divmod(index * width, 8)
+            lanes = self._line(codes, first_line + line)
+            moved = b.lshr(lanes, _pairs(held_at - place)) if held_at > place else b.shl(lanes, _pairs(place - held_at))
+            four = b.or_(four, b.and_(moved, _pairs(0x0101 * ((1 << width) - 1 << place))))
+            first_line += self.form.chunk * width // 32
+        if not kind.table:
+            return four
+        return b.bitcast(
+            look_up(b, [level + (0 if self._signed else self.form.lift) for level in kind.table], four), PAIRS
+        )
 
 
 def most_rows(form: Form) -> int:
     """The mask and the table of levels take two registers, which AVX2 has only with a row less."""
-    return TILE_ROWS - (bool(form.levels) and TARGET.has("avx2") and not TARGET.has("avx512f"))
+    return TILE_ROWS - (bool(form.kind.table) and TARGET.has("avx2") and not TARGET.has("avx512f"))
 
 
 def fixed_product(form: Form) -> Any:
-    """``(rows, out, out_row, resume, x, x_row, headers, w, w_panel, scales, groups, iterations, ahead, ahead_step,
-    passing)``"""
+    """``(rows, out, out_row, resume, *_Operands)``"""
 
-    def emit(b: Any, rows: Any, *operands: Any) -> None:
-        each_shape(
-            b, rows, True, lambda count, panels: _FixedTile(b, form, count, panels).emit(*operands), most_rows(form)
-        )
+    def emit(b: Any, rows: Any, out: Any, out_row: Any, resume: Any, *operands: Any) -> None:
+        def shape(count: int, panels: range) -> None:
+            _FixedTile(b, form, count, panels, _Operands(*operands)).emit(out, out_row, resume)
 
-    return primitive(types.void, *[types.int64] * 15)(emit)
+        each_shape(b, rows, True, shape, most_rows(form))
+
+    return primitive(types.void, *[types.int64] * (3 + len(_Operands._fields)), types.float32)(emit)

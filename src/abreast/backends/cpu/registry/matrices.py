@@ -6,7 +6,8 @@ import numpy as np
 
 from abreast.backends.cpu import abi
 from abreast.backends.cpu.abi import Record
-from abreast.backends.cpu.quantize_rows import QuantizeRows, codes_start
+from abreast.backends.cpu.forms import FORMS, ROUNDED
+from abreast.backends.cpu.quantize_rows import QuantizeRows
 from abreast.backends.cpu.registry.entries import lowers
 from abreast.backends.cpu.runtime.addresses import Addresses
 from abreast.backends.self_test import TOKENS
@@ -14,27 +15,21 @@ from abreast.core.sizes import ceil_div
 from abreast.core.step import Array
 from abreast.program import ops
 from abreast.program.op import Op
-from abreast.weights.source import QUANTIZED, WeightSource
+from abreast.weights.source import WeightSource
 from abreast.weights.view import Weight
 
-QUANTIZE = Record("x x_row out out_row depth group groups codes form order order_stride owners")
-"""``order`` lists the inputs, if they have an order. ``order_stride`` leads to that of the next expert."""
+QUANTIZE = Record("x x_row out out_row depth group groups codes step summed lift narrow order order_stride owners")
+"""Mostly as ``Rounding``. ``order`` lists the inputs, if they have one. ``order_stride`` leads to the next one."""
 
 
-def _quantizer(op: QuantizeRows, source: WeightSource) -> list[str]:
-    if op.dtype not in abi.FIXED:
-        return ["quantized.to_codes"]
-    return ["fixed.to_shorts" if op.dtype == "q16" else f"fixed.to_bytes.{op.dtype}"]
-
-
-@lowers(QuantizeRows, _quantizer, scratch=lambda op: op.x.width, case=None)
+@lowers(QuantizeRows, lambda op, source: [op.rounding.kernel], scratch=lambda op: op.x.width, case=None)
 def _quantize(op: QuantizeRows, at: Addresses) -> Array:
     orders = [range(op.x.width) if (it := at.source.order(each)) is None else it for each in op.ordered_like]
-    groups = ceil_div(op.x.width, op.group)
+    how, width = op.rounding, op.x.width
     return QUANTIZE(
         **at.rows(x=op.x, out=op.out),
-        **{"depth": op.x.width, "group": op.group, "groups": groups, "codes": codes_start(groups, op.dtype)},
-        form=0 if op.dtype in abi.FIXED else abi.STORED_FORMS.index(op.dtype),
+        **{"depth": width, "group": how.group, "groups": ceil_div(width, how.group), "codes": how.codes_start(width)},
+        **{"step": how.step, "summed": how.summed, "lift": how.lift, "narrow": how.narrow},
         order=at.keep(np.array(orders, np.int32)) if orders else 0,
         order_stride=4 * op.x.width,
         owners=at.routing(op.routing)["owners"] if op.routing else 0,
@@ -45,15 +40,9 @@ EMBED = Record("out out_row width first count by_position", base=abi.PACKED)
 """The table holds the rows of ``count`` ids, from ``first`` on."""
 
 
-def _family(weight: Weight, source: WeightSource) -> str:
-    return (
-        "quantized" if source.dtype(weight) in QUANTIZED else "fixed" if source.dtype(weight) in abi.FIXED else "linear"
-    )
-
-
 def _embedder(op: ops.Embed, source: WeightSource) -> list[str]:
-    family = _family(op.table, source)
-    return ["quantized.embed" if family == "quantized" else f"{family}.embed.{source.dtype(op.table)}"]
+    dtype = source.dtype(op.table)
+    return [f"{'fixed' if dtype in ROUNDED else 'quantized' if dtype in FORMS else 'linear'}.embed.{dtype}"]
 
 
 def _small_embed(op: ops.Embed) -> Op:
@@ -68,7 +57,8 @@ def _embed(op: ops.Embed, at: Addresses) -> Array:
 
 
 def multiplier(op: Op, source: WeightSource) -> list[str]:
-    return [f"{_family(op.matrices[0], source)}.linear.{source.dtype(op.matrices[0])}"]
+    dtype = source.dtype(op.matrices[0])
+    return ["float8.linear" if dtype == "f8" else f"{'fixed' if dtype in FORMS else 'linear'}.linear.{dtype}"]
 
 
 def small_layer(op: ops.Linear | ops.Experts) -> Op:

@@ -5,8 +5,8 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from abreast.backends.cpu import abi
+from abreast.backends.cpu.forms import FORMS, rounding_for
 from abreast.backends.cpu.memory import address
-from abreast.backends.cpu.quantize_rows import codes_start
 from abreast.backends.cpu.weights import packing
 from abreast.backends.cpu.weights.packed import PackedWeights
 from abreast.core.sizes import MIB
@@ -51,8 +51,10 @@ class Addresses:
         groups = grouping.count(weight.columns)
         return {
             **{"weight": self.weights.address(weight), "panel": panel, "half": packing.units_of(weight) * panel},
-            **{"depth": weight.columns, "group": grouping.size, "groups": groups, "codes": codes_start(groups, dtype)},
-            "word_bytes": 0 if dtype in STORAGE else packing.word_bytes(weight, source),
+            **{"depth": weight.columns, "group": grouping.size, "groups": groups},
+            "codes": 0 if dtype in STORAGE else rounding_for(dtype, grouping.size).codes_start(weight.columns),
+            "header_bytes": 0 if dtype in STORAGE else packing.header_bytes(weight, source),
+            "word_bytes": packing.word_bytes(weight, source) if dtype in FORMS else 0,
             "passing": self.weights.size > _CACHE_A_THREAD * self.threads,
             "zero_step": grouping.zero_step,
         }

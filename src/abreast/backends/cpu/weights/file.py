@@ -32,7 +32,7 @@ SLACK = 4 * SECTOR
 _LAYOUT = (
     *(
         f"backends/cpu/{name}.py"
-        for name in ("weights/packing", "weights/fixed_point", "weights/file", "balance/*", "abi")
+        for name in ("weights/packing", "weights/fixed_point", "weights/file", "balance/*", "abi", "forms")
     ),
     "weights/*.py",
     "checkpoint/stored.py",

@@ -7,7 +7,6 @@ Each group of inputs has a scale, in the weights and in the activations alike, a
 - q8 and q4 stand for int8 and int4 at load, and meet 8-bit activations. An outlier would leave the rest of its group
   too few of those bits, so both sides are first rotated by a Hadamard matrix, which spreads it and keeps the product.
 - n4 is q4 with levels a quarter as large, for a CPU that has only products of two bytes to a 16-bit lane.
-- mx8 and mx16 hold MXFP4's own codes and scales, and meet activations of 8 and of 16 bits.
 
 Each group is rounded by itself, so any shard gets the same codes.
 """
@@ -18,14 +17,15 @@ from collections.abc import Callable, Hashable, Iterator, Mapping
 import numpy as np
 import xxhash
 
-from abreast.backends.cpu.abi import FIXED, FLIPS, HADAMARD, LANES, LONGEST_FIXED_GROUP, WEIGHT_LENGTH
+from abreast.backends.cpu.abi import FLIPS, HADAMARD, LANES, LONGEST_FIXED_GROUP, WEIGHT_LENGTH
 from abreast.backends.cpu.compiler.target import Target
+from abreast.backends.cpu.forms import BYTES_STEP, FORMS, ROUNDED
 from abreast.checkpoint.quantized.at_load import quantize
 from abreast.core.sizes import ceil_div, round_up
 from abreast.core.step import Array
 from abreast.program.op import Axis, Split
 from abreast.program.program import Program
-from abreast.weights.source import STORAGE, Block, Grouping, WeightSource, sum_down, whole_rows
+from abreast.weights.source import QUANTIZED, STORAGE, Block, Grouping, WeightSource, sum_down, whole_rows
 from abreast.weights.view import Weight
 
 _LEAST_SCALE = np.float32(2.0**-70)
@@ -35,21 +35,28 @@ _FITS = 3
 
 
 def forms(target: Target, dtype: str = "auto") -> dict[str, str]:
-    """For each type of weight, the form that is faster on this CPU, if there is one. ``dtype`` is the option."""
+    """For each type of weight, the form that is faster on this CPU, if there is one. ``dtype`` is the option.
+
+    A checkpoint's own codes are under "stored" and their type.
+    """
     if dtype == "float32":
         return {}
     pairs = {"bf16": "q16", "f16": "q16"} if target.has("avx2") else {}
-    if target.multiplies_bytes:
-        return pairs | {"i8": "q8", "i4": "q4", "f4": "mx8"}
-    return pairs | ({"i4": "n4", "f4": "mx8"} if target.has("avx2") else {})
+    if not (target.multiplies_bytes or target.has("avx2")):
+        return pairs
+    at_load = {"i8": "q8", "i4": "q4"} if target.multiplies_bytes else {"i4": "n4"}
+    # AWQ, GPTQ and compressed-tensors keep 16 bits. Bytes would cost SmolLM2 a KL of 0.002.
+    with_bytes = {name: FORMS[f"{name}+bytes"] for name, kind in QUANTIZED.items() if kind.group}
+    stored = (name for name, form in with_bytes.items() if form.narrow or target.multiplies_bytes)
+    return pairs | at_load | {f"stored {name}": f"{name}+bytes" for name in stored}
 
 
 def method_of(program: Program, source: WeightSource) -> str:
     """As ``Info.method``. Work folders of evaluations store these words."""
-    used = FIXED.keys() & map(source.dtype, program.weights())
+    used = FORMS.keys() & map(source.dtype, program.weights())
     if "n4" in used:  # its weights round otherwise than q4's
         return "cpu, 8-bit activations, narrow levels"
-    return "cpu, 8-bit activations" if any(FIXED[name].input_bytes == 1 for name in used) else "cpu"
+    return "cpu, 8-bit activations" if any(FORMS[name].input_bytes == 1 for name in used) else "cpu"
 
 
 class FixedPoint(WeightSource):
@@ -68,26 +75,32 @@ class FixedPoint(WeightSource):
         """
         floats, forms = source.unrounded(), dict[str, str]()
         for weight in (weight for op in program.ops if op.axis is Axis.OUTPUTS for weight in op.matrices):
-            if source.dtype(weight) == "f4":
-                forms[weight.name] = by_dtype.get("f4", "mx16")
-            elif source.dtype(weight) in by_dtype and floats.dtype(weight) in STORAGE and len(weight.stored.rows) > 1:
-                forms[weight.name] = by_dtype[source.dtype(weight)]
+            dtype = source.dtype(weight)
+            if floats.dtype(weight) in STORAGE:
+                forms |= {weight.name: by_dtype[dtype]} if dtype in by_dtype else {}
+            elif (form := by_dtype.get(f"stored {dtype}")) and source.grouping(weight).size % BYTES_STEP == 0:
+                forms[weight.name] = form
         ends = {source.identity(it): it.name for op in program.head for it in op.matrices if it.name in forms}
         tables = (weight for op in program.body if op.split is Split.IDS for weight in op.matrices)
         return cls(source, forms | {it.name: forms[name] for it in tables if (name := ends.get(source.identity(it)))})
 
     def dtype(self, weight: Weight) -> str:
-        return (None if weight.precise else self.forms.get(weight.name)) or self._source.dtype(weight)
+        """A view in float32 stays so, whatever other views of its tensor become."""
+        dtype = self._source.dtype(weight)
+        return dtype if dtype == "f32" else self.forms.get(weight.name, dtype)
+
+    def reads_codes(self, weight: Weight) -> bool:
+        return self.dtype(weight) not in ROUNDED and self._source.reads_codes(weight)
 
     def identity(self, weight: Weight) -> Hashable:
         return self._source.identity(weight)
 
     def grouping(self, weight: Weight) -> Grouping:
         dtype, columns = self.dtype(weight), weight.columns
-        if dtype not in FIXED:
+        if dtype not in ROUNDED:
             return self._source.grouping(weight)
         return Grouping(
-            FIXED[dtype].group or round_up(ceil_div(columns, ceil_div(columns, LONGEST_FIXED_GROUP)), LANES)
+            ROUNDED[dtype].kind.group or round_up(ceil_div(columns, ceil_div(columns, LONGEST_FIXED_GROUP)), LANES)
         )
 
     def order(self, weight: Weight) -> Array | None:
@@ -106,21 +119,16 @@ class FixedPoint(WeightSource):
     def blocks(self, weight: Weight) -> Iterator[Block]:
         """Their codes fill whole groups. Those of q8 are counted from -128, and those of 4 bits index the levels."""
         dtype, shifts = self.dtype(weight), self._shifts.get(weight.stored)
-        if dtype not in FIXED and shifts is None:
+        if dtype not in ROUNDED and shifts is None:
             yield from self._source.blocks(weight)
             return
-        size = self.grouping(weight).size if dtype in FIXED else 1
-        if self._floats.dtype(weight) == "f4":
-            spare = (0, 0), (0, -weight.columns % size)
-            for block in self._source.blocks(weight):
-                yield block._replace(values=np.pad(block.values, spare)) if weight.columns % size else block
-            return
+        size = self.grouping(weight).size if dtype in ROUNDED else 1
         for row, values in whole_rows(self._floats, weight, size):
             if shifts is not None:
                 values[:, : weight.columns] *= np.ldexp(
                     np.float32(1), -shifts[weight.inputs.start : weight.inputs.stop]
                 )
-            if dtype not in FIXED:  # int8 or int4 at load, on a CPU that has no byte products
+            if dtype not in ROUNDED:  # int8 or int4 at load, on a CPU that has no byte products
                 yield Block(row, 0, *quantize(values, dtype))
                 continue
             with np.errstate(over="ignore", invalid="ignore"):  # an infinite scale is reported as an overflow
@@ -185,4 +193,4 @@ def _in_bfloat16(scales: Array) -> Array:
 
 
 _ROUNDINGS: dict[str, Callable[[Array], tuple[Array, Array]]] = {"q16": _by_length, "q8": _to_bytes}
-_ROUNDINGS |= {name: functools.partial(_to_levels, FIXED[name].levels) for name in ("q4", "n4")}
+_ROUNDINGS |= {name: functools.partial(_to_levels, ROUNDED[name].kind.table) for name in ("q4", "n4")}

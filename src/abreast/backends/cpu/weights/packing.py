@@ -4,11 +4,9 @@ A matrix lies in panels of LANES output columns. The first panels of all units c
 thread reads two long streams, which memory serves fastest. A panel holds its columns side by side:
 
 - floats, for each input in turn. In bf16, a 32-bit lane holds two inputs, so a shift and a mask widen both;
-- quantized, for each group in turn: its words of scale and zero, then its codes. A 16-bit lane holds two inputs of 8
-  bits, signed in i8, and a 32-bit lane eight inputs of 4;
-- fixed-point, first each group's scale, and then all codes. A 32-bit lane holds as many inputs as fit. Of eight that
-  meet bytes, the first four take the low halves of its bytes. Of eight that meet 16 bits, the even ones take its low
-  half.
+- float8, for each group in turn: its words of scale, then its codes. A 16-bit lane holds two inputs;
+- integers, first the header of each group, and then all codes, a chunk of inputs at a time and within it by planes.
+  Four inputs take the same bits of a 32-bit lane's four bytes, and the next four the bits above those.
 
 A vector is small, and is widened to f32.
 """
@@ -17,20 +15,12 @@ from typing import NamedTuple
 
 import numpy as np
 
-from abreast.backends.cpu.abi import FIXED, LANES, UNIT
+from abreast.backends.cpu.abi import LANES, UNIT
+from abreast.backends.cpu.forms import FORMS, Form
 from abreast.core.sizes import MIB, ceil_div, round_up
 from abreast.core.step import Array
-from abreast.weights.source import (
-    QUANTIZED,
-    STORAGE,
-    Block,
-    WeightSource,
-    code_bytes,
-    exponents,
-    from_float32,
-    group_words,
-    to_float32,
-)
+from abreast.weights import codes as coded
+from abreast.weights.source import QUANTIZED, STORAGE, Block, Grouping, WeightSource, to_float32
 from abreast.weights.view import Weight
 
 PIECE_BYTES = 8 * MIB
@@ -58,11 +48,17 @@ def units_of(weight: Weight) -> int:
     return ceil_div(len(weight.rows), UNIT)
 
 
+def header_bytes(weight: Weight, source: WeightSource) -> int:
+    """Of one group of a panel."""
+    dtype = source.dtype(weight)
+    return LANES * coded.header_bytes(
+        FORMS[dtype].kind if dtype in FORMS else QUANTIZED[dtype], source.grouping(weight)
+    )
+
+
 def word_bytes(weight: Weight, source: WeightSource) -> int:
-    """Before each group's codes, or in a fixed-point form before all."""
-    if (dtype := source.dtype(weight)) in FIXED:
-        return LANES * round_up(FIXED[dtype].scale_bytes * source.grouping(weight).count(weight.columns), 4)
-    return 4 * LANES * (1 + source.grouping(weight).wide)
+    """Before the codes of a panel of integers."""
+    return round_up(source.grouping(weight).count(weight.columns) * header_bytes(weight, source), 4 * LANES)
 
 
 def panel_bytes(weight: Weight, source: WeightSource) -> int:
@@ -72,9 +68,11 @@ def panel_bytes(weight: Weight, source: WeightSource) -> int:
     if dtype in STORAGE:
         return LANES * round_up(weight.columns, 2) * STORAGE[dtype].itemsize
     grouping = source.grouping(weight)
-    if dtype in FIXED:
-        return word_bytes(weight, source) + LANES * round_up(weight.columns, grouping.size) * FIXED[dtype].bits // 8
-    return grouping.count(weight.columns) * (word_bytes(weight, source) + LANES * grouping.size * QUANTIZED[dtype] // 8)
+    if dtype in FORMS:
+        return (
+            word_bytes(weight, source) + LANES * round_up(weight.columns, grouping.size) * FORMS[dtype].kind.bits // 8
+        )
+    return grouping.count(weight.columns) * (header_bytes(weight, source) + LANES * grouping.size)
 
 
 def packed_bytes(weight: Weight, source: WeightSource) -> int:
@@ -98,10 +96,10 @@ def pack(piece: Piece, source: WeightSource, memory: Array) -> Array:
             halves.reshape(-1).view(np.float32)[block.row :][: len(block.values)] = to_float32(block.values[:, 0])
             continue
         units = halves.reshape(2, -1, piece.panel)[:, block.row // UNIT :][:, : ceil_div(len(block.values), UNIT)]
-        if dtype in QUANTIZED:
-            _pack_groups(units, block, weight, source)
-        elif dtype in FIXED:
-            _pack_fixed(units, block, word_bytes(weight, source), dtype)
+        if dtype in FORMS:
+            _pack_integers(units, block, FORMS[dtype], source.grouping(weight), word_bytes(weight, source))
+        elif dtype in QUANTIZED:
+            _pack_float8(units, block, source.grouping(weight))
         else:
             _pack_floats(units, block, paired=dtype == "bf16")
     return halves
@@ -125,27 +123,32 @@ def _pack_floats(units: Array, block: Block, paired: bool) -> None:
     )
 
 
-def _pack_groups(units: Array, block: Block, weight: Weight, source: WeightSource) -> None:
-    dtype, grouping, start = source.dtype(weight), source.grouping(weight), word_bytes(weight, source)
-    groups = units.reshape(*units.shape[:2], grouping.count(weight.columns), -1)
-    codes = code_bytes(block, grouping, dtype)
-    codes = (codes ^ 0x80 if dtype == "i8" else codes).view(np.uint32 if dtype == "i4" else np.uint16)
-    parts = (
-        (groups[..., :start], group_words(block, grouping, dtype)),
-        (groups[..., start:], codes.reshape(len(codes), groups.shape[2], -1)),
-    )
-    for place, values in parts:
-        place.view(values.dtype).reshape(*groups.shape[:3], -1, LANES)[:] = _panels(values)
+def _pack_fields(groups: Array, fields: list[Array]) -> None:
+    """``groups`` is by halves, units, groups and bytes, and each field by outputs, groups and items."""
+    for field in fields:
+        size = LANES * field.shape[2] * field.itemsize
+        groups[..., :size].view(field.dtype).reshape(*groups.shape[:3], -1, LANES)[:] = _panels(field)
+        groups = groups[..., size:]
 
 
-def _pack_fixed(units: Array, block: Block, start: int, dtype: str) -> None:
-    assert block.scales is not None
-    form, values = FIXED[dtype], np.ascontiguousarray(block.values)
-    scales = exponents(block.scales) if form.exponent_unit else from_float32(block.scales, "bf16")
-    scales = np.pad(scales, ((0, 0), (0, -scales.shape[1] % (4 // form.scale_bytes))))
-    if form.levels and form.input_bytes == 2:
-        values = values.reshape(-1, 2, 4).swapaxes(1, 2).reshape(values.shape)
-    codes: Array = values.view(np.uint32)
-    codes = codes[:, ::2] | codes[:, 1::2] << 4 if form.levels else codes
-    for place, values in ((units[..., :start], scales), (units[..., start:], codes)):
-        place.view(values.dtype).reshape(*units.shape[:2], -1, LANES)[:] = _panels(values)
+def _pack_float8(units: Array, block: Block, grouping: Grouping) -> None:
+    (words,) = coded.header_fields(block, QUANTIZED["f8"], grouping)
+    pairs = coded.whole_groups(block, grouping).view(np.uint16).reshape(*words.shape[:2], -1)
+    _pack_fields(units.reshape(*units.shape[:2], words.shape[1], -1), [words, pairs])
+
+
+def _pack_integers(units: Array, block: Block, form: Form, grouping: Grouping, start: int) -> None:
+    fields, kind = coded.header_fields(block, form.kind, grouping), form.kind
+    groups, size = fields[0].shape[1], LANES * coded.header_bytes(kind, grouping)
+    _pack_fields(units[..., : groups * size].reshape(*units.shape[:2], groups, size), fields)
+    units[..., groups * size : start] = 0
+    lanes = coded.whole_groups(block, grouping).view(np.uint32)
+    if kind.bits < 8:
+        planes = []
+        for shift, width in zip((0, kind.planes[0]), kind.planes, strict=False):
+            fours = lanes >> shift & 0x01010101 * ((1 << width) - 1) if len(kind.planes) > 1 else lanes
+            for doubling in range((8 // width).bit_length() - 1):
+                fours = fours[:, ::2] | fours[:, 1::2] << (width << doubling)
+            planes.append(fours.reshape(len(lanes), -1, form.chunk * width // 32))
+        lanes = (np.concatenate(planes, 2) if len(planes) > 1 else planes[0]).reshape(len(lanes), -1)
+    units[..., start:].view(np.uint32).reshape(*units.shape[:2], -1, LANES)[:] = _panels(lanes)

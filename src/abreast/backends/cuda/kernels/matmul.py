@@ -1,11 +1,14 @@
 """One matmul for dense and quantized weights, and for experts.
 
-A program owns a tile of the output, and sums along the input in order. A quantized tile lies within one group, so its
-codes less their zero are exact in 16 bits, and the scale is applied once, to the sum.
+A program owns a tile of the output, and sums along the input in order. Where scales are words, a tile lies within one
+group, so its codes less their zero are exact in 16 bits, and the scale is applied once, to the sum. Other formats have
+steps of 16 or 32 inputs, too few for a tile. Their weights are widened in registers, to the type of the activations.
 """
 
 import functools
+from typing import Any
 
+import numpy as np
 import torch
 import triton
 import triton.language as tl
@@ -18,9 +21,27 @@ from abreast.backends.torch.ops import experts as plain
 from abreast.backends.torch.table import MATMUL, Batch, kernel, run_linears
 from abreast.backends.torch.weights import Quantized
 from abreast.program.ops import Experts, Linear
+from abreast.weights.codes import header_bytes
+from abreast.weights.source import QUANTIZED, Grouping
 
 _MOST_SPLITS = 8
 _COLUMNS = 1024
+_DENSE: dict[str, Any] = {"FORM": "dense", "TABLE": None}
+_DENSE |= dict.fromkeys(("GROUP", "WIDE", "ZERO_STEP", "LOW", "HIGH", "STEP", "HEADER", "MINIMA", "MIDDLE", "UNIT"), 0)
+
+
+@functools.cache
+def _form(dtype: str, grouping: Grouping) -> dict[str, Any]:
+    """The constants that describe a format to the kernel."""
+    kind = QUANTIZED[dtype]
+    if kind.scales == "word":
+        return _DENSE | {"FORM": dtype, "GROUP": grouping.size, "WIDE": grouping.wide, "ZERO_STEP": grouping.zero_step}
+    table = tuple(np.array([level + 128 for level in kind.table], np.uint8).view("<i4").tolist())
+    return _DENSE | {
+        **{"FORM": "widened", "GROUP": grouping.size, "STEP": kind.step or grouping.size, "UNIT": kind.unit},
+        **{"LOW": kind.planes[0], "HIGH": sum(kind.planes[1:]), "MIDDLE": kind.middle, "TABLE": table or None},
+        **{"HEADER": header_bytes(kind, grouping), "MINIMA": kind.minima},
+    }
 
 
 def _batches(op: Linear | Experts, processors: int) -> list[Batch]:
@@ -54,11 +75,15 @@ def matmul(
     rows, outputs, inputs = (16, 64, 256) if few else (64, 64 if tiling.fixed else 128, 128)
     inputs //= x.element_size()
     if isinstance(weight, Tensor):
-        codes, words, form = weight, weight, {"FORM": "dense", "GROUP": 1, "WIDE": False, "ZERO_STEP": 0.0}
+        codes, words, form = weight, weight, _DENSE
     else:
-        size, wide, zero_step, _ = weight.grouping
-        codes, words, inputs = weight.codes, weight.words, inputs if weight.dtype == "f4" else min(inputs, size & -size)
-        form = {"FORM": weight.dtype, "GROUP": size, "WIDE": wide, "ZERO_STEP": zero_step}
+        codes, words, form, size = (
+            weight.codes,
+            weight.words,
+            _form(weight.dtype, weight.grouping),
+            weight.grouping.size,
+        )
+        inputs = inputs if form["FORM"] == "widened" else min(inputs, size & -size)
         x = x if weight.order is None else x[:, weight.order]
     width = len(codes) // experts
     tiles = triton.cdiv(len(x), rows) if starts is None else len(x) // rows + min(experts, len(x))
@@ -112,19 +137,59 @@ def _codes(codes: tl.tensor, real: tl.tensor, start: tl.tensor, FORM: tl.constex
 
 
 @triton.jit
-def _mxfp4(
-    codes: tl.tensor, powers: tl.tensor, real: tl.tensor, start: tl.tensor, DEPTH: tl.constexpr, GROUP: tl.constexpr,
-    INPUTS: tl.constexpr,
+def _plane(
+    codes: tl.tensor, real: tl.tensor, start: tl.tensor, PADDED: tl.constexpr, BITS: tl.constexpr,
+    OUTPUTS: tl.constexpr, INPUTS: tl.constexpr,
 ) -> tl.tensor:  # fmt: skip
-    """A tile's weights. Their scales are powers of two, so they are exact in 16 bits, and a tile may span groups."""
-    j = (start + tl.arange(0, INPUTS))[None, :]
-    byte = (start // 2 + tl.arange(0, INPUTS // 2))[None, :]
-    pairs = tl.load(codes + byte, real & (2 * byte < DEPTH), other=0)
-    each = tl.interleave(pairs & 15, pairs >> 4).to(tl.uint16)
-    # With its sign in place and the rest three bits lower, a code is the float16 of 2 ** -14 of its value.
-    values = ((each & 8) << 12 | (each & 7) << 9).to(tl.uint16).to(tl.float16, bitcast=True).to(tl.float32) * 16384
-    scales = tl.load(powers + j // GROUP, real & (j < DEPTH), other=0).to(tl.int32) << 23
-    return values * scales.to(tl.float32, bitcast=True)
+    """A tile of numbers of so many bits."""
+    byte = (start * BITS // 8 + tl.arange(0, INPUTS * BITS // 8))[None, :]
+    held = tl.load(codes + byte, real & (byte < PADDED * BITS // 8), other=0).to(tl.int32)
+    each = held[:, :, None] >> (tl.arange(0, 8 // BITS) * BITS)[None, None, :]
+    return tl.reshape(each & ((1 << BITS) - 1), [OUTPUTS, INPUTS])
+
+
+@triton.jit
+def _half(at: tl.tensor, wanted: tl.tensor) -> tl.tensor:
+    low, high = tl.load(at, wanted, other=0).to(tl.uint16), tl.load(at + 1, wanted, other=0).to(tl.uint16)
+    return (low | high << 8).to(tl.uint16).to(tl.float16, bitcast=True).to(tl.float32)
+
+
+@triton.jit
+def _weights(
+    codes: tl.tensor, headers: tl.tensor, real: tl.tensor, start: tl.tensor, DEPTH: tl.constexpr, GROUP: tl.constexpr,
+    OUTPUTS: tl.constexpr, INPUTS: tl.constexpr, LOW: tl.constexpr, HIGH: tl.constexpr, STEP: tl.constexpr,
+    HEADER: tl.constexpr, MINIMA: tl.constexpr, MIDDLE: tl.constexpr, TABLE: tl.constexpr, UNIT: tl.constexpr,
+) -> tl.tensor:  # fmt: skip
+    """A tile of weights in float32, for any format whose scales are not words. It may span several steps."""
+    PADDED: tl.constexpr = (DEPTH + GROUP - 1) // GROUP * GROUP
+    numbers = _plane(codes, real, start, PADDED, LOW, OUTPUTS, INPUTS)
+    if HIGH > 0:
+        numbers |= _plane(codes + PADDED * LOW // 8, real, start, PADDED, HIGH, OUTPUTS, INPUTS) << LOW
+    if TABLE is not None:  # four levels to a word, counted from -128
+        lower, upper = tl.where(numbers < 4, TABLE[0], TABLE[1]), tl.where(numbers < 12, TABLE[2], TABLE[3])
+        numbers = (tl.where(numbers < 8, lower, upper) >> (numbers & 3) * 8 & 255) - 128
+    levels = tl.reshape((numbers - MIDDLE).to(tl.float32), [OUTPUTS, INPUTS // STEP, STEP])
+
+    first = (start + tl.arange(0, INPUTS // STEP) * STEP)[None, :]
+    header, wanted = headers + first // GROUP * HEADER, real & (first < PADDED)
+    if HEADER == 1:
+        scales = (tl.load(header, wanted, other=0).to(tl.int32) << 23).to(tl.float32, bitcast=True) * UNIT
+    else:
+        scales = _half(header, wanted) * UNIT
+    if MINIMA:
+        minima = _half(header + 2, wanted)
+    if STEP < GROUP:
+        at = header + (4 if MINIMA else 2) + first % GROUP // STEP
+        multipliers = tl.load(at, wanted, other=0)
+        if MINIMA and HEADER == 4 + GROUP // STEP:
+            multipliers, minima = multipliers & 15, minima * (multipliers >> 4).to(tl.float32)
+        elif MINIMA:
+            minima *= tl.load(at + GROUP // STEP, wanted, other=0).to(tl.float32)
+        scales *= multipliers.to(tl.int8, bitcast=True).to(tl.float32)
+    weights = levels * scales[:, :, None]
+    if MINIMA:
+        weights -= minima[:, :, None]
+    return tl.reshape(weights, [OUTPUTS, INPUTS])
 
 
 @triton.jit(do_not_specialize=["count"])
@@ -133,7 +198,8 @@ def _matmul(
     count: tl.tensor, x_row: tl.tensor, codes_row: tl.tensor, words_row: tl.tensor, WIDTH: tl.constexpr,
     DEPTH: tl.constexpr, BIASED: tl.constexpr, SPLIT: tl.constexpr, EXPERTS: tl.constexpr, SLOTS: tl.constexpr,
     ROWS: tl.constexpr, OUTPUTS: tl.constexpr, INPUTS: tl.constexpr, FORM: tl.constexpr, GROUP: tl.constexpr,
-    WIDE: tl.constexpr, ZERO_STEP: tl.constexpr,
+    WIDE: tl.constexpr, ZERO_STEP: tl.constexpr, LOW: tl.constexpr, HIGH: tl.constexpr, STEP: tl.constexpr,
+    HEADER: tl.constexpr, MINIMA: tl.constexpr, MIDDLE: tl.constexpr, TABLE: tl.constexpr, UNIT: tl.constexpr,
 ) -> None:  # fmt: skip
     column = tl.program_id(1) * OUTPUTS + tl.arange(0, OUTPUTS)
     if EXPERTS:
@@ -156,8 +222,11 @@ def _matmul(
         if FORM == "dense":
             weights = tl.load(codes_at + j, real[:, None] & (j < DEPTH), other=0.0)
             sums = tl.dot(inputs, tl.trans(weights), sums, input_precision="ieee")
-        elif FORM == "f4":
-            weights = _mxfp4(codes_at, words + (line * words_row)[:, None], real[:, None], start, DEPTH, GROUP, INPUTS)
+        elif FORM == "widened":
+            weights = _weights(
+                codes_at, words + (line * words_row)[:, None], real[:, None], start, DEPTH, GROUP, OUTPUTS, INPUTS,
+                LOW, HIGH, STEP, HEADER, MINIMA, MIDDLE, TABLE, UNIT,
+            )  # fmt: skip
             sums = tl.dot(inputs, tl.trans(weights.to(inputs.dtype)), sums, input_precision="ieee")
         else:
             group = words + line * words_row + start // GROUP * (2 if WIDE else 1)
