@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from abreast.api.beam_params import BeamSearchOutput, BeamSearchParams, BeamSearchSequence
+    from abreast.api.lora import LoRARequest
     from abreast.api.outputs import CompletionOutput, Logprob, RequestOutput, ScoreOutput
     from abreast.api.prompts import TextPrompt, TokensPrompt
     from abreast.api.sampling_params import SamplingParams
@@ -25,6 +26,7 @@ __all__ = [
     "BeamSearchParams",
     "BeamSearchSequence",
     "CompletionOutput",
+    "LoRARequest",
     "Logprob",
     "RequestOutput",
     "SamplingParams",
@@ -34,7 +36,7 @@ __all__ = [
     "TokensPrompt",
 ]
 
-_API = "api.beam_params", "api.outputs", "api.prompts", "api.sampling_params", "api.structured"
+_API = "api.beam_params", "api.lora", "api.outputs", "api.prompts", "api.sampling_params", "api.structured"
 _HOMES = "core.errors", *_API, "engine.llm", "engine.async_llm"
 """Searched in this order, so that the engine is imported only for its own names."""
 

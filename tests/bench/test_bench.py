@@ -78,7 +78,7 @@ def test_random_prompts_differ_after_their_shared_prefix():
         ("", "--input-len and --output-len"),
         ("--input-len 1000 --output-len 100", "context is 1024"),
         ("--input-len 1 --output-len 1 --use-beam-search --n 257", "beam"),
-        ("--input-len 1 --output-len 1 --lora-path x", "merge"),
+        ("--input-len 1 --output-len 1 --lora-path x", "There is no folder"),
         ("--dataset /no/such.json", "cannot be read"),
     ],
 )

@@ -74,6 +74,20 @@ def test_only_what_is_needed_downloads_and_then_the_network_is_left_alone(hub):
     assert hub.generate("me/tiny").returncode == 0 and hub.seen == []
 
 
+@pytest.mark.slow
+def test_an_adapter_downloads_and_finds_its_base(hub, tiny, tmp_path):
+    from support.adapters import write_adapter
+
+    write_adapter(tiny, adapter := tmp_path / "adapter")
+    (adapter / "optimizer.pt").write_text("not wanted")
+    hub.folder = adapter
+    first, local = hub.generate("me/tiny"), hub.generate(adapter)
+    assert first.returncode == 0 and " + adapters " in first.stderr and " + adapters " in local.stderr
+    assert {path.split("/")[-1] for path in hub.seen if "/resolve/" in path} == {it.name for it in adapter.glob("ad*")}
+    hub.seen.clear()
+    assert hub.generate("me/tiny").returncode == 0 and hub.seen == []
+
+
 @pytest.mark.parametrize("with_index", [True, False])
 def test_copies_of_the_weights_in_other_layouts_are_not_downloaded(hub, with_index):
     hub.copies = ["original/model.safetensors", "metal/model.bin", "consolidated.safetensors", "params.json"]

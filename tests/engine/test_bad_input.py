@@ -60,7 +60,7 @@ def test_parameters_are_checked_again_after_assignment(llm):
         (lambda llm: llm.generate(), "no prompt"),
         (lambda llm: llm.generate("a", {"temperature": 0}), "SamplingParams"),
         (lambda llm: llm.generate(["a", "b"], [STEADY]), "2 prompts but 1"),
-        (lambda llm: llm.generate("a", lora_request=object()), "lora_request.*merge"),
+        (lambda llm: llm.generate("a", lora_request=object()), "lora_request must be a LoRARequest"),
         (lambda llm: llm.generate("a", priority=[1, 2]), "priority"),
         (lambda llm: llm.stream("a", SamplingParams(n=2)), "n=1"),
         (lambda llm: llm.chat("hello"), "list of dicts"),

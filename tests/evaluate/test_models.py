@@ -75,7 +75,7 @@ def test_loops_imports_of_other_files_and_transformers_spellings(read, tmp_path)
         ("models = [dict(path='a', model_kwargs=dict(gpu_memory_utilisation=1))]", "'gpu_memory_utilization'"),
         ("models = [dict(path='a', generation_kwargs=dict(top_p=7))]", "top_p must be"),
         ("models = [dict(path='a', generation_kwargs=dict(num_beams=4))]", "num_beams=4 is not supported"),
-        ("models = [dict(path='a', peft_path='b')]", "merge the adapter"),
+        ("models = [dict(path='a', peft_kwargs=dict(b=1))]", "as it was saved"),
         ("models = [dict(path='a', meta_template=dict(begin='x'))]", "needs round"),
         ("models = [dict(path='a'), dict(path='a')]", "Two models are called a"),
     ],

@@ -45,7 +45,6 @@ def test_values_come_in_the_forms_that_programs_use():
         ("enable_prefix_caching", "no"),
         ("hf_overrides", print),
         ("kv_cache_dtype", "fp8"),
-        ("enable_lora", True),
         ("quantization", "bitsandbytes"),
         ("pipeline_parallel_size", 2),
         ("task", "embed"),

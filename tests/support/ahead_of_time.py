@@ -25,6 +25,7 @@ from abreast.backends.torch.weights import TorchWeights
 from abreast.backends.worst_step import made_up_step
 from abreast.options.config import EngineConfig
 from abreast.program import rope
+from abreast.program.adapters import AdapterRoom, with_adapters
 from abreast.program.builder import Builder
 from abreast.program.ops.recurrent import Conv, GatedDelta, SelectiveScan, Wkv
 from abreast.runner.model import open_model
@@ -85,7 +86,8 @@ def hand_made(dim, every_op):
             x = b.mix(b.experts(b.dispatch(x, routing), routing, matrices, biases=biases), routing)
         x = recurrent_ops(b, x)
     b.linear(b.select(x), "head", 152064)
-    return Shard(b.program(4096), Forms(), 151665)
+    room = AdapterRoom(2, 40, ["k.weight"], False) if every_op else None
+    return Shard(with_adapters(b.program(4096), room), Forms(), 151665)
 
 
 def compile_only(gpu):

@@ -12,6 +12,7 @@ from abreast.distributed.transport import Transport
 from abreast.program.op import Value
 from abreast.program.program import Program
 from abreast.system.host import Memory
+from abreast.weights.adapter import Layers
 from abreast.weights.source import WeightSource
 
 
@@ -39,6 +40,8 @@ class Footprint(Protocol):
     """Of the weights: with as much as possible left on disk or on the host, and room for it to pass through."""
     pages: tuple[int, ...]
     """One page of each group of the KV cache."""
+    adapters: int
+    """The slots of LoRA adapters, with what it takes to fill one."""
 
     def scratch(self, limits: Limits) -> int:
         """All else that loading or the worst step holds at its peak."""
@@ -78,6 +81,10 @@ class Executor(ABC):
 
     @abstractmethod
     def load(self, limits: Limits) -> None: ...
+
+    @abstractmethod
+    def load_adapter(self, slot: int, layers: Layers) -> None:
+        """Between steps. It sets these layers of a slot, which keeps them until the executor's state is lost."""
 
     @abstractmethod
     def run(self, step: Step) -> Picked: ...
@@ -150,7 +157,8 @@ class LocalExecutor(Executor):
 
     def run(self, step: Step) -> Picked:
         limits, states = self.limits, self.limits.states if self.program.recurrent else 0
-        step.check(self.program.vocabulary, self.sampleable, limits.context, limits.pages, limits.tokens, states)
+        sizes = limits.context, limits.pages, limits.tokens, states, self.program.adapter_slots
+        step.check(self.program.vocabulary, self.sampleable, *sizes)
         return self.run_checked(step)
 
     def run_checked(self, step: Step) -> Picked:

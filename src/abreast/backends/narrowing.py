@@ -64,5 +64,6 @@ def narrowed(step: Step) -> Narrowed | None:
         picks=picks,
         state_in=step.state_in[:0],
         state_out=step.state_out[:0],
+        adapters=step.adapters[rows] if len(step.adapters) else step.adapters,
     )
     return Narrowed(rows, rest)

@@ -1,5 +1,6 @@
 """The self-test's harness. Each distinct stage of a model runs as a small program of its own, on made-up weights."""
 
+import math
 import zlib
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from dataclasses import fields, replace
@@ -9,11 +10,12 @@ from numpy.lib.stride_tricks import sliding_window_view
 
 from abreast.backends.base import Limits, LocalExecutor, Shard
 from abreast.backends.worst_step import made_up_step
-from abreast.core.step import EDIT, SAMPLE, Array
+from abreast.core.step import EDIT, SAMPLE, Array, Step
 from abreast.program.op import Access, Op, Operands, Paged, Routing, Value
-from abreast.program.ops import Dispatch, Embed, Mix, Select
+from abreast.program.ops import AdaptedLayer, Dispatch, Embed, Mix, Select
 from abreast.program.program import Program
 from abreast.program.stages import Stage
+from abreast.weights.adapter import Factors
 from abreast.weights.formats import Format
 from abreast.weights.source import QUANTIZED, Block, Grouping, WeightSource, from_float32, rows_per_block
 from abreast.weights.view import Weight
@@ -169,9 +171,33 @@ def isolated(stage: Stage, program: Program, resize: Callable[[Op], Op] = lambda
     return Program(tuple(body), tuple(head), program.context)
 
 
+def _made_up_adapters(layer: AdaptedLayer) -> list[Factors]:
+    """For up to two slots: one of the highest rank, and one of a lower."""
+    whole, adapters = layer.weight.stored, []
+    for rank in (layer.rank, (layer.rank + 1) // 2)[: layer.slots]:
+        shapes = (rank, whole.columns), (len(whole.rows), rank)
+        down, up = (np.random.default_rng(it).integers(-8, 8, it, np.int8) / np.float32(8) for it in shapes)
+        adapters.append(Factors(down, up, 2 / math.sqrt(rank * whole.columns)))
+    return adapters
+
+
+def _slots_of(tokens: Array, program: Program) -> Array:
+    return np.asarray((tokens + 1) % (1 + min(2, program.adapter_slots)), np.int32)
+
+
+def with_made_up_adapters(executor: LocalExecutor, step: Step) -> Step:
+    """Loads them, if the executor has slots. The tokens then take turns with each and with none."""
+    for layer in (op.layer for op in executor.program.low_rank):
+        for slot, factors in enumerate(_made_up_adapters(layer), 1):
+            executor.load_adapter(slot, {layer.weight.name: factors})
+    return replace(step, adapters=_slots_of(step.tokens, executor.program)) if executor.program.low_rank else step
+
+
 def evaluate(program: Program, weights: MadeUpWeights) -> list[Array]:
     """What the definitions of its ops give for the tokens from 0 to TOKENS."""
     given: Operands = dict.fromkeys(("tokens", "positions"), np.arange(TOKENS))
+    given["adapters"] = _slots_of(given["tokens"], program)
+    given |= {op.layer: _made_up_adapters(op.layer) for op in program.low_rank}
     for op in program.ops:
         given |= {it: weights.values(it)[:, slice(None) if it.is_matrix else 0] for it in op.weights}
         result = op.evaluate(given)

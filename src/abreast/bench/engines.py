@@ -50,6 +50,8 @@ class Transformers:
         if config.tensor_parallel_size > 1 or config.distributed_executor_backend == "ray":
             raise ConfigError("--backend hf runs in one process. Leave out --tensor-parallel-size and Ray.")
         self.model = open_model(config)
+        if self.model.adapters.default:
+            raise ConfigError("--backend hf runs no adapter. Give the base as the model, and leave out --lora-path.")
         self.context = min(self.model.program.context, config.max_model_len or self.model.program.context)
         self._choices, self._batch_size = choices, batch_size
         if config.num_threads:

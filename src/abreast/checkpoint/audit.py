@@ -23,8 +23,8 @@ def audit(folder: Path, weights: Iterable[Weight], names: TensorNames, scheme: S
     """Fills every weight once and accounts for every tensor, or reports all faults together."""
     stored, faults = read_headers(folder)
     named = {weight.name: weight for weight in weights}
-    stored = unstacked(stored, lambda name: _own_name(name, names) in named)
-    tensors = {_own_name(name, names): tensor for name, tensor in stored.items()}
+    stored = unstacked(stored, lambda name: own_name(name, names) in named)
+    tensors = {own_name(name, names): tensor for name, tensor in stored.items()}
     matrices, misfits = scheme.matrices(named, tensors) if scheme else ({}, {})
     shapes = {name: weight.shape for name, weight in named.items() if name not in matrices and name not in misfits}
     # A model saved without its head drops the first part of each name.
@@ -47,7 +47,7 @@ def audit(folder: Path, weights: Iterable[Weight], names: TensorNames, scheme: S
         )
     if missing and not faults:  # a damaged file explains its own missing tensors
         fix = "Download them again, or check that config.json belongs to them."
-        faults.append(f"The weights in {folder} lack {_some(missing)}. {fix}")
+        faults.append(f"The weights in {folder} lack {some(missing)}. {fix}")
     by_file: defaultdict[tuple[Path, str], list[str]] = defaultdict(list)
     for name, tensor in bound.items():
         if problem := _mismatch(tensor, shapes[name]):
@@ -56,7 +56,7 @@ def audit(folder: Path, weights: Iterable[Weight], names: TensorNames, scheme: S
         if misfit.tensor:
             by_file[misfit.tensor.path, _SAME_MODEL].append(misfit.problem)
     for tensor in stored.values():
-        name = _own_name(tensor.name, names)
+        name = own_name(tensor.name, names)
         owner = f"{name.rpartition('.')[0]}.weight"
         spare = scheme and (name.rpartition(".")[2] in scheme.unused or (owner in matrices and _is_blank_bias(tensor)))
         unused = name.endswith(_DERIVED) or any(fnmatchcase(name, pattern) for pattern in names.unused)
@@ -68,13 +68,13 @@ def audit(folder: Path, weights: Iterable[Weight], names: TensorNames, scheme: S
         ):
             fix = "The model that config.json describes has no place for that; check that they belong together."
             by_file[tensor.path, fix].append(f"the extra tensor {tensor.name}")
-    faults += [f"{path} holds {_some(list(dict.fromkeys(items)))}. {fix}" for (path, fix), items in by_file.items()]
+    faults += [f"{path} holds {some(list(dict.fromkeys(items)))}. {fix}" for (path, fix), items in by_file.items()]
     if faults:
         raise CheckpointError(" ".join(faults))
     return StoredWeights(bound, matrices)
 
 
-def _own_name(stored: str, names: TensorNames) -> str:
+def own_name(stored: str, names: TensorNames) -> str:
     stored = stored.replace("_orig_mod.", "")  # torch.compile wraps a model, or each of its layers, in that
     return next((own + stored[len(start) :] for start, own in names.prefixes if stored.startswith(start)), stored)
 
@@ -94,6 +94,6 @@ def _mismatch(tensor: Tensor, shape: tuple[int, ...]) -> tuple[str, str] | None:
     return None
 
 
-def _some(items: list[str]) -> str:
+def some(items: list[str]) -> str:
     rest = f", and {len(items) - _SHOWN} more" if len(items) > _SHOWN else ""
     return ", ".join(items[:_SHOWN]) + rest

@@ -8,7 +8,7 @@ from collections.abc import Collection, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from abreast.checkpoint import old_files
+from abreast.checkpoint import old_files, peft_config
 from abreast.checkpoint.quantized.schemes import SIDE_FILES
 from abreast.checkpoint.tensors import INDEX, SINGLE, choose_files
 from abreast.core.errors import AbreastError, CheckpointError, NotAtHand, one_line
@@ -36,11 +36,22 @@ class HubRepo:
     def settings(self, *needed: str) -> Path:
         """The folder of the small files, which tell whether the weights are worth downloading."""
         folder = self._cached()
-        if folder and all((folder / name).exists() or _has_old_form(folder, name) for name in needed):
+        if folder and len(_adapter_files(os.listdir(folder), needed)) > 1:
+            return folder
+        if (
+            folder
+            and peft_config.CONFIG not in needed
+            and all((folder / name).exists() or _has_old_form(folder, name) for name in needed)
+        ):
             self._complete(folder)
             return folder
         with self._explained():
             sizes = self._sizes(self.revision)
+            if files := _adapter_files(sizes, needed):
+                wanted = *(name for name in _SMALL_FILES if name in sizes and name != INDEX), *files
+                return [self._download(name, self.revision) for name in wanted][-1].parent
+            if peft_config.CONFIG in needed:
+                raise CheckpointError(f"{self.name} holds no {peft_config.CONFIG}. Name an adapter that PEFT saved.")
             if "config.json" not in sizes and "config.json" in needed:
                 old_files.refuse_other_layouts(self.name, sizes)
             old = () if "tokenizer.json" in sizes else (*old_files.tokenizer_files(sizes), "added_tokens.json")
@@ -162,6 +173,13 @@ class HubRepo:
             f"({one_line(error, 120)}).{self.not_local} Check the network, set HF_ENDPOINT to a mirror "
             "(in mainland China, https://hf-mirror.com), or give a local folder."
         )
+
+
+def _adapter_files(present: Collection[str], needed: Collection[str]) -> list[str]:
+    """If the repository is a LoRA adapter, or is wanted for the one that it has. The weights come last."""
+    if not (peft_config.is_adapter(present) or (peft_config.CONFIG in needed and peft_config.CONFIG in present)):
+        return []
+    return [peft_config.CONFIG, *[name for name in peft_config.WEIGHT_FILES if name in present][:1]]
 
 
 def _absent(snapshot: Path, name: str) -> Path:

@@ -132,7 +132,7 @@ def read_headers(folder: Path) -> tuple[dict[str, Tensor], list[str]]:
     faults = []
     for name in names:
         try:
-            found = _read_header(folder / name)
+            found = read_header(folder / name)
         except CheckpointError as error:
             faults.append(str(error))
             continue
@@ -143,7 +143,7 @@ def read_headers(folder: Path) -> tuple[dict[str, Tensor], list[str]]:
     return tensors, faults
 
 
-def _read_header(path: Path) -> dict[str, Tensor]:
+def read_header(path: Path) -> dict[str, Tensor]:
     try:
         with path.open("rb") as file:
             stamp, actual = _stamp(file), os.fstat(file.fileno()).st_size

@@ -63,7 +63,7 @@ def _offline_command(kinds: Any, name: str, summary: str, measure: Any) -> Any:
     parser.add_argument("--disable-detokenize", action="store_true", help="make no text")
     parser.add_argument("--output-json", type=Path, metavar="FILE", help="write the figures here too")
     flags.add_foreign_flags(parser, BENCH_OPTIONS)
-    flags.add_engine_flags(parser, without=["backend"])
+    flags.add_engine_flags(parser, without=["backend", "lora_modules"])
     parser.set_defaults(measure=measure)
     return parser
 

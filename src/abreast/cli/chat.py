@@ -11,7 +11,7 @@ SUMMARY = "Talk to a model in the terminal. Piped input is taken a line at a tim
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--system", "--system-prompt", metavar="TEXT", help="the system prompt")
     flags.add_sampling_flags(parser, flags.REPLY_FLAGS)
-    flags.add_engine_flags(parser)
+    flags.add_engine_flags(parser, without=["lora_modules"])
 
 
 def run(args: argparse.Namespace) -> int:

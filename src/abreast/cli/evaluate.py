@@ -58,7 +58,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--tokenizer-path", dest="model.tokenizer_path", metavar="X", help="the same as --tokenizer", **absent)
     add("--stop-words", dest="model.stop_words", nargs="+", metavar="TEXT", help="text that ends a reply", **absent)
     add("-a", "--accelerator", dest="model.accelerator", metavar="X", help="accepted; Abreast runs the model", **absent)
-    add("--peft-path", dest="model.peft_path", help=argparse.SUPPRESS, **absent)
+    add("--peft-path", dest="model.peft_path", metavar="X", help="the same as --lora-path", **absent)
     for name, text in _PAIRS.items():
         add(flags.flag_of(name), dest=f"model.{name}", nargs="+", action="extend", metavar="K=V", help=text, **absent)
     for name, text in _NUMBERS.items():

@@ -39,6 +39,7 @@ def add_options(group: Any, owner: type, names: Collection[str], prefix: str) ->
             how = {"type": parse, "metavar": metavar}
             how |= {"action": "append"} if field.name in _REPEATED else {}
             how |= {"nargs": "+"} if field.name == "served_model_name" else {}
+            how |= {"nargs": "+", "action": "extend"} if field.name == "lora_modules" else {}
         spellings = flag_of(field.name), *field.metadata["flags"]
         group.add_argument(
             *spellings, dest=prefix + field.name, default=argparse.SUPPRESS, help=field.metadata["doc"], **how

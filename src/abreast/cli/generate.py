@@ -43,7 +43,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     flags.add_options(
         parser.add_argument_group("for lines with the server's fields"), ServerConfig, _SERVER_FLAGS, "server."
     )
-    flags.add_engine_flags(parser)
+    flags.add_engine_flags(parser, without=["lora_modules"])
 
 
 def run(args: argparse.Namespace) -> int:

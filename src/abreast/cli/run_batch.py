@@ -11,7 +11,7 @@ from abreast.core.notices import notice
 from abreast.options.command import typed
 from abreast.options.foreign import Foreign
 from abreast.options.kinds import whole
-from abreast.server.settings import MAX_LOGPROBS, SERVER_OPTIONS, ServerConfig
+from abreast.server.settings import MAX_LOGPROBS, SERVER_OPTIONS, ServerConfig, check_adapter_names
 from abreast.system.files import check_destination, read_user_text
 
 if TYPE_CHECKING:
@@ -71,6 +71,7 @@ def run(args: argparse.Namespace) -> int:
     from abreast.engine.async_llm import AsyncLLM
 
     names, cached_tokens = config.served_model_name or [options.model], bool(args.enable_prompt_tokens_details)
+    check_adapter_names(options, names)
     settings = {flags.flag_of(name): getattr(config, name) for name in _SHAPING_OPTIONS}
     settings |= {"the command": "run-batch", "--served-model-name": names}
     settings["--enable-prompt-tokens-details"] = cached_tokens

@@ -8,7 +8,7 @@ from typing import Any
 from abreast.cli import flags
 from abreast.core.errors import ConfigError, brief
 from abreast.core.notices import notice
-from abreast.server.settings import MAX_LOGPROBS, SERVER_OPTIONS, ServerConfig
+from abreast.server.settings import MAX_LOGPROBS, SERVER_OPTIONS, ServerConfig, check_adapter_names
 from abreast.system.gpus import count_gpus
 
 SUMMARY = "Serve a model over an OpenAI-compatible API, with a chat page."
@@ -33,12 +33,16 @@ def run(args: argparse.Namespace) -> int:
     if (ranks := flags.given(args, "engine.").get(_RANKS)) in (-1, 0):  # in ZhiLight, -1 is all GPUs and 0 is off
         setattr(args, f"engine.{_RANKS}", max(1, count_gpus() if ranks else 1))
     keys = [os.environ.get(name, "") for name in _KEY_VARIABLES]
-    config = ServerConfig(**{"api_key": keys, **flags.given(args, "server.")})
+    updating = os.environ.get("VLLM_ALLOW_RUNTIME_LORA_UPDATING", "").strip().lower() in ("1", "true")
+    config = ServerConfig(**{"api_key": keys, "allow_runtime_lora_updating": updating, **flags.given(args, "server.")})
     if not config.allowed_origins and (config.allow_credentials or config.allowed_methods or config.allowed_headers):
         notice("the other CORS flags have no effect without --allowed-origins.")
     if config.max_log_len is not None and not config.enable_log_requests:
         notice("--max-log-len has no effect: prompts are logged only with --enable-log-requests.")
     options = flags.engine_config(args, max_logprobs=MAX_LOGPROBS)
+    check_adapter_names(options, config.served_model_name or [options.model])
+    if config.allow_runtime_lora_updating and not options.enable_lora:
+        notice("no adapter can be loaded while it runs: that needs --enable-lora too.")
     from abreast.server.run import serve
 
     serve(options, config, options.model)

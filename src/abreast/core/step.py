@@ -79,13 +79,22 @@ class Step:
     A sequence's last token always has a slot, which may be its ``state_in``. No other slot is both read and written in
     a step, or written twice. Several sequences may read one.
     """
+    adapters: Array = field(default_factory=lambda: _NO_STATE)
+    """For each token, the slot of its LoRA adapter, or 0 for the base model. Empty if no token has one."""
 
     @property
     def sequences(self) -> int:
         return len(self.starts) - 1
 
     def check(
-        self, vocabulary: int, sampleable: int, context: int, pages: Sequence[int], budget: int, states: int = 0
+        self,
+        vocabulary: int,
+        sampleable: int,
+        context: int,
+        pages: Sequence[int],
+        budget: int,
+        states: int = 0,
+        adapters: int = 0,
     ) -> None:
         """The last guard before kernels that check no bounds. Requests were checked already, so a failure is a bug."""
         # On lists: in a decoding step, each of NumPy's functions is fetched from memory, and costs more than all this.
@@ -122,6 +131,7 @@ class Step:
             )
             and (states == 0 or (len(self.state_in), len(self.state_out)) == (len(starts) - 1, count))
             and (states == 0 or (_within(self.state_in, states) and _within(self.state_out, states)))
+            and (len(self.adapters) == 0 or (len(self.adapters) == count and _within(self.adapters, 1 + adapters)))
             and (edits == 0 or _within(self.edits["token"], sampleable))
             and (masks == 0 or self.masks.shape[1] * 32 >= sampleable)
         )

@@ -10,6 +10,7 @@ from abreast.core.errors import ConfigError
 from abreast.core.sizes import GIB, MIB, format_size, parse_size
 from abreast.options.config import EngineConfig
 from abreast.options.kinds import Kind
+from abreast.program.adapters import with_adapters
 from abreast.program.shard import shard
 from abreast.runner.ceilings import Site
 from abreast.runner.model import Model
@@ -39,15 +40,16 @@ class Assumed(NamedTuple):
         check_dtype(model.program, config.dtype)
         ranks, itemsize = config.tensor_parallel_size, 4 if config.dtype == "float32" else 2
         programs = [shard(model.program, rank, ranks, config.tp_compress == "int8") for rank in range(ranks)]
+        programs = [with_adapters(program, model.adapters.room) for program in programs]
         sizes = [GpuFootprint(TorchFootprint(it, model.source, itemsize), not config.enforce_eager) for it in programs]
         gpu = host.Memory(self.size, max(0, self.size - _DRIVER_BYTES), "an assumed GPU")
         place = host.machine(), host.memory(), gpu, _PROCESS_BYTES
         sites = [
-            Site(*place, it.weights, it.least, it.pages, program.state_bytes)
+            Site(*place, it.weights, it.least, it.pages, program.state_bytes, adapters=it.adapters)
             for it, program in zip(sizes, programs, strict=True)
         ]
         summary = f"{ranks} assumed GPU{'s' if ranks > 1 else ''} of {format_size(self.size)}"
-        return Needs(summary, model.program, sites, lambda limits: [it.scratch(limits) for it in sizes])
+        return Needs.of(model, summary, sites, lambda limits: [it.scratch(limits) for it in sizes])
 
 
 def _parse(text: str) -> Assumed:

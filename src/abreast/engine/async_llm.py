@@ -8,6 +8,7 @@ from collections.abc import AsyncGenerator, Callable, Mapping, Sequence
 from typing import Any
 
 from abreast.api.beam_params import BeamSearchOutput, BeamSearchParams
+from abreast.api.lora import LoRARequest
 from abreast.api.outputs import CompletionOutput, RequestOutput
 from abreast.api.prompts import Message, Prompt
 from abreast.api.sampling_params import SamplingParams
@@ -18,7 +19,6 @@ from abreast.engine.engine import Engine
 from abreast.engine.request import Request
 from abreast.engine.thread import EngineThread
 from abreast.options.config import EngineConfig
-from abreast.options.foreign import LORA
 from abreast.options.kinds import INTEGER
 from abreast.scheduler.sequence import Flow
 from abreast.text.tokenizer import Tokenizer
@@ -49,15 +49,14 @@ class AsyncLLM:
         sampling_params: SamplingParams | None = None,
         request_id: str | None = None,
         *,
-        lora_request: None = None,
+        lora_request: LoRARequest | None = None,
         priority: int = 0,
     ) -> Outputs:
         """Yields the output whenever it has grown. Closing the iterator, or cancelling its task, aborts the request.
 
         A lower ``priority`` is served first.
         """
-        LORA.judge("lora_request", lora_request, RequestError)
-        return self._follow(prompt, sampling_params, request_id, None, priority)
+        return self._follow(prompt, sampling_params, request_id, None, priority, lora_request)
 
     def chat(
         self,
@@ -67,15 +66,18 @@ class AsyncLLM:
         *,
         tools: Sequence[Mapping[str, Any]] | None = None,
         chat_template_kwargs: Mapping[str, Any] | None = None,
+        lora_request: LoRARequest | None = None,
         priority: int = 0,
     ) -> Outputs:
         """The same for a conversation."""
         options = {"add_generation_prompt": True, "tools": tools, **(chat_template_kwargs or {})}
         to_prompt = calls.from_messages(self._engine, **options)
-        return self._follow(messages, sampling_params, request_id, to_prompt, priority)
+        return self._follow(messages, sampling_params, request_id, to_prompt, priority, lora_request)
 
-    async def beam_search(self, prompt: Prompt, params: BeamSearchParams) -> BeamSearchOutput:
-        (request,) = await asyncio.to_thread(calls.prepare_beams, self._engine, [prompt], params)
+    async def beam_search(
+        self, prompt: Prompt, params: BeamSearchParams, *, lora_request: LoRARequest | None = None
+    ) -> BeamSearchOutput:
+        (request,) = await asyncio.to_thread(calls.prepare_beams, self._engine, [prompt], params, lora_request)
         with self._thread.running([request], Flow()) as changed:
             while not request.finished:
                 await changed.wait()
@@ -114,9 +116,12 @@ class AsyncLLM:
         name: str | None,
         to_prompt: Callable[[Any, SamplingParams], Any] | None,
         priority: int,
+        lora_request: LoRARequest | None,
     ) -> Outputs:
         priority = INTEGER.check("priority", priority, RequestError)
-        (request,), compact = await asyncio.to_thread(calls.prepare, self._engine, [prompt], params, to_prompt)
+        (request,), compact = await asyncio.to_thread(
+            calls.prepare, self._engine, [prompt], params, to_prompt, lora_request=lora_request
+        )
         request.id = request.id if name is None else name
         if self._named.setdefault(request.id, request) is not request:
             raise RequestError(f"request_id {name!r} is in use. Give each open request its own, or leave it out.")

@@ -5,6 +5,7 @@ from collections.abc import Callable, Generator, Sequence
 from typing import Any
 
 from abreast.api.beam_params import BeamSearchOutput, BeamSearchParams, BeamSearchSequence
+from abreast.api.lora import LoRARequest
 from abreast.api.outputs import RequestOutput
 from abreast.api.sampling_params import SamplingParams
 from abreast.core.errors import GenerationError, RequestError, brief
@@ -21,6 +22,7 @@ def prepare(
     params: Any,
     to_prompt: Callable[[Any, SamplingParams], Any] | None = None,
     search: BeamSearchParams | None = None,
+    lora_request: Any = None,
 ) -> tuple[list[Request], bool]:
     """Checks every prompt before any runs. Also says whether their logprobs must stay compact."""
     engine.check_open()
@@ -42,15 +44,32 @@ def prepare(
             raise (RequestError(f"Prompt {index}: {error}") if len(prompts) > 1 else error) from None
     footprints = (Footprint.of(len(ids), own, engine.plan.limits.context) for _, ids, own in ready)
     compact = must_be_compact(footprints, engine.plan.results, strict=engine.config.max_memory is not None)
-    return [admission.beam_request(*one, search) if search else admission.request(*one) for one in ready], compact
+    requests = [admission.beam_request(*one, search) if search else admission.request(*one) for one in ready]
+    use_adapters(engine, requests, lora_request)
+    return requests, compact
 
 
-def prepare_beams(engine: Engine, prompts: Sequence[Any], search: Any) -> list[Request]:
+def use_adapters(engine: Engine, requests: Sequence[Request], given: Any) -> None:
+    """From a call's ``lora_request``: None, one for all its prompts, or a list."""
+    each = given if isinstance(given, list | tuple) else [given] * len(requests)
+    if len(each) != len(requests):
+        raise RequestError(f"There are {len(requests)} prompts but {len(each)} lora_request. Give one, or one each.")
+    if wrong := [it for it in each if not isinstance(it, LoRARequest | None)]:
+        raise RequestError(f"lora_request must be a LoRARequest, or a list of them, not {brief(wrong[0])}.")
+    adapters = {path: engine.adapters.open(path) for path in dict.fromkeys(it.path for it in each if it)}
+    for request, own in zip(requests, each, strict=True):
+        if own:
+            request.lora_request = own
+            request.use_adapter(adapters[own.path])
+
+
+def prepare_beams(engine: Engine, prompts: Sequence[Any], search: Any, lora_request: Any = None) -> list[Request]:
     if not isinstance(search, BeamSearchParams):
         raise RequestError(f"params must be a BeamSearchParams, not {brief(search)}.")
     search = dataclasses.replace(search)  # checked anew, and no longer the caller's
     shared = {name: getattr(search, name) for name in ("max_tokens", "ignore_eos", "include_stop_str_in_output")}
-    return prepare(engine, prompts, SamplingParams(n=search.beam_width, logprobs=0, **shared), search=search)[0]
+    params = SamplingParams(n=search.beam_width, logprobs=0, **shared)
+    return prepare(engine, prompts, params, search=search, lora_request=lora_request)[0]
 
 
 def beam_output(engine: Engine, output: RequestOutput) -> BeamSearchOutput:
@@ -93,8 +112,10 @@ def run_all(
 def finish_all(
     engine: Engine, requests: Sequence[Request], show_progress: bool, priorities: Sequence[int] = ()
 ) -> None:
-    """The requests of one priority are one flow."""
+    """The requests of one priority are one flow. Those of an adapter follow each other, so that they share steps."""
     priorities = priorities or [0] * len(requests)
+    adapters = {adapter: place for place, adapter in enumerate(dict.fromkeys(it.first.adapter for it in requests))}
+    order = sorted(range(len(requests)), key=lambda it: (priorities[it], adapters[requests[it].first.adapter]))
     flows = {priority: Flow(priority) for priority in set(priorities)}
     with progress("prompts", len(requests), show=show_progress, delay=2, unit="", miniters=0, smoothing=0) as bar:
 
@@ -104,7 +125,7 @@ def finish_all(
 
         finished: list[Request] = []
         try:
-            for index in sorted(range(len(requests)), key=priorities.__getitem__):
+            for index in order:
                 requests[index].on_finish = finished.append
                 engine.submit(requests[index], flows[priorities[index]])
             for request in requests:

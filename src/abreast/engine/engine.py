@@ -3,16 +3,18 @@
 import copy
 import threading
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 from abreast.backends.base import StateLost
 from abreast.backends.worst_step import worst_step
 from abreast.core.errors import BackendError
 from abreast.core.step import EDIT, NOT_FINITE, NOTHING_ALLOWED, SAMPLER_BYTES, Picked, Step
+from abreast.engine.adapters import AdapterStore
 from abreast.engine.admission import Admission
 from abreast.engine.request import Request
 from abreast.options.config import EngineConfig
 from abreast.runner.start import BeforePlan, start
+from abreast.scheduler.batch import Span
 from abreast.scheduler.proposer import make_proposer
 from abreast.scheduler.recurrent import most_sequences
 from abreast.scheduler.scheduler import Plan, Scheduler, TokenRun
@@ -50,7 +52,9 @@ class Engine:
         if config.max_memory is not None:  # the plan counts a page once, however many sequences share it
             penalized = min(penalized, state.capacity)
         edit_bytes = SAMPLER_BYTES + EDIT.itemsize * penalized
-        self.scheduler = Scheduler(state, limits.tokens, sequences, proposer, edit_bytes)
+        slots = room.slots if (room := self.model.adapters.room) else 0
+        self.scheduler = Scheduler(state, limits.tokens, sequences, proposer, edit_bytes, adapter_slots=slots)
+        self.adapters = AdapterStore(config, self.model.adapters, self.model.name)
         self.admission = Admission(config, self.model, limits.context)
 
     def step(self) -> None:
@@ -60,7 +64,7 @@ class Engine:
         if plan is None and self._open:
             self._guide_done.wait(_IDLE_SECONDS)
             self._guide_done.clear()
-        if plan is None or (picked := self._run(plan.step)) is None:
+        if plan is None or (picked := self._run(plan.step, plan.spans)) is None:
             return
         with interrupts_deferred():
             for run in self.scheduler.commit(plan, picked):
@@ -75,17 +79,30 @@ class Engine:
             self.scheduler.abandon(self._unfinished)
         if self.executor.state_lost:
             self.scheduler.restart()
+            self.adapters.slots_lost()
             self.executor.state_lost = False
         self._read_inbox()
 
-    def _run(self, step: Step) -> Picked | None:
+    def _run(self, step: Step, spans: Sequence[Span] = ()) -> Picked | None:
+        """None if it was not run. The next step then abandons its plan."""
         try:
+            if len(step.adapters) and not self._fill_slots(spans):
+                return None
             return self.executor.submit(step).result()
         except StateLost:
             if self.executor.fault:
                 with interrupts_deferred():
                     self.fail_all(self.executor.fault)
             return None
+
+    def _fill_slots(self, spans: Sequence[Span]) -> bool:
+        """Ends the requests whose adapters can no longer be read."""
+        wanted = {span.sequence.adapter for span in spans}
+        faults = self.adapters.fill(self.executor, self.scheduler.adapters.slots, wanted)
+        for request in [request for request in self._open if request.first.adapter in faults] if faults else ():
+            with interrupts_deferred():
+                self._end(request, "error", faults[request.first.adapter])
+        return not faults
 
     def run_worst_step(self) -> None:
         """Runs the worst step that a request could cause. It leaves the KV cache as it was."""
@@ -120,6 +137,8 @@ class Engine:
     def submit(self, request: Request, flow: Flow = DEFAULT_FLOW) -> None:
         """The requests of one flow start in order, and together get the share of one."""
         request.first.flow = flow
+        if request.first.adapter is None and self.model.adapters.default:
+            request.use_adapter(self.model.adapters.default)
         self._inbox.append(lambda: self._queue(request))
 
     def abort(self, request: Request) -> None:

@@ -5,6 +5,7 @@ from collections.abc import Generator, Iterable, Mapping, Sequence
 from typing import Any, overload
 
 from abreast.api.beam_params import BeamSearchOutput, BeamSearchParams
+from abreast.api.lora import LoRARequest
 from abreast.api.outputs import RequestOutput, ScoreOutput
 from abreast.api.prompts import Message, Prompt
 from abreast.api.sampling_params import SamplingParams
@@ -13,11 +14,12 @@ from abreast.engine import calls, scoring
 from abreast.engine.admission import is_token_list
 from abreast.engine.engine import Engine
 from abreast.options.config import EngineConfig
-from abreast.options.foreign import ENGINE_OPTIONS, LORA
+from abreast.options.foreign import ENGINE_OPTIONS
 from abreast.options.kinds import INTEGER, MAPPING, choice, list_of
 from abreast.text.tokenizer import Tokenizer
 
 Params = SamplingParams | Sequence[SamplingParams] | None
+Adapters = LoRARequest | Sequence[LoRARequest | None] | None
 Text = str | Sequence[int]
 
 
@@ -36,12 +38,11 @@ class LLM:
         sampling_params: Params = None,
         *,
         use_tqdm: bool = True,
-        lora_request: None = None,
+        lora_request: Adapters = None,
         priority: Sequence[int] | None = None,
         prompt_token_ids: Sequence[int] | Sequence[Sequence[int]] | None = None,
     ) -> list[RequestOutput]:
         """Continues each prompt, and returns the outputs in the same order. A lower ``priority`` is served first."""
-        LORA.judge("lora_request", lora_request, RequestError)
         listed = _as_list(prompts if prompt_token_ids is None else prompt_token_ids)
         if prompt_token_ids is not None:
             texts = [None] * len(listed) if prompts is None else _as_list(prompts)
@@ -51,7 +52,7 @@ class LLM:
         if priority is not None:
             priorities = list_of(INTEGER, "a list of whole numbers").check("priority", priority, RequestError)
             _same_length("priority", priorities, listed)
-        requests, compact = calls.prepare(self._engine, listed, sampling_params)
+        requests, compact = calls.prepare(self._engine, listed, sampling_params, lora_request=lora_request)
         return calls.run_all(self._engine, requests, compact, bool(use_tqdm), priorities)
 
     def chat(
@@ -59,7 +60,7 @@ class LLM:
         messages: Sequence[Message] | Sequence[Sequence[Message]],
         sampling_params: Params = None,
         use_tqdm: bool = True,
-        lora_request: None = None,
+        lora_request: Adapters = None,
         chat_template: str | None = None,
         chat_template_content_format: str = "auto",
         add_generation_prompt: bool = True,
@@ -69,7 +70,6 @@ class LLM:
         mm_processor_kwargs: None = None,
     ) -> list[RequestOutput]:
         """Replies to one conversation, or to each of a list."""
-        LORA.judge("lora_request", lora_request, RequestError)
         ENGINE_OPTIONS["mm_processor_kwargs"].judge("mm_processor_kwargs", mm_processor_kwargs, RequestError)
         choice("auto", "string").check("chat_template_content_format", chat_template_content_format, RequestError)
         options = {
@@ -81,24 +81,30 @@ class LLM:
         }
         several = isinstance(messages, list | tuple) and messages and isinstance(messages[0], list | tuple)
         to_prompt = calls.from_messages(self._engine, **options)
-        requests, compact = calls.prepare(self._engine, messages if several else [messages], sampling_params, to_prompt)
+        listed = messages if several else [messages]
+        requests, compact = calls.prepare(self._engine, listed, sampling_params, to_prompt, lora_request=lora_request)
         return calls.run_all(self._engine, requests, compact, bool(use_tqdm))
 
     def beam_search(
         self,
         prompts: Prompt | Sequence[Prompt],
         params: BeamSearchParams,
-        lora_request: None = None,
+        lora_request: Adapters = None,
         use_tqdm: bool = False,
     ) -> list[BeamSearchOutput]:
         """The best continuations of each prompt, ranked as transformers ranks them."""
-        LORA.judge("lora_request", lora_request, RequestError)
-        requests = calls.prepare_beams(self._engine, _as_list(prompts), params)
+        requests = calls.prepare_beams(self._engine, _as_list(prompts), params, lora_request)
         return [calls.beam_output(self._engine, it) for it in calls.run_all(self._engine, requests, False, use_tqdm)]
 
     @overload
     def score(  # type: ignore[overload-overlap]  # a string is a sequence of strings
-        self, context: Text, continuations: Sequence[Text], *, include_context: bool = ..., use_tqdm: bool = ...
+        self,
+        context: Text,
+        continuations: Sequence[Text],
+        *,
+        include_context: bool = ...,
+        use_tqdm: bool = ...,
+        lora_request: Adapters = ...,
     ) -> list[ScoreOutput]: ...
 
     @overload
@@ -109,9 +115,18 @@ class LLM:
         *,
         include_context: bool = ...,
         use_tqdm: bool = ...,
+        lora_request: Adapters = ...,
     ) -> list[list[ScoreOutput]]: ...
 
-    def score(self, context: Any, continuations: Any, *, include_context: bool = False, use_tqdm: bool = True) -> Any:
+    def score(
+        self,
+        context: Any,
+        continuations: Any,
+        *,
+        include_context: bool = False,
+        use_tqdm: bool = True,
+        lora_request: Adapters = None,
+    ) -> Any:
         """The log-probability of each continuation after the context, or with ``include_context`` of each whole string.
 
         A list of contexts takes a list of continuations for each, and gives a list of results for each.
@@ -120,17 +135,22 @@ class LLM:
         contexts, each = (list(context), _as_list(continuations)) if several else ([context], [continuations])
         _same_length("continuations", each, contexts)
         requests = scoring.prepare(self._engine, contexts, each, bool(include_context))
+        calls.use_adapters(self._engine, requests, lora_request)
         calls.finish_all(self._engine, requests, bool(use_tqdm))
         calls.raise_failures(requests, results := [request.scores() for request in requests])
         return results if several else results[0]
 
     def stream(
-        self, prompt: Prompt | Sequence[Message], params: SamplingParams | None = None
+        self,
+        prompt: Prompt | Sequence[Message],
+        params: SamplingParams | None = None,
+        *,
+        lora_request: LoRARequest | None = None,
     ) -> Generator[str, None, None]:
         """Yields the reply to a prompt, or to a list of messages, as it is made. Closing the iterator stops it."""
         is_chat = isinstance(prompt, list | tuple) and any(isinstance(item, Mapping) for item in prompt[:1])
         to_prompt = calls.from_messages(self._engine, add_generation_prompt=True) if is_chat else None
-        (request,), _ = calls.prepare(self._engine, [prompt], params, to_prompt)
+        (request,), _ = calls.prepare(self._engine, [prompt], params, to_prompt, lora_request=lora_request)
         return calls.stream(self._engine, request)
 
     def get_tokenizer(self) -> Tokenizer:

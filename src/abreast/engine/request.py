@@ -8,12 +8,13 @@ from typing import Any
 
 import numpy as np
 
+from abreast.api.lora import LoRARequest
 from abreast.api.outputs import CompletionOutput, RequestOutput
 from abreast.api.sampling_params import SamplingParams
 from abreast.core.step import Array, record_type
 from abreast.engine.logprobs import LogprobTable
 from abreast.scheduler.scheduler import Scheduler, TokenRun
-from abreast.scheduler.sequence import Sequence, common_length
+from abreast.scheduler.sequence import AdapterId, Sequence, common_length
 from abreast.text.guide import Guide
 from abreast.text.pieces import Pieces
 from abreast.text.reply import ReplyText
@@ -56,6 +57,13 @@ class Request:
     """The error comes from what was asked, and not from the engine."""
     on_finish: Callable[["Request"], None] | None = None
     arrived: float = field(default_factory=time.monotonic)
+    lora_request: LoRARequest | None = None
+    """As the caller gave it, for the output."""
+
+    def use_adapter(self, adapter: AdapterId | None) -> None:
+        """Before it is submitted."""
+        for sequence in (self.first, *(choice.sequence for choice in self.choices)):
+            sequence.adapter = adapter
 
     def start(self, scheduler: Scheduler) -> None:
         self._choice_of = {choice.sequence: choice for choice in self.choices}
@@ -158,4 +166,6 @@ class Request:
             None if self.params.prompt_logprobs is None else self.table(first.scores[: first.scored], True, compact)
         )
         prompt = first.tokens[: self.prompt_length].tolist()
-        return RequestOutput(self.id, self.prompt, prompt, scores, outputs, finished, first.cached or 0)
+        return RequestOutput(
+            self.id, self.prompt, prompt, scores, outputs, finished, first.cached or 0, None, self.lora_request
+        )

@@ -12,8 +12,11 @@ def of_files(config: EngineConfig, model: Model) -> dict[str, Any]:
     tokenizer, tokens = model.tokenizer, None
     if tokenizer is not None:
         tokens = digest(sorted(tokenizer.get_vocab().items()), tokenizer.encode(""), sorted(model.eos))
+    # As part of a key that older records have too, so that one without an adapter is found to differ.
+    adapters = {"": model.adapters.default, **model.adapters.named}
+    contents = [(name, adapter.digest.hex()) for name, adapter in adapters.items() if adapter]
     return {
-        "checkpoint": model.source.fingerprint(),
+        "checkpoint": (f"adapters {digest(contents)} on " if contents else "") + model.source.fingerprint(),
         # From the file, since the form of the program may change between versions.
         "architecture": digest(read_json(model.folder / "config.json") | dict(config.hf_overrides or {})),
         "tokenizer": tokens,

@@ -24,7 +24,7 @@ _ENGINE_KEYS = {field.name for field in dataclasses.fields(EngineConfig)} | ENGI
 _KEYS = (
     *("type", "abbr", "path", "tokenizer_path", "model_kwargs", "engine_config", "generation_kwargs", "gen_config"),
     *("meta_template", "chat_template_kwargs", "max_out_len", "min_out_len", "max_seq_len", "stop_words", "end_str"),
-    "run_cfg",
+    *("run_cfg", "peft_path"),
 )
 _FILTERS = ("top_p", "top_k", "min_p")
 
@@ -80,9 +80,20 @@ def find_model_specs(names: Sequence[str], config_dir: Path | None, overrides: O
                 specs.append(_model_spec(entry, overrides))
             except AbreastError as error:
                 raise ConfigError(f"In {file.absolute()}, {error}") from None
+    specs = [each for spec in specs for each in _with_adapters(spec, alone=len(specs) == 1)]
     for spec in specs:
         if [other.name for other in specs].count(spec.name) > 1:
             raise ConfigError(f"Two models are called {spec.name}. Give each an abbr of its own.")
+    return specs
+
+
+def _with_adapters(spec: ModelSpec, alone: bool) -> list[ModelSpec]:
+    """The model, and then the model with each of its ``lora_modules``."""
+    base = dataclasses.replace(spec.config, lora_modules=None, enable_lora=False)
+    specs = [dataclasses.replace(spec, config=base)]
+    for name, path, _ in spec.config.lora_modules or ():
+        config = dataclasses.replace(base, lora_path=path)
+        specs.append(dataclasses.replace(spec, name=name if alone else f"{spec.name} + {name}", config=config))
     return specs
 
 
@@ -122,6 +133,7 @@ def _model_spec(entry: Mapping[str, Any], overrides: Overrides) -> ModelSpec:
             elif key not in _KEYS:
                 raise UnknownOptionError.among(str(key), [*_KEYS, *_ENGINE_KEYS], "a key of a local model")
         engine |= {"tokenizer": layer["tokenizer_path"]} if layer.get("tokenizer_path") else {}
+        engine |= {"lora_path": layer["peft_path"]} if layer.get("peft_path") else {}
         for key in ("engine_config", "model_kwargs"):
             engine |= opencompass.engine_options(get(key, MAPPING, layer) or {})
         for key in ("gen_config", "generation_kwargs"):

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from abreast.core.errors import ConfigError, brief
-from abreast.options.foreign import LORA, Foreign, ignored, refused
+from abreast.options.foreign import Foreign, ignored, refused
 
 _ENGINE_NAMES = {
     "torch_dtype": "dtype",
@@ -38,7 +38,7 @@ MODEL_KEYS: dict[str, Foreign] = {
     **ignored("sequences are never padded", "pad_token_id", "extract_pred_after_decode"),
     **ignored("the tokenizer is read from tokenizer.json, and a prompt is cut in its middle", "tokenizer_kwargs mode"),
     **ignored("there is one engine, and one report", "accelerator backend summarizer summarizer_abbr"),
-    **dict.fromkeys(("peft_path", "lora_path", "peft_kwargs"), refused(LORA.why, {})),
+    "peft_kwargs": refused("the adapter is loaded as it was saved, so leave it out", {}),
     "pred_postprocessor": refused("no code is run, so leave it out; text within <think> never counts"),
     **dict.fromkeys(("fastchat_template", "use_fastchat_template"), refused("give a chat_template", False)),
     "tokenizer_only": refused("use --dry-run", False),

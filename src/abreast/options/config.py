@@ -10,6 +10,7 @@ from abreast.core.notices import notice
 from abreast.options import kinds
 from abreast.options.foreign import ENGINE_OPTIONS, translate
 from abreast.options.kinds import ADDRESS, INTEGER, MAPPING, PATH, SIZE, SWITCH, TEXT, Kind, choice, option, real, whole
+from abreast.options.lora_modules import LORA_MODULES, LoraModule
 from abreast.options.speculation import SPECULATION
 
 _DTYPE = choice("auto", "float16", "bfloat16", "float32", half="float16", float="float32")
@@ -49,6 +50,25 @@ class EngineConfig:
     )
     override_generation_config: Mapping[str, Any] | None = option(
         None, MAPPING, "Values that replace those of generation_config.json."
+    )
+
+    lora_path: str | None = option(
+        None,
+        PATH,
+        "A LoRA adapter's folder or Hub id, for every request that names no other. The model may be one too.",
+    )
+    enable_lora: bool = option(False, SWITCH, "Keep room for LoRA adapters, so that each request may choose its own.")
+    lora_modules: tuple[LoraModule, ...] | None = option(
+        None, LORA_MODULES, "Adapters to serve or evaluate beside the model, each as name=path. It implies enable_lora."
+    )
+    max_loras: int | None = option(
+        None, whole(1, 1024), "The most adapters in one step. The default is the number of lora_modules, from 4 to 16."
+    )
+    max_lora_rank: int | None = option(
+        None, whole(1, 1024), "The highest rank of an adapter. The default is 16, or the highest named at the start."
+    )
+    max_cpu_loras: int | None = option(
+        None, whole(1), "The adapters that stay in host memory; others are read again. The default is max_loras."
     )
 
     backend: str = option("auto", choice("auto", "cpu", "torch"), "auto is cpu on a CPU, and torch on other devices.")
@@ -121,6 +141,12 @@ class EngineConfig:
 
     def __post_init__(self) -> None:
         kinds.check_options(self, ConfigError)
+        if self.lora_modules:
+            object.__setattr__(self, "enable_lora", True)
+        if self.max_cpu_loras and self.max_loras and self.max_cpu_loras < self.max_loras:
+            raise ConfigError(
+                f"max_cpu_loras is {self.max_cpu_loras}, and must be at least max_loras, {self.max_loras}. Raise it."
+            )
         if self.node_rank >= self.nnodes:
             raise ConfigError(
                 f"node_rank is {self.node_rank}, and nnodes is {self.nnodes}. Hosts count from 0 to nnodes - 1."
@@ -147,4 +173,7 @@ class EngineConfig:
             notice("tp_compress has no effect: there is only one rank.")
         if config.dist_init_addr and config.nnodes == 1:
             notice("dist_init_addr has no effect: nnodes is 1.")
+        for name in () if config.enable_lora else ("max_loras", "max_lora_rank", "max_cpu_loras"):
+            if getattr(config, name) and not (name == "max_lora_rank" and config.lora_path):
+                notice(f"{name} has no effect without enable_lora.")
         return config

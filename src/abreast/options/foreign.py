@@ -42,7 +42,6 @@ def refused(why: str, *neutral: Any, switch: bool = False) -> Foreign:
     return Foreign(why, neutral, refused=True, switch=switch)
 
 
-LORA = refused("merge the adapter into the model (PEFT's merge_and_unload) and load the merged folder", switch=True)
 _GENERATES = "Abreast only generates and scores text, so leave it out"
 _BY_TENSOR = refused("use tensor_parallel_size, which takes any number of ranks and hosts", 1)
 _WHOLE_KV_CACHE = "the KV cache is not quantized; use 'auto', and max_model_len to shrink it"
@@ -81,7 +80,9 @@ ENGINE_OPTIONS: dict[str, Foreign] = {
     **dict.fromkeys(("master_addr", "master_port"), Foreign("the two become dist_init_addr")),
     **ignored("prompts are text only", "mm_processor_kwargs limit_mm_per_prompt allowed_local_media_path"),
     **ignored("grammars are enforced by llguidance", "structured_outputs_config guided_decoding_backend"),
-    **ignored("no adapter is loaded", "max_loras max_lora_rank max_cpu_loras"),
+    **ignored("each rank holds its own outputs' share of an adapter", switches="fully_sharded_loras"),
+    **ignored("an adapter cannot add tokens", "lora_extra_vocab_size"),
+    "lora_dtype": Foreign("adapters follow dtype", ("auto",)),
     **ignored(
         "only `abreast serve` names models, and logs requests and statistics",
         "served_model_name",
@@ -95,7 +96,6 @@ ENGINE_OPTIONS: dict[str, Foreign] = {
     "model_impl": refused("each family has one implementation, so leave it out", "auto", "vllm"),
     "pipeline_parallel_size": replace(_BY_TENSOR, flags=("-pp",)),
     "data_parallel_size": refused("start one engine for each copy of the model", 1),
-    "enable_lora": LORA,
     "task": refused(_GENERATES, "auto", "generate"),
     "runner": refused(_GENERATES, "auto", "generate"),
     "convert": refused(_GENERATES, "auto", "none"),
@@ -118,7 +118,6 @@ SAMPLING_OPTIONS: dict[str, Foreign] = {
 BENCH_OPTIONS: dict[str, Foreign] = {
     **ignored("there is one engine loop", switches="async_engine disable_frontend_multiprocessing"),
     **ignored("no profiler is built in; run the command under py-spy", "profile_result_dir", "profile"),
-    "lora_path": replace(LORA, switch=False),
     **dict.fromkeys(("hf_subset", "hf_split"), refused("use random prompts or a ShareGPT file")),
 }
 

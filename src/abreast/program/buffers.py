@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
 from abreast.program.op import Op, Value
-from abreast.program.ops import Columns
+from abreast.program.ops import Columns, LowRank
 from abreast.program.program import Program
 from abreast.program.stages import Stage, stages
 
@@ -38,6 +38,8 @@ def _assign(stages: list[Stage], keep: set[Value]) -> Part:
         for op in stage:
             if isinstance(op, Columns):
                 owners[op.out] = owners[op.x][0], owners[op.x][1] + op.start
+            elif isinstance(op, LowRank):
+                owners[op.out] = owners[op.y]
             elif op.output:
                 owners[op.output] = op.output, 0
             last_use |= {owners[value][0]: index for value in (*op.inputs, op.output) if value in owners}

@@ -69,6 +69,7 @@ class Axis(enum.Enum):
     OUTPUTS = "by the columns of the result"
     QUERIES = "by sequences and heads"
     SEQUENCES = "by sequences and the heads of its state, each of which takes its tokens in order"
+    ADAPTERS = "by tiles of rows that have the same LoRA adapter"
     SERIAL = "not at all"
 
 

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, fields
 
 from abreast.program.op import Op, Paged, Recurrent, Value
-from abreast.program.ops import Embed, Lookup
+from abreast.program.ops import Embed, Lookup, LowRank
 from abreast.weights.view import TensorNames, Weight
 
 
@@ -70,6 +70,14 @@ class Program:
     def on_demand(self) -> tuple[Weight, ...]:
         """The tables that a checkpoint holds besides the ``weights``, and of which each step reads its own rows."""
         return tuple(op.table.weight for op in self.lookups)
+
+    @functools.cached_property
+    def low_rank(self) -> tuple[LowRank, ...]:
+        return tuple(op for op in self.ops if isinstance(op, LowRank))
+
+    @property
+    def adapter_slots(self) -> int:
+        return self.low_rank[0].layer.slots if self.low_rank else 0
 
     def new_ids(self) -> Iterator[int]:
         """For the values that a pass adds."""

@@ -10,7 +10,7 @@ Stage = tuple[Op, ...]
 
 def stages(ops: Sequence[Op]) -> list[Stage]:
     """A stage is a chain of ops that each work by row; linear layers, or recurrent ops that work by column, of which
-    none reads another; the layers of experts that read one value; or one other op."""
+    none reads another; the layers of experts that read one value; the adapters of a stage; or one other op."""
     grouped: list[Stage] = []
     for op in ops:
         if grouped and _joins(grouped[-1], op):
@@ -24,6 +24,8 @@ def _joins(stage: Stage, op: Op) -> bool:
     last = stage[-1]
     if isinstance(op, Linear) or (op.axis is Axis.SEQUENCES and op.split is Split.COLUMNS):
         return type(last) is type(op) and not any(it.output in op.inputs for it in stage)
+    if op.axis is Axis.ADAPTERS:
+        return last.axis is Axis.ADAPTERS
     if op.axis is Axis.OUTPUTS:
         return last.axis is Axis.OUTPUTS and last.inputs == op.inputs
     by_rows = op.axis is Axis.ROWS and last.axis in (Axis.ROWS, Axis.GATHERED_ROWS)

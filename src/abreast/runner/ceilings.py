@@ -36,12 +36,14 @@ class Site:
     """The bytes of one slot of recurrent state."""
     host: str | None = None
     """For messages. None if the rank is the caller's own process."""
+    adapters: int = 0
+    """The bytes of the slots for LoRA adapters."""
 
     @classmethod
     def of(cls, executor: LocalExecutor) -> "Site":
         sizes = executor.footprint.weights, executor.footprint.least, executor.footprint.pages
         place = host.machine(), host.memory(), executor.device_memory(), host.resident_bytes()
-        return cls(*place, *sizes, executor.program.state_bytes)
+        return cls(*place, *sizes, executor.program.state_bytes, adapters=executor.footprint.adapters)
 
 
 @dataclass(frozen=True)

@@ -1,7 +1,7 @@
 """Everything about a model that can be known without allocating it."""
 
 import os
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from abreast.checkpoint import bitsandbytes, old_files
@@ -11,6 +11,7 @@ from abreast.checkpoint.generation import GenerationDefaults, read_generation_de
 from abreast.checkpoint.hub import HubRepo
 from abreast.checkpoint.locate import locate
 from abreast.checkpoint.model_config import ModelConfig
+from abreast.checkpoint.peft_config import is_adapter
 from abreast.checkpoint.quantized.schemes import read_scheme
 from abreast.checkpoint.tensors import choose_files
 from abreast.core.errors import CheckpointError, ConfigError, NotAtHand
@@ -19,6 +20,7 @@ from abreast.models import build_program
 from abreast.options.config import EngineConfig
 from abreast.program.program import Program
 from abreast.program.shard import most_ranks
+from abreast.runner.adapters import Adapters, on_its_base, open_adapters, read_settings
 from abreast.runner.quantize import bits_at_load, quantized
 from abreast.system.files import read_json
 from abreast.text.tokenizer import Tokenizer
@@ -34,6 +36,9 @@ class Model:
     source: WeightSource
     tokenizer: Tokenizer | None
     defaults: GenerationDefaults
+    name: str = ""
+    """The ``model`` option; or if that is an adapter, the base that it names."""
+    adapters: Adapters = field(default_factory=Adapters)
 
     @property
     def sampleable(self) -> int:
@@ -52,11 +57,35 @@ class Model:
         return self.eos.union(() if self.tokenizer is None else self.tokenizer.all_special_ids)
 
 
+class _IsAdapter(Exception):
+    """With its folder."""
+
+
 def open_model(config: EngineConfig, for_chat: bool = False, fetch: bool = True) -> Model:
+    """With its LoRA adapters. If ``model`` is an adapter, this is its base, on which all requests run with it."""
+    settings = read_settings(config)
+    try:
+        model = _open_base(config, for_chat, fetch)
+    except _IsAdapter as found:
+        settings = read_settings(config := on_its_base(config, found.args[0]))
+        about = f"The adapter names {config.model} as its base."
+        fix = f"To choose the base, give that as the model, and {config.lora_path} as lora_path."
+        try:
+            model = _open_base(config, for_chat, fetch)
+        except _IsAdapter:
+            raise CheckpointError(f"{about} That is an adapter too. {fix}") from None
+        except CheckpointError as error:
+            raise type(error)(f"{about} {error} {fix}") from None
+    return replace(model, name=config.model, adapters=open_adapters(config, settings, model.program, model.source))
+
+
+def _open_base(config: EngineConfig, for_chat: bool, fetch: bool) -> Model:
     """The small files are judged first, so that a model that cannot work is refused before its weights download."""
     place = locate(config.model, config.revision, config)
     own_tokenizer = not (config.skip_tokenizer_init or config.tokenizer or config.tokenizer_revision)
     folder = _settings(place, "config.json", *(["tokenizer.json"] if own_tokenizer else []))
+    if is_adapter(os.listdir(folder)):
+        raise _IsAdapter(folder)
     settings = _read_config(folder, config)
     settings.max_model_len = config.max_model_len
     program = build_program(settings)

@@ -16,6 +16,7 @@ from abreast.core.step import PAGE, mask_bytes
 from abreast.options.config import EngineConfig
 from abreast.program.program import Program
 from abreast.runner.ceilings import PYTHON_BYTES, Ceiling, Site, ceilings
+from abreast.runner.model import Model
 from abreast.scheduler.recurrent import LEAST_STATES, most_sequences
 from abreast.scheduler.state import least_pages
 from abreast.system import host
@@ -51,6 +52,14 @@ class Needs:
     scratch: Callable[[Limits], Sequence[int]]
     requests: int = 0
     """Of the host's memory, the KV cache leaves this much to requests, or else half of what is spare."""
+    cached_adapters: int = 0
+    """The bytes of those that the caller's process keeps."""
+
+    @classmethod
+    def of(
+        cls, model: Model, summary: str, sites: Sequence[Site], scratch: Callable[[Limits], Sequence[int]]
+    ) -> "Needs":
+        return cls(summary, model.program, sites, scratch, cached_adapters=model.adapters.host_bytes)
 
 
 @dataclass(frozen=True)
@@ -65,9 +74,13 @@ class MemoryPlan:
     vocabulary: int = 0
     state: Sequence[int] = ()
     """By rank, of a model with recurrent state."""
+    adapters: Sequence[int] = ()
+    """By rank, the slots of a model that takes LoRA adapters."""
+    cached_adapters: int = 0
 
     def on_device(self, ranks: Sequence[int]) -> dict[str, int]:
-        parts = {"weights": self.weights, "cache": self.cache, "state": self.state, "scratch": self.scratch}
+        parts = {"weights": self.weights, "cache": self.cache, "state": self.state, "adapters": self.adapters}
+        parts["scratch"] = self.scratch
         return {name: sum(sizes[rank] for rank in ranks) for name, sizes in parts.items() if sizes and ranks}
 
     @property
@@ -80,7 +93,7 @@ class MemoryPlan:
     @property
     def on_host(self) -> int:
         records = sum(self.limits.pages) + self.limits.states - 1
-        return PYTHON_BYTES + self.results + self.sampler + records * _PAGE_BOOKKEEPING
+        return PYTHON_BYTES + self.results + self.sampler + records * _PAGE_BOOKKEEPING + self.cached_adapters
 
     def needs(self, ceiling: Ceiling) -> int:
         return sum(self.on_device(ceiling.ranks).values()) + (self.on_host if ceiling.on_host else 0)
@@ -154,7 +167,9 @@ def _check_offloaded(config: EngineConfig, sites: Sequence[Site], plan: MemoryPl
 
 def _parts(plan: MemoryPlan, ceiling: Ceiling) -> str:
     parts = plan.on_device(ceiling.ranks)
-    if process := ceiling.taken + (plan.on_host if ceiling.on_host else 0):
+    if ceiling.on_host and plan.cached_adapters:
+        parts["adapters"] = parts.get("adapters", 0) + plan.cached_adapters
+    if process := ceiling.taken + (plan.on_host - plan.cached_adapters if ceiling.on_host else 0):
         parts["process"] = process
     names = {"cache": "KV cache", "state": "recurrent state"}
     return " + ".join(f"{names.get(name, name)} {format_size(size)}" for name, size in parts.items() if size)
@@ -228,6 +243,8 @@ class _Planner:
         weights = [site.least + int(self._resident * (site.weights - site.least)) for site in self._needs.sites]
         scratch, vocabulary = self._needs.scratch(limits), self._needs.program.vocabulary
         plan = MemoryPlan(replace(limits, resident=self._resident), weights, (), scratch, results, vocabulary)
+        if cached := self._needs.cached_adapters:
+            plan = replace(plan, adapters=[site.adapters for site in self._needs.sites], cached_adapters=cached)
         return self._resized(plan, pages, states)
 
     def _fits(self, plan: MemoryPlan, margin: int = 0) -> bool:
@@ -344,6 +361,8 @@ class _Planner:
                     other = _Planner(replace(self._config, **changes), self._needs, self._resident)
                     if other._longest(other._steps[-1], margin) == context:
                         fixes.append(f"leave out {name}")
+        if self._config.enable_lora and plan.spare(tightest) < 0:
+            fixes.append("lower max_loras, max_cpu_loras or max_lora_rank")
         if len(fixes) == 1 and fixes[0].startswith("find"):
             fixes.append("use a smaller model")
         return MemoryPlanError(f"{problem} under {limit}. To start it, {', or '.join(fixes)}.")

@@ -9,6 +9,7 @@ from abreast.backends.base import Executor, Shard
 from abreast.core.errors import AbreastError, ConfigError, one_line
 from abreast.core.notices import notice
 from abreast.options.config import EngineConfig
+from abreast.program.adapters import with_adapters
 from abreast.runner.ceilings import Site
 from abreast.runner.model import Model, open_model
 from abreast.runner.plan import MemoryPlan, Needs, plan_memory
@@ -51,10 +52,11 @@ def prepared(
 @contextlib.contextmanager
 def _here(config: EngineConfig, for_chat: bool, dry_run: bool) -> Iterator[tuple[Model, Executor, Needs]]:
     model = open_model(config, for_chat)
-    executor = select_executor(config, Shard(model.program, model.source, model.sampleable, dry_run=dry_run))
+    program = with_adapters(model.program, model.adapters.room)
+    executor = select_executor(config, Shard(program, model.source, model.sampleable, dry_run=dry_run))
     try:
         sites, footprint = [Site.of(executor)], executor.footprint
-        yield model, executor, Needs(executor.info.summary, model.program, sites, lambda it: [footprint.scratch(it)])
+        yield model, executor, Needs.of(model, executor.info.summary, sites, lambda it: [footprint.scratch(it)])
     except BaseException:
         executor.close()
         raise
@@ -73,7 +75,7 @@ def _on_ranks(config: EngineConfig, for_chat: bool, dry_run: bool) -> Iterator[t
         model = open_model(config, for_chat)
         owner = group = RankGroup(config, model, launcher)
         group.start(dry_run)
-        yield model, group, Needs(group.info.summary, model.program, group.sites, group.scratch_bytes)
+        yield model, group, Needs.of(model, group.info.summary, group.sites, group.scratch_bytes)
     except BaseException as error:
         owner.close(str(error) if isinstance(error, AbreastError) else f"{type(error).__name__}: {one_line(error)}.")
         raise

@@ -4,9 +4,11 @@ import functools
 import itertools
 from collections import Counter
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import NamedTuple
 
 from abreast.core.step import NOT_FINITE, PAGE, SAMPLER_BYTES, Array, Picked, Step
+from abreast.scheduler.adapters import SlotTable
 from abreast.scheduler.batch import Batch, Span, assemble
 from abreast.scheduler.displacement import victims
 from abreast.scheduler.pacing import Pacer
@@ -53,11 +55,13 @@ class Scheduler:
         proposer: Proposer | None = None,
         edit_bytes: int = SAMPLER_BYTES,
         pacer: Pacer | None = None,
+        adapter_slots: int = 0,
     ) -> None:
         self.state, self.proposer, self.pacer = state, proposer, pacer or Pacer()
         self.drafted = self.accepted = self.preemptions = 0
         self.running: dict[Sequence, None] = {}
         self.waiting = Waiting()
+        self.adapters = SlotTable(adapter_slots)
         self.most_owners: int | None = None
         """A limit on the requests whose sequences run at once."""
         self._budget, self._max_sequences, self._edit_bytes = budget, max_sequences, edit_bytes
@@ -116,6 +120,8 @@ class Scheduler:
             for sequence in reversed(batch.spans):
                 self._preempt(sequence)
             raise
+        if self.adapters.count and (slots := self.adapters.assign(spans, self.running)) is not None:
+            step = replace(step, adapters=slots)
         in_flight.update(batch.spans)
         return Plan(step, spans, prompt_tokens, began)
 
@@ -264,20 +270,27 @@ class Scheduler:
         return False
 
     def _to_displace(self, sequence: Sequence, hit: int, candidates: Iterator[Sequence]) -> list[Sequence] | None:
-        """As few as leave room for its tokens, and a page for each that still runs. None if all would not do."""
+        """As few as leave room for its tokens and its adapter, and a page for each that still runs.
+
+        None if all would not do.
+        """
         has_room, displaced = self.state.room_check(sequence, hit, self._budget), list[Sequence]()
         width = sequence.width + sum(each.width for each in self.running)
         owners = Counter(each.owner for each in (sequence, *self.running)) if self.most_owners else Counter()
+        adapters = (
+            Counter(it.adapter for it in (sequence, *self.running) if it.adapter) if sequence.adapter else Counter()
+        )
         while True:
             left = len(self.running) - len(displaced)
             within = (width <= self._max_sequences or not left) and len(+owners) <= (self.most_owners or 0)
-            if has_room(displaced[-1:], left) and within:
+            if has_room(displaced[-1:], left) and within and len(+adapters) <= self.adapters.count:
                 return displaced
             if (victim := next(candidates, None)) is None or victim in self._in_flight:
                 return None
             displaced.append(victim)
             width -= victim.width
             owners[victim.owner] -= 1
+            adapters.subtract(filter(None, [victim.adapter]))
 
     def _start_running(self, sequence: Sequence, computed: int) -> None:
         sequence.computed = computed

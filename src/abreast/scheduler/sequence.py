@@ -4,7 +4,7 @@ import hashlib
 from array import array
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 
@@ -29,6 +29,13 @@ class Flow:
 DEFAULT_FLOW = Flow()
 
 
+class AdapterId(Protocol):
+    """A LoRA adapter, as far as the scheduler knows it."""
+
+    @property
+    def digest(self) -> bytes: ...
+
+
 class Sequence:
     def __init__(self, prompt: Iterable[int], sampling: Sampling | None, score_top: int | None = None) -> None:
         self.tokens = array("i", prompt)
@@ -38,6 +45,8 @@ class Sequence:
         """None for a sequence that is only scored."""
         self.edits = Edits(sampling) if sampling and not sampling.is_plain else None
         self.flow = DEFAULT_FLOW
+        self.adapter: AdapterId | None = None
+        """Set before it is added."""
         self.rank: Rank = ()
         """Given when it first runs."""
         self.last_step = 0
@@ -67,7 +76,7 @@ class Sequence:
         """A copy with another last token."""
         other = Sequence(self.tokens, self.sampling)
         other.tokens[-1], other.prompt_length, other.owner = last, self.prompt_length, self.owner
-        other._names = self._names[: (len(self.tokens) - 1) // PAGE]
+        other.adapter, other._names = self.adapter, self._names[: (len(self.tokens) - 1) // PAGE]
         return other
 
     @property
@@ -76,10 +85,10 @@ class Sequence:
         return self.scored - 1 if self.scored < len(self.scores) else len(self.tokens) - 1
 
     def page_name(self, index: int) -> bytes:
-        """A digest of every token up to the end of a full page. It is strong enough to stand for them."""
+        """A digest of the adapter, and of every token up to the end of a full page. It can stand for them."""
         while len(self._names) <= index:
             start = len(self._names) * PAGE
-            parent = self._names[-1] if self._names else b""
+            parent = self._names[-1] if self._names else self.adapter.digest if self.adapter else b""
             self._names.append(hashlib.sha256(parent + self.tokens[start : start + PAGE].tobytes()).digest())
         return self._names[index]
 

@@ -42,6 +42,6 @@ def in_prompt(sequence: Sequence, markers: Array, pages_hit: int) -> list[int]:
 
 def at_branch(sequence: Sequence, other: Sequence) -> int:
     """The last place in one sequence at which another could resume."""
-    shared = page_start(common_length(sequence.tokens, other.tokens))
+    shared = page_start(common_length(sequence.tokens, other.tokens)) if sequence.adapter == other.adapter else 0
     # Scores come from the prefix cache too, but a page's first one needs the logits of the token before it.
     return shared if shared <= other.reusable else max(0, shared - PAGE)

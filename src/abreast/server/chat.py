@@ -17,7 +17,7 @@ from abreast.text.tool_calls import CallPart, ToolCalls
 
 
 async def prepare(service: Service, body: ChatBody) -> Job:
-    model, constraint = service.check(body), sampling.constraint(body)
+    (model, adapter), constraint = service.check(body), sampling.constraint(body)
     functions, forced = _offered_tools(body)
     if body.top_logprobs and not body.logprobs:
         raise ApiError("top_logprobs needs logprobs: true. Set that.", "top_logprobs")
@@ -49,6 +49,7 @@ async def prepare(service: Service, body: ChatBody) -> Job:
         request = (
             admission.beam_request(*ready, params, search) if search else admission.request(*ready, params, thinking)
         )
+        request.use_adapter(adapter)
 
         last, thinks = body.messages[-1], thinks and (thinking is not None or not params.structured_outputs)
         role = last.role if body.continue_final_message else service.config.response_role

@@ -21,7 +21,7 @@ _DEFAULT_TOKENS = 16
 
 
 async def prepare(service: Service, body: CompletionBody) -> Job:
-    model, constraint = service.check(body), sampling.constraint(body)
+    (model, adapter), constraint = service.check(body), sampling.constraint(body)
     prompts = [body.prompt] if isinstance(body.prompt, str) or is_token_list(body.prompt) else body.prompt
     if not prompts or not all(isinstance(prompt, str | list) for prompt in prompts):
         raise ApiError("prompt must be a string, a list of token ids, or a list of those, and not empty.", "prompt")
@@ -51,6 +51,7 @@ async def prepare(service: Service, body: CompletionBody) -> Job:
             )
         formatters: list[ChoiceFormatter] = []
         for request in requests:
+            request.use_adapter(adapter)
             echo = _echo(service, request, body) if body.echo else ("", [])
             for choice in request.choices:
                 formatters.append(_Formatter(len(formatters), request, choice, body, *echo))

@@ -15,7 +15,7 @@ from abreast.text.messages import alternating
 
 
 async def reply(service: Service, body: JittorBody, cleanup: contextlib.ExitStack) -> dict[str, Any]:
-    service.check(body)
+    _, adapter = service.check(body)
     history = body.history or []
     messages = alternating([*(text for pair in history for text in pair), body.prompt])
 
@@ -27,6 +27,7 @@ async def reply(service: Service, body: JittorBody, cleanup: contextlib.ExitStac
             if body.max_length <= request.prompt_length:
                 raise ApiError(f"The prompt alone has {request.prompt_length} tokens. Raise max_length.", "max_length")
             request.max_tokens = min(request.max_tokens, body.max_length - request.prompt_length)
+        request.use_adapter(adapter)
         return request
 
     request = await service.prepare(work, "prompt")

@@ -12,6 +12,7 @@ from starlette.exceptions import HTTPException
 from abreast import __version__
 from abreast.core.errors import AbreastError, brief
 from abreast.server import bodies, chat, completions, errors, jittor, tokens
+from abreast.server.adapters import add_adapter_routes
 from abreast.server.errors import ApiError, json_response
 from abreast.server.guard import CLEANUP
 from abreast.server.protocol import ChatBody, CompletionBody, DetokenizeBody, JittorBody, TokenizeBody
@@ -37,6 +38,7 @@ def build_app(service: Service) -> FastAPI:
     for kind in (AbreastError, RequestValidationError, HTTPException):
         app.add_exception_handler(kind, _on_error)
     _add_model_routes(app, service)
+    add_adapter_routes(app, service)
     _add_status_routes(app, service)
     _add_page(app)
     return app
@@ -88,15 +90,19 @@ def _add_status_routes(app: FastAPI, service: Service) -> None:
     model_info = {"object": "model", "created": int(time.time()), "owned_by": "abreast", "root": engine.config.model}
     model_info |= {"max_model_len": engine.plan.limits.context, "generation_defaults": engine.model.defaults.sampling}
 
+    def card(name: str) -> dict[str, Any]:
+        served = service.adapters.get(name)
+        return {"id": name, **model_info} | ({"root": served.path, "parent": served.parent} if served else {})
+
     @app.get("/v1/models")
     async def list_models() -> Response:
-        return json_response({"object": "list", "data": [{"id": name, **model_info} for name in service.names]})
+        return json_response({"object": "list", "data": [*map(card, (*service.names, *service.adapters))]})
 
     @app.get("/v1/models/{name:path}")
     async def retrieve_model(name: str) -> Response:
-        if name not in service.names:
+        if name not in service.names and name not in service.adapters:
             raise ApiError(f"There is no model {brief(name)} here. See /v1/models.", "model", 404, "model_not_found")
-        return json_response({"id": name, **model_info})
+        return json_response(card(name))
 
     @app.get("/health")
     @app.head("/health", include_in_schema=False)

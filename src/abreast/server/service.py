@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import itertools
 import reprlib
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeVar
@@ -12,8 +13,10 @@ from abreast.core.notices import logger, notice
 from abreast.core.sizes import MIB
 from abreast.engine.async_llm import AsyncLLM
 from abreast.engine.request import Request
+from abreast.runner.adapters import Adapter
 from abreast.runner.model import Model
 from abreast.scheduler.sequence import Flow
+from abreast.server.adapters import Served
 from abreast.server.budget import SETTLE_SECONDS, Budget
 from abreast.server.errors import ApiError, from_refusal
 from abreast.server.metrics import Metrics
@@ -35,11 +38,12 @@ _REFUSED = {
     "logits_processors": "use logit_bias, allowed_token_ids or bad_words",
     "cache_salt": "all clients share the prefix cache, unless the server runs with --no-enable-prefix-caching",
     "web_search_options": "the server searches nothing",
-    "lora_request": "no adapter is loaded",
+    "lora_request": "name the adapter as the model",
     **dict.fromkeys(("audio", "prompt_embeds", "mm_processor_kwargs"), _TEXT_ONLY),
 }
 _IGNORED_FIELDS = ("user", "metadata", "store", "service_tier", "prediction", "safety_identifier", "prompt_cache_key")
 _MAX_REMEMBERED = 100
+_MOST_LISTED = 16
 _REQUEST_BYTES = 256 * MIB
 _CACHED_WORDS = 256
 
@@ -59,6 +63,10 @@ class Service:
         self.llm, self.config, self.names = llm, config, names
         self.engine, self.engine_thread = llm._engine, llm._thread
         self.engine.scheduler.most_owners = config.dyn_max_batch_size
+        self.adapters = {
+            name: Served(self.engine.model.adapters.named[name], path, parent or names[0])
+            for name, path, parent in self.engine.config.lora_modules or ()
+        }
         self.metrics = Metrics(self.engine, names[0], log=not config.disable_log_stats)
         self.engine_thread.on_step = self._after_step
         self.budget = Budget(self.engine.plan.results, self.engine.config.max_memory)
@@ -76,10 +84,15 @@ class Service:
             self._ended_grammar = began
             self.engine.end_costliest_grammar()
 
-    def check(self, body: ModelBody) -> str:
-        """Returns the model's name. A field that would change the reply is refused; an unknown one is logged once."""
-        if body.model and body.model not in self.names:
-            message = f"There is no model {brief(body.model)} here. Ask for {' or '.join(map(repr, self.names))}."
+    def check(self, body: ModelBody) -> tuple[str, Adapter | None]:
+        """Returns the model's name and adapter. A field that would change the reply is refused.
+
+        An unknown one is logged once.
+        """
+        served = self.adapters.get(body.model or "")
+        if body.model and body.model not in self.names and not served:
+            known = [*self.names, *itertools.islice(self.adapters, _MOST_LISTED)]
+            message = f"There is no model {brief(body.model)} here. Ask for {' or '.join(map(repr, known))}."
             raise ApiError(message, "model", 404, "model_not_found")
         for name, value in (body.model_extra or {}).items():
             if value and (name in _REFUSED or (name == "modalities" and value != ["text"])):
@@ -87,7 +100,7 @@ class Service:
             if name not in self._unknown and len(self._unknown) < _MAX_REMEMBERED:
                 self._unknown.add(name[:100])
                 notice(f"a request has the field {brief(name)}, which is ignored.")
-        return body.model or self.names[0]
+        return body.model or self.names[0], served.adapter if served else None
 
     async def prepare(self, work: Callable[[], T], default: str, renamed: Mapping[str, str] | None = None) -> T:
         """Runs ``work`` off the event loop, since templates, tokenizing and grammars can take long.

@@ -1,12 +1,14 @@
 """The server's own options, and its limits."""
 
 import json
+from collections.abc import Collection
 from dataclasses import dataclass
 from typing import Any
 
 from abreast.api.beam_params import MAX_BEAMS
 from abreast.core.errors import ConfigError
 from abreast.core.sizes import MIB
+from abreast.options.config import EngineConfig
 from abreast.options.foreign import Foreign
 from abreast.options.kinds import PATH, SIZE, SWITCH, TEXT, TEXTS, Kind, check_options, choice, option, real, whole
 
@@ -57,6 +59,11 @@ class ServerConfig:
     )
     reasoning_parser: str = option("think", _THINK, "none leaves a <think> block in the reply's content.")
     ignore_eos: bool = option(False, SWITCH, "For every request, go on past the end-of-sequence tokens.")
+    allow_runtime_lora_updating: bool = option(
+        False,
+        SWITCH,
+        "Let clients load and unload adapters, from any folder or Hub id. Also VLLM_ALLOW_RUNTIME_LORA_UPDATING=1.",
+    )
 
     dyn_max_batch_size: int | None = option(None, whole(1), "The most prompts that run at once. Beams do not count.")
     dyn_max_beam_size: int = option(16, whole(1, MAX_BEAMS), "The widest beam search that a request may ask for.")
@@ -81,6 +88,12 @@ class ServerConfig:
             raise ConfigError("No client's certificate can be checked without --ssl-ca-certs. Give it.")
 
 
+def check_adapter_names(options: EngineConfig, names: Collection[str]) -> None:
+    for module in options.lora_modules or ():
+        if module.name in names:
+            raise ConfigError(f"--lora-modules has the name {module.name}, which is the model's own. Choose another.")
+
+
 _NO_PIP = "a server that installs packages as it starts cannot be reproduced; run pip yourself, beforehand"
 SERVER_OPTIONS: dict[str, Foreign] = {
     "enable_auto_tool_choice": Foreign("tool calls are always found", switch=True),
@@ -95,7 +108,6 @@ SERVER_OPTIONS: dict[str, Foreign] = {
     "enable_cpm_chat": Foreign("the model's chat template is used; give another with --chat-template", switch=True),
     "disable_flash_attention": Foreign("kernels pass a self-test; --no-tuned-kernels turns them off", switch=True),
     "disable_tensor_parallel": Foreign("ranks always split each layer, which fits the same models", switch=True),
-    "lora_modules": Foreign("merge the adapter into the model, and serve that", refused=True),
     "return_tokens_as_token_ids": Foreign("set that field in a request instead", refused=True, switch=True),
     "pip": Foreign(_NO_PIP, refused=True),
     "zhilight_version": Foreign(_NO_PIP, refused=True),

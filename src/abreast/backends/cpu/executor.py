@@ -20,6 +20,7 @@ from abreast.backends.cpu.runtime.query_blocks import partial_results, query_blo
 from abreast.backends.cpu.runtime.rope_tables import RopeTables
 from abreast.backends.cpu.runtime.streamed import StreamedOps
 from abreast.backends.cpu.runtime.tables import SAMPLER, Segment, Tables
+from abreast.backends.cpu.weights.adapters import BODY_TILES, HAS_ADAPTER, HEAD_TILES, write_tiles
 from abreast.backends.cpu.weights.fixed_point import method_of
 from abreast.backends.cpu.weights.packed import PackedWeights
 from abreast.backends.narrowing import Narrowed, carried, tail_start
@@ -29,6 +30,7 @@ from abreast.distributed.shared import SharedMemory
 from abreast.program.op import Axis, Routing, Value
 from abreast.program.ops import Gather
 from abreast.program.rope import Rotation
+from abreast.weights.adapter import NO_ADAPTER, Layers
 from abreast.weights.source import table_rows, to_float32
 
 MULTIPLIES_PER_CALL = 2e10
@@ -90,6 +92,9 @@ class CpuExecutor(LocalExecutor):
         self._stop_pool = weakref.finalize(self, self._pool.close)
         self._streamed = self._weights.stream and StreamedOps(self._weights.stream, at, self._tables, self._pool)
 
+    def load_adapter(self, slot: int, layers: Layers) -> None:
+        self.footprint.slots.put(self._buffers, slot, layers)
+
     def run_checked(self, step: Step) -> Picked:
         """A step that only decodes is one native call, since each call pushes Python's own memory out of the cache."""
         rows, body, head = len(step.tokens), self._tables.body, self._tables.head
@@ -98,7 +103,7 @@ class CpuExecutor(LocalExecutor):
             return super().run_checked(step)
         picked = Picked.blank(step.picks)
         self._begin(step)
-        self._frame["picks"] = address(step.picks)
+        self._describe_picks(step, step.picks)
         self._set_up_sampler(step, slice(rows), picked)
         self._pool.run(0, head[0].last + 1)
         self.moved = time.monotonic()
@@ -129,6 +134,16 @@ class CpuExecutor(LocalExecutor):
         if self.program.recurrent:
             frame["first_rows"], frame["state_in"] = address(step.starts), address(step.state_in)
             frame["state_out"] = address(step.state_out)
+        if self.program.low_rank:
+            write_tiles(self._buffers[BODY_TILES], step.adapters)
+            if HAS_ADAPTER in self._buffers:
+                marks = self._buffers[HAS_ADAPTER].view(np.int32)[0, : len(step.tokens)]
+                marks[:] = step.adapters != NO_ADAPTER if len(step.adapters) else 0
+
+    def _describe_picks(self, step: Step, picks: Array) -> None:
+        self._frame["rows"], self._frame["picks"] = len(picks), address(picks)
+        if self.program.low_rank:
+            write_tiles(self._buffers[HEAD_TILES], step.adapters[picks["row"]] if len(step.adapters) else step.adapters)
 
     def run_body(self, step: Step) -> None:
         self._begin(step)
@@ -154,7 +169,7 @@ class CpuExecutor(LocalExecutor):
         self._run_segments(segments, step, rows)
 
     def run_head(self, step: Step, picks: slice) -> None:
-        self._frame["rows"], self._frame["picks"] = picks.stop - picks.start, address(step.picks[picks])
+        self._describe_picks(step, step.picks[picks])
         self._run_segments(self._tables.head, step, picks.stop - picks.start)
 
     def _run_segments(self, segments: list[Segment], step: Step, rows: int) -> None:

@@ -70,7 +70,7 @@ def _check(run: CpuExecutor, weights: MadeUpWeights, tolerance: float) -> None:
             step.state_in[0] = _SNAPSHOT
         else:
             step.state_out[_RESUMED - 1] = _SNAPSHOT
-        run.run_body(step)
+        run.run_body(step := self_test.with_made_up_adapters(run, step))
         run.run_head(step, slice(0, TOKENS - first))
         results = [run.read(op.output) for op in run.program.head if op.output]
         self_test.compare(results, [each[first:] for each in expected], tolerance)

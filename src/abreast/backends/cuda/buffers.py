@@ -52,6 +52,7 @@ class StepBuffer:
     def __init__(self, size: int, device: torch.device, program: Program, tiling: abi.Tiling, context: int) -> None:
         self._words = torch.zeros(size // 4, dtype=torch.int32, device=device)
         self._layouts, self._tiling, self._pages = abi.layouts(program), tiling, ceil_div(context, PAGE)
+        self._has_adapters = bool(program.low_rank)
 
     @torch.inference_mode()
     def send(self, step: Step, padded: int = 0) -> BufferViews:
@@ -61,6 +62,8 @@ class StepBuffer:
         counts = np.ones(rows, np.int32) if decoding else np.diff(step.starts)
         blocks = [self._blocks(layout, counts, decoding) for layout in self._layouts]
         by_row, draws = (step.tokens, step.positions, *step.slots, step.state_in, step.state_out), np.zeros(picks, PICK)
+        if self._has_adapters and (padded or len(step.adapters)):  # a graph always holds the adapters' ops
+            by_row += (step.adapters,)
         # What kernels get pointers to comes first, and has sizes that follow from the bucket alone.
         fixed = draws, np.arange(rows + 1, dtype=np.int32) if decoding else step.starts, *(it for it, _ in blocks)
         others = *fixed, step.tables, np.zeros(1, np.int32), step.edits, step.masks
@@ -80,9 +83,10 @@ class StepBuffer:
         self._words[:end].copy_(torch.from_numpy(words))
 
         parts = (self._words[start : start + size] for start, size in zip(starts, sizes, strict=False))
-        tokens, positions, *slots, state_in, state_out, sent, first_rows = itertools.islice(parts, len(by_row) + 2)
+        tokens, positions, *slots, state_in, state_out = itertools.islice(parts, 4 + len(step.slots))
+        *adapters, sent, first_rows = itertools.islice(parts, len(by_row) - len(slots) - 2)
         sent, by_layout = sent.view(picks, PICK.itemsize // 4), dict(zip(self._layouts, parts, strict=False))
-        plain = step, tokens, positions, slots, sent[:, 0], state_in, state_out
+        plain = step, tokens, positions, slots, sent[:, 0], state_in, state_out, adapters[0] if adapters else tokens[:0]
         graph_pages = self._pages if padded else 0
         return BufferViews(*plain, self._words, by_layout, sent, first_rows, decoding, self._tiling, graph_pages)
 

@@ -31,6 +31,7 @@ class GpuFootprint:
     def __init__(self, plain: TorchFootprint, graphs: bool) -> None:
         self._plain, self._program, self._graphs = plain, plain.program, graphs
         self.weights, self.least, self.pages = plain.weights, plain.least_on_gpu, plain.pages
+        self.adapters = plain.adapters
         large = [it for it in stages(plain.program.ops) if sum(plain.of(w) for op in it for w in op.weights) > MIB]
         # Linear layers that read one value share one allocation, and each layer of experts has its own.
         self._fixed = _ROUNDING * sum(len(it if it[0].depth > 1 else {op.inputs for op in it}) for it in large)
@@ -50,7 +51,7 @@ class GpuFootprint:
     def step_buffer(self, limits: Limits) -> int:
         """The scheduler bounds biases. A sequence has one mask, and an edit for each token of its history."""
         vocabulary, groups = self._program.vocabulary, len(self.pages)
-        per_token = 4 * (5 + groups) + PICK.itemsize + BLOCK.itemsize * self._blocks
+        per_token = 4 * (5 + groups + bool(self.adapters)) + PICK.itemsize + BLOCK.itemsize * self._blocks
         per_sequence = 4 * groups * ceil_div(limits.context, PAGE) + EDIT.itemsize * min(limits.context, vocabulary)
         per_sequence += mask_bytes(vocabulary)
         fixed = SAMPLER_BYTES + 2 * EDIT.itemsize * vocabulary + 1024

@@ -11,7 +11,15 @@ import torch
 from abreast.backends.base import Limits, Shard
 from abreast.backends.cuda import faults, toolchain
 from abreast.backends.cuda.abi import Tiling
-from abreast.backends.self_test import TOKENS, check_sampler, compare, distinct, isolated, sampler_case
+from abreast.backends.self_test import (
+    TOKENS,
+    check_sampler,
+    compare,
+    distinct,
+    isolated,
+    sampler_case,
+    with_made_up_adapters,
+)
 from abreast.backends.torch.device import out_of_memory
 from abreast.backends.torch.executor import TorchExecutor
 from abreast.backends.torch.table import MATMUL, SAMPLING, Batch
@@ -112,7 +120,7 @@ class SelfTest:
                 step.tokens[:] = np.arange(len(step.tokens)) % TOKENS
                 step.state_in[1:] = range(2, batch.sequences + 1)  # the first starts blank, and the others go on
                 self._doing = faults.describe(stage, len(step.tokens))
-                executor.run_body(step)
+                executor.run_body(step := with_made_up_adapters(executor, step))
                 executor.run_head(step, slice(None))
                 written = [cache.float().cpu().numpy().copy() for cache in executor.caches.values() if writes]
                 written += [state[1:].cpu().numpy().copy() for state in executor.states.values()]

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from abreast.backends.base import Info, Limits, LocalExecutor, Shard
 from abreast.backends.narrowing import Narrowed, tail_start
-from abreast.backends.torch import sample
+from abreast.backends.torch import adapters, sample
 from abreast.backends.torch.device import choose_dtype, open_device
 from abreast.backends.torch.footprint import TorchFootprint
 from abreast.backends.torch.ops import Frame, Inputs
@@ -21,6 +21,7 @@ from abreast.options.config import EngineConfig
 from abreast.program.buffers import parts
 from abreast.program.op import Paged, Value
 from abreast.program.stages import Stage
+from abreast.weights.adapter import Layers
 
 
 class TorchExecutor(LocalExecutor):
@@ -73,8 +74,20 @@ class TorchExecutor(LocalExecutor):
             for state in self.program.recurrent
         }
 
+    @torch.inference_mode()
+    def load_adapter(self, slot: int, layers: Layers) -> None:
+        adapters.put(self._weights.adapters, slot, layers)
+
     def send(self, step: Step) -> Inputs:
-        arrays = step.tokens, step.positions, step.slots, step.picks["row"], step.state_in, step.state_out
+        arrays = (
+            step.tokens,
+            step.positions,
+            step.slots,
+            step.picks["row"],
+            step.state_in,
+            step.state_out,
+            step.adapters,
+        )
         tokens, positions, slots, *others = (torch.tensor(it.astype("i8"), device=self.device) for it in arrays)
         return Inputs(step, tokens, positions, slots.unbind(), *others)
 

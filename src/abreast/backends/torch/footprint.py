@@ -49,6 +49,9 @@ class TorchFootprint:
         self._reading = max((reading_bytes(weight, source) for weight in self.distinct.values()), default=0)
         self._reading += max((16 * min(WIDENED, len(it.rows) * it.columns) for it in quantized), default=0)
         self._widths = [value.depth * value.width for value in parts(program)[0].shapes]
+        layers = {op.layer for op in program.low_rank}
+        self.adapters = itemsize * sum(it.slots * it.rank * (len(it.weight.rows) + it.weight.columns) for it in layers)
+        self.adapters += max((layer.packing_bytes for layer in layers), default=0)
 
     def of(self, weight: Weight) -> int:
         dtype = self._source.dtype(weight)

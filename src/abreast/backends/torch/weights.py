@@ -11,6 +11,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from abreast.backends.self_test import MadeUpWeights
+from abreast.backends.torch import adapters
 from abreast.backends.torch.footprint import WIDENED, TorchFootprint
 from abreast.backends.torch.looked_up import LookedUp
 from abreast.core.notices import progress
@@ -102,6 +103,7 @@ class TorchWeights:
     def load(self, resident: float, to_join: Iterable[tuple[Weight, ...]] = ()) -> None:
         """Weights are joined only if they have one form, and all stay on the device."""
         sizes, source = self._sizes, self._source
+        self.adapters = adapters.allocate(sizes.program, self.device, self.dtype)
         if resident < 1 and (movable := sizes.weights - sizes.least_on_gpu):
             self.absent = choose_absent(sizes.program, source, sizes.of, int(resident * movable))
         places: dict[Hashable, Tensor | Quantized] = {}

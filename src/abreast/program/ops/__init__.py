@@ -6,9 +6,11 @@ from abreast.program.ops.experts import Dispatch, Experts, Mix, Route
 from abreast.program.ops.gather import INT8_BLOCK, Gather
 from abreast.program.ops.latent_attention import AttendLatent, HeadLinear, StoreLatent
 from abreast.program.ops.lookup import Lookup
+from abreast.program.ops.low_rank import AdaptedLayer, LowRank
 
 __all__ = [
     "INT8_BLOCK",
+    "AdaptedLayer",
     "Attend",
     "AttendLatent",
     "Columns",
@@ -20,6 +22,7 @@ __all__ = [
     "HeadLinear",
     "Linear",
     "Lookup",
+    "LowRank",
     "Mix",
     "Norm",
     "Rope",

@@ -16,11 +16,12 @@ from abreast.options.config import EngineConfig
 from abreast.runner.ceilings import Site
 from abreast.runner.model import Model
 from abreast.runner.ranks import preflight, steps
-from abreast.runner.ranks.channel import RemoteTraceback
+from abreast.runner.ranks.channel import Message, RemoteTraceback
 from abreast.runner.ranks.launcher import Launcher
 from abreast.runner.ranks.workers import Phase, RankLost, RankTimeout, Workers
 from abreast.system import polling
 from abreast.system.host import Memory
+from abreast.weights.adapter import Layers
 
 MOST_RESTARTS = 3
 _RESET_SECONDS = 600.0
@@ -67,7 +68,7 @@ class RankGroup(Executor):
                 raise RankError(f"The checkpoint on {worker.host} has changed since the model was opened.")
         if len(members) > 1:
             self._connect(inspected[0]["store"])
-        fields = {"sampleable": self._model.sampleable, "dry_run": dry_run}
+        fields = {"sampleable": self._model.sampleable, "dry_run": dry_run, "adapters": self._model.adapters.room}
         replies = self._call_and_compare("compiling and self-testing kernels", "prepare", fields)
         self.sites = [_site(reply["site"], worker.host) for worker, reply in zip(members, replies, strict=True)]
         info = Info(*replies[0]["info"])
@@ -121,7 +122,16 @@ class RankGroup(Executor):
             workers.call(self._slow("loading its weights"), "load", dataclasses.asdict(limits), on_tick=show)
         self._workers, self._healthy_since = workers, polling.clock()
 
+    def load_adapter(self, slot: int, layers: Layers) -> None:
+        for fields, blobs in steps.pack_adapter(slot, layers):
+            self._call(self._slow("loading an adapter"), "adapter", fields, blobs)
+
     def run(self, step: Step) -> Picked:
+        words = self._call(self._stepping, "step", *steps.pack(step))[0].blobs[0]
+        return Picked(np.frombuffer(words, np.int32), Picked.layout(step.picks))
+
+    def _call(self, phase: Phase, command: str, fields: dict[str, Any], blobs: list[memoryview]) -> list[Message]:
+        """For ranks that have loaded. Those that were lost are restarted first."""
         if os.getpid() != self._owner:  # its steps would overwrite pages that the parent's scheduler trusts
             self.fault = "The ranks belong to the process that made this LLM. In a forked child, make a new LLM."
         if self.fault:
@@ -131,7 +141,7 @@ class RankGroup(Executor):
             self._discard_workers()
             raise StateLost
         try:
-            words = workers.call(self._stepping, "step", *steps.pack(step))[0].blobs[0]
+            return workers.call(phase, command, fields, blobs)
         except RankLost as error:
             self._record_failure(error)
             raise StateLost from None
@@ -139,7 +149,6 @@ class RankGroup(Executor):
             if not workers.usable:  # a worker's own exception, rather than one from a signal handler during the wait
                 self._discard_workers()
             raise
-        return Picked(np.frombuffer(words, np.int32), Picked.layout(step.picks))
 
     def _discard_workers(self) -> None:
         self.state_lost, self._workers = True, None

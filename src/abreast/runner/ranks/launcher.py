@@ -63,7 +63,9 @@ class Launcher(ABC):
         self.stop()
 
     def _worker_options(self, gpu: int) -> dict[str, Any]:
-        return vars(self.config) | {"device": f"cuda:{gpu}" if self.config.device == "cuda" else "cpu"}
+        """Adapters come from the caller's process, so a worker needs none of their files."""
+        plain = replace(self.config, lora_path=None, lora_modules=None, enable_lora=False)
+        return vars(plain) | {"device": f"cuda:{gpu}" if self.config.device == "cuda" else "cpu"}
 
     def _accept_workers(self, listener: Listener, hosts: Sequence[str], token: str) -> list[Worker]:
         """Waits until a worker for each rank has connected, and has shown the token."""

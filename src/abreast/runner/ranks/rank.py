@@ -15,6 +15,7 @@ from abreast.distributed.rendezvous import Rendezvous
 from abreast.distributed.shared import SharedMemory
 from abreast.distributed.transport import Transport, torch_distributed
 from abreast.options.config import EngineConfig
+from abreast.program.adapters import AdapterRoom, with_adapters
 from abreast.program.shard import shard
 from abreast.runner.ceilings import Site
 from abreast.runner.model import open_model
@@ -39,10 +40,13 @@ class Rank:
         self._clocks = time.monotonic(), time.process_time()
 
     def handle(self, message: Message) -> tuple[Reply, list[memoryview]]:
-        """Each command but ``step`` is the method of that name."""
+        """Each command but ``step`` and ``adapter`` is the method of that name."""
         self._command = message.kind
         if message.kind == "step":
             return {}, [steps.as_blob(self._executor.run(steps.unpack(message)).words)]
+        if message.kind == "adapter":
+            self._executor.load_adapter(*steps.unpack_adapter(message))
+            return {}, []
         return getattr(self, f"_{message.kind}")(**message.fields), []
 
     def progress(self) -> Reply:
@@ -93,10 +97,11 @@ class Rank:
         assert self._transport
         return preflight.check_link(self._transport, self._config.device)
 
-    def _prepare(self, sampleable: int, dry_run: bool) -> Reply:
+    def _prepare(self, sampleable: int, dry_run: bool, adapters: list[Any] | None) -> Reply:
         config, own = self._config, self._allotment
         threads = config.num_threads or min(own.threads, self._spec.most_threads or own.threads)
         program = shard(self._model.program, self._spec.rank, self._size, config.tp_compress == "int8")
+        program = with_adapters(program, AdapterRoom(*adapters) if adapters else None)
         if isinstance(self._transport, SharedMemory):
             self._transport.crowded = own.crowded or threads > max(own.threads, len(own.cpus))
         own_part = Shard(program, self._model.source, sampleable, self._transport, dry_run)

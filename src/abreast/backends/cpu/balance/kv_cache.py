@@ -9,7 +9,7 @@ import numpy as np
 
 from abreast.core.step import Array
 from abreast.program.op import Op, Value
-from abreast.program.ops import Columns, Linear, Norm, Rope, Store, StoreLatent
+from abreast.program.ops import Columns, Linear, LowRank, Norm, Rope, Store, StoreLatent
 from abreast.program.program import Program
 from abreast.weights.source import STORAGE, WeightSource, whole_rows
 from abreast.weights.view import Weight
@@ -37,6 +37,8 @@ def _sizes(value: Value, makers: Mapping[Value, Op], source: WeightSource) -> Ar
         case Norm():
             gain = _vector(op.gain, source) if op.gain else np.ones(1, np.float32)
             return np.resize(np.maximum(gain, _vector(op.bias, source)), value.width)
+        case LowRank():
+            return _sizes(op.y, makers, source)
         case Columns():
             return _sizes(op.x, makers, source)[op.start :][: value.width]
         case Rope():

@@ -21,6 +21,7 @@ _SOURCES = (
     "backends/cpu/forms.py",
     "weights/formats.py",
     "backends/cpu/registry/*.py",
+    "backends/cpu/weights/adapters.py",
     "backends/cpu/compiler/[bt]*.py",
 )
 _LOCK_SECONDS = 60

@@ -10,6 +10,7 @@ from abreast.backends.cpu.balance.rescale import Rescale
 from abreast.backends.cpu.registry.entries import lowers
 from abreast.backends.cpu.runtime.addresses import Addresses
 from abreast.backends.cpu.runtime.rope_tables import table_width
+from abreast.backends.cpu.weights.adapters import HAS_ADAPTER
 from abreast.core.step import Array
 from abreast.program import formula, ops
 from abreast.program.op import Op, Value
@@ -84,11 +85,17 @@ def _small_rescale(op: Rescale) -> Op:
     return replace(op, shifts=tuple(row.astype(np.int8).tobytes() for row in shifts))
 
 
-@lowers(Rescale, "rows.rescale", case=_small_rescale)
+@lowers(
+    Rescale,
+    "rows.rescale",
+    buffers=lambda op, limits, _: {HAS_ADAPTER: (1, limits.tokens)} if op.by_adapter else {},
+    case=_small_rescale,
+)
 def _rescale(op: Rescale, at: Addresses) -> Array:
     factors = np.pad(op.factors(), ((0, 0), (0, -op.x.width % abi.LANES)))
+    owners = at.rows(marks=HAS_ADAPTER)["marks"] if op.by_adapter else 0
     return RESCALE(
         **at.rows(x=op.x, out=op.out),
         **{"width": op.x.width, "factors": at.keep(factors), "factors_row": factors.strides[0]},
-        owners=at.routing(op.routing)["owners"] if op.routing else 0,
+        owners=at.routing(op.routing)["owners"] if op.routing else owners,
     )

@@ -12,6 +12,7 @@ from abreast.backends.cpu.memory import allocate, allocated_size, page_bytes, ro
 from abreast.backends.cpu.quantize_rows import QuantizeRows
 from abreast.backends.cpu.registry import entry
 from abreast.backends.cpu.runtime.exchange import side_bytes
+from abreast.backends.cpu.weights.adapters import AdapterSlots
 from abreast.backends.cpu.weights.packed import PackedWeights
 from abreast.core.sizes import round_up
 from abreast.core.step import Array
@@ -28,7 +29,8 @@ class Layout:
     def __init__(self, program: Program, weights: PackedWeights, threads: int, gather_copies: int) -> None:
         self._program, self._threads, self._gather_copies = program, threads, gather_copies
         self.body, self.head = parts(program)
-        self.weights, self.least = weights.size, weights.least
+        self.slots = AdapterSlots(program)
+        self.weights, self.least, self.adapters = weights.size, weights.least, self.slots.size
         self._layers: defaultdict[tuple[int, int], list[Paged]] = defaultdict(list)
         """By their group, and the bytes of a page."""
         pages = [0] * len(program.windows)
@@ -70,7 +72,7 @@ class Layout:
         for state in self._program.recurrent:
             buffers[state] = allocate(4 * limits.states * state.heads * state.size).view(np.float32)
             buffers[state] = buffers[state].reshape(limits.states, -1)
-        return buffers
+        return buffers | self.slots.allocate()
 
     def allocate_cache(self, limits: Limits) -> list[tuple[int, list[Paged], Array]]:
         """For the layers of a group whose pages are alike: the group, those layers, and layers by pages by bytes."""

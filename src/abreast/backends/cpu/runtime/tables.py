@@ -114,6 +114,8 @@ class Tables:
             self._append(calls, abi.ONCE, [int(it["parts"][0]) for _, it in calls] if isinstance(op, Experts) else own)
         elif op.axis is Axis.QUERIES and op.state:
             self._append(calls, abi.BY_QUERY_BLOCK, op.state.heads)
+        elif op.axis is Axis.ADAPTERS:
+            self._append(calls, abi.ONCE, [int(record["parts"][0]) for _, record in calls])
         elif op.axis is Axis.SEQUENCES:
             (parts,) = {int(record["parts"][0]) for _, record in calls}
             self._append(calls, abi.BY_SEQUENCE, parts)

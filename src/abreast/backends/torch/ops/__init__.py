@@ -1,6 +1,6 @@
 """The registry: for each op, its kernel in plain torch and the memory that it needs."""
 
-from abreast.backends.torch.ops import attention, dense, experts, gather, latent_attention, lookup, recurrent
+from abreast.backends.torch.ops import attention, dense, experts, gather, latent_attention, lookup, low_rank, recurrent
 from abreast.backends.torch.ops.dense import check_op
 from abreast.backends.torch.ops.frame import REGISTRY, Frame, Inputs, run_plain
 
@@ -15,6 +15,7 @@ __all__ = [
     "gather",
     "latent_attention",
     "lookup",
+    "low_rank",
     "recurrent",
     "run_plain",
 ]

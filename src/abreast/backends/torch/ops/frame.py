@@ -44,6 +44,7 @@ class Inputs:
     picked_rows: Tensor
     state_in: Tensor
     state_out: Tensor
+    adapters: Tensor
 
     def whole_tables(self, group: int) -> Tensor | None:
         """In a CUDA graph, each row's pages for the longest context. Otherwise None, and ``step`` may be read."""
