@@ -3,6 +3,7 @@ import importlib.util
 import os
 import shutil
 import signal
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -65,6 +66,23 @@ def empty_disk_cache(disk_cache_of_this_run, tmp_path, monkeypatch):
     (root / "kernels").symlink_to(kernels)
     monkeypatch.setenv("ABREAST_CACHE_DIR", str(root))
     return root
+
+
+@pytest.fixture
+def keep(monkeypatch):
+    """Makes a tiny model keep only a share of its weights, and stream the rest in several pieces a matrix."""
+    from abreast.backends.cpu.weights import packing
+    from abreast.runner import start as starting
+
+    plan, share = starting.plan_memory, [1.0]
+    monkeypatch.setattr(packing, "PIECE_BYTES", 16_000)
+    monkeypatch.setattr("abreast.backends.cpu.weights.packed.MIB", 0)
+    monkeypatch.setattr(
+        starting,
+        "plan_memory",
+        lambda *given: replace(made := plan(*given), limits=replace(made.limits, resident=share[0])),
+    )
+    return lambda value: share.insert(0, value)
 
 
 @pytest.fixture(scope="session")

@@ -1,11 +1,7 @@
 """Finding a model, against a stand-in for the Hub on loopback."""
 
-import hashlib
-import json
 import shutil
 import socket
-import threading
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
 import torch
@@ -14,56 +10,24 @@ from safetensors.torch import load_file
 from abreast import LLM, AbreastError
 
 from support.checkpoints import shards
+from support.hub import COMMIT, serving_hub
 from support.processes import abreast, refusal
-
-COMMIT = "a" * 40
-
-
-class Hub(BaseHTTPRequestHandler):
-    def log_message(self, *_):
-        pass
-
-    def do_GET(self):
-        path, folder = self.path.partition("?")[0], self.server.folder
-        self.server.seen.append(path)
-        status, headers, body = 404, {"X-Error-Code": "RepoNotFound"}, b"{}"
-        if "/api/models/meta-llama/" in path or "/api/models/me/tiny" in path:
-            files = [{"rfilename": file.name, "size": file.stat().st_size} for file in folder.iterdir()]
-            files += [{"rfilename": name, "size": 10**13} for name in self.server.copies]
-            status, headers, body = 200, {}, json.dumps({"id": "x", "sha": COMMIT, "siblings": files}).encode()
-        elif path.startswith("/meta-llama/") and self.headers["Authorization"] != "Bearer right":
-            status, headers = 401, {"X-Error-Code": "GatedRepo"}
-        elif "/resolve/" in path and path.split("/")[-1] not in self.server.broken:
-            body = (folder / path.split("/")[-1]).read_bytes()
-            status, headers = 200, {"X-Repo-Commit": COMMIT, "ETag": f'"{hashlib.sha1(body).hexdigest()}"'}
-        self.send_response(status)
-        for name, value in {**headers, "Content-Length": len(body)}.items():
-            self.send_header(name, value)
-        self.end_headers()
-        if self.command == "GET":
-            self.wfile.write(body)
-
-    do_HEAD = do_GET
 
 
 @pytest.fixture
 def hub(folder, tmp_path):
     (folder / "pytorch_model.bin").write_text("not wanted")
     (folder / "modeling.py").write_text("not wanted")
-    with ThreadingHTTPServer(("127.0.0.1", 0), Hub) as server:
-        server.folder, server.seen, server.broken, server.copies = folder, [], [], []
-        threading.Thread(target=server.serve_forever, daemon=True).start()
+    with serving_hub(folder) as server:
 
         def generate(model, **env):
-            endpoint = f"http://127.0.0.1:{server.server_port}"
-            env = {"HF_HOME": tmp_path / "home", "HF_HUB_CACHE": tmp_path / "hub", "HF_ENDPOINT": endpoint, **env}
+            env = {"HF_HOME": tmp_path / "home", "HF_HUB_CACHE": tmp_path / "hub", "HF_ENDPOINT": server.url, **env}
             return abreast(
                 "generate", model, "--prompt", "a", "--max-tokens", 1, env={"HF_TOKEN": "", **env}, cwd=tmp_path
             )
 
         server.generate = generate
         yield server
-        server.shutdown()
 
 
 def test_only_what_is_needed_downloads_and_then_the_network_is_left_alone(hub):

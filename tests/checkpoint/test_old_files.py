@@ -97,7 +97,7 @@ def test_without_the_libraries_it_says_what_to_install(folder, monkeypatch):
     ("files", "given", "named"),
     [
         (["params.json", "consolidated.00.pth", "tokenizer.model"], "", "Meta's original layout.*-hf"),
-        (["model.Q4_0.gguf"], "", "GGUF.*quantization='int4'"),
+        (["model.Q4_0.gguf"], "", "GGUF"),
         (["model.Q4_0.gguf"], "model.Q4_0.gguf", "GGUF"),
     ],
 )

@@ -41,7 +41,7 @@ def test_values_come_in_the_forms_that_programs_use():
         ("gpu_memory_utilization", float("nan")),
         ("num_threads", 0),
         ("dtype", "int8"),
-        ("load_format", "gguf"),
+        ("load_format", "npcache"),
         ("enable_prefix_caching", "no"),
         ("hf_overrides", print),
         ("kv_cache_dtype", "fp8"),

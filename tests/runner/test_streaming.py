@@ -3,7 +3,6 @@
 import json
 import re
 import shutil
-from dataclasses import replace
 from types import SimpleNamespace
 
 import psutil
@@ -11,10 +10,8 @@ import pytest
 
 from abreast import LLM, AbreastError, SamplingParams
 from abreast.backends.cpu.weights import file as weight_file
-from abreast.backends.cpu.weights import packing
 from abreast.core.sizes import GIB, MIB
 from abreast.options.config import EngineConfig
-from abreast.runner import start as starting
 from abreast.runner.ceilings import Site
 from abreast.runner.plan import Needs, plan_memory
 from abreast.system import host
@@ -23,20 +20,6 @@ from support.checkpoints import edit_tensors, write_checkpoint
 from support.engines import bits
 from support.processes import python
 from support.ranks import PARAMS, PROMPTS
-
-
-@pytest.fixture
-def keep(monkeypatch):
-    """Makes a tiny model keep only a share of its weights, and stream the rest in several pieces a matrix."""
-    plan, share = starting.plan_memory, [1.0]
-    monkeypatch.setattr(packing, "PIECE_BYTES", 16_000)
-    monkeypatch.setattr("abreast.backends.cpu.weights.packed.MIB", 0)
-    monkeypatch.setattr(
-        starting,
-        "plan_memory",
-        lambda *given: replace(made := plan(*given), limits=replace(made.limits, resident=share[0])),
-    )
-    return lambda value: share.insert(0, value)
 
 
 def results(folder, **options):

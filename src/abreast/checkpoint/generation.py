@@ -1,15 +1,14 @@
 """The model's own sampling defaults and end-of-sequence tokens."""
 
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 from abreast.api.sampling_params import SamplingParams
+from abreast.checkpoint.base import Checkpoint
 from abreast.checkpoint.model_config import ModelConfig
 from abreast.core.errors import CheckpointError, RequestError, UnknownOptionError
 from abreast.options.config import EngineConfig
 from abreast.options.kinds import INTEGER, list_of
-from abreast.system.files import read_json
 
 _SAME_NAMES = "temperature", "top_p", "top_k", "min_p", "repetition_penalty"
 _SAMPLING = {name: name for name in _SAME_NAMES} | {"max_new_tokens": "max_tokens"}
@@ -23,9 +22,8 @@ class GenerationDefaults:
     eos: frozenset[int]
 
 
-def read_generation_defaults(folder: Path, model: ModelConfig, config: EngineConfig) -> GenerationDefaults:
-    path = folder / "generation_config.json"
-    stored, overrides = read_json(path, optional=True), config.override_generation_config or {}
+def read_generation_defaults(checkpoint: Checkpoint, model: ModelConfig, config: EngineConfig) -> GenerationDefaults:
+    (stored, path), overrides = checkpoint.generation_config(), config.override_generation_config or {}
     known = [*_SAMPLING, "do_sample", "eos_token_id"]
     for key in overrides.keys() - set(known):
         raise UnknownOptionError.among(key, known, "a key of override_generation_config")

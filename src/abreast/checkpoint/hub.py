@@ -19,9 +19,16 @@ _TEMPLATES = "chat_template.jinja", "chat_template.json", "processor_config.json
 _TOKENIZER_SETTINGS = "tokenizer_config.json", "special_tokens_map.json", *_TEMPLATES
 # In the order of download. The last two are those that a start cannot do without.
 _SMALL_FILES = "generation_config.json", *_TOKENIZER_SETTINGS, *SIDE_FILES, INDEX, "tokenizer.json", "config.json"
-_TIMEOUT = 20.0
-_GLANCE = 3.0
+TIMEOUT = 20.0
+GLANCE = 3.0
 """The time-out when the model may well start from the cache alone."""
+
+
+class OnlyGguf(CheckpointError):
+    def __init__(self, name: str, sizes: dict[str, int] | None) -> None:
+        super().__init__(f"{name} holds only GGUF files. Name a repository in the Hugging Face format.")
+        self.sizes = sizes
+        """Of its files, if the Hub was asked."""
 
 
 @dataclass(frozen=True)
@@ -35,7 +42,9 @@ class HubRepo:
 
     def settings(self, *needed: str) -> Path:
         """The folder of the small files, which tell whether the weights are worth downloading."""
-        folder = self._cached()
+        folder = self.cached()
+        if folder and _absent(folder, old_files.BIN).exists() and old_files.has_only_gguf(_names_below(folder)):
+            raise OnlyGguf(self.name, None)
         if folder and len(_adapter_files(os.listdir(folder), needed)) > 1:
             return folder
         if (
@@ -45,17 +54,19 @@ class HubRepo:
         ):
             self._complete(folder)
             return folder
-        with self._explained():
-            sizes = self._sizes(self.revision)
+        with self.explained():
+            sizes = self.sizes(self.revision)
             if files := _adapter_files(sizes, needed):
                 wanted = *(name for name in _SMALL_FILES if name in sizes and name != INDEX), *files
-                return [self._download(name, self.revision) for name in wanted][-1].parent
+                return [self.download(name, self.revision) for name in wanted][-1].parent
             if peft_config.CONFIG in needed:
                 raise CheckpointError(f"{self.name} holds no {peft_config.CONFIG}. Name an adapter that PEFT saved.")
+            if old_files.has_only_gguf(sizes) and not set(needed) <= sizes.keys() & {"tokenizer.json"}:
+                raise OnlyGguf(self.name, sizes)
             if "config.json" not in sizes and "config.json" in needed:
                 old_files.refuse_other_layouts(self.name, sizes)
             old = () if "tokenizer.json" in sizes else (*old_files.tokenizer_files(sizes), "added_tokens.json")
-            paths = [self._download(name, self.revision) for name in (*old, *_SMALL_FILES) if name in sizes]
+            paths = [self.download(name, self.revision) for name in (*old, *_SMALL_FILES) if name in sizes]
         if not paths:
             raise CheckpointError(
                 f"{self.name} holds no config.json or tokenizer.json. Use a repository in the Hugging Face format, "
@@ -70,15 +81,15 @@ class HubRepo:
         if not set(unknown) - {"processor_config.json"}:  # it is too seldom needed to go to the network for
             return
         try:
-            with self._explained():
-                sizes = self._sizes(folder.name, _GLANCE)
+            with self.explained():
+                sizes = self.sizes(folder.name, GLANCE)
         except CheckpointError:
             if "generation_config.json" in unknown:
                 notice(f"the Hub cannot be asked for {self.name}'s generation_config.json, so it runs without one.")
             return
-        with self._explained():
+        with self.explained():
             for name in sizes.keys() & unknown:
-                self._download(name, folder.name)
+                self.download(name, folder.name)
         _note_absent(folder, sizes)
 
     def fetch_weights(self, folder: Path, download: bool = True) -> None:
@@ -87,31 +98,39 @@ class HubRepo:
             wanted = old_files.bin_files(folder, os.listdir(folder))
         if wanted and all((folder / name).exists() for name in wanted):
             return
-        with self._explained():
-            sizes = self._sizes(folder.name)
+        with self.explained():
+            sizes = self.sizes(folder.name)
             if not (wanted := choose_files(folder, sizes)):
                 if old_files.BIN_INDEX in sizes:
-                    self._download(old_files.BIN_INDEX, folder.name)
+                    self.download(old_files.BIN_INDEX, folder.name)
                 if not (wanted := old_files.bin_files(folder, sizes)):
                     old_files.refuse_other_layouts(self.name, sizes)
                 else:
                     old_files.require(self.name, wanted[0], "torch")
                     _note_absent(folder, sizes, [SINGLE])
             missing = [name for name in wanted if name in sizes and not (folder / name).exists()]
-            size, free = sum(sizes[name] for name in missing), shutil.disk_usage(folder).free
-            if size > free:
-                raise CheckpointError(
-                    f"{self.name} needs {format_size(size)} of disk, and {folder} has {format_size(free)} free. "
-                    "Make room, or point HF_HOME or download_dir at a larger disk."
-                )
-            if missing and not download:
-                raise NotAtHand(f"The weights of {self.name} ({format_size(size)}) are not downloaded yet.")
             if missing:
-                notice(f"downloading {self.name}" + (f" ({format_size(size)})" if size else ""))
+                self.announce_download(self.name, sum(sizes[name] for name in missing), download)
             for name in missing:
-                self._download(name, folder.name)
+                self.download(name, folder.name)
 
-    def _cached(self) -> Path | None:
+    def announce_download(self, what: str, size: int, now: bool) -> None:
+        folder = next(it for it in (self._root(), *self._root().parents) if it.exists())
+        if size > (free := shutil.disk_usage(folder).free):
+            raise CheckpointError(
+                f"{what} needs {format_size(size)} of disk, and {folder} has {format_size(free)} free. "
+                "Make room, or point HF_HOME or download_dir at a larger disk."
+            )
+        if not now:
+            raise NotAtHand(f"The weights of {what} ({format_size(size)}) are not downloaded yet.")
+        notice(f"downloading {what}" + (f" ({format_size(size)})" if size else ""))
+
+    def note_layout(self, snapshot: Path, present: Collection[str]) -> None:
+        """So that the next start knows, without the network, that there are only GGUF files."""
+        if old_files.has_only_gguf(present):
+            _note_absent(snapshot, present, [old_files.BIN])
+
+    def cached(self) -> Path | None:
         root, commit = self._root(), self.revision or "main"
         with contextlib.suppress(OSError):
             commit = (root / "refs" / commit).read_text().strip()
@@ -122,19 +141,19 @@ class HubRepo:
 
         return Path(self.cache_dir or HF_HUB_CACHE).expanduser().absolute() / f"models--{self.name.replace('/', '--')}"
 
-    def _sizes(self, revision: str | None, timeout: float = _TIMEOUT) -> dict[str, int]:
+    def sizes(self, revision: str | None, timeout: float = TIMEOUT) -> dict[str, int]:
         from huggingface_hub import HfApi
 
         info = HfApi(token=self.token).model_info(self.name, revision=revision, files_metadata=True, timeout=timeout)
         return {file.rfilename: file.size or 0 for file in info.siblings or ()}
 
-    def _download(self, name: str, revision: str | None) -> Path:
+    def download(self, name: str, revision: str | None) -> Path:
         from huggingface_hub import hf_hub_download
 
         return Path(hf_hub_download(self.name, name, revision=revision, cache_dir=self.cache_dir, token=self.token))
 
     @contextlib.contextmanager
-    def _explained(self) -> Iterator[None]:
+    def explained(self) -> Iterator[None]:
         try:
             yield
         except AbreastError:
@@ -180,6 +199,10 @@ def _adapter_files(present: Collection[str], needed: Collection[str]) -> list[st
     if not (peft_config.is_adapter(present) or (peft_config.CONFIG in needed and peft_config.CONFIG in present)):
         return []
     return [peft_config.CONFIG, *[name for name in peft_config.WEIGHT_FILES if name in present][:1]]
+
+
+def _names_below(snapshot: Path) -> list[str]:
+    return [str(path.relative_to(snapshot)) for path in snapshot.rglob("*")]
 
 
 def _absent(snapshot: Path, name: str) -> Path:

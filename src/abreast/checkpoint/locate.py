@@ -20,7 +20,7 @@ def locate(name: str, revision: str | None, config: EngineConfig) -> Path | HubR
         return path.absolute()
     if os.path.exists(path) and name.lower() not in SHORT_NAMES:
         refuse_other_layouts(name, [path.name])
-        raise CheckpointError(f"{name} is a file. Give the folder that holds config.json and the safetensors files.")
+        raise CheckpointError(f"{name} is a file. Give a GGUF file, or the folder that holds config.json.")
     if name.lower() in REFUSED:
         raise CheckpointError(f"{name} is {REFUSED[name.lower()]}")
     if not _HUB_ID.fullmatch(name):

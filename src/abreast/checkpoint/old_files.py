@@ -22,12 +22,14 @@ BIN, BIN_INDEX = "pytorch_model.bin", "pytorch_model.bin.index.json"
 _TOKENIZERS = (("tokenizer.model",), ("vocab.json", "merges.txt"), ("tiktoken.model",), ("tekken.json",))
 
 
+def has_only_gguf(names: Collection[str]) -> bool:
+    """Many repositories of GGUF files have a config.json too."""
+    own = (name for name in names if "/" not in name)
+    has_others = any(name.endswith(".safetensors") or name in (BIN, BIN_INDEX) for name in own)
+    return not has_others and any(name.lower().endswith(".gguf") for name in names)
+
+
 def refuse_other_layouts(where: object, names: Collection[str]) -> None:
-    if any(name.lower().endswith(".gguf") for name in names):
-        raise CheckpointError(
-            f"{where} is in llama.cpp's GGUF format, which is not read. Use the Hugging Face model that it was made "
-            "from, with quantization='int4' or 'int8' to make it as small, or that model's AWQ or GPTQ checkpoint."
-        )
     if "params.json" in names:
         raise CheckpointError(
             f"{where} is in Mistral's or Meta's original layout (params.json), which is not read. Use the model's "

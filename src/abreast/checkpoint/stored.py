@@ -2,7 +2,7 @@
 
 import functools
 import hashlib
-from collections.abc import Hashable, Iterator, Mapping
+from collections.abc import Hashable, Iterable, Iterator, Mapping
 from dataclasses import replace
 
 import numpy as np
@@ -51,7 +51,7 @@ class StoredWeights(WeightSource):
             part = weight.of_inputs(start, start + step) if weight.transposed else weight.part(start, start + step)
             stored, own = part.stored_rows()
             values = read_part(tensor, *((part.inputs, stored) if weight.transposed else (stored, part.inputs)))
-            if not _finite(values, tensor.dtype):
+            if not all_finite(values, tensor.dtype):
                 raise damaged(tensor)
             values = to_float32(values) + np.float32(weight.plus) if weight.precise else values
             yield Block(0, start, values.T[own]) if weight.transposed else Block(start, 0, values[own])
@@ -66,21 +66,26 @@ class StoredWeights(WeightSource):
 
     @functools.cached_property
     def _fingerprint(self) -> str:
-        """Of three short stretches of each tensor. That tells checkpoints apart without reading them."""
-        digest = hashlib.sha256()
-        for name, tensor in sorted(self._all, key=lambda pair: (pair[0], pair[1].name)):
-            digest.update(f"{name} {tensor.dtype}".encode())
-            length = min(tensor.size, _STRETCH)
-            with opened(tensor) as file:
-                for halves in range(3):
-                    file.seek(tensor.offset + (tensor.size - length) * halves // 2)
-                    digest.update(file.read(length))
+        digest = sample_digest(self._all)
         settings = {matrix.settings for matrix in self._matrices.values()}
         digest.update(repr(sorted(settings)).encode())
         return digest.hexdigest()[:12]
 
     def stamp(self) -> str:
         return self._stamp
+
+
+def sample_digest(tensors: Iterable[tuple[str, Tensor]]) -> "hashlib._Hash":
+    """Of three short stretches of each tensor. That tells checkpoints apart without reading them."""
+    digest = hashlib.sha256()
+    for name, tensor in sorted(tensors, key=lambda pair: (pair[0], pair[1].name)):
+        digest.update(f"{name} {tensor.dtype}".encode())
+        length = min(tensor.size, _STRETCH)
+        with opened(tensor) as file:
+            for halves in range(3):
+                file.seek(tensor.offset + (tensor.size - length) * halves // 2)
+                digest.update(file.read(length))
+    return digest
 
 
 def same_contents(one: Tensor, other: Tensor) -> bool:
@@ -91,7 +96,7 @@ def same_contents(one: Tensor, other: Tensor) -> bool:
     return all(read_part(one, part).tobytes() == read_part(other, part).tobytes() for part in parts)
 
 
-def _finite(values: Array, dtype: str) -> bool:
+def all_finite(values: Array, dtype: str) -> bool:
     """On the bits, which needs no copy: the signed maximum sees the positive values, the unsigned the negative."""
     size = values.itemsize
     infinity, sign = _INFINITY[dtype], 1 << (8 * size - 1)

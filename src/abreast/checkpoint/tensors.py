@@ -42,7 +42,7 @@ class Tensor:
         return replace(self, shape=self.shape[1:], offset=self.offset + index * size, size=size)
 
 
-def _stamp(file: BinaryIO) -> str:
+def stamp_of(file: BinaryIO) -> str:
     """A writer can put back the time of modification, but not the time of the last change of status."""
     status = os.fstat(file.fileno())
     return f"{status.st_size}:{status.st_mtime_ns}:{status.st_ctime_ns}"
@@ -54,13 +54,13 @@ def opened(tensor: Tensor) -> Iterator["io.BufferedReader[io.FileIO]"]:
     try:
         with io.BufferedReader(io.FileIO(tensor.path), 1) as file:
             yield file
-            if _stamp(file) != tensor.stamp:
-                raise _changed(tensor)
+            if stamp_of(file) != tensor.stamp:
+                raise changed(tensor)
     except OSError as error:
         raise unreadable(tensor.path, error) from None
 
 
-def _changed(tensor: Tensor) -> CheckpointError:
+def changed(tensor: Tensor) -> CheckpointError:
     return CheckpointError(
         f"{tensor.path} has changed since the model was opened, and its weights are still being read. Let its writer "
         "finish, and start the model again."
@@ -96,7 +96,7 @@ def read_part(tensor: Tensor, rows: range | None = None, columns: range | None =
         for start in range(0, len(data), run):
             file.seek(place)
             if file.readinto(data[start : start + run]) != run:
-                raise _changed(tensor)
+                raise changed(tensor)
             place += width * values.itemsize
     return values
 
@@ -112,7 +112,7 @@ def read_rows(tensor: Tensor, ids: Array) -> Array:
         for place, row in zip(places, values.view(np.uint8), strict=True):
             file.raw.seek(place)
             if file.raw.readinto(row.data) != size:
-                raise _changed(tensor)
+                raise changed(tensor)
     return values
 
 
@@ -146,7 +146,7 @@ def read_headers(folder: Path) -> tuple[dict[str, Tensor], list[str]]:
 def read_header(path: Path) -> dict[str, Tensor]:
     try:
         with path.open("rb") as file:
-            stamp, actual = _stamp(file), os.fstat(file.fileno()).st_size
+            stamp, actual = stamp_of(file), os.fstat(file.fileno()).st_size
             start = file.read(32)
             refuse_pointer(path, start)
             length = int.from_bytes(start[:8], "little")

@@ -1,5 +1,6 @@
 """What changes a model's numbers. Threads, ranks, memory and batching do not, and so may differ on a resume."""
 
+from collections.abc import Mapping
 from typing import Any
 
 from abreast.evaluate.tasks import digest
@@ -18,9 +19,14 @@ def of_files(config: EngineConfig, model: Model) -> dict[str, Any]:
     return {
         "checkpoint": (f"adapters {digest(contents)} on " if contents else "") + model.source.fingerprint(),
         # From the file, since the form of the program may change between versions.
-        "architecture": digest(read_json(model.folder / "config.json") | dict(config.hf_overrides or {})),
+        "architecture": digest(dict(_stored_config(model)) | dict(config.hf_overrides or {})),
         "tokenizer": tokens,
     }
+
+
+def _stored_config(model: Model) -> Mapping[str, Any]:
+    path = model.checkpoint.path
+    return read_json(path / "config.json") if path.is_dir() else model.checkpoint.config(None).stored
 
 
 def of_arithmetic(config: EngineConfig, method: str) -> dict[str, Any]:

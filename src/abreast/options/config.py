@@ -15,11 +15,11 @@ from abreast.options.speculation import SPECULATION
 
 _DTYPE = choice("auto", "float16", "bfloat16", "float32", half="float16", float="float32")
 _QUANTIZATION = choice(
-    *("int8", "int4", "awq", "gptq", "compressed-tensors", "fp8", "mxfp4"),
+    *("int8", "int4", "awq", "gptq", "compressed-tensors", "fp8", "mxfp4", "gguf"),
     **{"absmax": "int8", "autoint8": "int8", "autoint4": "int4"},  # ZhiLight's names
     **{"awq_marlin": "awq", "gptq_marlin": "gptq", "compressed_tensors": "compressed-tensors"},  # vLLM's
 )
-_LOAD_FORMAT = choice("auto", "safetensors", "dummy")
+_LOAD_FORMAT = choice("auto", "safetensors", "gguf", "dummy")
 _DEVICE = Kind("a device such as cpu, cuda or cuda:1", lambda value: str(value).lower())
 _TOKEN = Kind("a token, True or False", lambda value: value if isinstance(value, bool) else TEXT.convert(value))
 _LENGTH = Kind(whole(2).expects, lambda value: None if value in (-1, "auto") else whole(2).convert(value), int)
@@ -27,7 +27,11 @@ _LENGTH = Kind(whole(2).expects, lambda value: None if value in (-1, "auto") els
 
 @dataclass(frozen=True)
 class EngineConfig:
-    model: str = option(dataclasses.MISSING, PATH, "A Hugging Face Hub id, a short name such as llama2, or a folder.")
+    model: str = option(
+        dataclasses.MISSING,
+        PATH,
+        "A Hugging Face Hub id, a short name such as llama2, a folder, a GGUF file or an Ollama name.",
+    )
     tokenizer: str | None = option(None, PATH, "Where the tokenizer is, if not with the model.")
     revision: str | None = option(None, TEXT, "The model's branch, tag or commit on the Hub.")
     tokenizer_revision: str | None = option(None, TEXT, "The tokenizer's branch, tag or commit on the Hub.")
@@ -38,7 +42,9 @@ class EngineConfig:
     hf_overrides: Mapping[str, Any] | None = option(None, MAPPING, "Values that replace those of config.json.")
     chat_template: str | None = option(None, PATH, "A Jinja chat template, or its file, in place of the model's.")
     skip_tokenizer_init: bool = option(False, SWITCH, "Load no tokenizer: token ids in, token ids out.")
-    load_format: str = option("auto", _LOAD_FORMAT, "dummy makes random weights, and reads none.")
+    load_format: str = option(
+        "auto", _LOAD_FORMAT, "dummy makes random weights, and reads none. gguf prefers GGUF files to safetensors."
+    )
     quantization: str | None = option(
         None,
         _QUANTIZATION,

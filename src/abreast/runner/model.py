@@ -4,16 +4,11 @@ import os
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
-from abreast.checkpoint import bitsandbytes, old_files
-from abreast.checkpoint.audit import audit
+from abreast.checkpoint.base import Checkpoint
 from abreast.checkpoint.dummy import DummyWeights
+from abreast.checkpoint.find import find_checkpoint
 from abreast.checkpoint.generation import GenerationDefaults, read_generation_defaults
-from abreast.checkpoint.hub import HubRepo
-from abreast.checkpoint.locate import locate
-from abreast.checkpoint.model_config import ModelConfig
 from abreast.checkpoint.peft_config import is_adapter
-from abreast.checkpoint.quantized.schemes import read_scheme
-from abreast.checkpoint.tensors import choose_files
 from abreast.core.errors import CheckpointError, ConfigError, NotAtHand
 from abreast.core.notices import notice
 from abreast.models import build_program
@@ -22,7 +17,6 @@ from abreast.program.program import Program
 from abreast.program.shard import most_ranks
 from abreast.runner.adapters import Adapters, on_its_base, open_adapters, read_settings
 from abreast.runner.quantize import bits_at_load, quantized
-from abreast.system.files import read_json
 from abreast.text.tokenizer import Tokenizer
 from abreast.weights.source import WeightSource
 
@@ -31,7 +25,7 @@ _STORED_TYPES = {"float16": "f16", "float32": "f32"}
 
 @dataclass(frozen=True)
 class Model:
-    folder: Path
+    checkpoint: Checkpoint
     program: Program
     source: WeightSource
     tokenizer: Tokenizer | None
@@ -39,6 +33,13 @@ class Model:
     name: str = ""
     """The ``model`` option; or if that is an adapter, the base that it names."""
     adapters: Adapters = field(default_factory=Adapters)
+
+    @property
+    def folder(self) -> Path:
+        """Of a model in the Hugging Face format, for transformers to load."""
+        if not self.checkpoint.path.is_dir():
+            raise ConfigError(f"{self.checkpoint.path} is a GGUF file. transformers needs the model's own folder.")
+        return self.checkpoint.path
 
     @property
     def sampleable(self) -> int:
@@ -80,13 +81,20 @@ def open_model(config: EngineConfig, for_chat: bool = False, fetch: bool = True)
 
 
 def _open_base(config: EngineConfig, for_chat: bool, fetch: bool) -> Model:
-    """The small files are judged first, so that a model that cannot work is refused before its weights download."""
-    place = locate(config.model, config.revision, config)
-    own_tokenizer = not (config.skip_tokenizer_init or config.tokenizer or config.tokenizer_revision)
-    folder = _settings(place, "config.json", *(["tokenizer.json"] if own_tokenizer else []))
-    if is_adapter(os.listdir(folder)):
-        raise _IsAdapter(folder)
-    settings = _read_config(folder, config)
+    needed = "config.json", *(["tokenizer.json"] if _has_own_tokenizer(config) else [])
+    checkpoint = find_checkpoint(config.model, config.revision, config, *needed, fetch=fetch)
+    if checkpoint.path.is_dir() and is_adapter(os.listdir(checkpoint.path)):
+        raise _IsAdapter(checkpoint.path)
+    return _open_checkpoint(checkpoint, config, for_chat, fetch)
+
+
+def _has_own_tokenizer(config: EngineConfig) -> bool:
+    return not (config.skip_tokenizer_init or config.tokenizer or config.tokenizer_revision)
+
+
+def _open_checkpoint(checkpoint: Checkpoint, config: EngineConfig, for_chat: bool, fetch: bool) -> Model:
+    """The settings are judged first, so that a model that cannot work is refused before its weights download."""
+    settings = checkpoint.config(config.hf_overrides)
     settings.max_model_len = config.max_model_len
     program = build_program(settings)
     if config.tensor_parallel_size > (most := most_ranks(program)):
@@ -94,75 +102,44 @@ def _open_base(config: EngineConfig, for_chat: bool, fetch: bool) -> Model:
             f"tensor_parallel_size is {config.tensor_parallel_size}, but each rank needs a query head of its own and "
             f"a part of every layer. Any size from 1 to {most} works for this model."
         )
-    defaults = read_generation_defaults(folder, settings, config)
+    defaults = read_generation_defaults(checkpoint, settings, config)
     stored_type = _STORED_TYPES.get(str(settings.raw("dtype") or settings.raw("torch_dtype")), "bf16")
-    scheme = None if bitsandbytes.is_left_over(folder, settings) else read_scheme(folder, settings)
-    bits = bits_at_load(config, scheme)
+    bits = bits_at_load(config, checkpoint.quantization(settings))
     settings.check_overrides()
 
     tokenizer, faults = None, []
     try:
-        tokenizer = open_tokenizer(config, folder if own_tokenizer else None, for_chat)
+        tokenizer = open_tokenizer(config, checkpoint if _has_own_tokenizer(config) else None, for_chat)
     except CheckpointError as error:
-        if isinstance(place, HubRepo) or config.load_format == "dummy":
+        if checkpoint.is_remote or config.load_format == "dummy":
             raise
         faults.append(str(error))
     if config.load_format == "dummy":
         dummy = DummyWeights(stored_type, program.names.ties)
-        return Model(folder, program, quantized(program, dummy, bits), tokenizer, defaults)
-    if isinstance(place, HubRepo):
-        place.fetch_weights(folder, fetch)
+        return Model(checkpoint, program, quantized(program, dummy, bits), tokenizer, defaults)
+    wanted = (*program.weights(), *program.on_demand)
+    if (fetched := checkpoint.fetch(settings, wanted, program.names, fetch)) is not checkpoint:
+        return _open_checkpoint(fetched, config, for_chat, fetch)
     try:
-        wanted = (*program.weights(), *program.on_demand)
-        stored = audit(_weights_folder(folder, fetch), wanted, program.names, scheme)
-        stored.origin = str(folder)
-        source = quantized(program, stored, bits)
+        source = quantized(program, checkpoint.weights(settings, wanted, program.names, fetch), bits)
     except CheckpointError as error:
         if isinstance(error, NotAtHand) and not faults:
             raise
         faults.append(str(error))
     if faults:
         raise CheckpointError(" ".join(faults))
-    return Model(folder, program, source, tokenizer, defaults)
+    return Model(checkpoint, program, source, tokenizer, defaults)
 
 
-def _weights_folder(folder: Path, convert: bool) -> Path:
-    present = os.listdir(folder)
-    if choose_files(folder, present):
-        return folder
-    if names := old_files.bin_files(folder, present):
-        return old_files.converted_weights(folder, names, convert)
-    old_files.refuse_other_layouts(folder, present)
-    return folder
-
-
-def _settings(place: Path | HubRepo, *needed: str) -> Path:
-    return place if isinstance(place, Path) else place.settings(*needed)
-
-
-def _read_config(folder: Path, config: EngineConfig) -> ModelConfig:
-    path = folder / "config.json"
-    if not path.exists() and not path.is_symlink():
-        old_files.refuse_other_layouts(folder, os.listdir(folder))
-        below = sorted(folder.glob("*/config.json")) or sorted(folder.glob("snapshots/*/config.json"))
-        hint = f" Did you mean {below[0].parent}?" if below else ""
-        raise CheckpointError(
-            f"{folder} holds no config.json. Give the folder of a model in the Hugging Face format.{hint}"
-        )
-    return ModelConfig.flattened(read_json(path), path, config.hf_overrides)
-
-
-def open_tokenizer(config: EngineConfig, folder: Path | None, for_chat: bool) -> Tokenizer | None:
+def open_tokenizer(config: EngineConfig, checkpoint: Checkpoint | None, for_chat: bool) -> Tokenizer | None:
     if config.skip_tokenizer_init:
         if for_chat:
             raise ConfigError("Chat needs a tokenizer. Leave out skip_tokenizer_init.")
         return None
-    if folder is None:
-        place = locate(config.tokenizer or config.model, config.tokenizer_revision, config)
-        folder = _settings(place, "tokenizer.json")
-    present = os.listdir(folder)
-    old = () if "tokenizer.json" in present else old_files.tokenizer_files(present)
-    tokenizer = Tokenizer(folder, config.chat_template, old_files.converted_tokenizer(folder, old) if old else None)
+    if checkpoint is None:
+        name = config.tokenizer or config.model
+        checkpoint = find_checkpoint(name, config.tokenizer_revision, config, "tokenizer.json")
+    tokenizer = Tokenizer(checkpoint.path, config.chat_template, checkpoint.tokenizer())
     if fault := tokenizer.templates.fault:
         if for_chat:
             raise ConfigError(f"{fault} To continue plain text, use `abreast generate`.")

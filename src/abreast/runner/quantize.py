@@ -2,8 +2,8 @@
 
 import math
 
+from abreast.checkpoint.base import Quantization
 from abreast.checkpoint.quantized.at_load import QuantizedAtLoad
-from abreast.checkpoint.quantized.schemes import Scheme
 from abreast.core.errors import CheckpointError, ConfigError
 from abreast.options.config import EngineConfig
 from abreast.program.op import Axis, Split, Value
@@ -17,7 +17,7 @@ _SHARE_AT_8_BITS = 1 / 8
 """int4 takes 4.5 bits a weight with its scales, and int8 takes 8.5. This much of the latter makes 5."""
 
 
-def bits_at_load(config: EngineConfig, scheme: Scheme | None) -> int | None:
+def bits_at_load(config: EngineConfig, scheme: Quantization | None) -> int | None:
     asked = config.quantization
     if scheme is None and asked is not None and asked not in _AT_LOAD:
         raise ConfigError(

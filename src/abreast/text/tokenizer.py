@@ -25,14 +25,12 @@ _LOOSE_SPACE = re.compile(r" (?=[.?!,]|n't|'m|'s|'ve|'re)")
 
 
 class Tokenizer:
-    def __init__(self, folder: Path, chat_template: str | None = None, file: Path | None = None) -> None:
-        """``file`` stands in for the folder's tokenizer.json, and settings beside it win over the folder's."""
+    def __init__(
+        self, folder: Path, chat_template: str | None = None, file: Path | tuple[Any, dict[str, Any]] | None = None
+    ) -> None:
+        """``file`` stands in for the folder's tokenizer.json. It may have been built already, with its settings."""
         self.name_or_path = str(folder)
-        self._core = _read_core(file or folder / "tokenizer.json")
-        settings = read_json(folder / "special_tokens_map.json", optional=True)
-        settings |= read_json(folder / "tokenizer_config.json", optional=True)
-        if file:
-            settings |= read_json(file.with_name("tokenizer_config.json"), optional=True)
+        self._core, settings = file if isinstance(file, tuple) else _read_files(folder, file)
         self.special_tokens_map = {role: token for role in _ROLES if (token := _content(settings.get(role)))}
         self._add_listed_tokens(settings.get("added_tokens_decoder"))
         if "eos_token" not in settings and self._core.token_to_id("<|endoftext|>") is not None:  # GPT-2's defaults
@@ -194,6 +192,14 @@ class Tokenizer:
 def _content(token: Any) -> str | None:
     content = token.get("content") if isinstance(token, Mapping) else token
     return content if isinstance(content, str) and content else None
+
+
+def _read_files(folder: Path, file: Path | None) -> tuple[Any, dict[str, Any]]:
+    """Settings beside ``file`` win over the folder's."""
+    core = _read_core(file or folder / "tokenizer.json")
+    settings = read_json(folder / "special_tokens_map.json", optional=True)
+    settings |= read_json(folder / "tokenizer_config.json", optional=True)
+    return core, settings | (read_json(file.with_name("tokenizer_config.json"), optional=True) if file else {})
 
 
 def _read_core(path: Path) -> Any:

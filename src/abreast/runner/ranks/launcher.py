@@ -120,7 +120,7 @@ class LocalLauncher(Launcher):
         ours, theirs = zip(*(socket.socketpair() for _ in self.ranks), strict=True)
         self._workers = {rank: Worker(rank, socket.gethostname(), Channel(ours[rank])) for rank in self.ranks}
         with contextlib.ExitStack() as stack:
-            self.spawn(str(model.folder), [stack.enter_context(each).fileno() for each in theirs])
+            self.spawn(str(model.checkpoint.path), [stack.enter_context(each).fileno() for each in theirs])
         return list(self._workers.values())
 
     def spawn(self, model: str, connections: Sequence[int] = (), **spec_fields: Any) -> None:

@@ -61,7 +61,7 @@ class NodeLauncher(LocalLauncher):
             node.exits.clear()
             node.send("start", token=self._token)
         address = self._nodes[1].channel.socket.getsockname()[:2]  # of the listener, as the other hosts reach it
-        self.spawn(str(model.folder), listener=address, token=self._token)
+        self.spawn(str(model.checkpoint.path), listener=address, token=self._token)
         hosts = [socket.gethostname(), *(self._nodes[number].host for number in sorted(self._nodes))]
         by_rank = [host for host, ranks in zip(hosts, self._shares, strict=True) for _ in ranks]
         return self._accept_workers(self._listener, by_rank, self._token)

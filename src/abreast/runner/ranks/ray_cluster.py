@@ -84,10 +84,10 @@ class RayLauncher(Launcher):
         self._listener = Listener((network.address_towards(remote[0]) if remote else network.LOOPBACK, 0), self.timeout)
         token = secrets.token_hex(16)
         options = self._worker_options(0)  # Ray shows each rank its own GPU alone
-        if Path(model.name).expanduser().is_dir():
-            options["model"] = str(model.folder)
+        if model.checkpoint.revision is None:
+            options["model"] = str(model.checkpoint.path)
         else:
-            options |= {"model": model.name, "revision": model.folder.name}
+            options |= {"model": model.name, "revision": model.checkpoint.revision}
         threads = max(1, int(self._bundle["CPU"])) if "CPU" in self._bundle else None
         needs = {"num_cpus": self._bundle.get("CPU", 0), "num_gpus": self._bundle.get("GPU", 0)}
         task = self._ray.remote(_make_task())

@@ -36,6 +36,7 @@ _LAYOUT = (
     ),
     "weights/*.py",
     "checkpoint/stored.py",
+    "checkpoint/gguf/*.py",
     "checkpoint/quantized/*.py",
 )
 """The code that decides the file's bytes is its version."""
