@@ -90,7 +90,16 @@ def test_every_linear_layer_of_a_family(family, tmp_path):
         case.publish(base)
     plain, exact = with_adapters(base, [adapter], backend="torch")
     assert np.abs(exact - wanted).max() < 1e-3 and np.abs(plain - wanted).mean() > 0.1
-    assert np.median(np.abs(with_adapters(base, [adapter])[1] - wanted)) < 5e-3
+    with LLM(base, device="cpu", enable_lora=True, enable_prefix_caching=False) as llm:
+        rows = adapted_logprobs(llm, [None, adapter], IDS)
+        params = SamplingParams(max_tokens=1, logprobs=0, seed=0)
+        outputs = llm.generate([IDS[:-1]] * 2, params, lora_request=[None, adapter])
+    assert np.median(np.abs(rows[1] - wanted)) < 5e-3
+    for own, output in zip(rows, outputs, strict=True):  # here the last layers may skip the other rows
+        ((token, entry),) = output.outputs[0].logprobs[0].items()
+        assert entry.logprob == own[-1, token]
+    with LLM(base, device="cpu") as llm:
+        assert np.array_equal(own_logprobs(llm, IDS), rows[0])
 
 
 def test_a_base_that_is_quantized_at_load_or_streamed(tiny, adapters, expected, monkeypatch):

@@ -45,13 +45,10 @@ class HubRepo:
         folder = self.cached()
         if folder and _absent(folder, old_files.BIN).exists() and old_files.has_only_gguf(_names_below(folder)):
             raise OnlyGguf(self.name, None)
-        if folder and len(_adapter_files(os.listdir(folder), needed)) > 1:
+        adapter = _adapter_files(os.listdir(folder), needed) if folder else []
+        if folder and len(adapter) > 1:
             return folder
-        if (
-            folder
-            and peft_config.CONFIG not in needed
-            and all((folder / name).exists() or _has_old_form(folder, name) for name in needed)
-        ):
+        if folder and not adapter and all((folder / name).exists() or _has_old_form(folder, name) for name in needed):
             self._complete(folder)
             return folder
         with self.explained():

@@ -35,7 +35,7 @@ class AdapterStore:
     def open(self, path: str) -> Adapter:
         """One whose files are gone is what it last was, for as long as the cache has it."""
         if not self._config.enable_lora:
-            raise RequestError("lora_request needs an engine that was started with enable_lora=True (--enable-lora).")
+            raise RequestError("There is no room for adapters. Start with enable_lora=True (--enable-lora).")
         if known := self._by_path.get(path):
             try:
                 if peft_weights.stamp(known.folder) == known.stamp:
@@ -87,8 +87,8 @@ class AdapterStore:
         """Sees to it that the ``wanted`` adapters are in their slots. Returns those that cannot be, and why."""
         assert self._adapters.room
         faults = {}
-        for adapter, slot in slots.items():
-            if adapter in wanted and (self._assigned.get(slot) != adapter or slot not in self._filled):
+        for adapter in filter(None, wanted):
+            if self._assigned.get(slot := slots[adapter]) != adapter or slot not in self._filled:
                 self._filled.discard(slot)
                 try:
                     with self._reading:

@@ -125,7 +125,9 @@ def open_adapters(
     }
     slots, layers, ranks = 1, [*found[None].pairs] if None in found else [], [it.rank for it in found.values()]
     if config.enable_lora:
-        slots = config.max_loras or min(max(_FEWEST_SLOTS, len(found)), config.max_cpu_loras or _MOST_SLOTS)
+        slots = config.max_loras or min(
+            max(_FEWEST_SLOTS, len(found)), _MOST_SLOTS, config.max_cpu_loras or _MOST_SLOTS
+        )
         layers, ranks = [*base.layers], [*ranks, config.max_lora_rank or _USUAL_RANK]
     room = AdapterRoom(slots, max(ranks), layers, precise=config.dtype == "float32")
     cached = config.max_cpu_loras if config.enable_lora and config.max_cpu_loras else slots
