@@ -48,7 +48,7 @@ def test_the_base_has_the_bits_of_a_plain_engine(llm, alone):
     assert list(map(bits, llm.generate(PROMPTS, PARAMS))) == [bits(it) for it in alone if it.lora_request is None]
 
 
-@pytest.mark.parametrize("slots", [1, 2, 5])
+@pytest.mark.parametrize("slots", [pytest.param(1, marks=pytest.mark.slow), 2, pytest.param(5, marks=pytest.mark.slow)])
 def test_any_batch_slots_chunks_preemptions_and_drafts(tiny, adapters, alone, slots):
     (prompts, each), rng, most = mixed(adapters), random.Random(slots), set()
     options = {"max_loras": slots, "max_lora_rank": 33, "num_threads": 3, "max_num_batched_tokens": 23}

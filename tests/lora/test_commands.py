@@ -92,6 +92,7 @@ def test_lines_of_run_batch_choose_their_adapters(tiny, adapters, wanted, tmp_pa
     assert [reply["choices"][0]["token_ids"] for reply in replies] == wanted[:3]
 
 
+@pytest.mark.slow
 def test_eval_compares_an_adapter_with_its_base(tiny, copied, tmp_path, capsys):
     items = [{"question": f"{n} + 1?", "A": str(n + 1), "B": str(n), "answer": "A"} for n in range(3)]
     (data := tmp_path / "sums.jsonl").write_text("\n".join(map(json.dumps, items)))

@@ -1,5 +1,7 @@
 """Adapters that PEFT wrote, against PEFT, by value."""
 
+import functools
+import re
 import shutil
 from dataclasses import replace
 from pathlib import Path
@@ -7,7 +9,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from safetensors.torch import save_file
+from safetensors.torch import load_file, save_file
 from transformers.pytorch_utils import Conv1D
 
 from abreast import LLM, LoRARequest, SamplingParams
@@ -19,7 +21,7 @@ from abreast.backends.torch.table import SAMPLING
 from abreast.program.ops import LowRank
 from abreast.runner import start
 
-from support import checkpoints
+from support import checkpoints, gguf_files
 from support.adapters import adapted_logprobs, peft_logprobs, write_adapter
 from support.cases import CASES, LEADING
 from support.checkpoints import TOKENS, edit_tensors, logprobs, oracle_logprobs, own_logprobs
@@ -102,6 +104,7 @@ def test_every_linear_layer_of_a_family(family, tmp_path):
         assert np.array_equal(own_logprobs(llm, IDS), rows[0])
 
 
+@pytest.mark.slow
 def test_a_base_that_is_quantized_at_load_or_streamed(tiny, adapters, expected, monkeypatch):
     int8 = with_adapters(tiny, adapters, quantization="int8")
     errors = np.abs(int8 - expected).mean((1, 2))
@@ -134,6 +137,23 @@ def test_a_quantized_checkpoint_as_the_base(case, tmp_path):
         with_adapters(QUANTIZED / case, [adapter], ids, **options) - peft_logprobs(dense, adapter, ids)
     )
     assert adapted.mean() < 0.05 * plain.mean()
+
+
+def test_a_gguf_file_as_the_base(tiny, adapters, expected, tmp_path):
+    """llama.cpp's files have other names, and the rows of each head's queries and keys in another order."""
+    names = {"model.layers": "blk", "self_attn.o_proj": "attn_output", r"self_attn.(\w)_proj": r"attn_\1"}
+    names |= {r"mlp.(\w+)_proj": r"ffn_\1", "input_layernorm": "attn_norm", "post_attention_layernorm": "ffn_norm"}
+    names |= {"model.embed_tokens": "token_embd", "model.norm": "output_norm", "lm_head": "output"}
+    tensors = {}
+    for name, tensor in (pair for file in checkpoints.shards(tiny) for pair in load_file(file).items()):
+        if "q_proj" in name or "k_proj" in name:
+            tensor = tensor.view(-1, 2, 8, 96).transpose(1, 2).flatten(0, 2)
+        tensors[functools.reduce(lambda it, old: re.sub(old, names[old], it), names, name)] = tensor.float().numpy()
+    sizes = {"block_count": 2, "embedding_length": 96, "feed_forward_length": 160, "context_length": 1024}
+    sizes |= {"attention.head_count": 6, "attention.head_count_kv": 2, "attention.layer_norm_rms_epsilon": 1e-6}
+    metadata = {"general.architecture": "llama"} | {f"llama.{key}": value for key, value in sizes.items()}
+    file = gguf_files.write(tmp_path / "tiny.gguf", metadata, tensors)
+    assert np.abs(with_adapters(file, adapters, tokenizer=tiny, backend="torch") - expected).max() < 3e-4
 
 
 def test_channels_that_are_balanced_or_all_but_dead(folder, tmp_path):
