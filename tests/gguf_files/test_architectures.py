@@ -47,7 +47,9 @@ def test_a_converted_file_is_the_same_model(name, tmp_path):
         assert found[path] == (pytest.approx(value, 1e-6) if isinstance(value, float) else value), path
     weights = (*folder.program.weights(), *folder.program.on_demand)
     for weight in weights:
-        for view in (weight, weight.part(len(weight.rows) // 3, len(weight.rows))):  # as a rank would take it
+        whole = weight.stored if weight.is_matrix else weight
+        # A rank takes a part, and ranks are balanced by whole matrices.
+        for view in {weight, weight.part(len(weight.rows) // 3, len(weight.rows)), whole}:
             error = np.abs(values(file.source, view) - values(folder.source, view))
             assert error.max() <= (1e-6 if weight.name.endswith("A_log") else 0), weight.name
     assert len({*map(file.source.identity, weights)}) == len({*map(folder.source.identity, weights)})

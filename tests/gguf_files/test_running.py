@@ -62,7 +62,10 @@ def test_rows_of_a_quantized_table_are_looked_up(tmp_path):
 
 @slow
 def test_streamed_and_from_the_cache_of_packed_weights(tmp_path, empty_disk_cache, keep):
-    stored, params = pair("llama", tmp_path, Type.Q8_0, Type.Q4_0)[0], SamplingParams(temperature=0, logprobs=2)
+    (metadata, tensors), params = random_model("llama", tmp_path), SamplingParams(temperature=0, logprobs=2)
+    wide = {name: np.resize(it, [1024 if size == 160 else size for size in it.shape]) for name, it in tensors.items()}
+    metadata["llama.feed_forward_length"] = 1024
+    stored = write(tmp_path / "wide.gguf", metadata, quantize(wide, Type.Q8_0, Type.Q4_0)[0])
 
     def result():
         with LLM(stored, device="cpu") as llm:

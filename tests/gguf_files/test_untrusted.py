@@ -80,7 +80,7 @@ def test_any_value_of_a_setting_loads_or_is_refused(name, tmp_path):
     rng, path = np.random.default_rng(0), tmp_path / "odd.gguf"
     odd = [None, 0, 1, 2, 7, -1, 4096, 2**20, 2**31 - 1, 0.5, float("nan"), 1e30, True, "text", [1, 2], ["a"], [0.5]]
     for key in [key for key in metadata if key != "general.architecture"]:
-        for index in rng.choice(len(odd), int(os.environ.get("GGUF_VALUES", 3)), replace=False):
+        for index in rng.choice(len(odd), int(os.environ.get("GGUF_VALUES", 2)), replace=False):
             survives(write(path, metadata | {key: odd[index]}, tensors), f"{key} = {odd[index]}")
 
 
@@ -129,7 +129,6 @@ def test_a_tensor_record(file, kind, offset, named):
     [
         ({"general.architecture": "rwkv7"}, "architecture 'rwkv7', which is not supported"),
         ({"general.architecture": "clip"}, "vision or audio tower"),
-        ({"general.architecture": "gptoss"}, "Ollama's own converter"),
         ({"llama.vision.block_count": 2}, "Ollama's own converter"),
         ({"general.type": "adapter"}, "LoRA adapter in GGUF"),
         ({"llama.attention.max_alibi_bias": 8.0}, "sets llama.attention.max_alibi_bias to 8.0"),

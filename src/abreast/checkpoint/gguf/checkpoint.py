@@ -12,6 +12,7 @@ from abreast.checkpoint.gguf.audit import Audit
 from abreast.checkpoint.gguf.files import joined, parts
 from abreast.checkpoint.gguf.header import Header, read_header
 from abreast.checkpoint.gguf.metadata import Metadata
+from abreast.checkpoint.gguf.ollama_layout import as_llama_cpp_writes
 from abreast.checkpoint.gguf.tokenizer import build_tokenizer, end_ids
 from abreast.checkpoint.gguf.weights import GgufWeights
 from abreast.checkpoint.model_config import ModelConfig
@@ -30,7 +31,6 @@ _NO_MODELS = {
     "adapter": "is a LoRA adapter in GGUF, which is not read. Use the PEFT folder that it was made from",
     "imatrix": "holds a quantizer's statistics. Give a model's file",
 }
-_OLLAMA_KEYS = "vision.block_count", "rope.global.freq_base", "mm.tokens_per_image"
 
 
 class _Quantization(NamedTuple):
@@ -49,19 +49,18 @@ class GgufCheckpoint(Checkpoint):
         """``sampling`` wins over the file's. ``remote`` reads a file's header from afar, and downloads the model."""
         self.path, self.revision, self.is_remote = path.with_name(parts(path.name)[0]), revision, remote is not None
         self._sampling, self._remote = sampling or {}, remote
-        self._header = joined(self.path, remote[0] if remote else read_header)
+        self._header = as_llama_cpp_writes(self.path, joined(self.path, remote[0] if remote else read_header))
         self._predicting = range(0)
+
+    @property
+    def has_template(self) -> bool:
+        return "tokenizer.chat_template" in self._header.metadata
 
     def _architecture(self) -> str:
         metadata = self._header.metadata
         name = metadata.get("general.architecture")
         if role := _NO_MODELS.get("mmproj" if str(name) == "clip" else str(metadata.get("general.type"))):
             raise CheckpointError(f"{self.path} {role}.")
-        if str(name) == "gptoss" or any(f"{name}.{key}" in metadata for key in _OLLAMA_KEYS):
-            raise CheckpointError(
-                f"{self.path} is a {brief(name)} model from Ollama's own converter, whose settings and tensors differ "
-                "from llama.cpp's. Use a GGUF file of that model from the Hugging Face Hub, as owner/repo:Q4_K_M."
-            )
         if not isinstance(name, str) or name not in ARCHITECTURES:
             raise CheckpointError(
                 f"{self.path} has the architecture {brief(name)}, which is not supported. Use a model of one of these: "

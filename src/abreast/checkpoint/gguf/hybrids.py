@@ -36,6 +36,7 @@ def lfm2(m: Metadata) -> Settings:
         "conv_L_cache": m.count("shortconv.l_cache"),
         "conv_bias": m.has("shortconv.conv.bias"),
         "block_auto_adjust_ff_dim": False,
+        "intermediate_size": m.shape("blk.0.ffn_up.weight")[0],  # some files' key has it before that adjustment
     }
 
 

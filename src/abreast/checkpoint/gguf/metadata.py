@@ -113,7 +113,7 @@ def decoder(m: Metadata, model_type: str, rope_width: int | None = None) -> Sett
         raise m.unsupported("attention.causal", "so it is a model that reads text and writes none")
     hidden, heads = m.count("embedding_length"), m.count("attention.head_count", most=_MOST_HEADS)
     head_dim = m.count("attention.key_length", max(1, hidden // heads), _MOST_HEADS)
-    eps = m.number("attention.layer_norm_rms_epsilon", m.number("attention.layer_norm_epsilon", None))
+    eps = m.number("attention.layer_norm_rms_epsilon", m.number("attention.layer_norm_epsilon", None) or REQUIRED)
     return {
         "model_type": model_type,
         "vocab_size": m.shape("token_embd.weight")[0],
@@ -195,17 +195,18 @@ def experts(m: Metadata) -> Settings:
     }
 
 
-def deepseek_routing(m: Metadata, normalised: bool = False) -> Settings:
-    """A router has a bias if it takes sigmoids. The first files with one do not name the function."""
+def deepseek_routing(m: Metadata, groups: int = 1, kept: int = 1) -> Settings:
+    """``groups`` and ``kept`` are for a file that gives none. A router has a bias if it takes sigmoids."""
     usual = 2 if m.has("exp_probs_b.bias") else 1
     if m.count("expert_gating_func", usual) != usual:
         raise m.unsupported("expert_gating_func")
-    groups = m.count("expert_group_count", 1)
+    if stored := m.count("expert_group_count", None):
+        groups = kept = stored
     return {
         "n_group": groups,
-        "topk_group": m.count("expert_group_used_count", groups),
+        "topk_group": m.count("expert_group_used_count", kept),
         "n_shared_experts": m.count("expert_shared_count", 0),
         "first_k_dense_replace": m.count("leading_dense_block_count", 0),
         "routed_scaling_factor": m.number("expert_weights_scale", 1.0),
-        "norm_topk_prob": m.flag("expert_weights_norm", normalised),
+        "norm_topk_prob": m.flag("expert_weights_norm", False),
     }

@@ -12,6 +12,8 @@ from abreast.checkpoint.gguf.metadata import (
 )
 
 _MOST_COLUMNS = 4096
+_GROUPS = {(5120, 160): (8, 3), (7168, 256): (8, 4)}
+"""Of DeepSeek-V2 and V3, by hidden size and experts, and how many are kept. Their first files do not say."""
 
 
 def mixtral(m: Metadata) -> Settings:
@@ -69,7 +71,8 @@ def _latent(m: Metadata, model_type: str) -> Settings:
 
 def deepseek2(m: Metadata) -> Settings:
     """DeepSeek-V2 and V3, Kimi K2 and GLM-4.7-Flash. Only the first lacks a bias in its router."""
-    settings = _latent(m, "deepseek_v3" if m.has("exp_probs_b.bias") else "deepseek_v2") | deepseek_routing(m)
+    settings = _latent(m, "deepseek_v3" if m.has("exp_probs_b.bias") else "deepseek_v2")
+    settings |= deepseek_routing(m, *_GROUPS.get((settings["hidden_size"], m.count("expert_count")), ()))
     settings |= experts(m) | ({} if m.has("exp_probs_b.bias") else {"topk_method": "group_limited_greedy"})
     # A tenth of mscale_all_dim is stored. In each published model, mscale equals that.
     if tenth := m.number("rope.scaling.yarn_log_multiplier", None):

@@ -73,8 +73,13 @@ def _open(name: str, store: Path, manifest: Path) -> GgufCheckpoint:
         )
     if not blobs["model"].exists():
         raise CheckpointError(f"{blobs['model']}, the file of Ollama's {name}, is missing. Run `ollama pull {name}`.")
-    left_out = " Its system prompt is not applied: give it as a message." if "system" in blobs else ""
-    notice(f"{name} is read from Ollama's store in {store}.{left_out}")
     stored = read_json(blobs["params"]) if "params" in blobs else {}
     sampling = {ours: stored[theirs] for theirs, ours in _SAMPLING.items() if theirs in stored}
-    return GgufCheckpoint(blobs["model"], sampling=sampling)
+    checkpoint = GgufCheckpoint(blobs["model"], sampling=sampling)
+    remarks = [f"{name} is read from Ollama's store in {store}."]
+    if "system" in blobs:
+        remarks.append("Its system prompt is not applied: give it as a message.")
+    if not checkpoint.has_template:
+        remarks.append("Ollama's own template is not Jinja, so chat needs chat_template, or the original's tokenizer.")
+    notice(" ".join(remarks))
+    return checkpoint

@@ -14,6 +14,7 @@ from abreast.core.errors import CheckpointError, brief, one_line
 _PREFIX, _TEMPLATE = "tokenizer.ggml.", "tokenizer.chat_template"
 _NORMAL, _UNKNOWN, _CONTROL, _USER_DEFINED, _UNUSED = range(1, 6)
 _ROLES = {"bos_token": "bos", "eos_token": "eos", "unk_token": "unknown", "pad_token": "padding"}
+_MOST_ENDS = 64
 _LONGEST_PIECE = 256
 """No longer one is made by merging. Finding a piece's merges takes time in the square of its length."""
 _ENDS = {
@@ -22,11 +23,14 @@ _ENDS = {
     "<\uff5cend\u2581of\u2581sentence\uff5c>",
 }
 """A file names three ends at the most, where generation_config.json may list more. So these are known by name."""
+_BEGINNINGS = {"<|im_start|>", "<start_of_turn>"}
 _ELSEWHERE = "Name the model that it was made from as the tokenizer (--tokenizer owner/name)."
 
 
 def end_ids(metadata: Mapping[str, Any]) -> list[int]:
-    ids = (metadata.get(f"{_PREFIX}{role}_token_id") for role in ("eos", "eot", "eom"))
+    ids = [metadata.get(f"{_PREFIX}{role}_token_id") for role in ("eos", "eot", "eom")]
+    if isinstance(listed := metadata.get(f"{_PREFIX}eos_token_ids"), np.ndarray):  # Ollama's
+        ids += listed[:_MOST_ENDS].tolist()
     return [index for index in ids if type(index) is int]
 
 
@@ -66,7 +70,9 @@ class _Vocabulary:
         added = np.flatnonzero(np.isin(self._types, (_UNKNOWN, _CONTROL, _USER_DEFINED))).tolist()
         self._added = {self._tokens[index]: self._types[index] != _USER_DEFINED for index in added}
         """Whether each is special."""
-        self._ends = self._added.keys() & _ENDS
+        self._ends = self._ids.keys() & _ENDS
+        # Some converters took the tokens around a turn for plain text.
+        self._added = dict.fromkeys(sorted(self._ends | (self._ids.keys() & _BEGINNINGS)), True) | self._added
         if "<|return|>" in self._ends:  # in gpt-oss, this one ends a message within the reply
             self._ends.discard("<|end|>")
         if "glm" in self._pre:

@@ -27,6 +27,25 @@ class _Rows(NamedTuple):
     inputs: range
 
 
+def _within_one_part(weight: Weight, rows: Array, keys: GgufTensor, values: GgufTensor) -> _Rows | None:
+    """For a view of latent attention's ``kv_b_proj``: one head's keys transposed, or rows that make values."""
+    (_, latent, key_dim), value_dim = keys.shape, values.shape[1]
+    if weight.swapped:
+        head, first = divmod(weight.inputs.start, key_dim + value_dim)
+        inputs = range(first, first + weight.columns)
+        return _Rows(keys, head * latent + rows, inputs) if inputs.stop <= key_dim else None
+    heads, places = np.divmod(rows, key_dim + value_dim)
+    return _Rows(values, heads * value_dim + places - key_dim, weight.inputs) if places.min() >= key_dim else None
+
+
+def _joined_heads(weight: Weight, keys: GgufTensor, values: GgufTensor) -> Array:
+    """Any rows of ``kv_b_proj``, in float32."""
+    (run, own), period = weight.stored_rows(), keys.shape[2] + values.shape[1]
+    heads = range(run.start // period, (run.stop - 1) // period + 1)
+    rows = np.vstack([it for head in heads for it in (widened(keys.part(head, 1)).T, widened(values.part(head, 1)))])
+    return rows[run.start % period :][: len(run)][own, weight.inputs.start : weight.inputs.stop]
+
+
 class GgufWeights(WeightSource):
     def __init__(
         self, origin: str, layouts: Mapping[tuple[str, int | None], Layout], tensors: Mapping[str, GgufTensor]
@@ -73,14 +92,8 @@ class GgufWeights(WeightSource):
         layout, (run, own) = self._layout(weight), weight.stored_rows()
         rows = np.arange(run.start, run.stop)[own]
         if layout.by_head:
-            keys, values = layout.parts
-            (_, latent, key_dim), value_dim = keys.shape, values.shape[1]
-            if weight.swapped:
-                head, first = divmod(weight.inputs.start, key_dim + value_dim)
-                return [(rows >= 0, _Rows(keys, head * latent + rows, range(first, first + weight.columns)))]
-            heads, places = np.divmod(rows, key_dim + value_dim)
-            assert places.min() >= key_dim, "the rows that make keys are read only transposed"
-            return [(rows >= 0, _Rows(values, heads * value_dim + places - key_dim, weight.inputs))]
+            within = _within_one_part(weight, rows, *layout.parts)
+            return [(rows >= 0, within)] if within else []
         rows, found = rows if layout.rows is None else layout.rows[rows], []
         for part in layout.parts:
             if (inside := (rows >= 0) & (rows < part.rows)).any():
@@ -92,14 +105,14 @@ class GgufWeights(WeightSource):
         if not weight.is_matrix:
             yield Block(0, 0, self._vector(weight))
             return
-        if weight.swapped and not self._layout(weight).by_head:
+        layout, dtype, is_stored = self._layout(weight), self.dtype(weight), self._as_stored(weight) is not None
+        if weight.swapped and not is_stored:
             run, own = weight.stored_rows()
             outputs = weight.stored.T.part(weight.inputs.start, weight.inputs.stop).in_float32()
             for row, _, values, *_ in self.blocks(outputs):
                 yield Block(0, row, values.T[run.start : run.stop][own])
             return
-        dtype, is_stored = self.dtype(weight), self._as_stored(weight) is not None
-        step = rows_per_block(self._layout(weight).parts[0].shape[-1]) * (1 if dtype in STORAGE else 4)
+        step = rows_per_block(max(weight.columns, layout.parts[0].shape[-1])) * (1 if dtype in STORAGE else 4)
         for start in range(0, len(weight.rows), step):
             part = weight.part(start, start + step)
             yield self._stored_block(part, start) if is_stored else Block(start, 0, self._floats(part))
@@ -117,6 +130,8 @@ class GgufWeights(WeightSource):
         return block._replace(values=self._of_inputs(weight, block.values, inputs))
 
     def _floats(self, weight: Weight) -> Array:
+        if (layout := self._layout(weight)).by_head:
+            return _joined_heads(weight, *layout.parts)
         values = np.empty((len(weight.rows), weight.columns), np.float32)
         for inside, (tensor, rows, inputs) in self._located(weight):
             values[inside] = self._of_inputs(weight, widened(tensor, rows), inputs)
