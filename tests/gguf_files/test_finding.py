@@ -13,6 +13,7 @@ from abreast.runner.model import open_model
 
 from support.gguf_files import write
 from support.hub import COMMIT, serving_hub
+from support.processes import in_process
 
 PUBLISHED = [f"M-7B-{it}.gguf" for it in ("Q4_K_M", "UD-Q4_K_M", "UD-Q4_K_XL", "Q6_K", "Q6_K_L", "IQ4_XS", "Q8_0")]
 PUBLISHED += ["mmproj-F16.gguf", "imatrix_unsloth.gguf", *(f"BF16/M-7B-BF16-0000{it}-of-00002.gguf" for it in "12")]
@@ -90,6 +91,7 @@ def hub(parts, tmp_path, monkeypatch):
         )
         monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "hub"))
         monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
+        monkeypatch.setattr(constants, "HF_HUB_DISABLE_IMPLICIT_TOKEN", True)
         server.open = lambda name, fetch=True, **options: opened(name, fetch, hf_token=False, **options)
         server.held = lambda: sorted(path.name for path in (tmp_path / "hub").glob("*/snapshots/*/*"))
         yield server
@@ -120,6 +122,11 @@ def test_a_file_is_judged_by_its_header_before_it_downloads(hub):
     with pytest.raises(NotAtHand, match="not downloaded yet"):
         hub.open("me/tiny:Q8_0", fetch=False)
     assert hub.open("me/tiny:Q8_0", load_format="dummy").program.context == 1024 and hub.held() == []
+
+
+def test_doctor_does_not_download(hub, capsys):
+    done = in_process(capsys, "doctor", "me/tiny:Q8_0")
+    assert done.returncode == 0 and "not downloaded yet" in " ".join(done.stdout.split()) and hub.held() == []
 
 
 def test_another_type_in_the_cache_does_not_change_the_usual_one(hub):

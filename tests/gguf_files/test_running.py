@@ -1,18 +1,28 @@
 """Quantized files against their weights as the gguf package widens them, and each way of running one."""
 
+import itertools
 import json
+import re
 
+import gguf
 import numpy as np
 import pytest
+from safetensors.torch import load_file
 
 from abreast import LLM, SamplingParams
+from abreast.backends.cuda.executor import GpuExecutor
+from abreast.backends.cuda.self_test import SelfTest
+from abreast.backends.torch.table import KERNELS, SAMPLING
 from abreast.options.config import EngineConfig
 from abreast.runner.model import open_model
 from abreast.weights.source import to_float32
 
-from support.checkpoints import IDS, logprobs
+from support.adapters import peft_logprobs, write_adapter
+from support.checkpoints import IDS, TOKENS, logprobs, own_logprobs, shards, write_checkpoint
 from support.engines import bits
+from support.ggml import BLOCK_TYPES, random_rows, widened
 from support.gguf_files import Type, quantize, random_model, write
+from support.gpus import on_gpu
 from support.processes import in_process, python
 
 MIXED = Type.Q8_0, Type.Q4_0, Type.Q5_1, Type.F16, Type.Q4_1, Type.BF16, Type.Q5_0
@@ -21,8 +31,8 @@ slow = pytest.mark.slow
 
 def pair(name, tmp_path, *kinds):
     metadata, tensors = random_model(name, tmp_path)
-    stored, widened = quantize(tensors, *kinds)
-    return write(tmp_path / "stored.gguf", metadata, stored), write(tmp_path / "widened.gguf", metadata, widened)
+    stored, wide = quantize(tensors, *kinds)
+    return write(tmp_path / "stored.gguf", metadata, stored), write(tmp_path / "widened.gguf", metadata, wide)
 
 
 @pytest.mark.parametrize(
@@ -39,17 +49,62 @@ def pair(name, tmp_path, *kinds):
     ],
 )
 def test_a_quantized_file_is_its_widened_model(name, kinds, tmp_path):
-    stored, widened = pair(name, tmp_path, *kinds)
-    assert np.abs(logprobs(stored, backend="torch") - logprobs(widened, backend="torch")).max() < 3e-4
+    stored, wide = pair(name, tmp_path, *kinds)
+    assert np.abs(logprobs(stored, backend="torch") - logprobs(wide, backend="torch")).max() < 3e-4
 
 
 @slow
 @pytest.mark.parametrize("name", ["llama", "qwen3_5_moe", "kimi_k2"])
 def test_on_the_cpu_backend_with_the_same_bits_on_three_ranks(name, tmp_path):
-    stored, widened = pair(name, tmp_path, Type.Q8_0, Type.Q4_0)
-    found, expected = logprobs(stored), logprobs(widened, backend="torch")
+    stored, wide = pair(name, tmp_path, Type.Q8_0, Type.Q4_0)
+    found, expected = logprobs(stored), logprobs(wide, backend="torch")
     assert np.median(np.abs(found - expected)) < 0.02
     assert np.array_equal(logprobs(stored, tensor_parallel_size=3), found)
+
+
+def with_random_blocks(tmp_path):
+    """A Llama whose rows hold whole blocks of 256, with one of each type that the gguf package cannot make."""
+    (metadata, tensors), stored, expected = random_model("llama", tmp_path), {}, {}
+    metadata |= {"llama.embedding_length": 256, "llama.feed_forward_length": 256, "llama.attention.head_count": 16}
+    kinds = itertools.cycle(kind for name, kind in BLOCK_TYPES.items() if name.endswith("_K") or name.startswith("IQ"))
+    for name, tensor in tensors.items():
+        shape = [256 if size in (96, 160) else size for size in tensor.shape]
+        stored[name] = expected[name] = np.resize(tensor / 8, shape)
+        if len(shape) == 2:
+            raw = random_rows(kind := next(kinds), *shape)
+            stored[name], expected[name] = (raw, Type[kind.name]), widened(kind, raw)
+    return write(tmp_path / "stored.gguf", metadata, stored), write(tmp_path / "widened.gguf", metadata, expected)
+
+
+def test_k_types_and_those_with_a_codebook(tmp_path, caplog):
+    found, expected = (logprobs(path, backend="torch") for path in with_random_blocks(tmp_path))
+    assert np.abs(found - expected).max() < 3e-4 and np.ptp(expected) > 5
+    assert re.search(r"type IQ1_M and .*IQ3_XXS take .* in the file, and are widened to .* in memory", caplog.text)
+
+
+@slow
+def test_with_triton(tmp_path, gpu, monkeypatch):
+    if gpu == "cpu":  # the interpreter is too slow for the self-test
+        monkeypatch.setattr(SelfTest, "choose", lambda *_: {SAMPLING, *(kernel.name for kernel in KERNELS)})
+        monkeypatch.setattr(GpuExecutor, "_run_worst_step", lambda *_: None)
+    stored, expected = pair("qwen3_5_moe", tmp_path, Type.Q8_0, Type.Q4_0)
+    with on_gpu(stored, gpu, max_model_len=16, max_num_seqs=1) as llm:
+        assert np.abs(own_logprobs(llm, IDS[:8]) - logprobs(expected, backend="torch")[:7]).max() < 1e-3
+
+
+@slow
+def test_an_adapter_of_the_original_applies(tmp_path):
+    base = write_checkpoint(tmp_path / "base", attention_bias=True, mlp_bias=True)
+    adapter = write_adapter(base, tmp_path / "adapter", target_modules=["q_proj", "k_proj", "down_proj"])
+    metadata, tensors = random_model("llama", tmp_path)
+    names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, 2)
+    for name, tensor in (it for path in shards(base) for it in load_file(path).items()):
+        if "q_proj" in name or "k_proj" in name:
+            tensor = tensor.reshape(-1, 2, 8, *tensor.shape[1:]).swapaxes(1, 2).reshape(tensor.shape)
+        tensors[names.get_name(name, try_suffixes=(".weight", ".bias"))] = tensor.float().numpy()
+    file = write(tmp_path / "base.gguf", metadata, tensors)
+    found = logprobs(file, backend="torch", lora_path=str(adapter))
+    assert np.abs(found - peft_logprobs(base, adapter, IDS)[:-1, :TOKENS]).max() < 3e-4
 
 
 def test_rows_of_a_quantized_table_are_looked_up(tmp_path):

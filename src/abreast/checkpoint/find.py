@@ -69,7 +69,7 @@ def _without_tag(name: str) -> tuple[str, str | None]:
         fix = f"Its store has {', '.join(f'{start}:{it}' for it in known)}." if known else f"Run `ollama pull {name}`."
         raise CheckpointError(
             f"{name} is no file or folder, and no model in a local Ollama store. {fix} "
-            "Set OLLAMA_MODELS if the store is elsewhere. A GGUF file on the Hub is owner/repo:Q4_K_M."
+            "The store must be readable; set OLLAMA_MODELS if it is elsewhere. A file on the Hub is owner/repo:Q4_K_M."
         )
     start = next((start.removeprefix(host) for host in _HUB_HOSTS if start.startswith(host)), start)
     return start, tag if tag not in ("", "latest") else None

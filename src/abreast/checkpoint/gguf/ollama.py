@@ -43,7 +43,7 @@ def tags(name: str) -> list[str]:
     """Those under which the stores have a model of that name."""
     found = _NAME.fullmatch(name)
     folders = [_below(store, _place(found[1])) for store in _stores()] if found else []
-    return sorted({tag for folder in folders if folder and os.access(folder, os.R_OK) for tag in os.listdir(folder)})
+    return sorted({tag.name for folder in folders if folder for tag in folder.glob("*")})
 
 
 def find(name: str) -> GgufCheckpoint | None:
