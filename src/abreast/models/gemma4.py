@@ -5,6 +5,7 @@ ones take the global layers' values from their keys' projection, and one has exp
 """
 
 from abreast.checkpoint.model_config import ModelConfig
+from abreast.core.errors import CheckpointError
 from abreast.models import gemma2
 from abreast.models.blocks import Blocks
 from abreast.models.blocks.decoder import WITH_TOWERS
@@ -51,8 +52,11 @@ def _embeddings(b: Blocks, own: int) -> tuple[Value, Value | None]:
     if not own:
         return b.embedding(b.hidden**0.5), None
     rows, width = b.config.count("vocab_size_per_layer_input", 262144), own * len(b.layers)
-    if rows < b.config.count("vocab_size"):  # some tokens would have no row
-        b.config.refuse("vocab_size_per_layer_input")
+    if rows < (vocabulary := b.config.count("vocab_size")):
+        raise CheckpointError(
+            f"In {b.config.origin}, vocab_size_per_layer_input ({rows}) is less than vocab_size ({vocabulary}), so some "
+            "tokens have no embeddings for the layers. Resize both tables to the same number of rows."
+        )
     stored, h = b.lookup("model.embed_tokens_per_layer", rows, width), b.embedding(b.hidden**0.5)
     # Dividing a norm's input by the root of the hidden size does the same as multiplying its epsilon by that size.
     x = b.linear(h, "model.per_layer_model_projection", width)

@@ -11,6 +11,7 @@ from abreast.weights.view import TensorNames
 def build(config: ModelConfig) -> Program:
     config.with_defaults(n_routed_experts=128, num_experts_per_tok=8, n_shared_experts=1, moe_intermediate_size=1408)
     config.with_defaults(max_position_embeddings=131072, rms_norm_eps=1e-5, partial_rotary_factor=0.5)
+    config.with_defaults(num_key_value_heads=8)
     b, dense = Blocks(config, partial=True), config.get("first_k_dense_replace", whole(0), 1)
     bias, qk_norm = config.flag("attention_bias", False), config.flag("use_qk_norm", False)
     h = b.embedding()

@@ -16,7 +16,7 @@ _KINDS = list_of(whole(0), "a list of numbers")
 
 
 def build(config: ModelConfig) -> Program:
-    config.with_defaults(num_experts=256, num_experts_per_tok=8, head_dim=128, rope_theta=5e6)
+    config.with_defaults(num_experts=256, num_experts_per_tok=8, num_key_value_heads=8, head_dim=128, rope_theta=5e6)
     head_dim = config.count("head_dim")
     share = (config.count("rotary_dim", head_dim, head_dim) + 0.5) / head_dim  # so that it is not rounded down
     b = Blocks(config.with_defaults(max_position_embeddings=196608, partial_rotary_factor=share), partial=True)

@@ -102,7 +102,7 @@ def _rope_settings(config: ModelConfig, layer_type: str | None, outside: Mapping
             config.read.update(keys)
             spellings = old.get(name), new.get(name), *map(layer.get, keys), kept[name]
             kept[name] = next((value for value in spellings if value is not None), None)
-    return scaling | kept
+    return scaling | {name: value for name, value in kept.items() if value is not None}
 
 
 def _section(config: ModelConfig, layer: Mapping[str, Any], key: str, layer_type: str | None) -> dict[str, Any]:

@@ -7,7 +7,7 @@ from abreast.models.settings import layer_count
 from abreast.options.kinds import whole
 from abreast.program.builder import Builder
 from abreast.program.op import Value
-from abreast.program.ops.recurrent import Conv, Wkv
+from abreast.program.ops import Conv, Wkv
 from abreast.program.program import Program
 from abreast.weights.view import TensorNames, Weight
 

@@ -32,6 +32,8 @@ def route(
     """
     count = expert_count(b)
     top = min(count, b.config.count(top_key, most=count))
+    if top == count:  # every token takes every expert, whatever the groups
+        settings = {key: value for key, value in settings.items() if key not in ("groups", "kept_groups")}
     groups, kept = settings.get("groups", 1), settings.get("kept_groups", 1)
     if kept > groups or kept * quotient(b.config, "the number of experts", count, "n_group", groups) < top:
         raise CheckpointError(

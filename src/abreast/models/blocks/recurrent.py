@@ -8,9 +8,9 @@ from abreast.checkpoint.model_config import ModelConfig
 from abreast.core.errors import CheckpointError
 from abreast.models.blocks.decoder import Blocks
 from abreast.models.settings import activation, layer_count, quotient
-from abreast.options.kinds import Kind, choice, list_of, real
+from abreast.options.kinds import Kind, choice, list_of, real, whole
 from abreast.program.op import Value
-from abreast.program.ops.recurrent import Conv, GatedDelta, SelectiveScan
+from abreast.program.ops import Conv, GatedDelta, SelectiveScan
 from abreast.weights.view import Weight
 
 _MOST_TAPS = 64
@@ -36,9 +36,7 @@ def convolved(
     b: Blocks, parts: Sequence[Value], name: str, taps_key: str, bias: bool, function: str | None = None
 ) -> list[Value]:
     """One stored convolution has the channels of all ``parts``, side by side."""
-    widths, count = [part.width for part in parts], b.config.count(taps_key, most=_MOST_TAPS)
-    if count == 1:
-        b.config.refuse(taps_key)
+    widths, count = [part.width for part in parts], b.config.get(taps_key, whole(2, _MOST_TAPS))
     stored = Weight.vector(f"{name}.weight", sum(widths), 1, count)
     taps = zip(*(stored.regrouped((tap,), count).split(widths) for tap in range(count)), strict=True)
     biases = Weight.whole(f"{name}.bias", sum(widths)).split(widths)

@@ -7,6 +7,7 @@ from abreast.program.ops.gather import INT8_BLOCK, Gather
 from abreast.program.ops.latent_attention import AttendLatent, HeadLinear, StoreLatent
 from abreast.program.ops.lookup import Lookup
 from abreast.program.ops.low_rank import AdaptedLayer, LowRank
+from abreast.program.ops.recurrent import Conv, GatedDelta, Scan, SelectiveScan, Wkv
 
 __all__ = [
     "INT8_BLOCK",
@@ -14,10 +15,12 @@ __all__ = [
     "Attend",
     "AttendLatent",
     "Columns",
+    "Conv",
     "Dispatch",
     "Elementwise",
     "Embed",
     "Experts",
+    "GatedDelta",
     "Gather",
     "HeadLinear",
     "Linear",
@@ -27,7 +30,10 @@ __all__ = [
     "Norm",
     "Rope",
     "Route",
+    "Scan",
     "Select",
+    "SelectiveScan",
     "Store",
     "StoreLatent",
+    "Wkv",
 ]
