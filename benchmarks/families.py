@@ -37,9 +37,9 @@ def prepare(python, tree, place, config):
         shutil.rmtree(place, ignore_errors=True)
         place.mkdir(parents=True)
         random_checkpoints.write(folder, config)
-        peers.run(python, PEER, "convert", tree, folder, wide, log=log)
+        peers.run(python, PEER, "convert", tree, folder, wide, "fused", log=log)
         experts = config.get("quantization_config", {}).get("quant_method", "floats")
-        peers.run(python, PEER, "quantize", wide, part := place / "part.gguf", experts, log=log)
+        peers.run(python, PEER, "quantize", wide, part := place / "part.gguf", "Q4_0", experts, log=log)
         wide.unlink()
         part.rename(small)
     return folder, small
@@ -53,11 +53,11 @@ def delete(place, cache):
         file.unlink()
 
 
-def load(folder, threads):
+def load(model, threads, quantization="int4"):
     most = max(CELLS.values())
     options = {"max_model_len": 2 * PROMPT, "max_num_seqs": most, "kv_cache_memory_bytes": 1 << 30}
     options |= {"speculative_config": False, "skip_tokenizer_init": True}
-    return LLM(folder, device="cpu", quantization="int4", num_threads=threads, **options)
+    return LLM(model, device="cpu", backend="cpu", quantization=quantization, num_threads=threads, **options)
 
 
 def our_speed(llm, streams):
@@ -85,14 +85,14 @@ def our_speed(llm, streams):
     return streams * STEPS / sum(times[-STEPS:])
 
 
-def measure(python, folder, small, args):
+def measure(python, load_ours, small, args):
     """Each cell's speeds and their ratio. A first round warms both up, and chooses whether llama.cpp takes flash."""
     command = [python, PEER, "serve", small, str(args.threads)]
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
     with (
         (small.parent / "llama.log").open("w") as log,
         subprocess.Popen(command, stderr=log, **pipes) as peer,
-        load(folder, args.threads) as llm,
+        load_ours() as llm,
     ):
 
         def theirs(streams, flash):
@@ -109,48 +109,68 @@ def measure(python, folder, small, args):
             for _ in range(args.rounds):
                 ours, other = our_speed(llm, streams), theirs(streams, flash)
                 rounds.append((ours, other, ours / other))
-                print(f"{small.parent.name}, {cell}: {ours:.1f} against {other:.1f} (flash {flash})", file=sys.stderr)
+                print(
+                    f"{small.parent.name}/{small.stem}, {cell}: {ours:.1f} against {other:.1f} (flash {flash})",
+                    file=sys.stderr,
+                )
             results[cell] = [statistics.median(each) for each in zip(*rounds, strict=True)]
     return results
 
 
-def main():
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("names", nargs="*", metavar="NAME", help=f"of {', '.join(SHAPES)} (default: all)")
+def start(description, names, **flags):
+    """Reads the command line, and installs llama.cpp. Returns the arguments, the peers' Python and llama.cpp's tree."""
+    parser = argparse.ArgumentParser(description=description, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("names", nargs="*", metavar="NAME", help=f"of {', '.join(names)} (default: all)")
     parser.add_argument("--scratch", type=lambda text: Path(text).absolute(), default=".bench")
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--cells", nargs="+", choices=CELLS, default=list(CELLS))
     parser.add_argument("--threads", type=int, default=host.default_threads())
-    parser.add_argument("--whole", action="store_true", help="cut nothing, on a machine with the room")
-    parser.add_argument("--keep", action="store_true", help="leave the files for the next run")
-    parser.add_argument("--prepare", action="store_true", help="only make the files and load them, and keep them")
     parser.add_argument("--torch", default="torch", help="the requirement for the peers' torch")
+    flags |= {"keep": "leave the files for the next run", "prepare": "only make the files, and keep them"}
+    for flag, text in flags.items():
+        parser.add_argument(f"--{flag}", action="store_true", help=text)
     args = parser.parse_args()
-    if unknown := set(args.names) - SHAPES.keys():
-        parser.error(f"no shape is named {', '.join(unknown)}")
+    if unknown := set(args.names) - set(names):
+        parser.error(f"nothing is named {', '.join(unknown)}")
+    args.names = args.names or names
     args.scratch.mkdir(parents=True, exist_ok=True)
-    python, rows = peers.install(args.scratch, args.torch), []
+    python = peers.install(args.scratch, args.torch)
     (tree,) = args.scratch.glob("llama_cpp_python-*/vendor/llama.cpp")
+    return args, python, tree
+
+
+def row(labels, results, args):
+    cells = (f"{ours:.1f} / {other:.1f} = **{ratio:.2f}**" for ours, other, ratio in map(results.get, args.cells))
+    print(line := f"| {' | '.join([*labels, *cells])} |", file=sys.stderr, flush=True)
+    return line
+
+
+def print_table(labels, rows, args):
+    if rows:
+        print(f"Tokens a second, on {args.threads} threads of {Target.host().arithmetic}:\n")
+        print(
+            f"| {' | '.join([*labels, *args.cells])} |", "|---" * (len(labels) + len(args.cells)) + "|", *rows, sep="\n"
+        )
+
+
+def main():
+    (args, python, tree), rows = start(__doc__, SHAPES, whole="cut nothing, on a machine with the room"), []
     os.environ["ABREAST_CACHE_DIR"] = str(cache := args.scratch / "families/cache")
-    for name in args.names or SHAPES:
+    for name in args.names:
         config, place = SHAPES[name].config(not args.whole), args.scratch / "families" / (name + "-whole" * args.whole)
+        layers = f"{config['num_hidden_layers']} of {SHAPES[name].whole['num_hidden_layers']}"
         try:
             folder, small = prepare(python, tree, place, config)
+            ours = functools.partial(load, folder, args.threads)
             if args.prepare:
-                load(folder, args.threads).close()
+                ours().close()
                 peers.run(python, PEER, "load", small, log=place / "llama.log")
-                continue
-            results = measure(python, folder, small, args)
+            else:
+                rows.append(row([name, layers], measure(python, ours, small, args), args))
         finally:
             if not (args.keep or args.prepare):
                 delete(place, cache)
-        cells = (f"{ours:.1f} / {other:.1f} = **{ratio:.2f}**" for ours, other, ratio in map(results.get, args.cells))
-        rows.append([name, f"{config['num_hidden_layers']} of {SHAPES[name].whole['num_hidden_layers']}", *cells])
-        print("|", " | ".join(rows[-1]), "|", file=sys.stderr, flush=True)
-    if rows:
-        print(f"Tokens a second, Abreast / llama.cpp, on {args.threads} threads of {Target.host().arithmetic}:\n")
-        for row in (["shape", "layers", *args.cells], ["---"] * (2 + len(args.cells)), *rows):
-            print("|", " | ".join(row), "|")
+    print_table(["Abreast / llama.cpp", "layers"], rows, args)
 
 
 if __name__ == "__main__":

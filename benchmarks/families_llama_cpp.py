@@ -14,8 +14,8 @@ CELLS = {"prefill": 0, "1 stream": 1, "16 streams": 16}
 _MXFP4 = 39
 
 
-def convert(tree, folder, target):
-    """With llama.cpp's own converter, in its fused layouts, and without a tokenizer."""
+def convert(tree, folder, target, layout):
+    """With llama.cpp's own converter, and no tokenizer. The "fused" layout joins layers that read the same inputs."""
     sys.path[:0] = tree, f"{tree}/gguf-py"
     import gguf
     import torch
@@ -27,6 +27,8 @@ def convert(tree, folder, target):
     def no_tokenizer(model):
         model._set_vocab_none()
         model.gguf_writer.add_vocab_size(config["vocab_size"])
+        if config.get("q_lora_rank", 0) is None:  # llama.cpp knows DeepSeek-V2-Lite by its number of layers
+            model.gguf_writer.add_q_lora_rank(0)
 
     kind.set_vocab, kind.no_mtp = no_tokenizer, True
     fused = {
@@ -34,15 +36,15 @@ def convert(tree, folder, target):
         "fuse_gate_up_exps": gguf.MODEL_TENSOR.FFN_GATE_UP_EXP in gguf.MODEL_TENSORS[kind.model_arch],
     }
     with torch.inference_mode():
-        kind(Path(folder), gguf.LlamaFileType.MOSTLY_F16, Path(target), **fused).write()
+        kind(Path(folder), gguf.LlamaFileType.MOSTLY_F16, Path(target), **(fused if layout == "fused" else {})).write()
 
 
-def quantize(source, target, experts):
-    """To Q4_0. Experts that are stored in MXFP4 stay so."""
+def quantize(source, target, name, experts):
+    """Experts that are stored in MXFP4 stay so."""
     import llama_cpp
 
     params = llama_cpp.llama_model_quantize_default_params()
-    params.ftype = llama_cpp.LLAMA_FTYPE_MOSTLY_Q4_0
+    params.ftype = getattr(llama_cpp, f"LLAMA_FTYPE_MOSTLY_{name}")
     override = llama_cpp.llama_cpp.llama_model_tensor_override
     kept = (override * 2)(override(rb"_exps\.weight", _MXFP4))
     if experts == "mxfp4":

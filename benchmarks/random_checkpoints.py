@@ -51,10 +51,12 @@ def _tensors(config):
 def _program_tensors(config):
     """Those that the model's program names. An embedding that is not tied is large, so routers follow the token."""
     program = build_program(ModelConfig(config, "the benchmark's config"))
-    tied = dict(program.names.ties)
+    tied, method = dict(program.names.ties), config.get("quantization_config", {}).get("quant_method")
     for weight in {it.name: it for it in (*program.weights(), *program.on_demand) if it.name not in tied}.values():
         name, shape = weight.name, weight.shape
-        if len(shape) == 3 and weight.is_matrix and "quantization_config" in config:
+        if method == "awq" and name.endswith("_proj.weight"):
+            yield from _awq_tensors(name.removesuffix(".weight"), *shape)
+        elif method == "mxfp4" and len(shape) == 3:
             experts, inputs, outputs = shape
             yield f"{name}_blocks", (experts, outputs, inputs // 32, 16), "bytes"
             yield f"{name}_scales", (experts, outputs, inputs // 32), "exponents"
@@ -62,6 +64,12 @@ def _program_tensors(config):
             yield name, shape, "ones"
         else:
             yield name, shape, "large" if name.endswith("embed_tokens.weight") and not tied else "normal"
+
+
+def _awq_tensors(module, outputs, inputs):
+    yield f"{module}.qweight", (inputs, outputs // 8), "words"
+    yield f"{module}.qzeros", (inputs // 128, outputs // 8), "words"
+    yield f"{module}.scales", (inputs // 128, outputs), "scales"
 
 
 def _llama_tensors(config):
@@ -77,9 +85,7 @@ def _llama_tensors(config):
         yield from ((f"{stem}.{name}_layernorm.weight", (hidden,), "ones") for name in ("input", "post_attention"))
         for name, (outputs, inputs) in layers.items():
             if "quantization_config" in config:
-                yield f"{stem}.{name}.qweight", (inputs, outputs // 8), "words"
-                yield f"{stem}.{name}.qzeros", (inputs // 128, outputs // 8), "words"
-                yield f"{stem}.{name}.scales", (inputs // 128, outputs), "scales"
+                yield from _awq_tensors(f"{stem}.{name}", outputs, inputs)
             else:
                 yield f"{stem}.{name}.weight", (outputs, inputs), "normal"
             if config["model_type"] == "qwen2" and name[-6] in "qkv":
