@@ -140,9 +140,9 @@ def linear(dtype: str) -> Kernel:
     @inline
     def add_groups(op: Any, rows: int, out: int, x: int, w: int, first: int, count: int, ahead: int, pace: int) -> None:
         before = first * op.group
-        x_headers = x + STEP_HEADER * (before // step if step else first)
+        x_headers = STEP_HEADER * (before // step if step else first)
         tile(
-            rows, out, op.out_row, first, x + op.codes + x_bytes * before, op.x_row, x_headers,
+            rows, out, op.out_row, first, x, op.x_row, op.codes + x_bytes * before, x_headers,
             w + op.word_bytes + before * input_bytes, w + first * op.header_bytes, op.header_bytes, op.half, count,
             op.group, ahead, pace, op.passing, op.zero_step,
         )  # fmt: skip

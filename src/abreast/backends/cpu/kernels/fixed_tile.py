@@ -36,6 +36,7 @@ from abreast.backends.cpu.kernels.products import (
     add_byte_products,
     add_half_products,
     add_pair_products,
+    finished,
     joined_halves,
     look_up,
 )
@@ -50,7 +51,9 @@ class _Operands(NamedTuple):
 
     x: Any
     x_row: Any
+    x_codes: Any
     x_headers: Any
+    """These two count from the start of a row."""
     codes: Any
     headers: Any
     header_bytes: Any
@@ -62,6 +65,15 @@ class _Operands(NamedTuple):
     pace: Any
     passing: Any
     zero_step: Any
+
+
+def _opaque(b: Any, value: Any) -> Any:
+    """The same number, of which LLVM then knows nothing.
+
+    An input's address is its row's plus a place that all rows share, and one instruction takes both. Left to itself,
+    LLVM works out each row's from the one before, which adds a tenth to the loop's instructions.
+    """
+    return b.asm(ir.FunctionType(I64, [I64]), "", "=r,0", [value], side_effect=False)
 
 
 def _pairs(value: int) -> Any:
@@ -150,6 +162,7 @@ class _FixedTile:
         run = I64(together * form.step) if form.step else group
         runs, chunks = b.udiv(group, run) if form.step else I64(1), b.udiv(run, I64(form.chunk))
         each = form.chunk * form.input_bytes // 4 // together
+        self._x = [_opaque(b, offset(b, given.x, row, given.x_row)) for row in range(self.rows)]
         with resumed_sums(b, self.rows, self.panels, out, out_row, resume) as self._results:
             self._sums = {cell: cgutils.alloca_once(b, PAIRS if self._in_halves else WORDS) for cell in self._results}
             with cgutils.for_range(b, given.groups) as outer:
@@ -160,16 +173,18 @@ class _FixedTile:
                     number = offset(b, middle.index, outer.index, runs)
                     for part in range(together):
                         x_header = offset(b, given.x_headers, offset(b, I64(part), number, together), STEP_HEADER)
-                        self._start(x_header)
+                        self._start(x_header := _opaque(b, x_header))
                         with cgutils.for_range(b, chunks) as inner:
+                            chunk = offset(b, inner.index, number, chunks)
+                            x = _opaque(b, offset(b, given.x_codes, chunk, form.chunk * form.input_bytes))
                             for word in range(part * each, (part + 1) * each):
-                                self._word(offset(b, inner.index, number, chunks), word)
+                                self._word(x, chunk, word)
                         step = offset(b, I64(part), middle.index, together)
                         for panel, own in (scales or self._scales(header)).items():
                             self._add_step(panel, x_header, *own.of_step(step))
                 last = offset(b, given.x_headers, offset(b, b.sub(runs, I64(1)), outer.index, runs), STEP_HEADER)
                 for panel, own in self._scales(header).items():
-                    self._add_offset(panel, last, own.of_group())
+                    self._add_offset(panel, _opaque(b, last), own.of_group())
 
     def _scales(self, header: Any) -> dict[int, _Scales]:
         b, given = self.b, self.given
@@ -178,7 +193,7 @@ class _FixedTile:
     def _of_row(self, x_header: Any, row: int, field: int, layout: Any) -> Any:
         """A step's header has its scale, what its sum starts from, and the sum of its inputs."""
         b = self.b
-        return broadcast(b, b.load(at(b, offset(b, offset(b, x_header, row, self.given.x_row), field, 4), layout)))
+        return broadcast(b, b.load(at(b, offset(b, b.add(self._x[row], x_header), field, 4), layout)))
 
     def _start(self, x_header: Any) -> None:
         for (row, _), total in self._sums.items():
@@ -191,19 +206,20 @@ class _FixedTile:
             total, result = b.load(self._sums[row, panel]), self._results[row, panel]
             total = b.sitofp(joined_halves(b, total) if self._in_halves else total, FLOATS)
             value = b.fmul(total, self._of_row(x_header, row, 0, F32))
-            b.store(multiply_add(b, value, scale, b.load(result)), result)
-            self._add_offset(panel, x_header, step_offset, [row])
+            value = multiply_add(b, value, scale, b.load(result))
+            if step_offset is not None:
+                value = multiply_add(b, self._of_row(x_header, row, 2, F32), step_offset, value)
+            b.store(finished(b, value), result)
 
-    def _add_offset(self, panel: int, x_header: Any, value: Any, rows: list[int] | None = None) -> None:
+    def _add_offset(self, panel: int, x_header: Any, value: Any) -> None:
         b = self.b
-        for row in [] if value is None else rows or range(self.rows):
+        for row in [] if value is None else range(self.rows):
             result = self._results[row, panel]
             b.store(multiply_add(b, self._of_row(x_header, row, 2, F32), value, b.load(result)), result)
 
-    def _word(self, chunk: Any, word: int) -> None:
+    def _word(self, x: Any, chunk: Any, word: int) -> None:
         """Adds the products with 32 bits of each row's inputs."""
         b, form, given = self.b, self.form, self.given
-        x = offset(b, offset(b, given.x, chunk, form.chunk * form.input_bytes), word, 4)
         lines, count = self._chunk_bytes // _LINE, form.chunk * form.input_bytes // 4
         for line in range(-(-word * lines // count), -(-(word + 1) * lines // count)):
             first = offset(b, offset(b, given.ahead, chunk, given.pace), line, _LINE)
@@ -211,7 +227,7 @@ class _FixedTile:
         codes = offset(b, given.codes, chunk, self._chunk_bytes)
         weights = {panel: self._weights(offset(b, codes, panel, given.w_panel), word) for panel in self.panels}
         for row in range(self.rows):
-            value = broadcast(b, b.load(at(b, offset(b, x, row, given.x_row), I32)))
+            value = broadcast(b, b.load(at(b, offset(b, b.add(self._x[row], x), word, 4), I32)))
             for panel, weight in weights.items():
                 total = b.load(self._sums[row, panel])
                 if form.input_bytes == 2:
@@ -219,7 +235,7 @@ class _FixedTile:
                 else:
                     add = add_half_products if self._in_halves else add_byte_products
                     total = add(b, total, value, b.bitcast(weight, WORDS))
-                b.store(total, self._sums[row, panel])
+                b.store(finished(b, total), self._sums[row, panel])
         if self.rows > 2:  # keeps LLVM from hoisting the next word's loads, for which no register is left
             b.fence("acquire", "singlethread")
 
@@ -256,8 +272,8 @@ class _FixedTile:
 
 
 def most_rows(form: Form) -> int:
-    """The mask and the table of levels take two registers, which AVX2 has only with a row less."""
-    return TILE_ROWS - (bool(form.kind.table) and TARGET.has("avx2") and not TARGET.has("avx512f"))
+    """A table of levels, or a minimum, takes registers that AVX2 has only with a row less."""
+    return TILE_ROWS - (bool(form.kind.table or form.kind.minima) and TARGET.has("avx2") and not TARGET.has("avx512f"))
 
 
 def fixed_product(form: Form) -> Any:

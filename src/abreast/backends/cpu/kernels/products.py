@@ -28,6 +28,18 @@ def _in_parts(b: Any, name: str, element: Any, count: int, *operands: Any) -> An
     return _lanes(b, low, range(2 * low.type.count), high)
 
 
+def finished(b: Any, vector: Any) -> Any:
+    """Keeps all work on a vector before what follows. On AVX2 it takes two registers, and in a long run of code LLVM
+    would put off the work on the second, and spill its operands meanwhile.
+    """
+    if not TARGET.has("avx2") or TARGET.has("avx512f"):
+        return vector
+    parts = [_lanes(b, vector, part) for part in split(vector.type.count, 2)]
+    kind = ir.FunctionType(ir.LiteralStructType([it.type for it in parts]), [it.type for it in parts])
+    both = b.asm(kind, "", "=x,=x,0,1,~{memory}", parts, side_effect=True)
+    return _lanes(b, b.extract_value(both, 0), range(vector.type.count), b.extract_value(both, 1))
+
+
 def add_pair_products(b: Any, total: Any, x: Any, w: Any) -> Any:
     """Adds to each lane its two products of 16-bit numbers. Every lane of ``x`` holds the same pair.
 
