@@ -54,8 +54,8 @@ def _embeddings(b: Blocks, own: int) -> tuple[Value, Value | None]:
     rows, width = b.config.count("vocab_size_per_layer_input", 262144), own * len(b.layers)
     if rows < (vocabulary := b.config.count("vocab_size")):
         raise CheckpointError(
-            f"In {b.config.origin}, vocab_size_per_layer_input ({rows}) is less than vocab_size ({vocabulary}), so some "
-            "tokens have no embeddings for the layers. Resize both tables to the same number of rows."
+            f"In {b.config.origin}, vocab_size_per_layer_input ({rows}) is less than vocab_size ({vocabulary}), so "
+            "some tokens have no embeddings for the layers. Resize both tables to the same number of rows."
         )
     stored, h = b.lookup("model.embed_tokens_per_layer", rows, width), b.embedding(b.hidden**0.5)
     # Dividing a norm's input by the root of the hidden size does the same as multiplying its epsilon by that size.

@@ -36,7 +36,7 @@ def header_fields(block: Block, kind: Format, grouping: Grouping) -> list[Array]
     fields = [from_float32(scales, kind.scales)]
     if block.minima is not None:
         fields.append(from_float32(block.minima, "f16")[..., None])
-    steps = [it.view(np.uint8) for it in (block.multipliers, block.zeros) if kind.step and it is not None]
+    steps: list[Array] = [it.view(np.uint8) for it in (block.multipliers, block.zeros) if kind.step and it is not None]
     steps = [steps[0] | steps[1] << 4] if kind.shares_a_byte else steps
     return fields + [it.reshape(*scales.shape[:2], -1) for it in steps]
 

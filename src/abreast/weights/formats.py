@@ -43,7 +43,8 @@ class Format:
     def levels(self) -> Array:
         codes = np.arange(1 << self.bits)
         if self.floating:  # with its sign in place and the rest one bit lower, it is the float16 of 1/256 of it
-            return ((codes & 0x80) << 8 | (codes & 0x7F) << 7).astype(np.uint16).view(np.float16) * np.float32([256])
+            halves = ((codes & 0x80) << 8 | (codes & 0x7F) << 7).astype(np.uint16).view(np.float16)
+            return np.multiply(halves, 256, dtype=np.float32)
         return np.array(self.table or codes - self.middle, np.float32)
 
     @property

@@ -55,7 +55,7 @@ class Quantized:
             if kind.shares_a_byte:
                 rest = torch.cat((rest & 15, rest >> 4), -1)
             factors = (
-                scales[..., None] * rest.view(torch.int8).unflatten(2, (count // 2, -1))
+                scales[..., None] * torch.unflatten(rest.view(torch.int8), 2, (count // 2, -1))
                 if kind.step
                 else scales[..., None]
             )
@@ -68,7 +68,7 @@ class Quantized:
         kind = QUANTIZED[self.dtype]
         if kind.floating:  # with its sign in place and the rest one bit lower, it is the float16 of 1/256 of it
             return (held.view(torch.int8).short() << 7 & ~0x4000).view(torch.float16).float() * 256
-        parts = held.split([held.shape[1] * width // kind.bits for width in kind.planes], 1)
+        parts = torch.split(held, [held.shape[1] * width // kind.bits for width in kind.planes], 1)
         codes, *high = (
             torch.stack([part >> shift & (1 << width) - 1 for shift in range(0, 8, width)], -1).flatten(1)
             for part, width in zip(parts, kind.planes, strict=True)

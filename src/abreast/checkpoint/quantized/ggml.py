@@ -138,7 +138,7 @@ def _codebook(name: str) -> Array:
 
     kind = getattr(quants, name)
     kind.init_grid()
-    entries = np.searchsorted(kind.grid_map, kind.grid.reshape(kind.grid_shape)).astype(np.uint8)
+    entries: Array = np.searchsorted(kind.grid_map, kind.grid.reshape(kind.grid_shape)).astype(np.uint8)
     return entries.view(f"<u{entries.shape[1]}")[:, 0]
 
 

@@ -142,7 +142,7 @@ def _pack_integers(units: Array, block: Block, form: Form, grouping: Grouping, s
     groups, size = fields[0].shape[1], LANES * coded.header_bytes(kind, grouping)
     _pack_fields(units[..., : groups * size].reshape(*units.shape[:2], groups, size), fields)
     units[..., groups * size : start] = 0
-    lanes = coded.whole_groups(block, grouping).view(np.uint32)
+    lanes: Array = coded.whole_groups(block, grouping).view(np.uint32)
     if kind.bits < 8:
         planes = []
         for shift, width in zip((0, kind.planes[0]), kind.planes, strict=False):
