@@ -105,6 +105,20 @@ def load(path):
     engine.run(engine.context(16, 0), [(0, 0), (1, 0)], True)
 
 
+def logits(path, arrays):
+    """Replaces a file of windows of token ids with the logits of their second halves, less the last of each."""
+    import llama_cpp
+    import numpy as np
+
+    windows, rows = np.load(arrays), []
+    engine = llama_cpp.Llama(path, n_ctx=windows.shape[1], logits_all=True)
+    for ids in windows.tolist():
+        engine.reset()
+        engine.eval(ids)
+        rows.append(engine.scores[len(ids) // 2 : len(ids) - 1].copy())
+    np.save(arrays, np.concatenate(rows))
+
+
 def serve(path, threads):
     """Answers a line with the streams and whether to use flash attention by the tokens a second."""
     answers = os.fdopen(os.dup(1), "w")
@@ -117,4 +131,4 @@ def serve(path, threads):
 
 
 if __name__ == "__main__":
-    {"convert": convert, "quantize": quantize, "load": load, "serve": serve}[sys.argv[1]](*sys.argv[2:])
+    {it.__name__: it for it in (convert, quantize, load, logits, serve)}[sys.argv[1]](*sys.argv[2:])

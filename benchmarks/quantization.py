@@ -34,7 +34,11 @@ def logprobs(llm, ids):
     backend.pick = lambda *arguments: (rows.append(read()), type(backend).pick(backend, *arguments))
     llm.generate([ids], SamplingParams(max_tokens=0, prompt_logprobs=0), use_tqdm=False)
     del backend.pick
-    logits = np.concatenate(rows)[WINDOW // 2 :].astype(np.float64)
+    return log_softmax(np.concatenate(rows)[WINDOW // 2 :])
+
+
+def log_softmax(logits):
+    logits = logits.astype(np.float64)
     logits -= logits.max(1, keepdims=True)
     return logits - np.log(np.exp(logits).sum(1, keepdims=True))
 
