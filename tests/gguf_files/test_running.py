@@ -135,7 +135,7 @@ def test_streamed_and_from_the_cache_of_packed_weights(tmp_path, empty_disk_cach
 def test_the_commands(file, tmp_path, capsys):
     assert in_process(capsys, "generate", file, "--prompt", "a", "--max-tokens", 2).returncode == 0
     done = in_process(capsys, "doctor", file)
-    assert done.returncode == 0 and "Its files hold every tensor" in done.stdout
+    assert done.returncode == 0 and "Its files hold every tensor" in " ".join(done.stdout.split())
     (data := tmp_path / "sums.jsonl").write_text(json.dumps({"question": "1+1", "answer": "2"}))
     done = in_process(capsys, "eval", "--models", file, "--datasets", data, "--work-dir", tmp_path / "work")
     assert done.returncode == 0 and "tiny-Q4_K_M" in done.stdout, done.stderr

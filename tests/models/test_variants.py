@@ -27,6 +27,7 @@ def test_a_missing_key_has_the_default_of_transformers(model_type):
     known = transformers.AutoConfig.for_model(model_type).to_dict()
     given = GIVEN | {key: 16 for key in ("n_routed_experts", "num_experts", "num_local_experts") if known.get(key)}
     given |= {"num_experts_per_tok": 2} if model_type == "deepseek_v2" else {}  # which has no default
+    given |= {"num_key_value_heads": 32} if "kv_lora_rank" in known else {}  # which must equal the query heads
     whole = json.loads(transformers.AutoConfig.for_model(model_type, **given).to_json_string())
     sparse = given | {"model_type": model_type}
     ours, theirs = (build_program(ModelConfig.flattened(it, "config.json", None)) for it in (sparse, whole))

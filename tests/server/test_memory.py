@@ -87,6 +87,11 @@ MIX = {
     "/": [lambda rng: {"prompt": "x", "history": [["x" * 2000] * 2] * (settings.MAX_MESSAGES // 2 - 1)}],
     "/tokenize": [lambda rng: {"prompt": "a," * (TOKENIZED // 2), "return_token_strs": rng.random() < 0.5}] * 3,
     "/detokenize": [lambda rng: {"tokens": random_ids(TOKENIZED)}],
+    "/v1/load_lora_adapter": [
+        lambda rng: {"lora_name": "x" * BODY, "lora_path": "."},
+        lambda rng: {"lora_name": "x", "lora_path": "/" + "x" * BODY},
+    ],
+    "/v1/unload_lora_adapter": [lambda rng: {"lora_name": "x" * BODY}],
 }
 """For each route that takes a body, requests just under its limits."""
 # fmt: on
@@ -115,7 +120,8 @@ def test_requests_just_under_every_limit_stay_under_the_ceiling(tiny, tmp_path):
                 return response.status
         return None
 
-    with command(tmp_path / "log", tiny, "--max-memory", f"{ceiling}MiB") as server:
+    adapters = "--enable-lora", "--allow-runtime-lora-updating"
+    with command(tmp_path / "log", tiny, "--max-memory", f"{ceiling}MiB", *adapters) as server:
         cache = int(re.search(r"holds (\d+) tokens", (tmp_path / "log").read_text())[1])
         for start in range(0, cache // 256, 128):
             server.json(COMPLETE, prompt=[random_ids(256, start + each) for each in range(128)], max_tokens=1)

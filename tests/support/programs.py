@@ -30,7 +30,7 @@ class MemoryWeights(WeightSource):
         return weight
 
     def blocks(self, weight):
-        stored, (rows, own) = self._arrays[weight.name], weight.stored_rows()
+        stored, (rows, own) = self._arrays[weight.name].reshape(weight.read_as or weight.shape), weight.stored_rows()
         matrix = (stored.T if weight.transposed else stored.reshape(len(stored), -1))[rows][own]
         step = rows_per_block(weight.columns)
         for row in range(0, len(matrix), step):

@@ -9,7 +9,7 @@ from abreast.program.program import Program
 
 
 def build(config: ModelConfig) -> Program:
-    config.with_defaults(num_experts=60, num_experts_per_tok=4, max_position_embeddings=32768)
+    config.with_defaults(num_experts=60, num_experts_per_tok=4, num_key_value_heads=16, max_position_embeddings=32768)
     b = Blocks(config.with_defaults(moe_intermediate_size=1408, shared_expert_intermediate_size=5632))
     size, last = config.get("sliding_window", whole(0), 4096), config.get("max_window_layers", whole(0), 28)
     window = size if config.flag("use_sliding_window", False) and size else None
