@@ -46,7 +46,6 @@ def test_values_come_in_the_forms_that_programs_use():
         ("hf_overrides", print),
         ("kv_cache_dtype", "fp8"),
         ("quantization", "bitsandbytes"),
-        ("pipeline_parallel_size", 2),
         ("task", "embed"),
     ],
 )

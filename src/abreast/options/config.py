@@ -130,6 +130,12 @@ class EngineConfig:
     tensor_parallel_size: int = option(
         1, whole(1), "Split the model over this many ranks, at most its query heads.", "-tp"
     )
+    pipeline_parallel_size: int = option(
+        1, whole(1), "Split the layers into this many stages, each with tensor_parallel_size ranks.", "-pp"
+    )
+    data_parallel_size: int = option(
+        1, whole(1), "Run this many replicas of the model, each with its own stages and ranks.", "-dp"
+    )
     distributed_executor_backend: str = option(
         "mp", choice("mp", "ray", uni="mp"), "mp starts the ranks itself; ray places them on a Ray cluster."
     )

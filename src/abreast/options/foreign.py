@@ -43,7 +43,6 @@ def refused(why: str, *neutral: Any, switch: bool = False) -> Foreign:
 
 
 _GENERATES = "Abreast only generates and scores text, so leave it out"
-_BY_TENSOR = refused("use tensor_parallel_size, which takes any number of ranks and hosts", 1)
 _WHOLE_KV_CACHE = "the KV cache is not quantized; use 'auto', and max_model_len to shrink it"
 _MASTER_PORT = 29501
 _CONFIG_KEYS = ("rope_scaling", "rope_theta")
@@ -94,8 +93,6 @@ ENGINE_OPTIONS: dict[str, Foreign] = {
     "kv_cache_dtype": Foreign(_WHOLE_KV_CACHE, ("auto",), refused=True, harmless=("float16", "bfloat16")),
     "config_format": refused("the config is read from config.json, so leave it out", "auto", "hf"),
     "model_impl": refused("each family has one implementation, so leave it out", "auto", "vllm"),
-    "pipeline_parallel_size": replace(_BY_TENSOR, flags=("-pp",)),
-    "data_parallel_size": refused("start one engine for each copy of the model", 1),
     "task": refused(_GENERATES, "auto", "generate"),
     "runner": refused(_GENERATES, "auto", "generate"),
     "convert": refused(_GENERATES, "auto", "none"),
