@@ -1,7 +1,7 @@
 """Other tools' options: accepted with a notice if they cannot change the result, and otherwise refused."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 from abreast.core.errors import AbreastError, ConfigError, brief
