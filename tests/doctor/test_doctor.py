@@ -110,6 +110,14 @@ def test_assumed_gpus(doctor, tmp_path):
     assert not starts and "an assumed GPU" in only(findings, "plan", "failure")
 
 
+def test_a_small_model_fills_an_assumed_gpu(doctor, tmp_path):
+    smollm2 = {"hidden_size": 576, "intermediate_size": 1536, "num_hidden_layers": 30, "vocab_size": 49152}
+    smollm2 |= {"num_attention_heads": 9, "num_key_value_heads": 3, "head_dim": 64, "max_position_embeddings": 8192}
+    _, findings = doctor(write_config_only(tmp_path, **smollm2), "--load-format", "dummy", "--assume", "1x24GiB")
+    line = re.search(r"= ([\d.]+ GiB) of \1; the KV cache holds (\d+) tokens", only(findings, "plan"))
+    assert int(line[2]) > 600_000
+
+
 def test_float16_is_refused_on_assumed_gpus_too_for_a_model_that_overflows_it(doctor, tmp_path):
     model = write_config_only(tmp_path, model_type="gemma2"), "--load-format", "dummy", "--assume", "1x24GiB"
     assert doctor(*model)[0]

@@ -95,9 +95,9 @@ LAYER_PAGE = PAGE * 2 * 4 * 256 * 2
 """Keys and values of 4 heads of 256, in 16 bits."""
 
 
-def made_up_plan(layers, on_gpu=False, context=32768, state=0, **options):
+def made_up_plan(layers, on_gpu=False, context=32768, state=0, free=80 * GIB, page=LAYER_PAGE, **options):
     """For a model of 8 GiB on a machine of 80. ``layers`` gives the number of layers with each window."""
-    memory, pages = host.Memory(80 * GIB, 80 * GIB, "memory"), [count * LAYER_PAGE for count in layers.values()]
+    memory, pages = host.Memory(80 * GIB, free, "memory"), [count * page for count in layers.values()]
     site = Site("elsewhere", memory, memory if on_gpu else None, 0, 8 * GIB, 8 * GIB, pages, state)
     program = SimpleNamespace(vocabulary=151_936, context=context, windows=tuple(layers))
     return plan_memory(EngineConfig("m", **options), Needs("a test", program, [site], lambda limits: [GIB]))
@@ -246,3 +246,41 @@ def test_a_long_context_that_nobody_chose_leaves_room_to_batch():
     limits = made_up_plan({None: 6}, **chosen).limits
     assert limits.states == 24 and limits.context > 60_000
     assert made_up_plan({None: 6}, max_model_len=84_000, **chosen).limits.states == 4
+
+
+@pytest.fixture
+def large_host(monkeypatch):
+    monkeypatch.setattr(host, "memory", lambda: host.Memory(64 * GIB, 60 * GIB, "memory"))
+
+
+@pytest.mark.parametrize(
+    ("layers", "state"), [({None: 8}, 0), ({None: 5, 1024: 29}, 0), ({None: 6}, SLOT), ({None: 0}, SLOT)], ids=str
+)
+@pytest.mark.parametrize("options", [{}, {"gpu_memory_utilization": 0.5, "max_model_len": 2048}], ids=str)
+def test_the_cache_fills_a_gpu_up_to_its_share(large_host, layers, state, options):
+    plan = made_up_plan(layers, on_gpu=True, state=state, **options)
+    allowed = int(options.get("gpu_memory_utilization", 0.9) * 80 * GIB)
+    assert 0 <= allowed - sum(plan.on_device([0]).values()) < SLOT
+    assert plan.limits.states > (512 if state else 0) and plan.limits.pages[0] * PAGE > 256 * 1024
+
+
+def test_on_a_gpu_that_is_in_use_it_leaves_some_of_what_is_free(large_host):
+    plan = made_up_plan({None: 8}, on_gpu=True, free=26 * GIB)
+    assert sum(plan.on_device([0]).values()) == pytest.approx(25 * GIB, abs=MIB)
+
+
+def test_without_a_prefix_cache_it_takes_only_what_sequences_can_use(large_host):
+    plan = made_up_plan({None: 8}, on_gpu=True, max_model_len=1024, enable_prefix_caching=False)
+    assert plan.limits.pages == (1 + 256 * 1024 // PAGE,)
+
+
+def test_small_pages_overflow_neither_the_host_nor_a_steps_slots(large_host, monkeypatch):
+    def beside_results(**options):
+        plan = made_up_plan(**small, **options)
+        return plan.on_host - plan.results
+
+    small = {"layers": {None: 1}, "on_gpu": True, "page": 128, "context": 2048}
+    assert 500 * MIB < beside_results() < GIB and beside_results(max_memory=300 * MIB) < 300 * MIB
+    assert made_up_plan(**small, kv_cache_memory_bytes=40 * GIB).limits.pages[0] * PAGE < 2**31
+    monkeypatch.setattr(host, "memory", lambda: host.Memory(2 * GIB, GIB, "memory"))
+    assert beside_results() < 200 * MIB

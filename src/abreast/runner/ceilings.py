@@ -59,6 +59,8 @@ class Ceiling:
     on_host: bool
     """Whether requests, results and the scheduler's records of pages do."""
     whose: str = ""
+    fillable: float = 15 / 16
+    """The most that the KV cache takes of what is spare under it."""
 
 
 def ceilings(config: EngineConfig, sites: Sequence[Site]) -> list[Ceiling]:
@@ -94,7 +96,7 @@ def _of_device(config: EngineConfig, site: Site, ranks: list[int]) -> list[Ceili
     name = f"gpu_memory_utilization={share:g} of {memory.name} ({format_size(memory.total)})"
     load = f"the present load on {memory.name}"
     return [
-        Ceiling(name, int(share * memory.total), processes, higher_share, ranks, with_caller, whose),
+        Ceiling(name, int(share * memory.total), processes, higher_share, ranks, with_caller, whose, fillable=1),
         Ceiling(load, memory.free, workers * PYTHON_BYTES, lambda needed: None, ranks, with_caller, whose),
     ]
 

@@ -31,6 +31,10 @@ _RESULT_BYTES = 8 * MIB
 _RESULT_BYTES_PER_TOKEN = 2048
 """Of context: room for sixteen full prompts with five logprobs a token. A call that needs more takes what is spare."""
 _PAGE_BOOKKEEPING = 1536
+_MOST_RECORDS = 1 << 19
+"""Pages of a group, or slots of state, that fill a GPU unasked. Their records take up to a sixteenth of the host."""
+_MOST_PAGES = 1 << 26
+"""Beyond one context. A token's slot, page * PAGE + offset, then fits a step's 32 bits."""
 _PENALTY_BYTES = 40
 """For each different token of a sequence: its count, its edit, and the copy of that in a step."""
 _AMPLE_CACHE = GIB
@@ -109,7 +113,7 @@ def plan_memory(config: EngineConfig, needs: Needs) -> MemoryPlan:
     needs = replace(needs, scratch=functools.cache(needs.scratch))
     planner = _Planner(config, needs, _most_resident(config, needs.sites))
     try:
-        plan = planner.grow_cache(planner.fit(), 15 / 16 if needs.sites[0].device else 3 / 4)
+        plan = planner.fill(planner.fit()) if needs.sites[0].device else planner.grow_cache(planner.fit(), 3 / 4)
     except MemoryPlanError:
         if all(site.least == site.weights for site in needs.sites):
             raise
@@ -121,7 +125,8 @@ def plan_memory(config: EngineConfig, needs: Needs) -> MemoryPlan:
         f"{format_size(plan.needs(tightest) + tightest.taken)} of {format_size(tightest.limit)}{tightest.whose}; "
         f"{_holds(config, needs, plan.limits)}, and the context is {plan.limits.context}."
     )
-    spare = min((plan.spare(ceiling) for ceiling in planner.ceilings if ceiling.on_host), default=host.memory().free)
+    unplanned = max(0, host.memory().free - plan.on_host)
+    spare = min((plan.spare(ceiling) for ceiling in planner.ceilings if ceiling.on_host), default=unplanned)
     return replace(plan, results=plan.results + spare)
 
 
@@ -197,7 +202,7 @@ class _Planner:
 
     def _most_pages(self, context: int) -> int:
         """That a group can use beyond one context."""
-        return ceil_div(context, PAGE) * (max(self._config.max_num_seqs, 16) - 1)
+        return min(ceil_div(context, PAGE) * (max(self._config.max_num_seqs, 16) - 1), _MOST_PAGES)
 
     def _pages(self, context: int, tokens: int, fits: Callable[[Sequence[int]], bool], most: int) -> list[int]:
         """By group, with the null page: the least for one whole context, and as many more as fit.
@@ -235,7 +240,7 @@ class _Planner:
     def _plan(self, context: int, step: tuple[int, int], pages: Sequence[int] = (), states: int = 0) -> MemoryPlan:
         tokens = min(step[0], context * self._config.max_num_seqs)
         states = states or self._states(context, tokens)
-        most = 0 if self._given is None else 2**40 if self._paged else self._most_pages(context)
+        most = 0 if self._given is None else _MOST_PAGES if self._paged else self._most_pages(context)
         pages = tuple(pages or self._pages(context, tokens, lambda it: self._in_setting(it, states), most))
         sequences = min(tokens, self._config.max_num_seqs)
         limits = Limits(tokens, min(step[1], tokens), context, pages, sequences=sequences, states=states)
@@ -296,32 +301,42 @@ class _Planner:
         )
         return self._plan(limits.context, (limits.tokens, limits.head_rows), limits.pages, limits.states)
 
-    def grow_cache(self, plan: MemoryPlan, share: float) -> MemoryPlan:
-        """To what ``max_num_seqs`` can use, within a few times the weights, and within a share of what is spare.
+    def fill(self, plan: MemoryPlan) -> MemoryPlan:
+        """A GPU, up to its ceilings. What running sequences cannot use is the prefix cache's, if that is on."""
+        records = min(_MOST_RECORDS, host.memory().total // 16 // _PAGE_BOOKKEEPING)
+        return self.grow_cache(plan, 1, math.inf, records if self._config.enable_prefix_caching else 0)
 
-        Recurrent state grows first, into half of that room unless there is no KV cache.
+    def grow_cache(self, plan: MemoryPlan, share: float, ample: float = 0, records: int = 0) -> MemoryPlan:
+        """Within a share of what is spare, and within ``ample`` bytes, by default a few times the weights.
+
+        It grows to so many ``records`` of pages and of slots, or else to what ``max_num_seqs`` can use. Recurrent state
+        grows first, into half of that room unless there is no KV cache, and last, into what the pages have left.
         """
         if self._given is not None:
             return plan
-        limits, ample = plan.limits, max(_AMPLE_CACHE, _CACHE_PER_WEIGHT * sum(plan.weights))
+        limits, ample = plan.limits, ample or max(_AMPLE_CACHE, _CACHE_PER_WEIGHT * sum(plan.weights))
 
         def room(ceiling: Ceiling) -> float:
             spare = plan.spare(ceiling)
-            return min(share * spare, spare - min(self._needs.requests if ceiling.on_host else 0, spare / 2))
+            requests = min(self._needs.requests if ceiling.on_host else 0, spare / 2)
+            return min(min(share, ceiling.fillable) * spare, spare - requests)
 
         def within(larger: MemoryPlan, part: float = 1) -> bool:
             return all(larger.needs(it) - plan.needs(it) <= part * room(it) for it in self.ceilings)
 
-        def too_many(states: int) -> bool:
-            larger = self._resized(plan, limits.pages, states)
-            return sum(larger.state) > ample / 2 or not within(larger, 1 / 2 if self._paged else 7 / 8)
+        def more_states(pages: Sequence[int], least: int, most: int, part: float) -> int:
+            def too_many(states: int) -> bool:
+                larger = self._resized(plan, pages, states)
+                return sum(larger.state) > ample / 2 or not within(larger, part)
+
+            return least + bisect.bisect(range(least + 1, most + 1 if self._slot else 0), False, key=too_many)
 
         def fits(pages: Sequence[int]) -> bool:
             return sum(self._bytes(pages, less=1)) <= ample and within(self._resized(plan, pages, states))
 
-        more = range(limits.states + 1, self._most_states + 1 if self._slot else 0)
-        states = limits.states + bisect.bisect(more, False, key=too_many)
-        pages = self._pages(limits.context, limits.tokens, fits, self._most_pages(limits.context))
+        states = more_states(limits.pages, limits.states, self._most_states, 1 / 2 if self._paged else 7 / 8)
+        pages = self._pages(limits.context, limits.tokens, fits, records or self._most_pages(limits.context))
+        states = more_states(pages, states, records, 1)
         return self._plan(limits.context, (limits.tokens, limits.head_rows), pages, states)
 
     def _remedy(self, plan: MemoryPlan) -> str:
