@@ -7,6 +7,7 @@ from abreast import LLM, BeamSearchParams, SamplingParams
 from support.cases import CASES
 from support.checkpoints import random_ids
 from support.engines import assert_idle, bits
+from support.pipelines import pipelined
 from support.ranks import workers
 
 DROPS_REASONING = (
@@ -66,6 +67,9 @@ def test_with_few_slots_and_pages_sequences_take_turns_with_the_same_bits(hybrid
     with LLM(hybrid, device="cpu", max_model_len=256, kv_cache_memory_bytes=setting, speculative_config=True) as llm:
         assert 4 <= llm._engine.plan.limits.states <= 1 + slots
         assert work(llm) == work(uncached) and llm._engine.scheduler.preemptions > 0
+        with pipelined(llm, 3):
+            llm.reset_prefix_cache()
+            assert work(llm) == work(uncached)
         assert_idle(llm)
 
 

@@ -16,6 +16,7 @@ from support.adapters import write_adapter
 from support.cases import LEADING
 from support.checkpoints import IDS
 from support.engines import Replayer, assert_idle, bits
+from support.pipelines import pipelined
 from support.ranks import workers
 
 PROMPTS = [IDS[:1], IDS[:40], [*IDS[:70], 1]]
@@ -73,6 +74,14 @@ def test_any_batch_slots_chunks_preemptions_and_drafts(tiny, adapters, alone, sl
         assert max(most) == min(slots, len(adapters)) and engine.scheduler.accepted > 0
         assert len(engine.adapters._cache) <= slots
         assert_idle(llm)
+
+
+def test_with_steps_in_flight_a_slot_is_filled_only_between_them(lora_llm, adapters, alone):
+    prompts, each = mixed(adapters)
+    with pipelined(lora_llm, 3) as pipeline:
+        lora_llm._engine.adapters.slots_lost()
+        assert list(map(bits, lora_llm.generate(prompts, PARAMS, lora_request=each))) == list(map(bits, alone))
+        assert pipeline.most == 3
 
 
 def test_an_adapter_gets_its_turn_and_an_urgent_one_at_once(tiny, adapters):

@@ -59,9 +59,10 @@ class Traffic:
         times = itertools.accumulate(iter(lambda: rng.expovariate(1 / STEP_SECONDS), None))
         more = {"edit_bytes": [1, 1, 100, 10_000][seed % 4], "pacer": Pacer(times.__next__)}
         more["states"] = rng.choice([LEAST_STATES, 6, 12, 60]) if recurrent else 1
+        more["depth"] = self.depth = 1 + seed % 3
         self.model = StandIn(pages, budget, windows, rng.choice([1, 3, 6, 50]), rng.random() < 0.8, proposer, **more)
         self.flows = [Flow(rng.choice([0, 0, 0, -1, 5]), rng.random() < 0.5) for _ in range(rng.choice([1, 2, 3, 8]))]
-        self.scheduler, self.depth = self.model.scheduler, 1 + seed % 3
+        self.scheduler = self.model.scheduler
         self.stems = [rng.choices(range(VOCABULARY), k=CONTEXT - 10) for _ in range(2)]
         self.ends, self.searches = {}, []
         self.submitted, self.finished = collections.deque(), []
@@ -80,6 +81,7 @@ class Traffic:
         prompt, sequence = self.some_tokens(rng.choice(self.stems)[: rng.randrange(CONTEXT)]), None
         flow, params = rng.choice(self.flows), rng.choice([{}, {"repetition_penalty": 2}, {"frequency_penalty": 1}])
         if action < 0.15:
+            flow = Flow(-2) if action < 0.03 else flow
             top = rng.choice([None, None, 0, 2])
             scheduler.add(sequence := new_sequence(prompt, top is None or rng.random() < 0.5, top, flow, **params))
         elif action < 0.3 and other and len(other.tokens) < CONTEXT - 6:
@@ -112,14 +114,15 @@ class Traffic:
         self.submitted, self.finished = collections.deque(), []
 
     def step(self, may_fail):
-        """Steps run in order, a while after they were planned, and are committed in any order."""
-        rng, busy = self.rng, {span.sequence for plan in self.plans for span in plan.spans}
+        """Steps run a while after they were planned, and are committed later still."""
+        rng, busy = self.rng, {sequence for plan in self.plans for sequence in plan.live}
         before = set(self.scheduler.running)
         if plan := self.scheduler.plan():
             started, stopped = self.scheduler.running.keys() - before, before - self.scheduler.running.keys()
             self.seen["displaced"] += bool(started and stopped)
             self.seen["edits overflowed"] += self.scheduler._edits_overflowed
-            assert busy.isdisjoint(span.sequence for span in plan.spans)
+            self.seen["in two steps"] += any(span.start > span.sequence.computed for span in plan.spans)
+            self.seen["preempted in flight"] += bool(busy & stopped)
             self.submitted.append(plan)
             self.seen.update({"two in flight": bool(busy), "copies": len(plan.step.copies)})
         self.model.audit(self.plans)
@@ -127,12 +130,14 @@ class Traffic:
             return
         for _ in range(rng.randint(0 if self.finished else 1, len(self.submitted))):
             oldest = self.submitted.popleft()
-            failed = may_fail and rng.random() < 0.06
+            failed = (may_fail and rng.random() < 0.06) or any(picked is None for _, picked in self.finished)
             self.finished.append((oldest, self.model.spoil(oldest) if failed else self.model.run(oldest)))
-        plan, picked = self.finished.pop(rng.randrange(len(self.finished)))
+        plan, picked = self.finished.pop(0)
         if picked is None:
             self.seen["abandoned"] += 1
-            self.scheduler.abandon(plan)
+            for each in (plan, *self.plans):
+                self.scheduler.abandon(each)
+            self.submitted, self.finished = collections.deque(), []
         else:
             for run in self.scheduler.commit(plan, picked):
                 self.take(run)
@@ -180,7 +185,7 @@ def test_every_sequence_ends_right_and_the_pages_always_balance(kind, rounds, re
     for seed in (index * len(WINDOWS) + kind for index in rounds):
         print(f"seed {seed}")
         seen.update(Traffic(seed, recurrent).run())
-    assert len(seen) == 12 and min(seen.values()) > 0, seen
+    assert len(seen) == 14 and min(seen.values()) > 0, seen
 
 
 @pytest.mark.parametrize("windows", WINDOWS, ids=str)

@@ -45,7 +45,8 @@ class Replayer:
 def audit(scheduler):
     """Every sequence, page and slot is accounted for."""
     assert len(scheduler.running) <= scheduler._max_sequences
-    assert scheduler._in_flight.keys() <= scheduler.running.keys()
+    in_flight = {sequence for plan in scheduler.plans for sequence in plan.live}
+    assert in_flight == {sequence for sequence in scheduler.running if sequence.planned != sequence.computed}
     assert not any(sequence.computed for sequence in (*scheduler.waiting, *scheduler._parents))
     assert scheduler.running.keys().isdisjoint(scheduler.waiting)
     assert not any(sequence.edits and sequence.edits._rules for sequence in scheduler.waiting)
@@ -61,7 +62,7 @@ def audit(scheduler):
     if recurrent := scheduler.state.recurrent:
         assert recurrent.holdings.keys() == scheduler.running.keys()
         assert recurrent.pool.holders == Counter(slot for each in scheduler.running for slot in recurrent.held(each))
-        for sequence in scheduler.running.keys() - scheduler._in_flight.keys():
+        for sequence in scheduler.running.keys() - in_flight:
             assert list(recurrent.holdings[sequence].slots) == [sequence.computed] * (sequence.computed > 0)
             assert not recurrent.holdings[sequence].reserved
     for pool, _, tables in scheduler.state.groups:
@@ -69,7 +70,7 @@ def audit(scheduler):
         assert tables.keys() == scheduler.running.keys()
         for sequence, table in tables.items():
             assert sequence.computed <= min(len(sequence.tokens), len(table) * PAGE)
-            assert sequence in scheduler._in_flight or len(table) <= ceil_div(len(sequence.tokens), PAGE)
+            assert sequence in in_flight or len(table) <= ceil_div(len(sequence.tokens), PAGE)
 
 
 def assert_idle(llm):

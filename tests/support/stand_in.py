@@ -50,6 +50,7 @@ class StandIn:
     ):
         state = StateManager(windows, pages, caching, states, [TURN_END])
         self.scheduler = Scheduler(state, budget, max_sequences, proposer, **more)
+        self.depth = more.get("depth", 1)
         self.slots = np.full(states, POISON)
         self.caches, self.windows = [np.full((count, PAGE), POISON) for count in pages], windows
         self.limits = VOCABULARY, VOCABULARY, context, pages, budget, states if states > 1 else 0
@@ -71,8 +72,9 @@ class StandIn:
             for span, own, table in zip(plan.spans, expected, tables, strict=True):
                 first = first_page(span.start, window)
                 assert cache[table].ravel()[first * PAGE : len(own)].tolist() == own[first * PAGE :]
-                if window:
-                    assert np.flatnonzero(table).tolist() == list(range(first, ceil_div(len(own), PAGE)))
+                if window:  # pages that only an earlier step in flight reads are still held
+                    held = np.flatnonzero(table).tolist()
+                    assert held == list(range(held[0] if self.depth > 1 else first, ceil_div(len(own), PAGE)))
         if self.scheduler.state.recurrent:
             self.scan(plan, expected, rows)
         check_edits(plan)
@@ -158,9 +160,9 @@ def new_sequence(prompt, samples=True, score_top=None, flow=None, **params):
 
 
 def check_edits(plan):
-    picks = iter([(first, count) for _, target, _, first, count, *_ in plan.step.picks.tolist() if target == SAMPLE])
-    for sequence, _, stop, draft in (span for span in plan.spans if span.samples):
-        for ahead, (first, count) in zip(range(1 + len(draft)), picks, strict=False):
+    for (sequence, _, stop, draft), edges in zip(plan.spans, itertools.pairwise(plan.first_picks), strict=True):
+        picks = plan.step.picks[slice(*edges)]
+        for ahead, (first, count) in enumerate(picks[picks["target"] == SAMPLE][["first_edit", "edits"]].tolist()):
             history = sequence.tokens[:stop] + draft[:ahead]
             expected = expected_edits(sequence.sampling, history, sequence.prompt_length) if sequence.edits else b""
             assert plan.step.edits[first : first + count].tobytes() == expected

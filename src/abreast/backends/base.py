@@ -68,6 +68,8 @@ class Executor(ABC):
     """Made without allocating, so that memory can be planned first. Then ``load`` allocates, once."""
 
     info: Info
+    depth = 1
+    """How many steps it wants in flight. The engine reads it once loading is done."""
     fault: str | None = None
     """Why it has given up."""
     state_lost = False
@@ -93,7 +95,10 @@ class Executor(ABC):
     def close(self) -> None: ...
 
     def submit(self, step: Step) -> "Future[Picked]":
-        """Steps run in the order of submission. Unless an executor overlaps them, this one is over on return."""
+        """Steps run, and their futures finish, in the order of submission. At a ``depth`` of 1 it is over on return.
+
+        If this or a future raises, all steps in flight are abandoned. After ``StateLost``, none is waited for.
+        """
         future: Future[Picked] = Future()
         future.set_result(self.run(step))
         return future

@@ -3,7 +3,7 @@
 import contextlib
 import threading
 from collections import OrderedDict
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from abreast.backends.base import Executor
@@ -83,8 +83,13 @@ class AdapterStore:
             self._keep(adapter, factors)
             return factors
 
-    def fill(self, executor: Executor, slots: Mapping[Any, int], wanted: set[Any]) -> dict[Any, str]:
-        """Sees to it that the ``wanted`` adapters are in their slots. Returns those that cannot be, and why."""
+    def fill(
+        self, executor: Executor, slots: Mapping[Any, int], wanted: set[Any], drain: Callable[[], None]
+    ) -> dict[Any, str]:
+        """Sees to it that the ``wanted`` adapters are in their slots. Returns those that cannot be, and why.
+
+        ``drain`` waits until the executor is between steps.
+        """
         assert self._adapters.room
         faults = {}
         for adapter in filter(None, wanted):
@@ -97,6 +102,7 @@ class AdapterStore:
                 except CheckpointError as error:
                     faults[adapter] = str(error)
                     continue
+                drain()
                 executor.load_adapter(slot, {name: factors.get(name) for name in self._adapters.room.layers})
                 self._filled.add(slot)
         return faults

@@ -1,20 +1,21 @@
 """The loop: plan a step, run it, commit its tokens. It has no thread of its own; whoever waits drives it."""
 
+import contextlib
 import copy
 import threading
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 
 from abreast.backends.base import StateLost
 from abreast.backends.worst_step import worst_step
 from abreast.core.errors import BackendError
-from abreast.core.step import EDIT, NOT_FINITE, NOTHING_ALLOWED, SAMPLER_BYTES, Picked, Step
+from abreast.core.step import EDIT, NOT_FINITE, NOTHING_ALLOWED, SAMPLER_BYTES, Picked
 from abreast.engine.adapters import AdapterStore
 from abreast.engine.admission import Admission
+from abreast.engine.in_flight import StepsInFlight
 from abreast.engine.request import Request
 from abreast.options.config import EngineConfig
 from abreast.runner.start import BeforePlan, start
-from abreast.scheduler.batch import Span
 from abreast.scheduler.proposer import make_proposer
 from abreast.scheduler.recurrent import most_sequences
 from abreast.scheduler.scheduler import Plan, Scheduler, TokenRun
@@ -43,7 +44,7 @@ class Engine:
         self._driver: object = None
         self._driving_thread = 0
         self._closed = False
-        self._unfinished: Plan | None = None
+        self._in_flight, self._cut_short = StepsInFlight(self.executor), False
         limits, proposer = self.plan.limits, make_proposer(config, self.executor.info.drafts_pay)
         caching, windows = config.enable_prefix_caching, self.model.program.windows
         state = StateManager(windows, limits.pages, caching, limits.states, self.model.special)
@@ -53,66 +54,84 @@ class Engine:
             penalized = min(penalized, state.capacity)
         edit_bytes = SAMPLER_BYTES + EDIT.itemsize * penalized
         slots = room.slots if (room := self.model.adapters.room) else 0
-        self.scheduler = Scheduler(state, limits.tokens, sequences, proposer, edit_bytes, adapter_slots=slots)
+        self.scheduler = Scheduler(
+            state, limits.tokens, sequences, proposer, edit_bytes, adapter_slots=slots, depth=self.executor.depth
+        )
         self.adapters = AdapterStore(config, self.model.adapters, self.model.name)
         self.admission = Admission(config, self.model, limits.context)
 
     def step(self) -> None:
+        """Submits a step. Then it commits the oldest in flight, unless the executor has room for yet another."""
         with interrupts_deferred():
             self._begin_step()
-            plan = self._unfinished = self.scheduler.plan()
-        if plan is None and self._open:
-            self._guide_done.wait(_IDLE_SECONDS)
-            self._guide_done.clear()
-        if plan is None or (picked := self._run(plan.step, plan.spans)) is None:
-            return
+            plan = self.scheduler.plan()
+        done = self._run(plan)
         with interrupts_deferred():
-            for run in self.scheduler.commit(plan, picked):
+            for run in self.scheduler.commit(*done) if done else ():
                 if not self._defer(run):
                     self._advance(run)
-            self._unfinished, self.stepped = None, len(plan.step.tokens)
+            self._cut_short, self.stepped = False, len(done[0].step.tokens) if done else 0
 
     def _begin_step(self) -> None:
-        """Abandons a plan that an exception cut short. A handler for that could itself be cut short by Ctrl-C."""
+        """Abandons the plans in flight after an exception. A handler for that could itself be cut short by Ctrl-C."""
         self._changed, self.stepped = {}, 0
-        if self._unfinished:
-            self.scheduler.abandon(self._unfinished)
+        if self._cut_short:
+            self._abandon()
         if self.executor.state_lost:
+            self._abandon(lost=True)
             self.scheduler.restart()
             self.adapters.slots_lost()
             self.executor.state_lost = False
+        self._cut_short = True
         self._read_inbox()
 
-    def _run(self, step: Step, spans: Sequence[Span] = ()) -> Picked | None:
-        """None if it was not run. The next step then abandons its plan."""
-        try:
-            if len(step.adapters) and not self._fill_slots(spans):
-                return None
-            return self.executor.submit(step).result()
-        except StateLost:
-            if self.executor.fault:
-                with interrupts_deferred():
-                    self.fail_all(self.executor.fault)
-            return None
+    def _abandon(self, lost: bool = False) -> None:
+        self._in_flight.abandon(lost)
+        for plan in self.scheduler.plans[::-1]:
+            self.scheduler.abandon(plan)
 
-    def _fill_slots(self, spans: Sequence[Span]) -> bool:
-        """Ends the requests whose adapters can no longer be read."""
-        wanted = {span.sequence.adapter for span in spans}
-        faults = self.adapters.fill(self.executor, self.scheduler.adapters.slots, wanted)
-        for request in [request for request in self._open if request.first.adapter in faults] if faults else ():
+    def _run(self, plan: Plan | None) -> tuple[Plan, Picked] | None:
+        """The oldest step in flight and its result, if that is to be committed now."""
+        in_flight = self._in_flight
+        try:
+            if plan and (not len(plan.step.adapters) or self._fill_slots(plan)):
+                in_flight.submit(plan)
+            if in_flight and not (plan and len(in_flight) < self.executor.depth):
+                return in_flight.take_oldest()
+        except StateLost:
             with interrupts_deferred():
-                self._end(request, "error", faults[request.first.adapter])
+                self._abandon(lost=True)
+                if self.executor.fault:
+                    self.fail_all(self.executor.fault)
+        if plan is None and self._open and not in_flight:
+            self._guide_done.wait(_IDLE_SECONDS)
+            self._guide_done.clear()
+        return None
+
+    def _fill_slots(self, plan: Plan) -> bool:
+        """If some adapters can no longer be read, it ends their requests and abandons the plan."""
+        wanted = {span.sequence.adapter for span in plan.spans}
+        faults = self.adapters.fill(self.executor, self.scheduler.adapters.slots, wanted, self._in_flight.drain)
+        if faults:
+            with interrupts_deferred():
+                self.scheduler.abandon(plan)
+                for request in [request for request in self._open if request.first.adapter in faults]:
+                    self._end(request, "error", faults[request.first.adapter])
         return not faults
 
     def run_worst_step(self) -> None:
         """Runs the worst step that a request could cause. It leaves the KV cache as it was."""
-        self._run(worst_step(self.plan.limits, self.model.sampleable, all_drawn=True))
+        with interrupts_deferred():
+            self._abandon()
+        with contextlib.suppress(StateLost):
+            self._in_flight.drain()
+            self.executor.submit(worst_step(self.plan.limits, self.model.sampleable, all_drawn=True)).result()
         if self.executor.fault:
             raise BackendError(self.executor.fault)
 
     @property
     def busy(self) -> bool:
-        return bool(self._open or self._inbox)
+        return bool(self._open or self._inbox or self._in_flight)
 
     def take_changed(self) -> list[Request]:
         """Those that the last step advanced or ended."""
@@ -184,6 +203,7 @@ class Engine:
             self.executor.close()
             self._inbox.clear()
             self._open.clear()
+            self._in_flight.abandon(lost=True)
 
     def _read_inbox(self) -> None:
         while self._inbox:

@@ -59,8 +59,9 @@ class Batch:
         return True
 
 
-def assemble(spans: list[Span], state: StateManager, copies: Copies) -> Step:
-    """A span's picks are those that score, then those that sample."""
+def assemble(spans: list[Span], state: StateManager, copies: Copies) -> tuple[Step, list[int]]:
+    """Also gives where each span's picks start, and where the last end. Those that score precede those that sample."""
+    first_picks = []
     tokens, positions, slots, tables, starts = array("i"), array("i"), array("i"), array("i"), array("i", [0])
     picks: list[tuple[float, ...]] = []
     edits: list[bytearray] = []
@@ -68,6 +69,7 @@ def assemble(spans: list[Span], state: StateManager, copies: Copies) -> Step:
     for span in spans:
         sequence, start, stop, draft = span
         row = len(tokens) - start
+        first_picks.append(len(picks))
         tokens += sequence.tokens[start:stop] + draft
         positions.extend(range(start, stop + len(draft)))
         starts.append(len(tokens))
@@ -98,7 +100,7 @@ def assemble(spans: list[Span], state: StateManager, copies: Copies) -> Step:
     for (_, start, stop, draft), pages in rows:
         slots.extend([pages[position // PAGE] * PAGE + position % PAGE for position in range(start, stop + len(draft))])
         tables += pages + array("i", [NULL_PAGE]) * (width - len(pages))
-    return Step(
+    step = Step(
         tokens=np.frombuffer(tokens, np.int32),
         positions=np.frombuffer(positions, np.int32),
         slots=np.ndarray((len(groups), len(tokens)), np.int32, slots),
@@ -111,3 +113,4 @@ def assemble(spans: list[Span], state: StateManager, copies: Copies) -> Step:
         state_in=np.frombuffer(state_in, np.int32) if state_in else _NO_STATES,
         state_out=np.frombuffer(state_out, np.int32) if state_out else _NO_STATES,
     )
+    return step, [*first_picks, len(picks)]

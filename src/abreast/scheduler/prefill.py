@@ -75,7 +75,7 @@ class PrefillShares:
         queues = self._waiting.queues if self._batch.may_admit else {}
         backlogs = {flow: queue.backlog for flow, queue in queues.items()}
         for sequence in self._prefills:
-            backlogs[sequence.flow] = backlogs.get(sequence.flow, 0) + len(sequence.tokens) - sequence.computed
+            backlogs[sequence.flow] = backlogs.get(sequence.flow, 0) + len(sequence.tokens) - sequence.planned
         urgent = min((flow.priority for flow in backlogs), default=math.inf)
         started = {sequence.flow for sequence in self._running} if len(backlogs) > 1 else set()
         for flow in sorted(backlogs, key=backlogs.__getitem__):

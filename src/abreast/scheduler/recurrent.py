@@ -30,7 +30,7 @@ class Holding:
     """The slots of one running sequence."""
 
     slots: dict[int, int]
-    """By the count of tokens that each has seen. Between steps there is just one, or none at position 0."""
+    """By the count of tokens that each has seen. With no step in flight there is one, or none at position 0."""
     marks: list[int] = field(default_factory=list)
     """Where it is to leave snapshots, the most useful first."""
     reserved: list[int] = field(default_factory=list)
@@ -73,8 +73,9 @@ class RecurrentStates:
         With a draft the old state stays too. Drafts leave half of the snapshots' share alone.
         """
         pool, holding = self.pool, self.holdings[sequence]
-        slot = holding.slots.get(sequence.computed)
-        in_place = slot is not None and pool.holders[slot] == 1 and (slot not in pool.names or not pool.free)
+        slot = holding.slots.get(start := sequence.planned)
+        snapshot = slot in pool.names or (self._prefix_caching and start > sequence.computed and start % PAGE == 0)
+        in_place = slot is not None and pool.holders[slot] == 1 and not (snapshot and pool.free)
         if slot is not None and in_place and not drafted and not holding.reserved:
             pool.forget(slot)
             return True
@@ -102,11 +103,11 @@ class RecurrentStates:
         return source, [slots.get(position, NULL_STATE) for position in range(start + 1, stop + 1)]
 
     def advance(self, sequence: Sequence, start: int) -> None:
-        """Names the step's snapshots, and lets go of all but the present state. The most useful are evicted last."""
+        """Names the step's snapshots, and lets go of past states. The most useful are evicted last."""
         pool, holding = self.pool, self.holdings[sequence]
         slots, marks = holding.slots, holding.marks
         for position in sorted(slots) if self._prefix_caching else ():
-            if position > start and position % PAGE == 0 and not self._cached(sequence, position):
+            if start < position <= sequence.computed and position % PAGE == 0 and not self._cached(sequence, position):
                 name = sequence.page_name(position // PAGE - 1)
                 if position in marks:
                     pool.name(slots[position], name)
@@ -116,7 +117,7 @@ class RecurrentStates:
                     holding.latest = name
         if len(slots) > 1:
             for position in dict.fromkeys([*(slots.keys() - {start, *marks}), *marks[::-1], start]):
-                if position in slots and position != sequence.computed:
+                if position in slots and position < sequence.computed:
                     pool.release(slots.pop(position))
 
     def roll_back(self, sequence: Sequence, length: int) -> None:

@@ -4,9 +4,11 @@ import functools
 import itertools
 from collections import Counter
 from collections.abc import Iterator
-from dataclasses import replace
+from dataclasses import dataclass, replace
+from operator import attrgetter
 from typing import NamedTuple
 
+from abreast.core.sizes import ceil_div
 from abreast.core.step import NOT_FINITE, PAGE, SAMPLER_BYTES, Array, Picked, Step
 from abreast.scheduler.adapters import SlotTable
 from abreast.scheduler.batch import Batch, Span, assemble
@@ -18,15 +20,22 @@ from abreast.scheduler.sequence import Sequence
 from abreast.scheduler.state import StateManager
 from abreast.scheduler.waiting import Waiting
 
+_BY_TURN = attrgetter("flow.priority", "last_step")
 _LOOK_AHEAD = 8
 """A sequence that starts looks for a prefix in common with so many of those that wait."""
+_LEAST_CHUNK = 64
+"""Prompts are not divided among the steps in flight any finer, since each step reads all the weights."""
 
 
-class Plan(NamedTuple):
-    """It is in flight until it is committed or abandoned. Steps must run in the order in which they were planned."""
+@dataclass(eq=False, slots=True)
+class Plan:
+    """It is in flight until it is committed or abandoned. Steps run, and are committed, in the order of planning."""
 
     step: Step
     spans: list[Span]
+    first_picks: list[int]
+    live: dict[Sequence, Span]
+    """The spans whose sequences have been neither removed nor preempted since."""
     prompt_tokens: int
     began: float
 
@@ -56,7 +65,9 @@ class Scheduler:
         edit_bytes: int = SAMPLER_BYTES,
         pacer: Pacer | None = None,
         adapter_slots: int = 0,
+        depth: int = 1,
     ) -> None:
+        """The work is divided among ``depth`` steps, which are to be in flight together."""
         self.state, self.proposer, self.pacer = state, proposer, pacer or Pacer()
         self.drafted = self.accepted = self.preemptions = 0
         self.running: dict[Sequence, None] = {}
@@ -66,7 +77,9 @@ class Scheduler:
         """A limit on the requests whose sequences run at once."""
         self._budget, self._max_sequences, self._edit_bytes = budget, max_sequences, edit_bytes
         self._parents: dict[Sequence, Sequence] = {}
-        self._in_flight: dict[Sequence, Span] = {}
+        self.plans: list[Plan] = []
+        """Those in flight, oldest first."""
+        self._depth = depth
         self._steps, self._edits_overflowed = 0, False
 
     def add(self, sequence: Sequence, first: bool = False) -> None:
@@ -99,15 +112,16 @@ class Scheduler:
         """For a KV cache that is lost. Sequences keep their tokens and are computed again; plans in flight are void."""
         for sequence in sorted(self.running, key=BY_RANK)[::-1]:
             self._preempt(sequence)
+        self.plans.clear()
         self.state.forget()
 
     def plan(self) -> Plan | None:
-        """The next step, without the sequences in flight. None if nothing can run, or room had first to be made."""
+        """The step after those in flight. None if nothing can run, or room had first to be made."""
         batch, began = Batch(self._budget, self._edit_bytes), self.pacer.clock()
-        in_flight, preemptions = self._in_flight, self.preemptions
+        preemptions = self.preemptions
         self._fill(batch)
         if not batch.spans:
-            if self.waiting and self.running and not in_flight and self.preemptions == preemptions:
+            if self.waiting and self.running and not self.plans and self.preemptions == preemptions:
                 # All that hold pages are beams, which wait for a beam that can get none. The youngest gives way.
                 self._preempt(self._youngest())
             return None
@@ -115,34 +129,38 @@ class Scheduler:
         try:
             if self.proposer and not prompt_tokens:  # a step with a prompt in it has rows enough
                 self._add_drafts(self.proposer, batch)
-            step = assemble(spans := list(batch.spans.values()), self.state, batch.copies)
+            step, first_picks = assemble(spans := list(batch.spans.values()), self.state, batch.copies)
         except BaseException:  # from a proposer or a grammar: the pages that were to be copied never will be
             for sequence in reversed(batch.spans):
                 self._preempt(sequence)
             raise
         if self.adapters.count and (slots := self.adapters.assign(spans, self.running)) is not None:
             step = replace(step, adapters=slots)
-        in_flight.update(batch.spans)
-        return Plan(step, spans, prompt_tokens, began)
+        for sequence, _, stop, draft in spans:
+            sequence.planned = stop + len(draft)
+        self.plans.append(Plan(step, spans, first_picks, batch.spans, prompt_tokens, began))
+        return self.plans[-1]
 
     def abandon(self, plan: Plan) -> None:
         """For a step that did not finish. Its pages may hold anything, so its sequences are computed again."""
-        for span in reversed(plan.spans):
-            if self._in_flight.get(span.sequence) is span:
-                self._preempt(span.sequence)
+        if plan in self.plans:
+            for sequence in list(plan.live)[::-1]:
+                self._preempt(sequence)
+            self.plans.remove(plan)
 
     def commit(self, plan: Plan, picked: Picked) -> list[TokenRun]:
         """Takes a step's result. The caller removes the sequences that are done or have failed."""
+        if plan not in self.plans:
+            return []
+        self.plans.remove(plan)
         self.pacer.record(plan.began, plan.prompt_tokens)
         if self.proposer and not plan.prompt_tokens:
             self.proposer.committed(len(plan.spans), len(plan.step.tokens) - len(plan.spans))
-        tokens, stop, runs = picked.words[picked.starts[:-1]].tolist(), 0, []
-        for span in plan.spans:
-            sequence, scored = span.sequence, len(span.scored) if len(span.sequence.scores) else 0
-            first, stop = stop, stop + scored + span.samples + len(span.draft)
-            if self._in_flight.get(sequence) is not span:  # it was removed or restarted meanwhile
+        tokens, runs = picked.words[picked.starts[:-1]].tolist(), []
+        for span, (first, stop) in zip(plan.spans, itertools.pairwise(plan.first_picks), strict=True):
+            if (sequence := span.sequence) not in plan.live:
                 continue
-            del self._in_flight[sequence]
+            scored = len(span.scored) if len(sequence.scores) else 0
             if NOT_FINITE not in tokens[first:stop]:
                 if scored:
                     records = picked.records(first, scored, sequence.score_top)
@@ -151,18 +169,23 @@ class Scheduler:
                 if run := self._advance(span, tokens[first + scored : stop], picked, first + scored):
                     runs.append(run)
             elif span.draft:  # the fault may be the draft's, so the token is computed again without one
-                sequence.draft_limit = 0
+                sequence.draft_limit, sequence.planned = 0, span.start
                 self.state.roll_back(sequence, span.start)
             else:
+                self._void(sequence)
                 self.state.forget(sequence)
                 runs.append(TokenRun(sequence, [], failure=NOT_FINITE))
         return runs
 
     def _fill(self, batch: Batch) -> None:
-        ready = [each for each in self.running if each.computed < len(each.tokens) and each not in self._in_flight]
-        prefills = [each for each in ready if len(each.tokens) - each.computed > 1]
-        decodes = [each for each in ready if len(each.tokens) - each.computed == 1] if prefills else ready
+        ready = [each for each in self.running if each.planned < len(each.tokens)]
+        if self.plans:
+            ready = [each for each in ready if each.planned == each.computed or self._may_continue(each)]
+        prefills = [each for each in ready if len(each.tokens) - each.planned > 1]
+        decodes = [each for each in ready if len(each.tokens) - each.planned == 1] if prefills else ready
         self._steps, first = self._steps + 1, self._budget - self._budget // 4
+        if self._depth > 1:
+            decodes = self._share_of(decodes)
         if len(decodes) > first or self._edits_overflowed:
             decodes = interleaved(decodes)
         fitting = [each for each in decodes if each.edits is None or batch.fit_edits(each)]
@@ -177,33 +200,51 @@ class Scheduler:
         if len(decodes) > first:
             self._decode(batch, decodes[first : first + batch.tokens])
 
+    def _may_continue(self, sequence: Sequence) -> bool:
+        """Whether one in flight may be in the next step too. Forks can start only while their parent is in none."""
+        return self._depth > 1 and all(shared > sequence.planned for _, shared in sequence.forks)
+
+    def _share_of(self, decodes: list[Sequence]) -> list[Sequence]:
+        """One step's part of all that decode, so that the steps in flight become alike. The rest are next."""
+        in_flight = sum(stop - start == 1 for plan in self.plans for _, start, stop, _ in plan.live.values())
+        share = ceil_div(len(decodes) + in_flight, self._depth)
+        return decodes if len(decodes) <= share else sorted(decodes, key=_BY_TURN)[:share]
+
+    def _prompt_share(self, prefills: list[Sequence]) -> int:
+        """The same for the tokens of prompts."""
+        tokens = sum(len(each.tokens) - each.planned for each in prefills)
+        tokens += sum(queue.backlog for queue in self.waiting.queues.values())
+        return max(_LEAST_CHUNK, ceil_div(tokens + sum(plan.prompt_tokens for plan in self.plans), self._depth))
+
     def _decode(self, batch: Batch, decodes: list[Sequence]) -> None:
         """Skips those that were preempted while this step was planned."""
         for sequence in decodes:
             stop = len(sequence.tokens)
-            if sequence.computed == stop - 1 and sequence not in batch.spans and self._make_room(batch, sequence, stop):
+            if sequence.planned == stop - 1 and sequence not in batch.spans and self._make_room(batch, sequence, stop):
                 batch.spans[sequence], sequence.last_step = Span(sequence, stop - 1, stop), self._steps
                 batch.tokens -= 1
 
     def _prefill(self, batch: Batch, prefills: list[Sequence]) -> None:
-        for span in self._in_flight.values() if self.waiting else ():
-            batch.coming.update(self.state.uncached(*span[:3]))
+        for plan in self.plans if self.waiting else ():
+            for span in plan.live.values():
+                batch.coming.update(self.state.uncached(*span[:3]))
         for each in prefills if self.waiting else ():
-            batch.coming.update(self.state.uncached(each, each.computed, min(each.computed + PAGE, len(each.tokens))))
+            batch.coming.update(self.state.uncached(each, each.planned, min(each.planned + PAGE, len(each.tokens))))
         streams = any(sequence.flow.streams for sequence in batch.spans)
         admit, take = functools.partial(self._admit, batch), functools.partial(self._take, batch)
         turns = PrefillShares(batch, prefills, self.running, self.waiting, admit, take)
-        turns.share(self.pacer.limit(batch.tokens) if streams else batch.tokens)
+        tokens = min(batch.tokens, self._prompt_share(prefills)) if self._depth > 1 else batch.tokens
+        turns.share(self.pacer.limit(tokens) if streams else tokens)
 
     def _take(self, batch: Batch, sequence: Sequence, most: int) -> bool:
         """Adds up to so many tokens to its span. False if it can use no more in this step."""
-        planned = batch.spans[sequence].stop if sequence in batch.spans else sequence.computed
+        planned = batch.spans[sequence].stop if sequence in batch.spans else sequence.planned
         stop = wanted = min(len(sequence.tokens), planned + most)
         if stop == len(sequence.tokens) and not batch.fit_edits(sequence):
             stop -= 1  # its last token takes turns with the sequences that decode
         if stop == planned or not self._make_room(batch, sequence, stop):
             return False
-        batch.spans[sequence] = Span(sequence, sequence.computed, stop)
+        batch.spans[sequence] = Span(sequence, sequence.planned, stop)
         batch.tokens -= stop - planned
         if self.waiting:
             batch.coming.update(self.state.uncached(sequence, planned, stop))
@@ -229,7 +270,7 @@ class Scheduler:
             right += 1
         if span.draft:
             self.state.roll_back(sequence, span.stop + right)
-            self.accepted += right
+            sequence.planned, self.accepted = span.stop + right, self.accepted + right
         if sampled and (sampling := sequence.sampling):
             tokens, top = sampled[: right + 1], sampling.params.logprobs
             failure = tokens.pop() if tokens[-1] < 0 else None
@@ -285,7 +326,7 @@ class Scheduler:
             within = (width <= self._max_sequences or not left) and len(+owners) <= (self.most_owners or 0)
             if has_room(displaced[-1:], left) and within and len(+adapters) <= self.adapters.count:
                 return displaced
-            if (victim := next(candidates, None)) is None or victim in self._in_flight:
+            if (victim := next(candidates, None)) is None:
                 return None
             displaced.append(victim)
             width -= victim.width
@@ -293,17 +334,23 @@ class Scheduler:
             adapters.subtract(filter(None, [victim.adapter]))
 
     def _start_running(self, sequence: Sequence, computed: int) -> None:
-        sequence.computed = computed
+        sequence.computed = sequence.planned = computed
         if sequence.cached is None:
             sequence.cached = computed
         self.running[sequence] = None
 
     def _stop_running(self, sequence: Sequence) -> None:
         del self.running[sequence]
-        self._in_flight.pop(sequence, None)
+        self._void(sequence)
         self.state.release(sequence)
         if sequence.edits:
             sequence.edits.release()
+
+    def _void(self, sequence: Sequence) -> None:
+        """The steps in flight will run its spans, but their results are dropped."""
+        sequence.planned = sequence.computed
+        for plan in self.plans:
+            plan.live.pop(sequence, None)
 
     def _youngest(self) -> Sequence:
         """Forks have their parent's rank, and of those the last to start is the youngest."""
@@ -311,14 +358,14 @@ class Scheduler:
         return youngest
 
     def _make_room(self, batch: Batch, sequence: Sequence, stop: int) -> bool:
-        """Preempts the youngest until there is room. False if that is the sequence itself, or is in flight."""
+        """Preempts the youngest until there is room. False if that is the sequence itself. One in flight just waits."""
         while sequence in self.running:
             if self.state.reserve(sequence, stop, batch.copies):
                 return True
             batch.may_admit = False
-            if (youngest := self._youngest()) in self._in_flight:
+            if sequence.planned > sequence.computed:
                 break
-            self._preempt(youngest, batch)
+            self._preempt(self._youngest(), batch)
         return False
 
     def _preempt(self, sequence: Sequence, batch: Batch | None = None) -> None:
@@ -327,7 +374,7 @@ class Scheduler:
             batch.tokens += span.stop - span.start
         self.preemptions += 1
         self._stop_running(sequence)
-        awaits_owner, sequence.computed = sequence.computed == len(sequence.tokens), 0
+        awaits_owner, sequence.computed, sequence.planned = sequence.computed == len(sequence.tokens), 0, 0
         if not awaits_owner:  # or else ``extend`` brings it back
             self.add(sequence, first=True)
 
@@ -337,7 +384,7 @@ class Scheduler:
         A parent in flight shares nothing: its step may have a page to copy, and may yet be abandoned.
         """
         forks, parent.forks, queued = parent.forks, [], []
-        computed = 0 if parent in self._in_flight else parent.computed
+        computed = 0 if parent.planned > parent.computed else parent.computed
         for child, shared in forks:
             if computed < shared and not orphaned:
                 parent.forks.append((child, shared))

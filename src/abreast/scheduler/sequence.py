@@ -41,6 +41,8 @@ class Sequence:
         self.tokens = array("i", prompt)
         self.prompt_length = len(self.tokens)
         self.computed = 0
+        self.planned = 0
+        """What will be computed once the steps in flight are committed, if their drafts are right."""
         self.sampling = sampling
         """None for a sequence that is only scored."""
         self.edits = Edits(sampling) if sampling and not sampling.is_plain else None

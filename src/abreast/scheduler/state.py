@@ -155,7 +155,7 @@ class StateManager:
 
         A group without a window will keep every token, so it reserves for all that are known at once.
         """
-        current, needs = sequence.computed // PAGE, []
+        current, needs = sequence.planned // PAGE, []
         for pool, window, tables in self.groups:
             table = tables[sequence]
             shared = current < len(table) and pool.holders[table[current]] > 1
