@@ -23,6 +23,10 @@ _LOAD_FORMAT = choice("auto", "safetensors", "gguf", "dummy")
 _DEVICE = Kind("a device such as cpu, cuda or cuda:1", lambda value: str(value).lower())
 _TOKEN = Kind("a token, True or False", lambda value: value if isinstance(value, bool) else TEXT.convert(value))
 _LENGTH = Kind(whole(2).expects, lambda value: None if value in (-1, "auto") else whole(2).convert(value), int)
+_COUNTS = Kind(
+    "a count of layers for each stage, such as 12,18",
+    lambda it: tuple(map(whole(1).convert, map(int, it.split(",")) if isinstance(it, str) else it)) or None,
+)
 
 
 @dataclass(frozen=True)
@@ -133,6 +137,9 @@ class EngineConfig:
     pipeline_parallel_size: int = option(
         1, whole(1), "Split the layers into this many stages, each with tensor_parallel_size ranks.", "-pp"
     )
+    pipeline_layers: tuple[int, ...] | None = option(
+        None, _COUNTS, "The layers of each stage, such as 12,18. The default gives the stages about equal work."
+    )
     data_parallel_size: int = option(
         1, whole(1), "Run this many replicas of the model, each with its own stages and ranks.", "-dp"
     )
@@ -159,6 +166,13 @@ class EngineConfig:
             raise ConfigError(
                 f"max_cpu_loras is {self.max_cpu_loras}, and must be at least max_loras, {self.max_loras}. Raise it."
             )
+        if self.pipeline_layers and self.pipeline_parallel_size == 1:
+            object.__setattr__(self, "pipeline_parallel_size", len(self.pipeline_layers))
+        if self.pipeline_layers and len(self.pipeline_layers) != self.pipeline_parallel_size:
+            raise ConfigError(
+                f"pipeline_layers is {list(self.pipeline_layers)}, and pipeline_parallel_size is "
+                f"{self.pipeline_parallel_size}. Give one count for each stage."
+            )
         if self.node_rank >= self.nnodes:
             raise ConfigError(
                 f"node_rank is {self.node_rank}, and nnodes is {self.nnodes}. Hosts count from 0 to nnodes - 1."
@@ -167,11 +181,17 @@ class EngineConfig:
             raise ConfigError("Ray finds the hosts itself. Leave out nnodes, or distributed_executor_backend.")
         if self.nnodes > 1 and self.dist_init_addr is None:
             raise ConfigError("Several hosts need dist_init_addr: the address of node 0 and a free port on it.")
-        if self.nnodes > self.tensor_parallel_size:
+        if self.nnodes > self.world_size:
             raise ConfigError(
                 f"{self.nnodes} hosts need at least as many ranks, and tensor_parallel_size is "
-                f"{self.tensor_parallel_size}. It counts the ranks of all hosts together; raise it."
+                f"{self.tensor_parallel_size}, in each of {self.pipeline_parallel_size} stages. Together they count "
+                "the ranks of all hosts; raise it, or pipeline_parallel_size."
             )
+
+    @property
+    def world_size(self) -> int:
+        """The ranks of one replica, in all its stages."""
+        return self.tensor_parallel_size * self.pipeline_parallel_size
 
     @classmethod
     def from_options(cls, options: Mapping[str, Any]) -> "EngineConfig":

@@ -102,7 +102,7 @@ class LocalLauncher(Launcher):
 
     def __init__(self, config: EngineConfig) -> None:
         super().__init__(config, choose_device(config))
-        self.ranks = split(config.tensor_parallel_size, config.nnodes)[config.node_rank]
+        self.ranks = split(config.world_size, config.nnodes)[config.node_rank]
         self._environment = ENVIRONMENT | dict(os.environ)
         """As it is now, so that a restart finds the same GPUs."""
         self._running: tuple[Supervisor, threading.Thread] | None = None

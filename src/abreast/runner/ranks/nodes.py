@@ -50,7 +50,7 @@ class NodeLauncher(LocalLauncher):
 
     def __init__(self, config: EngineConfig) -> None:
         super().__init__(config)
-        self._shares = split(config.tensor_parallel_size, config.nnodes)
+        self._shares = split(config.world_size, config.nnodes)
         self._listener = Listener(parse_address(config.dist_init_addr or ""), self.timeout)
         self._nodes: dict[int, _Node] = {}
 
@@ -129,7 +129,7 @@ class NodeLauncher(LocalLauncher):
 def follow(config: EngineConfig) -> NoReturn:
     """Serves node 0 until it is done, and then ends the program, since only node 0 runs the rest of it."""
     address, timeout = parse_address(config.dist_init_addr or ""), config.distributed_timeout_seconds
-    ranks, fault = split(config.tensor_parallel_size, config.nnodes)[config.node_rank], None
+    ranks, fault = split(config.world_size, config.nnodes)[config.node_rank], None
     try:
         launcher = LocalLauncher(config)
     except AbreastError as error:

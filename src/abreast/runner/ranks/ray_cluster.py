@@ -63,7 +63,7 @@ def _make_task() -> Any:
 
 class RayLauncher(Launcher):
     def __init__(self, config: EngineConfig) -> None:
-        self._size, self._package = config.tensor_parallel_size, io.BytesIO()
+        self._size, self._package = config.world_size, io.BytesIO()
         with zipfile.ZipFile(self._package, "w", zipfile.ZIP_DEFLATED) as archive:
             for path in package_sources():
                 archive.writestr(f"abreast/{path.relative_to(PACKAGE).as_posix()}", path.read_bytes())
