@@ -16,7 +16,7 @@ import triton
 from triton.backends.compiler import GPUTarget
 
 from abreast.backends.base import Limits, Shard
-from abreast.backends.cuda import executor
+from abreast.backends.cuda import executor, hardware
 from abreast.backends.cuda.self_test import SelfTest
 from abreast.backends.self_test import distinct, sampler_case
 from abreast.backends.torch import executor as plain
@@ -104,7 +104,9 @@ def compile_only(gpu):
         launches[compiled.hash] = f"{kernel.fn.__module__.rpartition('.')[2]}.{compiled.name}", compiled.metadata.shared
 
     triton.JITFunction.run = run
-    plain.open_device, executor._INTERPRETED_PROCESSORS = torch.device, 132
+    older, nvidia = gpu.isdigit() and int(gpu) < 80, gpu.isdigit()
+    plain.open_device, shared = torch.device, (99 if nvidia and not older else 64) << 10
+    hardware.ELSEWHERE.update(processors=132, shared=shared, tensor_cores=not older, ptx=nvidia)
     TorchWeights._fill, torch.Tensor.cpu = lambda *_: None, lambda tensor: torch.zeros(1)
     return launches
 

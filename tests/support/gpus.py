@@ -5,6 +5,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from abreast import LLM
 
 SMALL = {"backend": "torch", "dtype": "float32", "max_model_len": 96, "max_num_batched_tokens": 40, "max_num_seqs": 4}
+SMALL |= {"max_tuning_seconds": 0}
 
 
 def on_gpu(folder, gpu, **options):

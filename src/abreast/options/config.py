@@ -95,6 +95,11 @@ class EngineConfig:
     tuned_kernels: bool = option(
         True, SWITCH, "Off runs plain torch ops on a GPU, or portable code on a CPU: slower, and rounds differently."
     )
+    max_tuning_seconds: float = option(
+        60.0,
+        real(0, 1e6),
+        "On a GPU, how long a start may spend on timing kernels that it has not timed before. 0 runs the default ones.",
+    )
     num_threads: int | None = option(
         None,
         whole(1, 1024),

@@ -49,9 +49,20 @@ class Tiling(NamedTuple):
 
     fixed: bool
     """Sums must take one order, whatever the batch and the shard."""
+    itemsize: int
     processors: int
     """Of the GPU. Small launches split their sums to keep this many busy."""
-    itemsize: int
+    shared: int
+    """The bytes of shared memory that a program may count on. Tuning may find that there are more."""
+    tensor_cores: bool
+    """Triton multiplies 16-bit tiles on them."""
+    ptx: bool
+    """Kernels are compiled for an NVIDIA GPU."""
+
+    @property
+    def scalar(self) -> bool:
+        """Tiles are multiplied a number at a time. Both operands then lie in registers, so tiles must be small."""
+        return self.itemsize == 4 or not self.tensor_cores
 
     def query_tile(self, decoding: bool, head_dim: int) -> int:
         """At most 32 KiB of queries, which wait in shared memory."""

@@ -14,7 +14,9 @@ from abreast.backends.cuda import abi, faults, self_test
 from abreast.backends.cuda.buffers import BufferViews, ResultBuffer, StepBuffer, views
 from abreast.backends.cuda.footprint import GpuFootprint
 from abreast.backends.cuda.graphs import Graphs, Work
+from abreast.backends.cuda.hardware import tiling_for
 from abreast.backends.cuda.toolchain import KERNEL_PACKAGE
+from abreast.backends.cuda.tuning.timing import Timing
 from abreast.backends.torch.device import gpu_name
 from abreast.backends.torch.executor import TorchExecutor
 from abreast.backends.torch.table import KERNELS, SAMPLING, KernelTable
@@ -26,7 +28,6 @@ from abreast.options.config import EngineConfig
 from abreast.system.host import Memory
 
 ALL_KERNELS = ("all",)
-_INTERPRETED_PROCESSORS = 4
 
 
 class GpuExecutor(TorchExecutor):
@@ -40,10 +41,9 @@ class GpuExecutor(TorchExecutor):
     def __init__(self, shard: Shard, config: EngineConfig, device: str, kernels: Collection[str] | None = None) -> None:
         super().__init__(shard, config, device)
         self._on_gpu, self._checks, self._eager = self.device.type == "cuda", kernels is None, config.enforce_eager
-        processors = _INTERPRETED_PROCESSORS
-        if self._on_gpu:
-            processors = torch.cuda.get_device_properties(self.device).multi_processor_count
-        self._tiling = abi.Tiling(config.deterministic, processors, self._weights.dtype.itemsize)
+        self._tiling = tiling_for(self.device, config.deterministic, self._weights.dtype.itemsize)
+        self.timings: list[Timing] = []
+        """What tuning timed for this model, at this start or an earlier one."""
         self.footprint, self._graphs = GpuFootprint(self.sizes, not self._eager), Graphs(self.device)
         if tuned := self_test.can_use_triton(config) if kernels is None else bool(kernels):
             self._sampler = importlib.import_module(KERNEL_PACKAGE).sample
