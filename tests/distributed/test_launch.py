@@ -42,7 +42,7 @@ def on_nodes(count, path, present=None):
 
 def test_collectives_over_shared_memory():
     done = abreast("launch", "--nproc-per-node", 3, CHECKS)
-    assert done.stdout.count("all is well") == 3, done.stderr
+    assert (done.stdout.count("all is well"), done.returncode) == (3, 0), done.stderr
 
 
 @pytest.mark.slow
@@ -110,6 +110,7 @@ def test_the_failing_ranks_error_comes_first_and_the_others_are_stopped():
             1,
             "rank 0 called all_gather(int64[1], axis=0), but rank 1 has ended",
         ),
+        ("world.rank or world.send(1, 1)", None, 1, "rank 0 called send(int64[], dst=1), but rank 1 has ended"),
         ("", "os.environ['RANK'] == '1' or abreast.distributed.init()", 1, "rank 1 has ended"),
         ("os.kill(os.getpid(), 9) if world.rank else world.barrier()", None, 137, "rank 1 was killed by SIGKILL"),
         pytest.param(
@@ -134,6 +135,17 @@ def test_between_nodes_too():
     assert "ranks 1 and 2 of 3 did not join within 1 s" in err
     ((_, err, _),) = on_nodes(3, "script.py", present=[2])
     assert "rank 0 could not be reached at 127.0.0.1" in err
+
+
+@pytest.mark.slow
+def test_two_ranks_send_on_after_rank_0_and_its_store_have_ended():
+    body = """
+        if world.rank:
+            time.sleep(3)
+            print(world.recv(1) if world.rank == 2 else world.send(7, 2))
+    """
+    outs, errs, _ = zip(*on_nodes(3, script(body)), strict=True)
+    assert "[rank 2] 7" in outs[2] and "TCPStore" not in "".join(errs)
 
 
 def test_a_killed_launcher_takes_its_ranks_along():

@@ -1,29 +1,23 @@
-"""Collectives for users' scripts. ``init`` joins the processes that a launcher started, ours or torchrun."""
+"""Collectives for users' scripts."""
 
 import contextlib
 import dataclasses
 import functools
 import operator
-import os
 import threading
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 
-from abreast.core.errors import CollectiveError, ConfigError
-from abreast.distributed import gloo, nccl, network, wire
-from abreast.distributed.launch import LAUNCHED, SEGMENT, identify
-from abreast.distributed.rendezvous import Rendezvous
-from abreast.distributed.transport import HostTransport, PeerLost, Transport, torch_distributed
-from abreast.distributed.wire import Call, OutOfStep, announce, disagreement
-from abreast.options.kinds import real, whole
-from abreast.system.children import die_with_parent
-from abreast.system.gpus import count_gpus
+from abreast.core.errors import CollectiveError
+from abreast.distributed import objects, wire
+from abreast.distributed.calls import Call, Calls, OutOfStep, announce, disagreement
+from abreast.distributed.transport import HostTransport, PeerLost, Transport
+from abreast.distributed.waits import Waits
 
-_REDUCTIONS = {"sum": "add", "prod": "multiply", "max": "maximum", "min": "minimum"}
-_lock = threading.Lock()
-_world: "Group | None" = None
+_REDUCTIONS = {"sum": "add", "prod": "multiply", "max": "maximum", "min": "minimum", "avg": "add"}
+_Result = TypeVar("_Result")
 
 
 class ProcessState:
@@ -31,6 +25,7 @@ class ProcessState:
 
     def __init__(self) -> None:
         self.gpu_transport: Callable[[Sequence[int]], Transport] | None = None
+        self.waits: Waits | None = None
         self.lock = threading.Lock()
         self.broken: str | None = None
 
@@ -38,13 +33,16 @@ class ProcessState:
 class Group:
     """Processes that are all ready to exchange. ``init()`` and ``subgroup`` make one.
 
-    Every rank of a group must make the same calls in the same order. A call takes a NumPy array or a torch tensor,
-    leaves it unchanged, and returns a new one of the same kind, on the same device and without a gradient.
+    Every rank of a group must make the same calls in the same order, but for ``send`` and ``recv``. A call takes a
+    NumPy array or a torch tensor, leaves it unchanged, and returns a new one of the same kind, on the same device and
+    without a gradient. ``src`` and ``dst`` are ranks of the group.
     """
 
     def __init__(self, transport: HostTransport, local_rank: int, device: str, shared: ProcessState) -> None:
         self.rank: int = transport.rank
         self.size: int = transport.size
+        self.ranks: tuple[int, ...] = tuple(transport.members)
+        """Each member's rank in the world."""
         self.local_rank = local_rank
         """This process's number on its host, in any group."""
         self.device = device
@@ -61,31 +59,72 @@ class Group:
         axis = _number(axis)
         if value is not None and not (isinstance(axis, int) and -value.ndim <= axis < value.ndim):
             fault = f"axis must be from {-value.ndim} to {value.ndim - 1}."
-        parts = self._exchange("all_gather", value, fault, axis=axis)
+        parts = self._share("all_gather", value, fault, axis=axis)
         return wire.library(parts[0]).concatenate(parts, axis)
 
+    def all_gather_object(self, value: Any) -> list[Any]:
+        """A list of all ranks' objects. They may hold Python's plain data, arrays and tensors. Nothing is pickled."""
+        data, fault = objects.encoded(value)
+        return [objects.decoded(each, self.device) for each in self._share("all_gather_object", data, fault)]
+
     def all_reduce(self, value: Any, op: str = "sum") -> Any:
-        """The ``sum``, ``prod``, ``max`` or ``min`` over ranks. It is taken in rank order, so all get the same bits."""
+        """The ``sum``, ``prod``, ``max``, ``min`` or ``avg``. It is taken in rank order, so all get the same bits."""
         value, fault = wire.checked(value)
-        if not (isinstance(op, str) and op in _REDUCTIONS):
-            fault = f"op must be one of {', '.join(_REDUCTIONS)}."
-        first, *others = self._exchange("all_reduce", value, fault, op=op)
-        library = wire.library(first)
-        total = functools.reduce(getattr(library, _REDUCTIONS[op]), others, first)
-        return np.array(total) if library is np else total
+        return _reduced(self._share("all_reduce", value, _op_fault(op, [value]) or fault, op=op), op)
 
     def broadcast(self, value: Any = None, src: int = 0) -> Any:
         """The value of rank ``src``. The other ranks pass one of the same shape and dtype, or None."""
         src = _number(src)
         value, fault = (None, None) if value is None and src != self.rank else wire.checked(value)
-        if not (isinstance(src, int) and 0 <= src < self.size):
-            fault = f"src must be a rank of this group, from 0 to {self.size - 1}."
-        (part,) = self._exchange("broadcast", value, fault, src=src)
+        (part,) = self._share("broadcast", value, self._rank_fault("src", src) or fault, src=src)
         return part if wire.is_tensor(part) else part.copy()
+
+    def gather(self, value: Any, dst: int = 0) -> list[Any] | None:
+        """On ``dst``, a list of all ranks' values, whose sizes may differ on the first axis. Elsewhere None."""
+        (value, fault), dst = wire.checked(value), _number(dst)
+        return self._deliver("gather", value, [], self._rank_fault("dst", dst) or fault, dst=dst) or None
+
+    def reduce(self, value: Any, dst: int = 0, op: str = "sum") -> Any:
+        """On ``dst``, what ``all_reduce`` gives. Elsewhere None."""
+        (value, fault), dst = wire.checked(value), _number(dst)
+        fault = self._rank_fault("dst", dst) or _op_fault(op, [value]) or fault
+        parts = self._deliver("reduce", value, [], fault, dst=dst, op=op)
+        return _reduced(parts, op) if parts else None
+
+    def scatter(self, values: Any = None, src: int = 0, like: Any = None) -> Any:
+        """This rank's own of the ``values`` of ``src``, one for each rank. Those of other ranks are ignored.
+
+        ``like`` is a value with the shape, dtype and device that are expected.
+        """
+        src = _number(src)
+        values, fault = wire.checked_each(values, self.size) if src == self.rank else ([], None)
+        like, other = (None, None) if like is None else wire.checked(like)
+        return self._deliver("scatter", like, values, self._rank_fault("src", src) or fault or other, src=src)[0]
+
+    def reduce_scatter(self, values: Any, op: str = "sum") -> Any:
+        """Each rank gives a value for each rank, and gets the reduction of those that are for it."""
+        values, fault = wire.checked_each(values, self.size)
+        return _reduced(self._deliver("reduce_scatter", None, values, _op_fault(op, values) or fault, op=op), op)
+
+    def all_to_all(self, values: Any) -> list[Any]:
+        """Each rank gives a value for each rank, and gets those that are for it. Sizes may differ on the first axis."""
+        return self._deliver("all_to_all", None, *wire.checked_each(values, self.size))
+
+    alltoall = all_to_all
+
+    def send(self, value: Any, dst: int) -> None:
+        """Waits until ``dst`` has called ``recv``. No other rank takes part."""
+        value, fault = wire.checked(value)
+        self._deliver("send", value, [], fault, dst=self._peer("dst", dst))
+
+    def recv(self, src: int, like: Any = None) -> Any:
+        """What ``src`` sends. ``like`` is a value with the shape, dtype and device that are expected."""
+        like, fault = (None, None) if like is None else wire.checked(like)
+        return self._deliver("recv", like, [], fault, src=self._peer("src", src))[0]
 
     def barrier(self) -> None:
         """Returns once every rank has called it."""
-        self._run(Call("barrier", list(self._transport.members), {}), lambda calls: None)
+        self._run(Call("barrier", list(self.ranks), {}), lambda calls: None)
 
     def subgroup(self, ranks: Iterable[int]) -> "Group | None":
         """A group of these ranks, numbered in this order. Every rank calls it, and those outside get None."""
@@ -95,52 +134,103 @@ class Group:
         if not (listed and valid and len(set(listed)) == len(listed)):
             fault = f"ranks must be a list of different ranks of this group, from 0 to {self.size - 1}."
 
-        def agree(calls: list[Call]) -> None:
-            lists = [call.options["ranks"] for call in calls]
+        def agree(calls: Calls) -> None:
+            lists = [call.options["ranks"] for call in calls.values()]
             if any(lists[rank] != own for own in lists for rank in own):
                 raise disagreement(self._transport, calls, "All the ranks that a list names must pass that same list.")
 
         shown = listed if isinstance(ranks, Iterable) else ranks
-        self._run(Call("subgroup", list(self._transport.members), {"ranks": shown}, None, fault), agree)
+        self._run(Call("subgroup", list(self.ranks), {"ranks": shown}, None, fault), agree)
         if self.rank not in listed:
             return None
         return Group(self._transport.among(listed), self.local_rank, self.device, self._shared)
 
-    def _exchange(self, name: str, value: Any, fault: str | None, **options: Any) -> list[Any]:
-        """The values of all ranks, or that of ``src`` alone."""
-        members = self._transport.members
+    def _rank_fault(self, name: str, rank: Any) -> str | None:
+        valid = isinstance(rank, int) and 0 <= rank < self.size
+        return None if valid else f"{name} must be a rank of this group, from 0 to {self.size - 1}."
 
-        def move(calls: list[Call]) -> list[Any]:
-            senders = [options["src"]] if "src" in options else range(self.size)
-            forms = {rank: form for rank in senders if (form := calls[rank].form)}
-            gpu_transport = self._shared.gpu_transport
-            on_gpu = gpu_transport is not None and all(call.form and call.form.place == "cuda" for call in calls)
-            transport = gpu_transport(tuple(members)) if gpu_transport and on_gpu else self._transport
-            piece = np.empty(0, np.uint8) if value is None else wire.to_bytes(value, on_gpu)
-            sizes = [forms[rank].bytes if rank in forms else 0 for rank in range(self.size)]
-            pieces = transport.gather(piece[: sizes[self.rank]], sizes)
-            if value is None:  # the result is then of the sender's kind
-                device = {"numpy": None, "cpu": "cpu"}.get(forms[senders[0]].place, self.device)
-            else:
-                device = value.device if wire.is_tensor(value) else None
-            return [wire.from_bytes(pieces[rank], form, device) for rank, form in forms.items()]
+    def _peer(self, name: str, rank: Any) -> Any:
+        """With no peer there is nobody to tell, so this rank alone gets the error."""
+        rank = _number(rank)
+        if self._rank_fault(name, rank) or rank == self.rank:
+            raise CollectiveError(
+                f"rank {self.ranks[self.rank]} passed {name}={rank!r}. It must be another rank of this "
+                f"group, in which this one is {self.rank} of 0 to {self.size - 1}."
+            )
+        return rank
 
-        form = None if value is None else wire.form_of(value)
-        if form and form.place == "cuda" and self._shared.gpu_transport is None:  # so that all go through the host
-            form = dataclasses.replace(form, place="cpu")
-        return list(self._run(Call(name, list(members), options, form, fault), move))
+    def _form(self, value: Any) -> wire.Form:
+        form = wire.form_of(value)
+        through_host = form.place == "cuda" and self._shared.gpu_transport is None
+        return dataclasses.replace(form, place="cpu") if through_host else form
 
-    def _run(self, call: Call, then: Callable[[list[Call]], Any]) -> Any:
+    def _transport_for(self, calls: Calls) -> Transport:
+        """Between the ranks that take part: the GPUs' own, if every value is on one."""
+        forms = [form for call in calls.values() for form in (call.form, *call.parts) if form]
+        if self._shared.gpu_transport and all(form.place == "cuda" for form in forms):
+            return self._shared.gpu_transport(tuple(self.ranks[rank] for rank in calls))
+        return self._transport.among(list(calls))
+
+    def _bytes(self, value: Any, transport: Transport) -> Any:
+        if isinstance(transport, HostTransport):
+            return np.empty(0, np.uint8) if value is None else wire.to_bytes(value, on_gpu=False)
+        import torch
+
+        flat = torch.empty(0, dtype=torch.uint8) if value is None else wire.to_bytes(value, on_gpu=True)
+        return flat.to(self.device)
+
+    def _value(self, data: Any, form: wire.Form, like: Any) -> Any:
+        """Of the kind of ``like``, or else of the sender's kind."""
+        if like is None:
+            return wire.from_bytes(data, form, form.device(self.device))
+        return wire.from_bytes(data, form, like.device if wire.is_tensor(like) else None)
+
+    def _share(self, name: str, value: Any, fault: str | None, **options: Any) -> list[Any]:
+        """Gives every rank the values of all ranks, or that of ``src`` alone."""
+
+        def move(calls: Calls) -> list[Any]:
+            forms = {rank: call.form for rank, call in calls.items() if call.form and options.get("src", rank) == rank}
+            transport, sizes = self._transport_for(calls), [forms[it].bytes if it in forms else 0 for it in calls]
+            pieces = transport.gather(self._bytes(value if self.rank in forms else None, transport), sizes)
+            return [self._value(pieces[rank], form, value) for rank, form in forms.items()]
+
+        form = None if value is None else self._form(value)
+        return self._run(Call(name, list(self.ranks), options, form, fault), move)
+
+    def _deliver(self, name: str, value: Any, parts: list[Any], fault: str | None, **options: Any) -> list[Any]:
+        """Sends each rank its own of the ``parts``, or ``value`` to ``dst``. Returns what came, in rank order.
+
+        Without a ``dst``, a ``value`` is like the one that is expected.
+        """
+
+        def move(calls: Calls) -> list[Any]:
+            outgoing = {options["dst"]: value} if "dst" in options else dict(enumerate(parts))
+            forms = [
+                call.parts[self.rank] if call.parts else call.form if call.options.get("dst") == self.rank else None
+                for call in calls.values()
+            ]
+            transport = self._transport_for(calls)
+            pieces = [self._bytes(outgoing.get(rank), transport) for rank in calls]
+            if isinstance(transport, HostTransport):  # this rank's own result must not be a view of its argument
+                pieces[transport.rank] = pieces[transport.rank].copy()
+            pieces = transport.exchange(pieces, [form.bytes if form else 0 for form in forms])
+            like = parts[self.rank] if value is None and parts else value
+            return [self._value(piece, form, like) for piece, form in zip(pieces, forms, strict=True) if form]
+
+        form, forms = None if value is None else self._form(value), list(map(self._form, parts))
+        return self._run(Call(name, list(self.ranks), options, form, fault, forms), move)
+
+    def _run(self, call: Call, then: Callable[[Calls], _Result]) -> _Result:
         shared = self._shared
         with shared.lock:
             if shared.broken:
                 raise CollectiveError(f"{call} cannot run, since {shared.broken}")
             shared.broken = f"an earlier {call.name} was cut short."
             try:
-                result = then(announce(self._transport, call))
+                result = then(announce(self._transport, call, shared.waits))
             except PeerLost as error:
                 shared.broken = f"in an earlier {call.name}, {error}"
-                raise PeerLost(f"rank {self._transport.members[self.rank]} called {call}, but {error}") from None
+                raise PeerLost(f"rank {self.ranks[self.rank]} called {call}, but {error}") from None
             except OutOfStep as error:
                 shared.broken = f"earlier, {error}"
                 raise
@@ -157,70 +247,16 @@ def _number(value: Any) -> Any:
     return value
 
 
-def init(timeout: float | None = None) -> Group:
-    """The group of all processes, once all have called this. Without a launcher, that is this process alone.
-
-    ``timeout`` is how many seconds a rank waits for another: by default 120 here, and 600 in a collective.
-    Later calls return the same group.
-    """
-    global _world
-    if timeout is not None:
-        timeout = real(0, 1e6, above=True).check("timeout", timeout, ConfigError)
-    with _lock:
-        _world = _world or _join(timeout or 120.0, timeout or 600.0)
-        return _world
+def _op_fault(op: Any, values: Sequence[Any]) -> str | None:
+    if not (isinstance(op, str) and op in _REDUCTIONS):
+        return f"op must be one of {', '.join(_REDUCTIONS)}."
+    dtypes = [wire.form_of(value).dtype for value in values if value is not None]
+    whole = any("float" not in dtype and "complex" not in dtype for dtype in dtypes)
+    return "avg needs a floating-point dtype." if op == "avg" and whole else None
 
 
-def _variable(name: str, default: int | None, low: int, high: int | None = None) -> int:
-    text = os.environ.get(name, default)
-    if text is None:
-        raise ConfigError(f"WORLD_SIZE is set, but {name} is not. Start the script with `abreast launch`, or set it.")
-    with contextlib.suppress(ValueError):
-        text = int(text)
-    return int(whole(low, high).check(name, text, ConfigError))
-
-
-def _join(join_timeout: float, timeout: float) -> Group:
-    if os.environ.get(LAUNCHED):  # a shell script between the launcher and this process does not pass its death on
-        die_with_parent()
-    size = _variable("WORLD_SIZE", 1, 1)
-    rank = _variable("RANK", None, 0, size - 1) if size > 1 else 0
-    local_rank = _variable("LOCAL_RANK", rank, 0) if size > 1 else 0
-    local_size = _variable("LOCAL_WORLD_SIZE", local_rank + 1, 1) if size > 1 else 1
-    rendezvous, device, state = Rendezvous(rank, size, timeout, None), "cpu", ProcessState()
-    if size > 1 and (segment := os.environ.get(SEGMENT)):
-        rendezvous.segment = int(segment.partition(":")[0])
-        if identify(rendezvous.segment) != segment:
-            raise ConfigError(
-                "This process has a rank's variables, but was not started by the launcher itself. Call init() in the "
-                "script, not in a process that the script starts."
-            )
-    elif count_gpus() >= local_size:
-        import torch
-
-        torch.cuda.set_device(device := f"cuda:{local_rank}")
-    if size > 1 and rendezvous.segment is None:
-        _meet_at_master(rendezvous, join_timeout)
-        if device != "cpu":
-            nccl.prepare_environment(rendezvous.address, local_size)
-            state.gpu_transport = functools.cache(rendezvous.gpu_transport)
-    transport = rendezvous.host_transport()
-    world = Group(transport, local_rank, device, state)
-    # Over shared memory, this barrier is the join. Otherwise it keeps rank 0 and its store alive for the others.
-    transport.timeout = timeout if rendezvous.segment is None else join_timeout
-    world.barrier()
-    transport.timeout = timeout
-    return world
-
-
-def _meet_at_master(rendezvous: Rendezvous, timeout: float) -> None:
-    if not os.environ.get("MASTER_ADDR"):
-        raise ConfigError("WORLD_SIZE is set, but MASTER_ADDR is not. Start the script with `abreast launch`.")
-    master = os.environ["MASTER_ADDR"], _variable("MASTER_PORT", None, 1, 65535)
-    network.chosen_interface(gloo.INTERFACE)
-    hosted = rendezvous.rank > 0 or os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True"
-    (rendezvous.join_store if hosted else rendezvous.host_store)(master, timeout)
-    prefix = f"abreast/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}"
-    rendezvous.store = torch_distributed().PrefixStore(prefix, rendezvous.store)
-    rendezvous.address = network.address_towards(master[0])
-    rendezvous.wait_for_all(timeout)
+def _reduced(parts: list[Any], op: str) -> Any:
+    library = wire.library(parts[0])
+    total = functools.reduce(getattr(library, _REDUCTIONS[op]), parts)
+    total = total / len(parts) if op == "avg" else total
+    return np.array(total) if library is np else total

@@ -68,3 +68,10 @@ class Nccl(Transport):
         pieces = piece.new_empty(self.size * longest)
         self._group._allgather_base(pieces, padded).wait()
         return [pieces[rank * longest :][:size] for rank, size in enumerate(sizes)]
+
+    def exchange(self, pieces: Sequence[Any], sizes: Sequence[int]) -> list[Any]:
+        import torch
+
+        arrived, options = pieces[0].new_empty(sum(sizes)), torch_distributed().AllToAllOptions()
+        self._group.alltoall_base(arrived, torch.cat(list(pieces)), list(sizes), list(map(len, pieces)), options).wait()
+        return list(arrived.split(list(sizes)))

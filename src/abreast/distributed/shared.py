@@ -39,11 +39,13 @@ class SharedMemory(HostTransport):
         self.crowded = False
         """Set if there are more threads than cores, so that a waiting rank gives up its core at once."""
         self._segment, self._own = segment, rank
-        counters = round_up(8 * size * (1 + 2 * size), mmap.ALLOCATIONGRANULARITY)
+        counters = round_up(8 * size * (2 + 2 * size), mmap.ALLOCATIONGRANULARITY)
         self._end = counters + size * _OUTBOX
         memory = self._map(0, self._end)
-        words = memory[:counters].view(np.int64)[: size * (1 + 2 * size)].reshape(-1, size)
-        self._states, self._sent, self._taken = words[0], words[1 : 1 + size], words[1 + size :]
+        words = memory[:counters].view(np.int64)[: size * (2 + 2 * size)].reshape(-1, size)
+        self.waits = words[-1]
+        """A word for each rank, which ``SharedWaits`` keeps."""
+        self._states, self._sent, self._taken = words[0], words[1 : 1 + size], words[1 + size : -1]
         """Row i of the last two is written by rank i alone: the chunks that it sent to, and took from, each rank."""
         self._outboxes = memory[counters:].reshape(size, _OUTBOX)
         fcntl.lockf(segment, fcntl.LOCK_EX, 1, rank)  # the system lifts it when this process ends, however it ends

@@ -1,4 +1,4 @@
-"""How bytes pass between ranks. One operation serves the engine and every collective."""
+"""How bytes pass between ranks: the same piece to all of them, or a piece of its own to each."""
 
 import copy
 from abc import ABC, abstractmethod
@@ -35,6 +35,10 @@ class Transport(ABC):
     @abstractmethod
     def _gather(self, piece: Any, sizes: Sequence[int], root: int | None) -> list[Any]: ...
 
+    @abstractmethod
+    def exchange(self, pieces: Sequence[Any], sizes: Sequence[int]) -> list[Any]:
+        """Sends each rank its own piece, and returns those that came, of the given sizes. Any may be empty."""
+
 
 class HostTransport(Transport):
     """Carries NumPy arrays from each rank straight to each other. So sizes may differ, and subgroups cost nothing."""
@@ -58,6 +62,15 @@ class HostTransport(Transport):
         readers = [self.members[rank] for rank in others if len(piece) and root in (None, rank)]
         self._swap(piece, readers, {self.members[rank]: pieces[rank] for rank in others if len(pieces[rank])})
         return pieces
+
+    def exchange(self, pieces: Sequence[Array], sizes: Sequence[int]) -> list[Any]:
+        """In rounds, in each of which every rank sends to the one that is so many places after it."""
+        arrived = [pieces[rank] if rank == self.rank else np.empty(size, np.uint8) for rank, size in enumerate(sizes)]
+        for shift in range(1, self.size):
+            reader, sender = (self.rank + shift) % self.size, (self.rank - shift) % self.size
+            readers = [self.members[reader]] if len(pieces[reader]) else []
+            self._swap(pieces[reader], readers, {self.members[sender]: arrived[sender]} if sizes[sender] else {})
+        return arrived
 
     def _swap(self, piece: Array, readers: Sequence[int], arrivals: Mapping[int, Array]) -> None:
         """Sends the piece to the readers, and fills the arrivals. Ranks are numbered as in the world."""
