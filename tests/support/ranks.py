@@ -24,15 +24,15 @@ PARAMS = [
 ]
 
 
-def workers(parent=None):
-    """The living workers below a process, by rank."""
+def workers(parent=None, replica=None):
+    """The living workers below a process, or those of one replica, by rank."""
     found = {}
     for child in (parent or psutil.Process()).children(recursive=True):
         try:
-            last = (child.cmdline() or [""])[-1]
+            *others, last = child.cmdline() or [""]
         except psutil.NoSuchProcess:
             continue
-        if last.startswith("rank="):
+        if last.startswith("rank=") and (replica is None or f"replica={replica}" in others):
             found[int(last.removeprefix("rank="))] = child
     return found
 

@@ -121,6 +121,8 @@ class LocalExecutor(Executor):
 
     footprint: Footprint
     limits: Limits
+    weights_mapped = False
+    """Once loaded: they are a mapping of a file, whose memory all processes that map it share."""
 
     def __init__(self, shard: Shard) -> None:
         self.program, self.source, self.sampleable, self.transport, _ = shard

@@ -21,6 +21,7 @@ from abreast.core.errors import BackendError, GenerationError
 from abreast.core.notices import notice, progress
 from abreast.engine.async_llm import AsyncLLM
 from abreast.engine.engine import Engine
+from abreast.engine.replicas import start_engine
 from abreast.evaluate import identity
 from abreast.options.config import EngineConfig
 from abreast.runner.model import Model
@@ -29,7 +30,7 @@ from abreast.system import allocator
 Answer = Callable[[Line, int, str], Awaitable[Result]]
 """Takes a line, the seed for it if it has none, and a name from which to make ids."""
 _QUEUE_FACTOR = 2
-"""This many times ``max_num_seqs`` lines are open at once, so that every step is full."""
+"""This many times ``max_num_seqs`` lines are open at once for each replica, so that every step is full."""
 
 
 @dataclass(frozen=True)
@@ -50,7 +51,8 @@ def run_batch(config: EngineConfig, batch: Batch) -> None:
         llm, journal = _start(config, batch, stack)
         if len(journal):
             notice(f"resuming: {len(journal)} of {len(batch.lines)} results are in {journal.path}.")
-        worker = _Worker(batch, journal, batch.answering(llm), batch.most_open or _QUEUE_FACTOR * config.max_num_seqs)
+        most_open = batch.most_open or _QUEUE_FACTOR * config.max_num_seqs * config.data_parallel_size
+        worker = _Worker(batch, journal, batch.answering(llm), most_open)
         try:
             with worker.running(), batch.output.opened() as write:
                 for index in range(len(batch.lines)):
@@ -94,7 +96,7 @@ def _start(config: EngineConfig, batch: Batch, stack: contextlib.ExitStack) -> t
 
     if config.max_memory is not None:
         allocator.keep_little()
-    engine = Engine(config, batch.for_chat, before_plan)
+    engine = start_engine(config, batch.for_chat, before_plan)
     llm = stack.enter_context(contextlib.closing(AsyncLLM._over(engine)))
     run |= identity.of_arithmetic(config, engine.executor.info.method) | {"--max-model-len": engine.plan.limits.context}
     if journal is None:

@@ -12,7 +12,7 @@ from abreast.bench.workloads import Job
 from abreast.core.errors import BackendError, ConfigError, one_line
 from abreast.core.notices import progress
 from abreast.engine import calls
-from abreast.engine.engine import Engine
+from abreast.engine.replicas import start_engine
 from abreast.options.config import EngineConfig
 from abreast.runner.model import open_model
 
@@ -21,7 +21,7 @@ class OwnEngine:
     """Goes through the same calls as ``LLM.generate``."""
 
     def __init__(self, config: EngineConfig, choices: int, detokenize: bool, beams: bool) -> None:
-        self._engine, self._search = Engine(config), BeamSearchParams(choices, 1) if beams else None
+        self._engine, self._search = start_engine(config), BeamSearchParams(choices, 1) if beams else None
         self._options: dict[str, Any] = {"n": choices, "ignore_eos": True, "detokenize": detokenize}
         self.model, self.context = self._engine.model, self._engine.plan.limits.context
 
@@ -47,8 +47,8 @@ class Transformers:
             raise ConfigError(
                 "--backend hf runs the checkpoint as it is. Leave out --load-format, --hf-overrides and --quantization."
             )
-        if config.tensor_parallel_size > 1 or config.distributed_executor_backend == "ray":
-            raise ConfigError("--backend hf runs in one process. Leave out --tensor-parallel-size and Ray.")
+        if config.world_size * config.data_parallel_size > 1 or config.distributed_executor_backend == "ray":
+            raise ConfigError("--backend hf runs in one process. Leave out --tensor-parallel-size, -pp, -dp and Ray.")
         self.model = open_model(config)
         if self.model.adapters.default:
             raise ConfigError("--backend hf runs no adapter. Give the base as the model, and leave out --lora-path.")

@@ -17,7 +17,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     config, options = flags.engine_config(args), flags.sampling_options(args)
     from abreast.chat.session import chat
-    from abreast.engine.engine import Engine
+    from abreast.engine.replicas import start_engine
 
-    engine = Engine(config, for_chat=True)
+    engine = start_engine(config, for_chat=True)
     return chat(engine, reply_params(engine.model.defaults.sampling, options), args.system)

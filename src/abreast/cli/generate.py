@@ -80,9 +80,9 @@ def run(args: argparse.Namespace) -> int:
 def _stream(config: EngineConfig, prompting: "Prompting", line: Line) -> None:
     from abreast.chat.terminal import show
     from abreast.engine import calls
-    from abreast.engine.engine import Engine
+    from abreast.engine.replicas import start_engine
 
-    engine = Engine(config, for_chat=bool(prompting.system))
+    engine = start_engine(config, for_chat=bool(prompting.system))
     for chunk in itertools.chain(calls.stream(engine, prompting.request(engine, line.fields)), "\n"):
         with writing_stdout():
             show(chunk)

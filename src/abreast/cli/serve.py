@@ -31,7 +31,9 @@ def run(args: argparse.Namespace) -> int:
     flags.check_foreign_flags(args, SERVER_OPTIONS)
     _set_variables(args.environ)
     if (ranks := flags.given(args, "engine.").get(_RANKS)) in (-1, 0):  # in ZhiLight, -1 is all GPUs and 0 is off
-        setattr(args, f"engine.{_RANKS}", max(1, count_gpus() if ranks else 1))
+        given = flags.given(args, "engine.")
+        groups = max(1, given.get("data_parallel_size", 1) * given.get("pipeline_parallel_size", 1))
+        setattr(args, f"engine.{_RANKS}", max(1, count_gpus() // groups if ranks else 1))
     keys = [os.environ.get(name, "") for name in _KEY_VARIABLES]
     updating = os.environ.get("VLLM_ALLOW_RUNTIME_LORA_UPDATING", "").strip().lower() in ("1", "true")
     config = ServerConfig(**{"api_key": keys, "allow_runtime_lora_updating": updating, **flags.given(args, "server.")})

@@ -1,6 +1,7 @@
 """An engine's LoRA adapters: opened when a request first names one, kept on the host, and put into slots for a step."""
 
 import contextlib
+import copy
 import threading
 from collections import OrderedDict
 from collections.abc import Callable, Mapping
@@ -29,8 +30,17 @@ class AdapterStore:
         self._assigned: dict[int, Adapter] = {}
         """By slot. These stay in the cache, so that restarted ranks need no file."""
         self._filled: set[int] = set()
+        self._all_assigned = [self._assigned]
+        """Of every store that shares the cache."""
         for adapter in [*filter(None, (adapters.default, *adapters.named.values()))][: adapters.cached]:
             self._factors(adapter)
+
+    def with_own_slots(self) -> "AdapterStore":
+        """For a replica. It shares the cache."""
+        other = copy.copy(self)
+        other._assigned, other._filled = {}, set()
+        self._all_assigned.append(other._assigned)
+        return other
 
     def open(self, path: str) -> Adapter:
         """One whose files are gone is what it last was, for as long as the cache has it."""
@@ -64,7 +74,8 @@ class AdapterStore:
         self._cache[adapter] = factors
         self._cache.move_to_end(adapter)
         if len(self._cache) > self._adapters.cached:
-            del self._cache[next(it for it in self._cache if it not in self._assigned.values())]
+            in_slots = {it for assigned in self._all_assigned for it in assigned.values()}
+            del self._cache[min(self._cache, key=in_slots.__contains__)]
 
     def _factors(self, adapter: Adapter) -> dict[str, Factors]:
         room, base = self._adapters.room, self._adapters.base

@@ -16,6 +16,7 @@ from abreast.core.errors import BackendError, GenerationError, RequestError
 from abreast.engine import calls
 from abreast.engine.cursor import Cursor, Delta
 from abreast.engine.engine import Engine
+from abreast.engine.replicas import start_engine
 from abreast.engine.request import Request
 from abreast.engine.thread import EngineThread
 from abreast.options.config import EngineConfig
@@ -30,7 +31,7 @@ class AsyncLLM:
     """A loaded model, with the keywords of ``LLM``. Making one blocks until it is ready."""
 
     def __init__(self, model: str | os.PathLike[str], **options: Any) -> None:
-        self._drive(Engine(EngineConfig.from_options({"model": model, **options})))
+        self._drive(start_engine(EngineConfig.from_options({"model": model, **options})))
 
     def _drive(self, engine: Engine) -> None:
         self._engine, self._thread = engine, EngineThread(engine)

@@ -32,13 +32,21 @@ class BeamRequest(Request):
     search: BeamSearchParams = field(kw_only=True)
     root: Sequence = field(kw_only=True)
 
-    def start(self, scheduler: Scheduler) -> None:
+    def __post_init__(self) -> None:
         self._beams: dict[Sequence, Path | None] = {self.root: None}
         self._candidates: dict[Sequence, Array] = {}
         self._ended: list[tuple[np.float32, Path]] = []
         self._stops = [stop.encode(errors="replace") for stop in self.params.stop or ()]
-        self.root.owner, self.root.width = self, self.search.beam_width
-        scheduler.add(self.root)
+        self.root.width = self.search.beam_width
+
+    def withdraw(self, scheduler: Scheduler) -> None:
+        """The beams that have offered their candidates will do so again."""
+        super().withdraw(scheduler)
+        self._candidates = {}
+
+    @property
+    def sequences(self) -> list[Sequence]:
+        return list(self._beams)
 
     @property
     def first(self) -> Sequence:

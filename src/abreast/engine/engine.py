@@ -34,6 +34,13 @@ class Engine:
     def __init__(self, config: EngineConfig, for_chat: bool = False, before_plan: BeforePlan | None = None) -> None:
         self.config = config
         self.model, self.executor, self.plan = start(config, for_chat, before_plan)
+        self.adapters = AdapterStore(config, self.model.adapters, self.model.name)
+        self.admission = Admission(config, self.model, self.plan.limits.context)
+        self._set_up()
+
+    def _set_up(self) -> None:
+        """All that a replica has of its own."""
+        config = self.config
         self._inbox: deque[Callable[[], None]] = deque()
         self._guide_done = threading.Event()
         self._open: dict[Request, None] = {}
@@ -57,8 +64,6 @@ class Engine:
         self.scheduler = Scheduler(
             state, limits.tokens, sequences, proposer, edit_bytes, adapter_slots=slots, depth=self.executor.depth
         )
-        self.adapters = AdapterStore(config, self.model.adapters, self.model.name)
-        self.admission = Admission(config, self.model, limits.context)
 
     def step(self) -> None:
         """Submits a step. Then it commits the oldest in flight, unless the executor has room for yet another."""

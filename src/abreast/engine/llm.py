@@ -12,7 +12,7 @@ from abreast.api.sampling_params import SamplingParams
 from abreast.core.errors import RequestError, brief
 from abreast.engine import calls, scoring
 from abreast.engine.admission import is_token_list
-from abreast.engine.engine import Engine
+from abreast.engine.replicas import start_engine
 from abreast.options.config import EngineConfig
 from abreast.options.foreign import ENGINE_OPTIONS
 from abreast.options.kinds import INTEGER, MAPPING, choice, list_of
@@ -30,7 +30,7 @@ class LLM:
     """
 
     def __init__(self, model: str | os.PathLike[str], **options: Any) -> None:
-        self._engine = Engine(EngineConfig.from_options({"model": model, **options}))
+        self._engine = start_engine(EngineConfig.from_options({"model": model, **options}))
 
     def generate(
         self,

@@ -59,6 +59,8 @@ class Request:
     arrived: float = field(default_factory=time.monotonic)
     lora_request: LoRARequest | None = None
     """As the caller gave it, for the output."""
+    saw_error: bool = False
+    """It was running on a replica when a step raised."""
 
     def use_adapter(self, adapter: AdapterId | None) -> None:
         """Before it is submitted."""
@@ -66,12 +68,20 @@ class Request:
             sequence.adapter = adapter
 
     def start(self, scheduler: Scheduler) -> None:
+        """After ``withdraw`` it goes on where it was, and ahead of the requests of its flow that have not begun."""
         self._choice_of = {choice.sequence: choice for choice in self.choices}
-        for sequence in self._choice_of:
+        first, *others = self.sequences
+        for sequence in (first, *others):
             sequence.owner = self
-        scheduler.add(self.first)
-        for choice in self.choices[1:]:
-            scheduler.fork(self.first, choice.sequence, common_length(self.first.tokens, choice.sequence.tokens))
+        scheduler.add(first, first=self.first.cached is not None)
+        for sequence in others:
+            scheduler.fork(first, sequence, common_length(first.tokens, sequence.tokens))
+
+    def withdraw(self, scheduler: Scheduler) -> None:
+        """So that it can start in another. None of its sequences may be running."""
+        for sequence in reversed(self.sequences):
+            self._retire(sequence, scheduler)
+            sequence.rank, sequence.last_step = (), 0
 
     def slow_guide(self, run: TokenRun) -> Guide | None:
         """The guide that has to follow this run's token, if that takes too long to be done between steps."""
@@ -105,6 +115,11 @@ class Request:
     def first(self) -> Sequence:
         """The one that computes the prompt."""
         return self.choices[0].sequence
+
+    @property
+    def sequences(self) -> list[Sequence]:
+        """Those that have not ended."""
+        return [choice.sequence for choice in self.choices if not choice.finish_reason]
 
     @property
     def width(self) -> int:

@@ -12,7 +12,7 @@ from abreast.engine.engine import Engine
 from abreast.engine.request import Request
 from abreast.scheduler.sequence import Flow
 
-_MOST_FAILURES = 3
+MOST_FAILURES = 3
 """Steps in a row that raise, before the engine is given up."""
 
 
@@ -81,7 +81,7 @@ class EngineThread:
                 failures = 0
             except Exception as error:
                 failures += 1
-                self._fail(error, for_good=failures >= _MOST_FAILURES)
+                self._fail(error, for_good=failures >= MOST_FAILURES)
             self._began = None
             self._publish(began)
         engine.fail_all(self._stopped)
@@ -89,11 +89,9 @@ class EngineThread:
         engine.close()
 
     def _fail(self, error: Exception, for_good: bool) -> None:
-        ours = isinstance(error, AbreastError)
-        reason = str(error) if ours else f"A step failed with {type(error).__name__}: {one_line(error)}."
-        logger.error("%s", reason, exc_info=None if ours else error)
+        reason = log_failure(error)
         if for_good:
-            self._stopped = f"{_MOST_FAILURES} steps in a row failed, so the engine has stopped. The last: {reason}"
+            self._stopped = f"{MOST_FAILURES} steps in a row failed, so the engine has stopped. The last: {reason}"
         self.engine.fail_all(reason, only_running=not for_good)
 
     def _publish(self, began: float) -> None:
@@ -106,6 +104,14 @@ class EngineThread:
         for loop, own in events.items():
             with contextlib.suppress(RuntimeError):  # its loop has closed
                 loop.call_soon_threadsafe(_wake, own)
+
+
+def log_failure(error: Exception) -> str:
+    """Of a step. Gives the reason for the requests that it ends."""
+    ours = isinstance(error, AbreastError)
+    reason = str(error) if ours else f"A step failed with {type(error).__name__}: {one_line(error)}."
+    logger.error("%s", reason, exc_info=None if ours else error)
+    return reason
 
 
 def _wake(events: set[asyncio.Event]) -> None:

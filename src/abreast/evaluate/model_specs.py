@@ -170,9 +170,9 @@ def _model_spec(entry: Mapping[str, Any], overrides: Overrides) -> ModelSpec:
 
 
 def _with_gpus(config: EngineConfig, run: Mapping[str, Any], options: Mapping[str, Any]) -> EngineConfig:
-    """``num_gpus`` sets the number of ranks, but only on GPUs, and only if ``tensor_parallel_size`` is not given."""
+    """``num_gpus`` sets the number of ranks, but only on GPUs, and only if no option gives ranks or stages."""
     gpus = whole(0).check("num_gpus", run.get("num_gpus") or 0, ConfigError)
-    if gpus < 2 or options.get("tensor_parallel_size") is not None:
+    if gpus < 2 or options.get("tensor_parallel_size") is not None or config.pipeline_parallel_size > 1:
         return config
     if choose_device(config) == "cpu" and config.distributed_executor_backend != "ray":
         notice(f"num_gpus={brief(gpus)} has no effect: the model runs on the CPU.")

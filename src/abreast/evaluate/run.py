@@ -10,6 +10,7 @@ from typing import Any
 from abreast.core.errors import BackendError, CheckpointError, ConfigError, NotAtHand, RequestError
 from abreast.core.notices import progress
 from abreast.engine.engine import Engine
+from abreast.engine.replicas import start_engine
 from abreast.engine.request import Request
 from abreast.engine.results import Footprint
 from abreast.evaluate import identity
@@ -25,7 +26,7 @@ from abreast.runner.select import intended_method
 from abreast.runner.start import prepared
 
 _QUEUE_FACTOR = 2
-"""This many times ``max_num_seqs`` sequences are open at once."""
+"""This many times ``max_num_seqs`` sequences are open at once for each replica."""
 
 
 def plan_tasks(specs: Sequence[ModelSpec], datasets: Sequence[Dataset], limit: int | None) -> list[Task]:
@@ -69,7 +70,7 @@ class Evaluation:
                 plan_memory(self._configs[name], needs)
                 backend.close()
         for name, config in self._configs.items():
-            with contextlib.closing(Engine(config)) if name in left else contextlib.nullcontext() as engine:
+            with contextlib.closing(start_engine(config)) if name in left else contextlib.nullcontext() as engine:
                 if engine:
                     self._confirm(name, engine.executor.info.method)
                 for task in self._tasks:
@@ -103,7 +104,7 @@ def _outcomes(engine: Engine, task: Task, jobs: Sequence[Job]) -> Iterator[tuple
     """Yields jobs as they finish. Enough are open to fill every step, and few enough to fit in the memory plan."""
     open_jobs: dict[Request, tuple[Job, int]] = {}
     finished: deque[Request] = deque()
-    sequences, used, limit = 0, 0, _QUEUE_FACTOR * engine.config.max_num_seqs
+    sequences, used, limit = 0, 0, _QUEUE_FACTOR * engine.config.max_num_seqs * engine.config.data_parallel_size
 
     def take() -> tuple[Job, Request]:
         nonlocal sequences, used

@@ -35,7 +35,8 @@ class Settings(NamedTuple):
 
 def preview(specs: Sequence[ModelSpec], datasets: Sequence[Dataset], limit: int | None) -> None:
     for task in plan_tasks(specs, datasets, limit):
-        ranks, longest = task.spec.config.tensor_parallel_size, max(job.tokens for job in task.jobs)
+        ranks = task.spec.config.world_size * task.spec.config.data_parallel_size
+        longest = max(job.tokens for job in task.jobs)
         title = f"{task.spec.name} on {task.data.asked}: {len(task.jobs)} items of up to {longest} tokens"
         print(f"=== {report.visible(title)}{f', on {ranks} ranks' if ranks > 1 else ''}")
         for job in task.jobs[:_PREVIEWED]:

@@ -184,6 +184,11 @@ class EngineConfig:
             )
         if self.nnodes > 1 and self.distributed_executor_backend == "ray":
             raise ConfigError("Ray finds the hosts itself. Leave out nnodes, or distributed_executor_backend.")
+        if self.nnodes > 1 and self.data_parallel_size > 1:
+            raise ConfigError(
+                "With nnodes the hosts hold one replica. For replicas on several hosts, use "
+                "distributed_executor_backend='ray' in its place; or leave out data_parallel_size."
+            )
         if self.nnodes > 1 and self.dist_init_addr is None:
             raise ConfigError("Several hosts need dist_init_addr: the address of node 0 and a free port on it.")
         if self.nnodes > self.world_size:

@@ -130,5 +130,5 @@ def open_adapters(
         )
         layers, ranks = [*base.layers], [*ranks, config.max_lora_rank or _USUAL_RANK]
     room = AdapterRoom(slots, max(ranks), layers, precise=config.dtype == "float32")
-    cached = config.max_cpu_loras if config.enable_lora and config.max_cpu_loras else slots
+    cached = (config.max_cpu_loras or slots * config.data_parallel_size) if config.enable_lora else slots
     return Adapters(room, base, adapters.get(None), {name: it for name, it in adapters.items() if name}, cached)

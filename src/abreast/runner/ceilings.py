@@ -38,6 +38,8 @@ class Site:
     """For messages. None if the rank is the caller's own process."""
     adapters: int = 0
     """The bytes of the slots for LoRA adapters."""
+    maps: int | None = None
+    """An earlier site, of another replica, whose file of weights this one maps too unless they are streamed."""
 
     @classmethod
     def of(cls, executor: LocalExecutor) -> "Site":

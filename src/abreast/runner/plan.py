@@ -81,11 +81,18 @@ class MemoryPlan:
     adapters: Sequence[int] = ()
     """By rank, the slots of a model that takes LoRA adapters."""
     cached_adapters: int = 0
+    replicas: int = 1
+    """The ranks of each follow those of the last. ``limits`` are those of one."""
+    maps: Sequence[int | None] = ()
+    """By rank, another whose weights it shares."""
 
     def on_device(self, ranks: Sequence[int]) -> dict[str, int]:
         parts = {"weights": self.weights, "cache": self.cache, "state": self.state, "adapters": self.adapters}
         parts["scratch"] = self.scratch
-        return {name: sum(sizes[rank] for rank in ranks) for name, sizes in parts.items() if sizes and ranks}
+        sums = {name: sum(sizes[rank] for rank in ranks) for name, sizes in parts.items() if sizes and ranks}
+        for rank in ranks if self.maps else ():
+            sums["weights"] -= self.weights[rank] if self.maps[rank] in ranks else 0
+        return sums
 
     @property
     def sampler(self) -> int:
@@ -97,7 +104,8 @@ class MemoryPlan:
     @property
     def on_host(self) -> int:
         records = sum(self.limits.pages) + self.limits.states - 1
-        return PYTHON_BYTES + self.results + self.sampler + records * _PAGE_BOOKKEEPING + self.cached_adapters
+        schedulers = self.replicas * (self.sampler + records * _PAGE_BOOKKEEPING)
+        return PYTHON_BYTES + self.results + schedulers + self.cached_adapters
 
     def needs(self, ceiling: Ceiling) -> int:
         return sum(self.on_device(ceiling.ranks).values()) + (self.on_host if ceiling.on_host else 0)
@@ -139,7 +147,7 @@ def _holds(config: EngineConfig, needs: Needs, limits: Limits) -> str:
     if limits.states > 1:
         sequences = min(config.max_num_seqs, most_sequences(limits.states))
         parts.append(f"{limits.states - 1} slots of recurrent state let {sequences} sequences run at once")
-    return ", ".join(parts)
+    return ("in each replica " if config.data_parallel_size > 1 else "") + ", ".join(parts)
 
 
 def _most_resident(config: EngineConfig, sites: Sequence[Site]) -> float:
@@ -248,6 +256,8 @@ class _Planner:
         weights = [site.least + int(self._resident * (site.weights - site.least)) for site in self._needs.sites]
         scratch, vocabulary = self._needs.scratch(limits), self._needs.program.vocabulary
         plan = MemoryPlan(replace(limits, resident=self._resident), weights, (), scratch, results, vocabulary)
+        maps = [site.maps for site in self._needs.sites] if self._resident == 1 else []
+        plan = replace(plan, replicas=self._config.data_parallel_size, maps=maps)
         if cached := self._needs.cached_adapters:
             plan = replace(plan, adapters=[site.adapters for site in self._needs.sites], cached_adapters=cached)
         return self._resized(plan, pages, states)
@@ -303,7 +313,7 @@ class _Planner:
 
     def fill(self, plan: MemoryPlan) -> MemoryPlan:
         """A GPU, up to its ceilings. What running sequences cannot use is the prefix cache's, if that is on."""
-        records = min(_MOST_RECORDS, host.memory().total // 16 // _PAGE_BOOKKEEPING)
+        records = min(_MOST_RECORDS, host.memory().total // 16 // _PAGE_BOOKKEEPING // plan.replicas)
         return self.grow_cache(plan, 1, math.inf, records if self._config.enable_prefix_caching else 0)
 
     def grow_cache(self, plan: MemoryPlan, share: float, ample: float = 0, records: int = 0) -> MemoryPlan:

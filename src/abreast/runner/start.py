@@ -17,6 +17,7 @@ from abreast.runner.ranks.group import RankGroup
 from abreast.runner.ranks.launcher import Launcher, LocalLauncher
 from abreast.runner.ranks.nodes import NodeLauncher, follow
 from abreast.runner.ranks.ray_cluster import RayLauncher
+from abreast.runner.replicas import ReplicaGroups
 from abreast.runner.select import select_executor
 from abreast.system.gpus import unused_gpu
 from abreast.system.host import resident_bytes
@@ -45,6 +46,8 @@ def prepared(
     config: EngineConfig, for_chat: bool, dry_run: bool = False
 ) -> contextlib.AbstractContextManager[tuple[Model, Executor, Needs]]:
     """An executor whose kernels and links have been tested, and which holds no weight yet. An error closes it."""
+    if config.data_parallel_size > 1:
+        return _on_replicas(config, for_chat, dry_run)
     on_ranks = config.tensor_parallel_size > 1 or config.distributed_executor_backend == "ray"
     return (_on_ranks if on_ranks else _here)(config, for_chat, dry_run)
 
@@ -59,6 +62,17 @@ def _here(config: EngineConfig, for_chat: bool, dry_run: bool) -> Iterator[tuple
         yield model, executor, Needs.of(model, executor.info.summary, sites, lambda it: [footprint.scratch(it)])
     except BaseException:
         executor.close()
+        raise
+
+
+@contextlib.contextmanager
+def _on_replicas(config: EngineConfig, for_chat: bool, dry_run: bool) -> Iterator[tuple[Model, Executor, Needs]]:
+    groups = ReplicaGroups(config)
+    try:
+        groups.start(model := open_model(config, for_chat), dry_run)
+        yield model, groups, Needs.of(model, groups.info.summary, groups.sites, groups.scratch_bytes)
+    except BaseException:
+        groups.close()
         raise
 
 

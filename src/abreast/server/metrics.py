@@ -11,7 +11,9 @@ from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, Proc
 from abreast.core.notices import notice
 from abreast.core.step import PAGE
 from abreast.engine.engine import Engine
+from abreast.engine.replicas import Replicas, replicas_of, schedulers_of
 from abreast.engine.request import Request
+from abreast.server.replica_metrics import ReplicaMetrics
 
 _SECONDS = [round(digit * 10.0**power, 4) for power in range(-3, 4) for digit in (1, 1.5, 2, 3, 5, 7.5)]
 _COUNTS = [digit * 10**power for power in range(6) for digit in (1, 2, 5)]
@@ -54,7 +56,7 @@ class Metrics:
 
     def __init__(self, engine: Engine, model: str, log: bool) -> None:
         self._engine, self._log, self._labels = engine, log, {"model_name": model, "engine": "0"}
-        self._registry = CollectorRegistry()
+        self._registry, self._schedulers = CollectorRegistry(), schedulers_of(engine)
         self._arrivals: deque[Request] = deque()
         self._waiting: list[Request] = []
         self._times: dict[Request, _Times] = {}
@@ -76,9 +78,12 @@ class Metrics:
         self._gauge("num_requests_waiting", "Requests in the queue.", lambda: len(self._waiting) + len(self._arrivals))
         for name in ("kv_cache_usage_perc", "gpu_cache_usage_perc"):
             self._gauge(name, "The share of the KV cache that is in use, from 0 to 1.", self._usage)
-        cache = {"block_size": PAGE, "num_gpu_blocks": engine.plan.limits.pages[0] - 1, "engine": 0}
+        pages = len(self._schedulers) * (engine.plan.limits.pages[0] - 1)
+        cache = {"block_size": PAGE, "num_gpu_blocks": pages, "engine": 0}
         cache["enable_prefix_caching"] = engine.config.enable_prefix_caching
         Gauge("vllm:cache_config_info", "The KV cache.", list(cache), registry=self._registry).labels(**cache).set(1)
+        if isinstance(engine, Replicas):
+            self._registry.register(ReplicaMetrics(engine, model))
 
     def _make(self, kind: type, name: str, doc: str, **options: Any) -> Any:
         return kind(f"vllm:{name}", doc, list(self._labels), registry=self._registry, **options).labels(**self._labels)
@@ -87,7 +92,9 @@ class Metrics:
         self._make(Gauge, name, doc).set_function(read)
 
     def _usage(self) -> float:
-        return self._engine.scheduler.state.usage
+        """Of the replicas that are up."""
+        up = [it.scheduler for it in replicas_of(self._engine) if it.state == "up"] or self._schedulers
+        return sum(scheduler.state.usage for scheduler in up) / len(up)
 
     def page(self) -> bytes:
         return generate_latest(self._registry)
@@ -96,17 +103,19 @@ class Metrics:
         self._arrivals.extend(requests)
 
     def after_step(self, began: float, changed: Sequence[Request]) -> None:
-        now, scheduler = time.monotonic(), self._engine.scheduler
+        now, engine = time.monotonic(), self._engine
         if not self._times:
             self._since, self._prompted, self._generated = began, 0, 0
         waiting = self._waiting + [self._arrivals.popleft() for _ in range(len(self._arrivals))]
         self._waiting = [request for request in waiting if not self._begins(request, began)]
         for request in changed:
-            self._follow(request, self._times[request], now)
-        if self._engine.stepped:
-            self._histograms["iteration_tokens_total"].observe(self._engine.stepped)
-        self._counters["num_preemptions"].inc(scheduler.preemptions - self._preemptions)
-        self._preemptions = scheduler.preemptions
+            if times := self._times.get(request):  # a replica may have ended it before the last call looked
+                self._follow(request, times, now)
+        for tokens in filter(None, engine.step_sizes if isinstance(engine, Replicas) else [engine.stepped]):
+            self._histograms["iteration_tokens_total"].observe(tokens)
+        preemptions = sum(scheduler.preemptions for scheduler in self._schedulers)
+        self._counters["num_preemptions"].inc(preemptions - self._preemptions)
+        self._preemptions = preemptions
         if self._log and (span := now - self._since) > _LOG_SECONDS:
             notice(
                 f"{self._prompted / span:.0f} prompt tokens/s, {self._generated / span:.1f} generated tokens/s; "
@@ -127,8 +136,9 @@ class Metrics:
 
     def _follow(self, request: Request, times: _Times, now: float) -> None:
         observed: dict[str, float] = {}
-        fresh, times.counted = request.generated - times.counted, request.generated
         reasons = [choice.finish_reason for choice in request.choices] if request.finished else []
+        fresh = request.generated - times.counted  # read last, since a replica may be adding to it
+        times.counted += fresh
         whole = reasons and not {"abort", "error"} & set(reasons)
         if not times.first and (fresh or whole):
             times.first, observed["time_to_first_token_seconds"] = now, now - request.arrived

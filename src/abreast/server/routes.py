@@ -11,6 +11,7 @@ from starlette.exceptions import HTTPException
 
 from abreast import __version__
 from abreast.core.errors import AbreastError, brief
+from abreast.engine.replicas import replicas_of
 from abreast.server import bodies, chat, completions, errors, jittor, tokens
 from abreast.server.adapters import add_adapter_routes
 from abreast.server.errors import ApiError, json_response
@@ -110,7 +111,8 @@ def _add_status_routes(app: FastAPI, service: Service) -> None:
     @app.get("/api/check_health", include_in_schema=False)
     async def health() -> Response:
         await service.llm.check_health()
-        return Response()
+        states = [replica.state for replica in replicas_of(service.engine)]
+        return json_response({"replicas": states}) if states else Response()
 
     @app.get("/version")
     async def version() -> Response:

@@ -23,6 +23,7 @@ from abreast.core.notices import notice
 from abreast.distributed.network import show
 from abreast.engine.async_llm import AsyncLLM
 from abreast.engine.engine import Engine
+from abreast.engine.replicas import start_engine
 from abreast.options.config import EngineConfig
 from abreast.server.connections import bounded_protocol
 from abreast.server.guard import Guard
@@ -43,7 +44,7 @@ def serve(options: EngineConfig, config: ServerConfig, name: str) -> None:
     with contextlib.nullcontext(socket.socket()) if options.node_rank else bind(config) as listener:
         if options.max_memory is not None:
             allocator.keep_little()
-        engine = Engine(options, before_plan=before_plan)
+        engine = start_engine(options, before_plan=before_plan)
         _run_worst_case_step(engine)
         llm = AsyncLLM._over(engine)
         try:

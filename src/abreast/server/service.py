@@ -12,6 +12,7 @@ from abreast.core.errors import BackendError, RequestError, brief
 from abreast.core.notices import logger, notice
 from abreast.core.sizes import MIB
 from abreast.engine.async_llm import AsyncLLM
+from abreast.engine.replicas import schedulers_of
 from abreast.engine.request import Request
 from abreast.runner.adapters import Adapter
 from abreast.runner.model import Model
@@ -62,7 +63,8 @@ class Service:
     def __init__(self, llm: AsyncLLM, config: ServerConfig, names: Sequence[str]) -> None:
         self.llm, self.config, self.names = llm, config, names
         self.engine, self.engine_thread = llm._engine, llm._thread
-        self.engine.scheduler.most_owners = config.dyn_max_batch_size
+        for scheduler in schedulers_of(self.engine):
+            scheduler.most_owners = config.dyn_max_batch_size
         self.adapters = {
             name: Served(self.engine.model.adapters.named[name], path, parent or names[0])
             for name, path, parent in self.engine.config.lora_modules or ()
@@ -137,7 +139,7 @@ class Service:
         return changed
 
     def _check_queue(self, sequences: int) -> None:
-        most = self.config.max_queued_sequences
+        most = self.config.max_queued_sequences * self.engine.config.data_parallel_size
         if sequences > most:
             raise ApiError(f"The request has {sequences} sequences, and the queue holds {most}. Send fewer.", "n")
         if self._preparing + sum(request.width for request in self._started.copy()) + sequences > most:

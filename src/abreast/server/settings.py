@@ -65,9 +65,11 @@ class ServerConfig:
         "Let clients load and unload adapters, from any folder or Hub id. Also VLLM_ALLOW_RUNTIME_LORA_UPDATING=1.",
     )
 
-    dyn_max_batch_size: int | None = option(None, whole(1), "The most prompts that run at once. Beams do not count.")
+    dyn_max_batch_size: int | None = option(
+        None, whole(1), "The most prompts that run at once in a replica. Beams do not count."
+    )
     dyn_max_beam_size: int = option(16, whole(1, MAX_BEAMS), "The widest beam search that a request may ask for.")
-    max_queued_sequences: int = option(1024, whole(1), "With this many running or waiting, more get 429.")
+    max_queued_sequences: int = option(1024, whole(1), "With this many open for each replica, more get 429.")
     max_body_size: int = option(8 * MIB, SIZE, "A larger request gets 413.")
     drain_seconds: float = option(60.0, real(0, 86400), "How long open requests may go on after SIGTERM.")
 

@@ -78,6 +78,7 @@ class CpuExecutor(LocalExecutor):
         rank, ranks = (self.transport.rank, self.transport.size) if self.transport else (0, 1)
         about = f"rank {rank} of {ranks}, " if ranks > 1 else ""
         self._weights.load(limits.resident, f"{about}for {self._target.label}", ranks)
+        self.weights_mapped = self._weights.mapped
         self._buffers, self._cache = layout.allocate_buffers(limits), layout.allocate_cache(limits)
         self._rope_tables = RopeTables({key: it for key, it in self._buffers.items() if isinstance(key, Rotation)})
         if self._shared:

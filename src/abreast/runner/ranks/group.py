@@ -36,7 +36,7 @@ class RankGroup(Executor):
         self._model, self._launcher = model, launcher
         self._timeout = timeout = config.distributed_timeout_seconds
         self._stepping = Phase("running a step", timeout / 4, timeout)
-        self._facts = preflight.model_facts(model, config)
+        self.facts = preflight.model_facts(model, config)
         self._workers: Workers | None = None
         """Set once they have loaded their weights."""
         self._stamps: dict[tuple[int, str], str | None] = {}
@@ -58,10 +58,10 @@ class RankGroup(Executor):
         registered = [message.fields for message in self._starting.wait(self._slow("starting"))]
         for worker, own in zip(members, registered, strict=True):
             label = f"Rank {worker}, run from {own['package']},"
-            preflight.compare(self._facts, _CALLER, {label: {"Abreast's code": own["code"]}}, "starting")
+            preflight.compare(self.facts, _CALLER, {label: {"Abreast's code": own["code"]}}, "starting")
 
         cores = [each["cores"] for each in registered]
-        shares = [{"local_rank": cores[:n].count(own), "local_size": cores.count(own)} for n, own in enumerate(cores)]
+        shares = [self._launcher.core_share(cores[:n].count(own), cores.count(own)) for n, own in enumerate(cores)]
         inspected = self._call_and_compare("inspecting the host and the checkpoint", "inspect", shares)
         for worker, own in zip(members, inspected, strict=True):  # the facts hold only samples of the weights
             if self._stamps.setdefault((worker.rank, worker.host), own["stamp"]) != own["stamp"]:
@@ -85,9 +85,9 @@ class RankGroup(Executor):
             replies = self._starting.call(self._slow(doing), command, fields, on_tick=lambda: bar.update(0))
         members, first = self._starting.members, replies[0].fields["facts"]
         facts = {f"Rank {worker}": replies[worker.rank].fields["facts"] for worker in members}
-        preflight.compare(self._facts, _CALLER, facts, doing)
+        preflight.compare(self.facts, _CALLER, facts, doing)
         preflight.compare(first, f"rank {members[0]}", facts, doing)
-        self._facts = first | self._facts  # a restart must give the same bits
+        self.facts = first | self.facts  # a restart must give the same bits
         return [reply.fields for reply in replies]
 
     def _connect(self, store: Any) -> None:
@@ -119,8 +119,13 @@ class RankGroup(Executor):
             def show() -> None:
                 bar.update(max(0, min(total, sum(it.heartbeat.get("done", 0) for it in workers.members)) - bar.n))
 
-            workers.call(self._slow("loading its weights"), "load", dataclasses.asdict(limits), on_tick=show)
+            replies = workers.call(self._slow("loading its weights"), "load", dataclasses.asdict(limits), on_tick=show)
+        self.weights_mapped = all(reply.fields["mapped"] for reply in replies)
         self._workers, self._healthy_since = workers, polling.clock()
+
+    def ping(self) -> None:
+        """Between steps. Ranks that were lost are restarted, and a new loss raises ``StateLost``."""
+        self._call(self._stepping._replace(doing="idle"), "ping", {}, [])
 
     def load_adapter(self, slot: int, layers: Layers) -> None:
         for fields, blobs in steps.pack_adapter(slot, layers):

@@ -34,6 +34,9 @@ _EXIT_SECONDS = 10.0
 class Launcher(ABC):
     """Made before the model is opened, so that what cannot work is refused before a download."""
 
+    replica = 0
+    """Whose ranks it starts."""
+
     def __init__(self, config: EngineConfig, device: str) -> None:
         if device not in ("cpu", "cuda"):
             raise ConfigError(
@@ -52,6 +55,10 @@ class Launcher(ABC):
     @abstractmethod
     def exit_reason(self, rank: int, wait: float) -> str | None:
         """How that rank's process ended, if this becomes known within ``wait`` seconds."""
+
+    def core_share(self, index: int, count: int) -> dict[str, int]:
+        """For one of ``count`` ranks of this replica that have the same cores."""
+        return {"local_rank": index, "local_size": count}
 
     def stop(self) -> None:
         """Ends the workers. A healthy one ends when its connection does, and subclasses kill the rest."""
@@ -107,13 +114,17 @@ class LocalLauncher(Launcher):
         """As it is now, so that a restart finds the same GPUs."""
         self._running: tuple[Supervisor, threading.Thread] | None = None
         reserve_standard_streams()
-        if self.config.device == "cuda" and (gpus := count_gpus()) < len(self.ranks):
+        needed, replicas = len(self.ranks) * config.data_parallel_size, config.data_parallel_size > 1
+        if self.config.device == "cuda" and (gpus := count_gpus()) < needed:
             visible = os.environ.get("CUDA_VISIBLE_DEVICES")
             raise BackendError(
-                f"{len(self.ranks)} ranks on {socket.gethostname()} need {len(self.ranks)} GPUs, and torch sees {gpus}"
-                f"{'' if visible is None else f' (CUDA_VISIBLE_DEVICES={visible})'}. Lower tensor_parallel_size, "
-                "make more GPUs visible, or use device='cpu'."
+                f"{needed} ranks on {socket.gethostname()} need {needed} GPUs, and torch sees {gpus}"
+                f"{'' if visible is None else f' (CUDA_VISIBLE_DEVICES={visible})'}. Lower tensor_parallel_size"
+                f"{' or data_parallel_size' if replicas else ''}, make more GPUs visible, or use device='cpu'."
             )
+
+    def core_share(self, index: int, count: int) -> dict[str, int]:
+        return super().core_share(self.replica * count + index, self.config.data_parallel_size * count)
 
     def start(self, model: Model) -> list[Worker]:
         """Each worker is connected by a pair of sockets, so that no port is opened."""
@@ -127,16 +138,17 @@ class LocalLauncher(Launcher):
         """The workers inherit the ``connections``, or else connect to the listener that ``spec_fields`` names."""
         supervisor = Supervisor(share_memory=self.config.backend == "cpu" and self.config.nnodes == 1)
         self._children = {rank: Child(rank) for rank in self.ranks}
+        label = [f"replica={self.replica}"] if self.config.data_parallel_size > 1 else []
         outcome: queue.SimpleQueue[Exception | None] = queue.SimpleQueue()
 
         def supervise() -> None:
             with supervisor:
                 try:
                     for local_rank, rank in enumerate(self.ranks):
-                        options = self._worker_options(local_rank) | {"model": model}
+                        options = self._worker_options(self.replica * len(self.ranks) + local_rank) | {"model": model}
                         connection = connections[local_rank] if connections else None
                         spec = WorkerSpec(rank, options, connection, segment=supervisor.segment, **spec_fields)
-                        command, child = python_command(WORKER, f"rank={rank}"), self._children[rank]
+                        command, child = python_command(WORKER, *label, f"rank={rank}"), self._children[rank]
                         supervisor.start(child, command, connection, stdin=PIPE, stderr=STDOUT, env=self._environment)
                         child.send(spec.encode())
                 except Exception as error:

@@ -119,6 +119,9 @@ class Rank:
 
     def _load(self, **limits: Any) -> Reply:
         self._executor.load(Limits(**limits))
+        return {"mapped": self._executor.weights_mapped}
+
+    def _ping(self) -> Reply:
         return {}
 
 

@@ -76,6 +76,8 @@ class RayLauncher(Launcher):
             self._ray = stack.enter_context(ray_session(config.distributed_timeout_seconds))
             # The caller's own host may have no GPU.
             super().__init__(config, choose_device(config, lambda: "GPU" in self._ray.cluster_resources()))
+            if config.data_parallel_size > 1 and self.config.device == "cpu":  # before any replica has taken its share
+                self._bundle = {"CPU": self._cpus_per_rank()}
             self._session = stack.pop_all()
 
     def start(self, model: Model) -> list[Worker]:
@@ -103,7 +105,8 @@ class RayLauncher(Launcher):
         ray, on_gpus = self._ray, self.config.device == "cuda"
         self._bundle = self._bundle or ({"GPU": 1.0} if on_gpus else {"CPU": self._cpus_per_rank()})
         # Ranks on GPUs talk fastest within a host. On CPUs, the point of several hosts is their memory and bandwidth.
-        self._group = ray.util.placement_group([self._bundle] * self._size, "PACK" if on_gpus else "SPREAD")
+        packed = on_gpus or self.config.data_parallel_size > 1  # replicas use the other hosts
+        self._group = ray.util.placement_group([self._bundle] * self._size, "PACK" if packed else "SPREAD")
         told = False
         for waited in attempts(self.timeout, 0.02):
             if (table := ray.util.placement_group_table(self._group))["state"] == "CREATED":
@@ -114,8 +117,8 @@ class RayLauncher(Launcher):
                 notice(f"waiting up to {self.timeout:g} s for Ray to place {self._shortage()}.")
         raise RankTimeout(
             f"Ray found no place within {self.timeout:g} s for {self._shortage()}. Add or restore nodes, end the jobs "
-            "that hold them, or lower tensor_parallel_size. An LLM on CPUs takes all that are free, unless num_threads "
-            "limits it."
+            "that hold them, or lower tensor_parallel_size or data_parallel_size. An LLM on CPUs takes all that are "
+            "free, unless num_threads limits it."
         )
 
     def _shortage(self) -> str:
@@ -136,8 +139,9 @@ class RayLauncher(Launcher):
         """The largest equal share of the free CPUs, up to num_threads. It is a fraction if there are more ranks."""
         nodes = self._resources("CPU")
         counts = [free for _, free, _ in nodes] if any(free for _, free, _ in nodes) else [each[2] for each in nodes]
-        shares = sorted((count / ranks for count in counts for ranks in range(1, self._size + 1)), reverse=True)
-        share = min(shares[self._size - 1], self.config.num_threads or sys.maxsize)
+        size = self._size * self.config.data_parallel_size
+        shares = sorted((count / ranks for count in counts for ranks in range(1, size + 1)), reverse=True)
+        share = min(shares[size - 1], self.config.num_threads or sys.maxsize)
         if share == 0:
             raise RankError("No node of the Ray cluster offers a CPU. Start one with `ray start --num-cpus`.")
         return float(math.floor(share)) if share >= 1 else max(0.001, math.floor(1000 * share) / 1000)

@@ -47,7 +47,7 @@ class PackedWeights:
         self.done = 0
         self.stream: Stream | None = None
         self._file: WeightFile | None = None
-        self._mapped = False
+        self.mapped = False
         self.absent: set[Hashable] = set()
 
     def is_streamed(self, weight: Weight) -> bool:
@@ -72,7 +72,7 @@ class PackedWeights:
             self._file = self._open_file(about)
         mapped = self._file.map(self._each) if self._file and not self.absent else None
         if mapped is not None:
-            self._memory, self._mapped = mapped, True
+            self._memory, self.mapped = mapped, True
             return
         streamed = sum(self._sizes[identity] for identity in self.absent)
         if self._file and (ranks * (streamed + room) > host.memory().free or os.environ.get("ABREAST_DIRECT_IO")):
@@ -95,7 +95,7 @@ class PackedWeights:
 
     def check(self) -> None:
         """Before each step. A write to the packed file shows in its mapping at once."""
-        if self._mapped and self._file and not self._file.keep_sound(self._memory, self._each):
+        if self.mapped and self._file and not self._file.keep_sound(self._memory, self._each):
             raise CheckpointError(
                 f"The packed weights in {disk_cache.root()} were damaged while the model ran, and cannot be repaired. "
                 "Check that disk, and start the model again."
