@@ -162,6 +162,8 @@ class RayLauncher(Launcher):
         if group is None or not self._ray.is_initialized():  # any call would start a new Ray
             return
         with contextlib.suppress(self._ray.exceptions.RayError):
+            # Healthy workers are ending now, and Ray can abort this process if a task is cancelled just as it ends.
+            tasks = tasks and self._ray.wait(tasks, num_returns=len(tasks), timeout=_GRACE)[1]
             # A task that is interrupted ends its worker and tidies up. Removing the group then kills what is left.
             for task in tasks:
                 self._ray.cancel(task)
