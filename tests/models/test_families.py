@@ -2,9 +2,7 @@
 
 import functools
 import random
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
-from datetime import timedelta
 from pathlib import Path
 from typing import NamedTuple
 
@@ -13,18 +11,14 @@ import pytest
 import torch
 
 from abreast import LLM, BeamSearchParams, SamplingParams
-from abreast.backends.base import Limits, Shard
 from abreast.backends.cpu.weights import packing
 from abreast.backends.cuda.executor import GpuExecutor
 from abreast.backends.cuda.graphs import Graphs
 from abreast.backends.cuda.self_test import SelfTest
-from abreast.backends.torch.executor import TorchExecutor
 from abreast.backends.torch.table import KERNELS, SAMPLING
-from abreast.backends.worst_step import made_up_step
-from abreast.distributed.nccl import Nccl
 from abreast.models import FAMILIES
 from abreast.options.config import EngineConfig
-from abreast.program.shard import shard
+from abreast.program.pipeline import layers
 from abreast.runner import start
 from abreast.runner.model import open_model
 
@@ -33,7 +27,7 @@ from support.cases.case import Case
 from support.checkpoints import IDS, TOKENS, logprobs, oracle_logprobs, own_logprobs
 from support.engines import Replayer, assert_idle, bits, script
 from support.gpus import Crossings, on_gpu
-from support.programs import outputs
+from support.in_threads import logits_on_threads
 from support.quantizers import FORMS, quantized_twins
 
 FAST = ("llama", "qwen3_5", "gpt_oss", "deepseek_v3")
@@ -165,29 +159,22 @@ def test_awq_gptq_and_fp8_match_the_dequantized_model(leading, tmp_path, form):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("size", [2, 3])
-def test_torch_matches_transformers_on_ranks(leading, size):
-    """The ranks are threads here, since each process would take seconds to import torch."""
-    config, store = EngineConfig(str(leading.folder)), torch.distributed.HashStore()
-    opened, count = open_model(config), len(IDS) - 1
-    limits = Limits(count, count, count, (21,) * len(opened.program.windows), states=2)
-    step = made_up_step([count], limits, own_pages=True)
-    step.tokens[:] = IDS[:count]
+def test_a_stage_for_each_layer_gives_the_bits_of_one(leading):
+    config = EngineConfig(str(leading.folder), backend="cpu", num_threads=1)
+    opened = open_model(config)
+    count = len(layers(opened.program))
+    assert count == leading.case.settings.get("num_hidden_layers", 2)
+    staged = logits_on_threads(replace(config, pipeline_parallel_size=count), opened, IDS[:40])
+    assert np.array_equal(staged, logits_on_threads(config, opened, IDS[:40]))
 
-    def logits(rank):
-        options = torch.distributed.ProcessGroupGloo._Options()
-        options._devices = [torch.distributed.ProcessGroupGloo.create_device(hostname="127.0.0.1")]
-        options._timeout = timedelta(seconds=60)
-        transport = Nccl(torch.distributed.ProcessGroupGloo(store, rank, size, options))
-        executor = TorchExecutor(
-            Shard(shard(opened.program, rank, size), opened.source, TOKENS, transport), config, "cpu"
-        )
-        executor.load(limits)
-        return outputs(executor, step)
 
-    with ThreadPoolExecutor(size) as threads:
-        first, *_ = threads.map(logits, range(size))
-    assert np.abs(torch.tensor(first).double().log_softmax(-1).numpy()[:, :TOKENS] - leading.exact).max() < 3e-4
+@pytest.mark.slow
+@pytest.mark.parametrize(("size", "stages", "gathers"), [(3, 1, True), (2, 2, False)])
+def test_torch_matches_transformers_on_ranks(leading, size, stages, gathers):
+    layout = {"tensor_parallel_size": size, "pipeline_parallel_size": stages, "deterministic": gathers}
+    config = EngineConfig(str(leading.folder), backend="torch", **layout)
+    logits = logits_on_threads(config, open_model(config), IDS[:-1])
+    assert np.abs(torch.tensor(logits).double().log_softmax(-1).numpy()[:, :TOKENS] - leading.exact).max() < 3e-4
 
 
 @pytest.mark.slow

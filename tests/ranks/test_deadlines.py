@@ -74,6 +74,22 @@ def test_a_stall_is_blamed_on_the_ranks_that_have_done_least(monkeypatch):
     assert ranks.now == pytest.approx(60, abs=3)
 
 
+def test_a_stall_in_a_pipeline_is_blamed_on_the_first_stage_that_waits_for_no_other(monkeypatch):
+    scripts = stuck_at(0, stage=0, waiting=True), stuck_at(8, stage=1), stuck_at(0, stage=2)
+    with pytest.raises(RankTimeout, match=r"^Rank 1 on host1 made no progress for 60 s"):
+        Scripted(monkeypatch, *scripts).call()
+
+
+def test_only_the_ranks_that_owe_the_oldest_step_are_blamed(monkeypatch):
+    def goes_on_to_the_second(now):
+        return ("done", {}) if now == 2 else ("heartbeat", {"done": 0, "stage": 0})
+
+    ranks = Scripted(monkeypatch, goes_on_to_the_second, stuck_at(4, stage=1)).workers
+    _, second = (ranks.send(STEP, "step", [({}, ())] * 2) for _ in range(2))
+    with pytest.raises(RankTimeout, match=r"^Rank 1 on host1 made no progress for 60 s"):
+        ranks.finish(second)
+
+
 def test_ranks_that_do_not_wait_for_each_other_are_all_named(monkeypatch):
     ranks = Scripted(monkeypatch, stuck_at(1), stuck_at(9), stuck_at(5))
     with pytest.raises(RankTimeout, match=r"^Rank 0 .* and rank 1 .* and rank 2 .* while loading\. Check the disk\."):

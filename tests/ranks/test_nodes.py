@@ -2,6 +2,7 @@
 
 import itertools
 import pickle
+import re
 import shutil
 import socket
 import subprocess
@@ -57,6 +58,17 @@ def test_two_nodes_give_the_same_bits_also_after_a_death_and_strangers_disturb_n
             assert head + "".join(stream) == "".join(llm.stream("a", params)) and set(theirs) == {1, 2}
         out, err = node.communicate(timeout=30)
     assert (node.returncode, out) == (0, "") and "node 0 is done" in err
+
+
+@pytest.mark.slow
+def test_each_node_runs_a_stage_whose_ranks_share_memory(llm, tiny, address, capsys):
+    layout = {"tensor_parallel_size": 2, "pipeline_parallel_size": 2, "nnodes": 2, "dist_init_addr": address}
+    with (
+        background([*COMMAND, *flags(tiny, address, 2), "-pp", 2], stderr=subprocess.DEVNULL),
+        LLM(tiny, device="cpu", **layout) as split,
+    ):
+        assert list(map(bits, split.generate(PROMPTS, PARAMS))) == list(map(bits, llm.generate(PROMPTS, PARAMS)))
+    assert re.search("all-gather over shared memory takes.*between two stages, over gloo", capsys.readouterr().err)
 
 
 @pytest.mark.parametrize(

@@ -78,7 +78,9 @@ def test_the_callers_own_copy_is_what_runs(tiny, tmp_path, cluster):
     copy = shutil.copytree(Path(package.__file__).parent, tmp_path / "src/abreast")
     path = copy / "backends/cpu/executor.py"
     path.write_text(path.read_text().replace('f"cpu (', 'f"edited ('))
-    done = run([*COMMAND, *BENCH, "--model", tiny, *RAY], cwd=tmp_path / "src", env=cluster[0])
+    stages = [*BENCH[:-2], "--pipeline-parallel-size", 2]
+    done = run([*COMMAND, *stages, "--model", tiny, *RAY], cwd=tmp_path / "src", env=cluster[0])
+    assert "in stages of 1 and 1 layers" in done.stderr, done.stderr
     assert done.returncode == 0 and "2 ranks of edited (" in done.stderr and "local Ray" not in done.stderr, done.stderr
 
 

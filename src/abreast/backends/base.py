@@ -4,7 +4,7 @@ import time
 from abc import ABC, abstractmethod
 from concurrent.futures import Future
 from dataclasses import dataclass
-from typing import NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
 
 from abreast.backends.narrowing import Narrowed, has_tail, narrowed
 from abreast.core.step import Array, Picked, Step
@@ -141,6 +141,14 @@ class LocalExecutor(Executor):
     def device_memory(self) -> Memory | None:
         """None if the device's memory is the process's own."""
         return None
+
+    @abstractmethod
+    def incoming(self, rows: int) -> Any:
+        """The bytes for a transport to fill with the message of the stage before, ahead of a step."""
+
+    @abstractmethod
+    def outgoing(self, rows: int) -> Any:
+        """The bytes of the last step's message for the next stage."""
 
     @abstractmethod
     def run_body(self, step: Step) -> None:

@@ -9,6 +9,7 @@ import numpy as np
 from abreast.core.step import Array, Step
 from abreast.program.buffers import Part
 from abreast.program.op import Access, Op
+from abreast.program.ops import Send
 from abreast.program.stages import Stage
 
 
@@ -25,6 +26,8 @@ def _writes(op: Op) -> bool:
 
 def has_tail(body: Sequence[Op]) -> bool:
     """Whether the last layer that stores state is followed by others, which attend to earlier layers' caches."""
+    if isinstance(body[-1], Send):  # the next stage takes all rows
+        return False
     last = max((index for index, op in enumerate(body) if _writes(op)), default=len(body))
     return sum(op.access is Access.READS for op in body[last:]) > 1
 

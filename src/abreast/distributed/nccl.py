@@ -75,3 +75,13 @@ class Nccl(Transport):
         arrived, options = pieces[0].new_empty(sum(sizes)), torch_distributed().AllToAllOptions()
         self._group.alltoall_base(arrived, torch.cat(list(pieces)), list(sizes), list(map(len, pieces)), options).wait()
         return list(arrived.split(list(sizes)))
+
+    def _broadcast(self, buffer: Any, root: int) -> None:
+        options = torch_distributed().BroadcastOptions()
+        options.rootRank = root
+        self._group.broadcast([buffer], options).wait()
+
+    def all_reduce(self, tensor: Any) -> None:
+        self.progress += 1
+        self._group.allreduce([tensor]).wait()
+        self.progress += 1

@@ -1,11 +1,12 @@
 """The transport between the processes of one host. Each rank has an outbox in their segment, which others copy from."""
 
+import contextlib
 import mmap
 import os
 import sys
 import threading
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 
 import numpy as np
 
@@ -18,6 +19,8 @@ if sys.platform != "win32":
     import fcntl
 
 _OUTBOX = MIB
+_GROWTH_LOCK = 1 << 30
+"""A byte to lock, beyond those by which ranks show that they live."""
 _SPIN_SECONDS = 0.002
 """A wait yields its core for this long, and then sleeps."""
 _LONGEST_SLEEP = 0.01
@@ -39,21 +42,35 @@ class SharedMemory(HostTransport):
         self.crowded = False
         """Set if there are more threads than cores, so that a waiting rank gives up its core at once."""
         self._segment, self._own = segment, rank
-        counters = round_up(8 * size * (2 + 2 * size), mmap.ALLOCATIONGRANULARITY)
-        self._end = counters + size * _OUTBOX
-        memory = self._map(0, self._end)
-        words = memory[:counters].view(np.int64)[: size * (2 + 2 * size)].reshape(-1, size)
+        counters = round_up(8 * size * (3 + 2 * size), mmap.ALLOCATIONGRANULARITY)
+        with self._growing():
+            memory = self._map(0, counters + size * _OUTBOX)
+        words = memory[:counters].view(np.int64)[: size * (3 + 2 * size)].reshape(-1, size)
+        self._native = words[-2]
+        """By a group's first rank, where its ``native_buffer`` starts."""
         self.waits = words[-1]
         """A word for each rank, which ``SharedWaits`` keeps."""
-        self._states, self._sent, self._taken = words[0], words[1 : 1 + size], words[1 + size : -1]
+        self._states, self._sent, self._taken = words[0], words[1 : 1 + size], words[1 + size : -2]
         """Row i of the last two is written by rank i alone: the chunks that it sent to, and took from, each rank."""
         self._outboxes = memory[counters:].reshape(size, _OUTBOX)
         fcntl.lockf(segment, fcntl.LOCK_EX, 1, rank)  # the system lifts it when this process ends, however it ends
         self._states[rank] = PRESENT
 
     def native_buffer(self, size: int) -> Array:
-        """More of the segment, zeroed, for kernels to exchange through. Every rank must ask for the same size."""
-        return self._map(self._end, size)
+        """More of the segment, zeroed, for kernels to exchange through. All ranks of a group ask for one size."""
+        with self._growing():
+            if not self._native[first := self.members[0]]:
+                self._native[first] = round_up(os.fstat(self._segment).st_size, mmap.ALLOCATIONGRANULARITY)
+            return self._map(int(self._native[first]), size)
+
+    @contextlib.contextmanager
+    def _growing(self) -> Iterator[None]:
+        """One process at a time, since one that asks for less would cut off what another has mapped."""
+        fcntl.lockf(self._segment, fcntl.LOCK_EX, 1, _GROWTH_LOCK)
+        try:
+            yield
+        finally:
+            fcntl.lockf(self._segment, fcntl.LOCK_UN, 1, _GROWTH_LOCK)
 
     def _map(self, offset: int, size: int) -> Array:
         if os.fstat(self._segment).st_size < offset + size:

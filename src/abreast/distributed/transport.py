@@ -32,12 +32,25 @@ class Transport(ABC):
         self.progress += 1
         return pieces if root in (None, self.rank) else []
 
+    def broadcast(self, buffer: Any, root: int) -> None:
+        """Fills the other ranks' flat bytes with the root's."""
+        self.progress += 1
+        self._broadcast(buffer, root)
+        self.progress += 1
+
+    def all_reduce(self, tensor: Any) -> None:
+        """Sums a contiguous tensor in place. Only a transport between devices does so itself."""
+        raise NotImplementedError
+
     @abstractmethod
     def _gather(self, piece: Any, sizes: Sequence[int], root: int | None) -> list[Any]: ...
 
     @abstractmethod
     def exchange(self, pieces: Sequence[Any], sizes: Sequence[int]) -> list[Any]:
         """Sends each rank its own piece, and returns those that came, of the given sizes. Any may be empty."""
+
+    @abstractmethod
+    def _broadcast(self, buffer: Any, root: int) -> None: ...
 
 
 class HostTransport(Transport):
@@ -71,6 +84,12 @@ class HostTransport(Transport):
             readers = [self.members[reader]] if len(pieces[reader]) else []
             self._swap(pieces[reader], readers, {self.members[sender]: arrived[sender]} if sizes[sender] else {})
         return arrived
+
+    def _broadcast(self, buffer: Array, root: int) -> None:
+        if self.rank == root:
+            self._swap(buffer, [member for rank, member in enumerate(self.members) if rank != root], {})
+        else:
+            self._swap(buffer[:0], [], {self.members[root]: buffer})
 
     def _swap(self, piece: Array, readers: Sequence[int], arrivals: Mapping[int, Array]) -> None:
         """Sends the piece to the readers, and fills the arrivals. Ranks are numbered as in the world."""

@@ -10,11 +10,10 @@ from abreast.core.errors import ConfigError
 from abreast.core.sizes import GIB, MIB, format_size, parse_size
 from abreast.options.config import EngineConfig
 from abreast.options.kinds import Kind
-from abreast.program.adapters import with_adapters
-from abreast.program.shard import shard
 from abreast.runner.ceilings import Site
 from abreast.runner.model import Model
 from abreast.runner.plan import Needs
+from abreast.runner.ranks.shares import describe_stages, share_of
 from abreast.system import host
 
 _DRIVER_BYTES = 1024 * MIB
@@ -29,18 +28,19 @@ class Assumed(NamedTuple):
     def settle(self, config: EngineConfig, ranks_given: bool) -> EngineConfig:
         if config.device == "cpu" or config.backend == "cpu":
             raise ConfigError("--assume plans for GPUs, and the options ask for the CPU. Leave out one of the two.")
-        if config.tensor_parallel_size > self.gpus:
+        stages = config.pipeline_parallel_size
+        if config.world_size > self.gpus:
             raise ConfigError(
-                f"tensor_parallel_size is {config.tensor_parallel_size}, and each rank takes one of the {self.gpus} "
-                "GPUs of --assume. Lower it, or assume more."
+                f"tensor_parallel_size is {config.tensor_parallel_size}{f' in {stages} stages' if stages > 1 else ''}, "
+                f"and each rank takes one of the {self.gpus} GPUs of --assume. Use fewer ranks, or assume more."
             )
-        return config if ranks_given else replace(config, tensor_parallel_size=self.gpus)
+        return config if ranks_given else replace(config, tensor_parallel_size=self.gpus // stages)
 
     def needs(self, config: EngineConfig, model: Model) -> Needs:
         check_dtype(model.program, config.dtype)
-        ranks, itemsize = config.tensor_parallel_size, 4 if config.dtype == "float32" else 2
-        programs = [shard(model.program, rank, ranks, config.tp_compress == "int8") for rank in range(ranks)]
-        programs = [with_adapters(program, model.adapters.room) for program in programs]
+        ranks, itemsize = config.world_size, 4 if config.dtype == "float32" else 2
+        on_gpus = replace(config, backend="torch")
+        programs = [share_of(on_gpus, rank, model.program, model.source, model.adapters.room) for rank in range(ranks)]
         sizes = [GpuFootprint(TorchFootprint(it, model.source, itemsize), not config.enforce_eager) for it in programs]
         gpu = host.Memory(self.size, max(0, self.size - _DRIVER_BYTES), "an assumed GPU")
         place = host.machine(), host.memory(), gpu, _PROCESS_BYTES
@@ -49,6 +49,7 @@ class Assumed(NamedTuple):
             for it, program in zip(sizes, programs, strict=True)
         ]
         summary = f"{ranks} assumed GPU{'s' if ranks > 1 else ''} of {format_size(self.size)}"
+        summary += describe_stages(config, model.program)
         return Needs.of(model, summary, sites, lambda limits: [it.scratch(limits) for it in sizes])
 
 

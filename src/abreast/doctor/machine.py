@@ -31,7 +31,7 @@ def examine(config: EngineConfig) -> Iterator[Finding]:
     yield _gpus(on_gpus)
     on_gpus = on_gpus and gpus.count_gpus() > 0
     yield _compiler(on_gpus and config.tuned_kernels)
-    yield _shared_memory(config.tensor_parallel_size // config.nnodes if on_gpus else 0)
+    yield _shared_memory(config.world_size // config.nnodes if on_gpus else 0)
     yield from _network()
 
 

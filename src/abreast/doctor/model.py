@@ -33,8 +33,9 @@ def examine(config: EngineConfig, assumed: Assumed | None, findings: list[Findin
 def examine_without_model(config: EngineConfig, findings: list[Finding]) -> None:
     """Kernels and ranks are tried on a small made-up one."""
     heads = max(4, config.tensor_parallel_size)
-    sizes = {"hidden_size": 64 * heads, "intermediate_size": 128 * heads, "vocab_size": 1024, "num_hidden_layers": 1}
-    settings = {"model_type": "llama", "num_attention_heads": heads} | sizes
+    sizes = {"hidden_size": 64 * heads, "intermediate_size": 128 * heads, "vocab_size": 1024}
+    layers = sum(config.pipeline_layers or [config.pipeline_parallel_size])
+    settings = {"model_type": "llama", "num_attention_heads": heads, "num_hidden_layers": layers} | sizes
     with tempfile.TemporaryDirectory() as folder, _failing_as("kernels", findings):
         Path(folder, "config.json").write_text(json.dumps(settings))
         with _ready(replace(config, model=folder, load_format="dummy", skip_tokenizer_init=True), findings):
@@ -64,7 +65,7 @@ def _look(config: EngineConfig, findings: list[Finding]) -> tuple[EngineConfig, 
 
 @contextlib.contextmanager
 def _ready(config: EngineConfig, findings: list[Finding]) -> Iterator[Needs]:
-    check = "ranks" if config.tensor_parallel_size > 1 else "kernels"
+    check = "ranks" if config.world_size > 1 else "kernels"
     with notices_as(check, findings), prepared(config, for_chat=False, dry_run=True) as (_, executor, needs):
         findings.append(Finding("kernels", "ok", f"What would run has passed its self-test: {executor.info.summary}."))
         yield needs

@@ -177,4 +177,4 @@ def _with_gpus(config: EngineConfig, run: Mapping[str, Any], options: Mapping[st
     if choose_device(config) == "cpu" and config.distributed_executor_backend != "ray":
         notice(f"num_gpus={brief(gpus)} has no effect: the model runs on the CPU.")
         return config
-    return dataclasses.replace(config, tensor_parallel_size=gpus)
+    return dataclasses.replace(config, tensor_parallel_size=max(1, gpus // config.pipeline_parallel_size))

@@ -1,7 +1,8 @@
 """The adapter pass: gives linear layers room for LoRA adapters.
 
-It runs on a rank's share. A layer is split by its outputs there, so the rank computes all of the thin product and its
-own columns of the wide one. Nothing more is gathered, and the bits are those of one rank.
+It runs on a rank's share. Where a layer is split by its outputs, the rank computes all of the thin product and its own
+columns of the wide one, so the bits are those of one rank. Where it is split by its inputs, so is the thin product, and
+the layer's all-reduce adds up the adapter's terms too. Nothing more passes between ranks.
 """
 
 from collections.abc import Sequence
@@ -48,4 +49,5 @@ def with_adapters(program: Program, room: AdapterRoom | None) -> Program:
             result.append(op)
         return (*result, *pending)
 
-    return replace(program, body=convert(program.body), head=convert(program.head))
+    whole = program.whole and with_adapters(program.whole, room)
+    return replace(program, body=convert(program.body), head=convert(program.head), whole=whole)

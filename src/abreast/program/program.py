@@ -3,10 +3,10 @@
 import functools
 import itertools
 from collections.abc import Iterator
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, field, fields
 
 from abreast.program.op import Op, Paged, Recurrent, Value
-from abreast.program.ops import Embed, Lookup, LowRank
+from abreast.program.ops import Embed, Lookup, LowRank, Receive, Send
 from abreast.weights.view import TensorNames, Weight
 
 
@@ -21,6 +21,8 @@ class Program:
     names: TensorNames = TensorNames()
     overflows_float16: bool = False
     """Its activations are known to pass 65504."""
+    whole: "Program | None" = field(default=None, repr=False, compare=False)
+    """Of which this is a pipeline stage. All stages take the same steps, and choose their arithmetic alike."""
 
     @property
     def ops(self) -> tuple[Op, ...]:
@@ -42,7 +44,7 @@ class Program:
     @functools.cached_property
     def windows(self) -> tuple[int | None, ...]:
         """Layers with the same window form a group, which has its own pages and page tables. The longest is first."""
-        windows = {cache.window for cache in self.caches} or {None}
+        windows = {cache.window for cache in (self.whole or self).caches} or {None}
         return tuple(sorted(windows, key=lambda window: -(window or 2**63)))
 
     def group(self, cache: Paged) -> int:
@@ -57,7 +59,8 @@ class Program:
     @functools.cached_property
     def vocabulary(self) -> int:
         """The rows of the embedding, padding included."""
-        return next(op.table.shape[0] for op in self.body if isinstance(op, Embed) and op.by == "tokens")
+        body = (self.whole or self).body
+        return next(op.table.shape[0] for op in body if isinstance(op, Embed) and op.by == "tokens")
 
     def weights(self) -> Iterator[Weight]:
         return (weight for op in self.ops for weight in op.weights)
@@ -77,7 +80,14 @@ class Program:
 
     @property
     def adapter_slots(self) -> int:
-        return self.low_rank[0].layer.slots if self.low_rank else 0
+        adapted = (self.whole or self).low_rank
+        return adapted[0].layer.slots if adapted else 0
+
+    @property
+    def message_widths(self) -> tuple[int, int]:
+        """The columns that it receives from the stage before, and those that it sends to the next."""
+        first, last = self.body[0], self.body[-1]
+        return first.out.width if isinstance(first, Receive) else 0, last.width if isinstance(last, Send) else 0
 
     def new_ids(self) -> Iterator[int]:
         """For the values that a pass adds."""
@@ -95,6 +105,6 @@ def _line(op: Op) -> str:
             return repr(held)
         return f"v{held.id}" if isinstance(held, Value) else held.name if isinstance(held, Weight) else str(held)
 
-    given = [getattr(op, field.name) for field in fields(op) if field.name != "out"]
+    given = [getattr(op, it.name) for it in fields(op) if it.name != "out"]
     result = f"v{op.output.id}[{op.output.width}] = " if op.output else ""
     return f"  {result}{type(op).__name__}({', '.join(shown(held) for held in given if held)})"

@@ -2,15 +2,22 @@
 
 Every linear layer is split by its outputs, and attention by its heads. A value stays split while ops can work on their
 own columns, and is gathered for the first op that cannot. No sum crosses ranks, so the bits are those of one rank.
+
+Where the bits may differ, a layer whose input is made in parts, such as o_proj or down_proj, is split by its inputs.
+Each rank then has a term of the result, and one all-reduce takes the place of two gathers.
 """
 
+import math
 from collections import defaultdict
+from collections.abc import Mapping
 from dataclasses import replace
 
 from abreast.core.sizes import ceil_div, split
 from abreast.program.op import Cut, Op, Routing, Split, Value
-from abreast.program.ops import Columns, Embed, Gather
+from abreast.program.ops import AllReduce, Columns, Embed, Gather, Receive, Send
+from abreast.program.partial_sums import input_cuts, is_linear, readers, split_by_inputs
 from abreast.program.program import Program
+from abreast.weights.source import WeightSource
 from abreast.weights.view import Weight
 
 _GRAIN = 32
@@ -19,7 +26,7 @@ _GRAIN = 32
 
 def most_ranks(program: Program) -> int:
     """A rank needs a query head, and at least one output of each layer that is split evenly."""
-    wanted = _wanted_cuts(program, 1)
+    wanted = _wanted_cuts(program, 1, {})
     counts = [len(op.matrices[0].rows) for op in program.ops if op.split is Split.IDS]
     for op in program.ops:
         even = op.split is Split.OUTPUTS and op.output and op.output not in wanted and op.output.width > 1
@@ -28,16 +35,24 @@ def most_ranks(program: Program) -> int:
     return min(counts)
 
 
-def shard(program: Program, rank: int, size: int, compress: bool = False) -> Program:
-    """``compress`` sends the activations between layers as int8. Embeddings and logits always travel whole."""
-    return program if size == 1 else _Sharder(program, rank, size, compress).result()
+def shard(
+    program: Program, rank: int, size: int, compress: bool = False, reducing: WeightSource | None = None
+) -> Program:
+    """``compress`` sends the activations between layers as int8. Embeddings and logits always travel whole.
+
+    With the source of the weights in ``reducing``, layers are split by their inputs wherever its groups allow.
+    """
+    if size == 1:
+        return program
+    by_inputs = input_cuts(program, reducing, size, _even) if reducing else {}
+    return _Sharder(program, rank, size, compress, by_inputs).result()
 
 
-def _even(width: int, size: int) -> Cut:
+def _even(width: int, size: int, grain: int = 1) -> Cut:
     """Every rank has all of a single column, such as a gate for the whole row."""
     if width == 1:
         return (range(1),) * size
-    grain = _GRAIN if width >= 4 * _GRAIN * size else 1
+    grain = math.lcm(grain, _GRAIN) if width >= 4 * _GRAIN * size else grain
     parts = split(ceil_div(width, grain), size)
     return tuple(range(part.start * grain, min(part.stop * grain, width)) for part in parts)
 
@@ -52,7 +67,7 @@ def _alike(op: Op) -> list[Value]:
     return [value for value in op.inputs if not isinstance(value, Routing) and (value.width > 1 or width == 1)]
 
 
-def _wanted_cuts(program: Program, size: int) -> dict[Value, Cut]:
+def _wanted_cuts(program: Program, size: int, by_inputs: Mapping[Value, Cut]) -> dict[Value, Cut]:
     """The values whose readers all need the same cut. It is handed back to the linear layers that make them."""
     asked: defaultdict[Value | None, set[Cut | None]] = defaultdict(set)
     wanted: dict[Value, Cut] = {}
@@ -63,6 +78,8 @@ def _wanted_cuts(program: Program, size: int) -> dict[Value, Cut]:
         for value in op.inputs:
             if op.split is Split.HEADS:
                 asked[value].add(op.cuts(size)[value])
+            elif op.output and op.output in by_inputs and not isinstance(value, Routing):
+                asked[value].add(by_inputs[op.output])
             elif op.split is Split.REPLICATED:
                 asked[value].add((range(value.width),) * size)
             else:
@@ -72,9 +89,12 @@ def _wanted_cuts(program: Program, size: int) -> dict[Value, Cut]:
 
 
 class _Sharder:
-    def __init__(self, program: Program, rank: int, size: int, compress: bool) -> None:
+    def __init__(self, program: Program, rank: int, size: int, compress: bool, by_inputs: Mapping[Value, Cut]) -> None:
         self._program, self._rank, self._size, self._compress = program, rank, size, compress
-        self._wanted = _wanted_cuts(program, size)
+        self._by_inputs, self._readers = by_inputs, readers(program)
+        self._wanted = _wanted_cuts(program, size, by_inputs)
+        self._partial: set[Value] = set()
+        """The values of which each rank has a term."""
         self._cuts: dict[Value, Cut] = {}
         """Of the values that are made in parts."""
         self._gathered: dict[Value, Value] = {}
@@ -102,7 +122,14 @@ class _Sharder:
         if value in self._cuts and value not in self._gathered:
             out = self._gathered[value] = replace(value, id=next(self._ids))
             self._ops.append(Gather(out, self._own(value), self._cuts[value], compress=self._compress))
+        elif value in self._partial and value not in self._gathered:
+            out = self._gathered[value] = replace(value, id=next(self._ids))
+            self._ops.append(AllReduce(out, value))
         return self._gathered.get(value, value)
+
+    def _view(self, whole: Value, own: range) -> Value:
+        self._ops.append(Columns(view := Value(next(self._ids), len(own), whole.depth), whole, own.start))
+        return view
 
     def _input(self, value: Value, cut: Cut | None) -> Value:
         """A value that was not made with this cut is gathered, and the rank takes a view of its own columns."""
@@ -110,17 +137,41 @@ class _Sharder:
             return self._whole(value)
         if self._cuts.get(value) == cut:
             return self._own(value)
-        whole, own = self._whole(value), cut[self._rank]
-        self._ops.append(Columns(view := Value(next(self._ids), len(own), value.depth), whole, own.start))
-        return view
+        return self._view(self._whole(value), cut[self._rank])
 
     def _emit(self, op: Op) -> None:
-        rank, out, cuts = self._rank, op.output, dict[Value, Cut]()
+        terms = [value for value in op.inputs if value in self._partial]
         if isinstance(op, Embed):
             ids, some = _even(len(op.table.rows), self._size), Value(next(self._ids), op.out.width)
-            table = op.table.part(ids[rank].start, ids[rank].stop)
+            table = op.table.part(ids[self._rank].start, ids[self._rank].stop)
             self._ops += [Embed(some, table, op.by), Gather(op.out, some, ids, by=op.by)]
-            return
+        elif isinstance(op, Receive):
+            parts = _even(op.out.width, self._size)
+            some = Value(next(self._ids), len(parts[self._rank]))
+            self._ops += [Receive(some), Gather(op.out, some, parts)]
+        elif isinstance(op, Send):
+            self._send(op)
+        elif (out := op.output) and (cut := self._by_inputs.get(out)):
+            op = split_by_inputs(op, cut[self._rank], keeps_bias=self._rank == 0)
+            self._ops.append(op.changed(Value, lambda it: it if it == out else self._input(it, cut)))
+            self._partial.add(out)
+        elif out and terms and all(self._readers[it] == 1 for it in terms) and is_linear(op, terms):
+            self._ops.append(op.changed(Value, lambda it: it if it == out or it in terms else self._whole(it)))
+            self._partial.add(out)
+        else:
+            self._emit_by_traits(op)
+
+    def _send(self, op: Send) -> None:
+        """A rank sends its counterpart only its own columns of the message, which the next stage then gathers."""
+        own, views, start = _even(op.width, self._size)[self._rank], [], 0
+        for value in [self._whole(value) for value in op.values]:
+            if columns := range(max(own.start - start, 0), min(own.stop - start, value.width)):
+                views.append(self._view(value, columns))
+            start += value.width
+        self._ops.append(Send(op.out, tuple(views)))
+
+    def _emit_by_traits(self, op: Op) -> None:
+        rank, out, cuts = self._rank, op.output, dict[Value, Cut]()
         if op.split is Split.HEADS:
             cuts, op = op.cuts(self._size), op.on_rank(rank, self._size)
         elif op.split is Split.OUTPUTS and out:

@@ -75,9 +75,10 @@ def ceilings(config: EngineConfig, sites: Sequence[Site]) -> list[Ceiling]:
         return found
     for rank, site in enumerate(sites):
         own, whose = [] if site.device else [rank], f" on rank {rank}" if site.host else ""
-        resident = site.resident + (PYTHON_BYTES if rank else 0)
-        # Rank 0 makes the results, and so holds them for a moment too.
-        found.append(_of_process(config.max_memory, resident, own, rank == 0, whose))
+        # The first rank of the last stage makes the results, and so holds them for a moment too.
+        samples = rank % config.world_size == config.world_size - config.tensor_parallel_size
+        resident = site.resident + (0 if samples else PYTHON_BYTES)
+        found.append(_of_process(config.max_memory, resident, own, samples, whose))
     if sites[0].host:
         found.append(_of_process(config.max_memory, host.resident_bytes(), [], True, " in the caller's process"))
     return found

@@ -14,9 +14,9 @@ from abreast.core.notices import notice
 from abreast.models import build_program
 from abreast.options.config import EngineConfig
 from abreast.program.program import Program
-from abreast.program.shard import most_ranks
 from abreast.runner.adapters import Adapters, on_its_base, open_adapters, read_settings
 from abreast.runner.quantize import bits_at_load, quantized
+from abreast.runner.ranks.shares import check_sizes
 from abreast.text.tokenizer import Tokenizer
 from abreast.weights.source import WeightSource
 
@@ -97,11 +97,7 @@ def _open_checkpoint(checkpoint: Checkpoint, config: EngineConfig, for_chat: boo
     settings = checkpoint.config(config.hf_overrides)
     settings.max_model_len = config.max_model_len
     program = build_program(settings)
-    if config.tensor_parallel_size > (most := most_ranks(program)):
-        raise ConfigError(
-            f"tensor_parallel_size is {config.tensor_parallel_size}, but each rank needs a query head of its own and "
-            f"a part of every layer. Any size from 1 to {most} works for this model."
-        )
+    check_sizes(config, program)
     defaults = read_generation_defaults(checkpoint, settings, config)
     stored_type = _STORED_TYPES.get(str(settings.raw("dtype") or settings.raw("torch_dtype")), "bf16")
     bits = bits_at_load(config, checkpoint.quantization(settings))

@@ -48,7 +48,7 @@ def prepared(
     """An executor whose kernels and links have been tested, and which holds no weight yet. An error closes it."""
     if config.data_parallel_size > 1:
         return _on_replicas(config, for_chat, dry_run)
-    on_ranks = config.tensor_parallel_size > 1 or config.distributed_executor_backend == "ray"
+    on_ranks = config.world_size > 1 or config.distributed_executor_backend == "ray"
     return (_on_ranks if on_ranks else _here)(config, for_chat, dry_run)
 
 
@@ -79,7 +79,7 @@ def _on_replicas(config: EngineConfig, for_chat: bool, dry_run: bool) -> Iterato
 @contextlib.contextmanager
 def _on_ranks(config: EngineConfig, for_chat: bool, dry_run: bool) -> Iterator[tuple[Model, Executor, Needs]]:
     if sys.platform == "win32":
-        raise ConfigError("Several ranks need Linux or macOS. Use WSL, or leave out tensor_parallel_size.")
+        raise ConfigError("Several ranks need Linux or macOS. Use WSL, or leave out the tensor and pipeline sizes.")
     if config.node_rank > 0:
         follow(config)
     kind = RayLauncher if config.distributed_executor_backend == "ray" else NodeLauncher if config.nnodes > 1 else None

@@ -16,6 +16,7 @@ from abreast.backends.cpu.runtime import exchange, pool
 from abreast.backends.cpu.runtime.addresses import Addresses
 from abreast.backends.cpu.runtime.gather import gather
 from abreast.backends.cpu.runtime.layout import SCRATCH, Layout
+from abreast.backends.cpu.runtime.messages import Messages
 from abreast.backends.cpu.runtime.query_blocks import partial_results, query_blocks
 from abreast.backends.cpu.runtime.rope_tables import RopeTables
 from abreast.backends.cpu.runtime.streamed import StreamedOps
@@ -77,9 +78,11 @@ class CpuExecutor(LocalExecutor):
         kernels = load_kernels(self.kernels, self._target)
         rank, ranks = (self.transport.rank, self.transport.size) if self.transport else (0, 1)
         about = f"rank {rank} of {ranks}, " if ranks > 1 else ""
+        about += "of a pipeline stage, " if self.program.whole else ""
         self._weights.load(limits.resident, f"{about}for {self._target.label}", ranks)
         self.weights_mapped = self._weights.mapped
         self._buffers, self._cache = layout.allocate_buffers(limits), layout.allocate_cache(limits)
+        self._messages = Messages(self.program, self._buffers, limits.tokens)
         self._rope_tables = RopeTables({key: it for key, it in self._buffers.items() if isinstance(key, Rotation)})
         if self._shared:
             self._exchange = exchange.Exchange(self._shared, exchange.side_bytes(self.program, limits))
@@ -95,6 +98,13 @@ class CpuExecutor(LocalExecutor):
 
     def load_adapter(self, slot: int, layers: Layers) -> None:
         self.footprint.slots.put(self._buffers, slot, layers)
+
+    def incoming(self, rows: int) -> Array:
+        return self._messages.incoming[:rows].reshape(-1).view(np.uint8)
+
+    def outgoing(self, rows: int) -> Array:
+        self._messages.pack(rows)
+        return self._messages.outgoing[:rows].reshape(-1).view(np.uint8)
 
     def run_checked(self, step: Step) -> Picked:
         """A step that only decodes is one native call, since each call pushes Python's own memory out of the cache."""
@@ -119,6 +129,7 @@ class CpuExecutor(LocalExecutor):
             for block in (block for own, _, block in self._cache if own == group):
                 block[:, copy] = block[:, source]
         self._rope_tables.cover(step.positions)
+        self._messages.unpack(len(step.tokens))
         for op in self.program.lookups:
             out = self._buffers[op.out][:, : op.out.width]
             for first, rows in table_rows(self.source, op.table.weight, step.tokens):
@@ -137,9 +148,9 @@ class CpuExecutor(LocalExecutor):
             frame["state_out"] = address(step.state_out)
         if self.program.low_rank:
             write_tiles(self._buffers[BODY_TILES], step.adapters)
-            if HAS_ADAPTER in self._buffers:
-                marks = self._buffers[HAS_ADAPTER].view(np.int32)[0, : len(step.tokens)]
-                marks[:] = step.adapters != NO_ADAPTER if len(step.adapters) else 0
+        if HAS_ADAPTER in self._buffers:
+            marks = self._buffers[HAS_ADAPTER].view(np.int32)[0, : len(step.tokens)]
+            marks[:] = step.adapters != NO_ADAPTER if len(step.adapters) else 0
 
     def _describe_picks(self, step: Step, picks: Array) -> None:
         self._frame["rows"], self._frame["picks"] = len(picks), address(picks)
@@ -208,5 +219,5 @@ class CpuExecutor(LocalExecutor):
             self._stop_pool()
         if hasattr(self, "_weights"):
             self._weights.close()
-        for name in ("_pool", "_streamed", "_tables", "_weights", "_buffers", "_cache", "_rope_tables"):
+        for name in ("_pool", "_streamed", "_tables", "_weights", "_buffers", "_cache", "_rope_tables", "_messages"):
             vars(self).pop(name, None)

@@ -20,6 +20,8 @@ _GRAPH_BYTES_PER_LOGIT = 16
 _SPLIT_BYTES = 64 * MIB
 """The partial sums of a split matmul or attention, which is split only as long as it is small."""
 _NCCL_BYTES = 512 * MIB
+_NCCL_LINK_BYTES = 256 * MIB
+"""For each neighbouring pipeline stage."""
 _LIBRARY_BYTES = 352 * MIB
 """What cuBLAS and torch take on a GPU, beyond the allowance for any device."""
 
@@ -36,6 +38,7 @@ class GpuFootprint:
         # Linear layers that read one value share one allocation, and each layer of experts has its own.
         self._fixed = _ROUNDING * sum(len(it if it[0].depth > 1 else {op.inputs for op in it}) for it in large)
         self._fixed += _NCCL_BYTES if any(isinstance(op, Gather) for op in plain.program.ops) else 0
+        self._fixed += sum(_NCCL_LINK_BYTES for width in plain.program.message_widths if width)
         self._blocks = sum(ceil_div(layout.queries, 16) for layout in layouts(plain.program))
 
     def buckets(self, limits: Limits) -> list[int]:

@@ -31,7 +31,7 @@ from abreast.core.sizes import ceil_div
 from abreast.core.step import PAGE, Array
 from abreast.options.config import EngineConfig
 from abreast.program.op import Access
-from abreast.program.ops import Columns, Embed, Gather, Select
+from abreast.program.ops import BETWEEN_RANKS, Columns, Embed, Gather, Select
 from abreast.program.stages import Stage
 
 if TYPE_CHECKING:
@@ -65,7 +65,7 @@ class SelfTest:
 
     def choose(self, stages: Sequence[Stage]) -> set[str]:
         """The kernels to run. Raises if an op works in neither form."""
-        real, scaffolding = self._real, (Embed, Select, Columns, Gather)
+        real, scaffolding = self._real, (Embed, Select, Columns, *BETWEEN_RANKS)
         stages = distinct((stage for stage in stages if not isinstance(stage[0], scaffolding)), real.source)
         expected = [self._plain_results(stage) for stage in stages]
         if not real.table.available:
@@ -83,7 +83,7 @@ class SelfTest:
                             compare(got, plain, _TOLERANCE[real.dtype])
                 bar.update()
             last, self._doing = real.program.head[-1], "sampling"
-            width = last.width if isinstance(last, Gather) else real.program.logits.width
+            width = last.width if isinstance(last, Gather) else (real.program.whole or real.program).logits.width
             with self._judging(SAMPLING, chosen):
                 check_sampler(self.executor(sampler_case(real.source, width, real.sampleable), {SAMPLING}))
         for name, error in self._plain_failures.items():

@@ -71,5 +71,6 @@ def choose_dtype(name: str, program: Program, source: WeightSource, device: torc
         return name
     if device.type == "cpu":
         return "float32"
-    stored = next((dtype for dtype in map(source.dtype, program.weights()) if dtype in STORAGE), "bf16")
+    weights = (program.whole or program).weights()
+    stored = next((dtype for dtype in map(source.dtype, weights) if dtype in STORAGE), "bf16")
     return "bfloat16" if has_bfloat16 and (stored != "f16" or program.overflows_float16) else narrow

@@ -4,6 +4,7 @@ import time
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -13,6 +14,7 @@ from abreast.backends.narrowing import Narrowed, tail_start
 from abreast.backends.torch import adapters, sample
 from abreast.backends.torch.device import choose_dtype, open_device
 from abreast.backends.torch.footprint import TorchFootprint
+from abreast.backends.torch.messages import Messages
 from abreast.backends.torch.ops import Frame, Inputs
 from abreast.backends.torch.table import KernelTable
 from abreast.backends.torch.weights import TorchWeights
@@ -59,6 +61,7 @@ class TorchExecutor(LocalExecutor):
         to_join = [weights for _, stage, _ in self._body + self._head for weights in table.joined(stage)]
         self._weights.load(limits.resident, to_join)
         self._weights.looked_up.allocate(self.program.on_demand, limits.tokens)
+        self._weights.messages = Messages(self.program, limits.tokens, self.device, self._weights.dtype)
         alike: defaultdict[Paged, list[Paged]] = defaultdict(list)  # these share a tensor, so a page is copied at once
         for cache in self.program.caches:
             alike[replace(cache, layer=0)].append(cache)
@@ -77,6 +80,12 @@ class TorchExecutor(LocalExecutor):
     @torch.inference_mode()
     def load_adapter(self, slot: int, layers: Layers) -> None:
         adapters.put(self._weights.adapters, slot, layers)
+
+    def incoming(self, rows: int) -> Any:
+        return Messages.in_bytes(self._weights.messages.incoming, rows)
+
+    def outgoing(self, rows: int) -> Any:
+        return Messages.in_bytes(self._weights.messages.outgoing, rows, finished=True)
 
     def send(self, step: Step) -> Inputs:
         arrays = (

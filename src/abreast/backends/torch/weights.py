@@ -14,6 +14,7 @@ from abreast.backends.self_test import MadeUpWeights
 from abreast.backends.torch import adapters
 from abreast.backends.torch.footprint import WIDENED, TorchFootprint
 from abreast.backends.torch.looked_up import LookedUp
+from abreast.backends.torch.messages import Messages
 from abreast.core.notices import progress
 from abreast.core.sizes import MIB
 from abreast.program.residence import choose_absent, tell_speed
@@ -90,6 +91,8 @@ class RepeatedRows(MadeUpWeights):
 
 class TorchWeights:
     """Those that do not fit on a GPU stay in the host's memory, and are copied over each time that they are used."""
+
+    messages: Messages
 
     def __init__(self, sizes: TorchFootprint, source: WeightSource, device: torch.device, dtype: torch.dtype) -> None:
         self._sizes, self._source, self.device, self.dtype = sizes, source, device, dtype

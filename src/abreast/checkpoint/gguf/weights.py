@@ -67,7 +67,7 @@ class GgufWeights(WeightSource):
             tensor, _, inputs = found[0][1]
         else:
             return None
-        return tensor if tensor.dtype in STORAGE or len(inputs) == tensor.shape[-1] else None
+        return tensor if inputs.start % tensor.kind.size == inputs.stop % tensor.kind.size == 0 else None
 
     def dtype(self, weight: Weight) -> str:
         return tensor.dtype if (tensor := self._as_stored(weight)) else "f32"
@@ -119,8 +119,12 @@ class GgufWeights(WeightSource):
 
     def _stored_block(self, weight: Weight, start: int) -> Block:
         ((_, (tensor, rows, inputs)),) = self._located(weight)
+        kind, raw = tensor.kind, raw_rows(tensor, rows)
+        if tensor.dtype not in STORAGE:
+            assert len(inputs) == tensor.shape[-1] or self.order(weight) is None, "a view cuts a group"
+            raw = raw[:, inputs.start // kind.size * kind.bytes : inputs.stop // kind.size * kind.bytes]
         try:
-            block: Block = tensor.kind.block(raw_rows(tensor, rows), start)
+            block: Block = kind.block(raw, start)
         except NotFinite:
             raise damaged(tensor) from None
         if tensor.dtype not in STORAGE:

@@ -1,4 +1,4 @@
-"""The op by which ranks exchange a value."""
+"""The ops by which the ranks of one stage exchange a value."""
 
 from dataclasses import dataclass
 from typing import Literal
@@ -35,3 +35,14 @@ class Gather(Op, axis=Axis.SERIAL, split=Split.NONE, access=Access.NONE):
 
     def evaluate(self, given: Operands) -> None:
         raise NotImplementedError("one rank cannot evaluate a gather; the ranks test their transport together")
+
+
+@dataclass(frozen=True)
+class AllReduce(Op, axis=Axis.SERIAL, split=Split.NONE, access=Access.NONE):
+    """Adds up the ranks' terms of a value, perhaps in place. All get the same bits. Only the sharding pass emits it."""
+
+    out: Value
+    x: Value
+
+    def evaluate(self, given: Operands) -> None:
+        raise NotImplementedError("one rank cannot evaluate an all-reduce; the ranks test their transport together")

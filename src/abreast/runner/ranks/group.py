@@ -1,8 +1,11 @@
 """The ranks as one executor: started, checked, loaded, and restarted when one of them fails."""
 
+import contextlib
 import dataclasses
 import os
 import weakref
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future
 from typing import Any
 
 import numpy as np
@@ -16,9 +19,10 @@ from abreast.options.config import EngineConfig
 from abreast.runner.ceilings import Site
 from abreast.runner.model import Model
 from abreast.runner.ranks import preflight, steps
-from abreast.runner.ranks.channel import Message, RemoteTraceback
+from abreast.runner.ranks.channel import RemoteTraceback
 from abreast.runner.ranks.launcher import Launcher
-from abreast.runner.ranks.workers import Phase, RankLost, RankTimeout, Workers
+from abreast.runner.ranks.shares import describe_stages, stage_ranks
+from abreast.runner.ranks.workers import Call, Phase, RankLost, RankTimeout, Workers
 from abreast.system import polling
 from abreast.system.host import Memory
 from abreast.weights.adapter import Layers
@@ -31,9 +35,24 @@ _SLOW_SILENCE, _SLOW_STALL = 30.0, 300.0
 _CALLER = "what the caller's process started with"
 
 
+class _StepInFlight(Future[Picked]):
+    """No thread watches the ranks. Whoever asks for the result reads their replies, and judges their deadlines."""
+
+    def __init__(self, wait: Callable[[], Picked]) -> None:
+        super().__init__()
+        self._wait = wait
+
+    def result(self, timeout: float | None = None) -> Picked:
+        if not self.done():
+            self.set_result(self._wait())
+        return super().result()
+
+
 class RankGroup(Executor):
     def __init__(self, config: EngineConfig, model: Model, launcher: Launcher) -> None:
-        self._model, self._launcher = model, launcher
+        self._config, self._model, self._launcher = config, model, launcher
+        self.depth = config.pipeline_parallel_size
+        self._last_stage = stage_ranks(config, config.pipeline_parallel_size - 1)
         self._timeout = timeout = config.distributed_timeout_seconds
         self._stepping = Phase("running a step", timeout / 4, timeout)
         self.facts = preflight.model_facts(model, config)
@@ -71,8 +90,9 @@ class RankGroup(Executor):
         fields = {"sampleable": self._model.sampleable, "dry_run": dry_run, "adapters": self._model.adapters.room}
         replies = self._call_and_compare("compiling and self-testing kernels", "prepare", fields)
         self.sites = [_site(reply["site"], worker.host) for worker, reply in zip(members, replies, strict=True)]
-        info = Info(*replies[0]["info"])
-        self.info = info._replace(summary=f"{len(replies)} {'ranks' if len(replies) > 1 else 'rank'} of {info.summary}")
+        info, ranks = Info(*replies[0]["info"]), f"{len(replies)} {'ranks' if len(replies) > 1 else 'rank'}"
+        summary = f"{ranks} of {info.summary}{describe_stages(self._config, self._model.program)}"
+        self.info = info._replace(summary=summary)
 
     def _slow(self, doing: str) -> Phase:
         timeout, advice = self._timeout, "Check that host's disk, memory and network."
@@ -83,11 +103,13 @@ class RankGroup(Executor):
         style: dict[str, Any] = {"leave": False, "miniters": 0, "mininterval": 1, "bar_format": "{desc}: {elapsed}"}
         with progress(f"ranks are {doing}", 1, delay=3, **style) as bar:
             replies = self._starting.call(self._slow(doing), command, fields, on_tick=lambda: bar.update(0))
-        members, first = self._starting.members, replies[0].fields["facts"]
+        members = self._starting.members
         facts = {f"Rank {worker}": replies[worker.rank].fields["facts"] for worker in members}
         preflight.compare(self.facts, _CALLER, facts, doing)
-        preflight.compare(first, f"rank {members[0]}", facts, doing)
-        self.facts = first | self.facts  # a restart must give the same bits
+        for worker in members[:: self._config.tensor_parallel_size]:  # some facts are those of one stage
+            preflight.compare(facts[f"Rank {worker}"], f"rank {worker}", facts, doing)
+        for own in facts.values():
+            self.facts = own | self.facts  # a restart must give the same bits
         return [reply.fields for reply in replies]
 
     def _connect(self, store: Any) -> None:
@@ -102,10 +124,14 @@ class RankGroup(Executor):
                 raise RankError(f"Rank {worker} got wrong bytes from {senders} while {phase.doing}. {phase.advice}")
         hosts = dict.fromkeys(worker.host for worker in members)
         places = "; ".join(f"{name_ranks([m.rank for m in members if m.host == host])} on {host}" for host in hosts)
-        small, large = (1000 * max(result[size] for result in results) for size in ("small", "large"))
-        times = f"{small:.2f} ms for 1 KiB, and {large:.1f} ms for 1 MiB"
+        kinds = {"within": f"over {link['within']}", "after": f"between two stages, over {link['transport']},"}
+        said = f"{places}."
+        for kind, where in kinds.items():
+            if times := [result[kind] for result in results if kind in result]:
+                small, large = (1000 * max(each[size] for each in times) for size in ("small", "large"))
+                said += f" An all-gather {where} takes {small:.2f} ms for 1 KiB, and {large:.1f} ms for 1 MiB."
         if not self._failures:
-            notice(f"{places}. An all-gather over {link['transport']} takes {times}.")
+            notice(said)
 
     def scratch_bytes(self, limits: Limits) -> list[int]:
         replies = self._starting.call(self._slow("planning memory"), "scratch", dataclasses.asdict(limits))
@@ -125,18 +151,37 @@ class RankGroup(Executor):
 
     def ping(self) -> None:
         """Between steps. Ranks that were lost are restarted, and a new loss raises ``StateLost``."""
-        self._call(self._stepping._replace(doing="idle"), "ping", {}, [])
+        with self._loaded() as workers:
+            workers.call(self._stepping._replace(doing="idle"), "ping")
 
     def load_adapter(self, slot: int, layers: Layers) -> None:
         for fields, blobs in steps.pack_adapter(slot, layers):
-            self._call(self._slow("loading an adapter"), "adapter", fields, blobs)
+            with self._loaded() as workers:
+                workers.call(self._slow("loading an adapter"), "adapter", fields, blobs)
 
     def run(self, step: Step) -> Picked:
-        words = self._call(self._stepping, "step", *steps.pack(step))[0].blobs[0]
-        return Picked(np.frombuffer(words, np.int32), Picked.layout(step.picks))
+        return self._send(step)()
 
-    def _call(self, phase: Phase, command: str, fields: dict[str, Any], blobs: list[memoryview]) -> list[Message]:
-        """For ranks that have loaded. Those that were lost are restarted first."""
+    def submit(self, step: Step) -> "Future[Picked]":
+        return _StepInFlight(self._send(step)) if self.depth > 1 else super().submit(step)
+
+    def _send(self, step: Step) -> Callable[[], Picked]:
+        """All stages get the step at once, and only its activations pass between them. Returns the wait for it."""
+        earlier, last = self._last_stage.start, len(self._last_stage)
+        contents = [steps.pack(steps.without_picks(step))] * earlier if earlier else []
+        with self._loaded() as workers:
+            call = workers.send(self._stepping, "step", contents + [steps.pack(step)] * last)
+        return lambda: Picked(np.frombuffer(self._words(workers, call), np.int32), Picked.layout(step.picks))
+
+    def _words(self, workers: Workers, call: Call) -> memoryview:
+        if workers is not self._workers:
+            raise StateLost
+        with self._loaded():
+            return workers.finish(call)[self._last_stage.start].blobs[0]
+
+    @contextlib.contextmanager
+    def _loaded(self) -> Iterator[Workers]:
+        """The ranks, which are restarted first if they were lost. A failure within discards them."""
         if os.getpid() != self._owner:  # its steps would overwrite pages that the parent's scheduler trusts
             self.fault = "The ranks belong to the process that made this LLM. In a forked child, make a new LLM."
         if self.fault:
@@ -146,7 +191,7 @@ class RankGroup(Executor):
             self._discard_workers()
             raise StateLost
         try:
-            return workers.call(phase, command, fields, blobs)
+            yield workers
         except RankLost as error:
             self._record_failure(error)
             raise StateLost from None

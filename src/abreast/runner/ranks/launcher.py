@@ -120,6 +120,7 @@ class LocalLauncher(Launcher):
             raise BackendError(
                 f"{needed} ranks on {socket.gethostname()} need {needed} GPUs, and torch sees {gpus}"
                 f"{'' if visible is None else f' (CUDA_VISIBLE_DEVICES={visible})'}. Lower tensor_parallel_size"
+                f"{' or pipeline_parallel_size' if config.pipeline_parallel_size > 1 else ''}"
                 f"{' or data_parallel_size' if replicas else ''}, make more GPUs visible, or use device='cpu'."
             )
 
@@ -136,7 +137,7 @@ class LocalLauncher(Launcher):
 
     def spawn(self, model: str, connections: Sequence[int] = (), **spec_fields: Any) -> None:
         """The workers inherit the ``connections``, or else connect to the listener that ``spec_fields`` names."""
-        supervisor = Supervisor(share_memory=self.config.backend == "cpu" and self.config.nnodes == 1)
+        supervisor = Supervisor(share_memory=self.config.backend == "cpu")
         self._children = {rank: Child(rank) for rank in self.ranks}
         label = [f"replica={self.replica}"] if self.config.data_parallel_size > 1 else []
         outcome: queue.SimpleQueue[Exception | None] = queue.SimpleQueue()

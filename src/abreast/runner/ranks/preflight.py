@@ -29,12 +29,14 @@ _FIXES = {
     "CPU type": "Use hosts of one type, or have all compile for the same one: set NUMBA_CPU_NAME=x86-64-v3 and "
     "NUMBA_CPU_FEATURES=+avx,+avx2,+fma,+f16c.",
     "arithmetic": "Use devices of one type, and the same dtype. See the notices above for a rank that fell back.",
+    "dtype": "Give a dtype that all the devices have.",
 }
+_LAYOUT = "tensor_parallel_size", "nnodes", "tp_compress", "pipeline_parallel_size", "pipeline_layers", "deterministic"
 _SMALL, _LARGE, _ROUNDS = 1 << 10, 1 << 20, 9
 
 
 def launch_facts(config: EngineConfig) -> Facts:
-    layout = " ".join(f"{name}={getattr(config, name)}" for name in ("tensor_parallel_size", "nnodes", "tp_compress"))
+    layout = " ".join(f"{name}={getattr(config, name)}" for name in _LAYOUT)
     return {"the layout": layout, "Abreast's code": package_digest()}
 
 
@@ -63,7 +65,7 @@ def compare(wanted: Facts, owner: str, others: Mapping[str, Facts], phase: str) 
     for label, facts in others.items():
         if names := [name for name in wanted if facts.get(name, wanted[name]) != wanted[name]]:
             differences = "; ".join(f"{name} is {facts[name]}, not {wanted[name]}" for name in names)
-            fixes = (_FIXES.get(name, f"Install {name} {wanted[name]} on every host.") for name in names)
+            fixes = (_FIXES.get(it.partition(" of ")[0], f"Install {it} {wanted[it]} on every host.") for it in names)
             advice = " ".join(dict.fromkeys(fixes))
             raise RankError(f"{label} differs from {owner}, as found while {phase}: {differences}. {advice}")
 

@@ -13,14 +13,15 @@ from abreast.core.sizes import MIB, split
 from abreast.distributed import nccl
 from abreast.distributed.rendezvous import Rendezvous
 from abreast.distributed.shared import SharedMemory
-from abreast.distributed.transport import Transport, torch_distributed
+from abreast.distributed.transport import torch_distributed
 from abreast.options.config import EngineConfig
-from abreast.program.adapters import AdapterRoom, with_adapters
-from abreast.program.shard import shard
+from abreast.program.adapters import AdapterRoom
 from abreast.runner.ceilings import Site
 from abreast.runner.model import open_model
 from abreast.runner.ranks import preflight, steps
 from abreast.runner.ranks.channel import Message, WorkerSpec
+from abreast.runner.ranks.links import Links
+from abreast.runner.ranks.shares import share_of
 from abreast.runner.select import select_executor
 from abreast.system import host
 
@@ -32,10 +33,12 @@ _TRANSPORT_FACTOR = 20
 class Rank:
     def __init__(self, spec: WorkerSpec, address: str) -> None:
         self._spec, self._config = spec, EngineConfig(**spec.options)
-        self._size, self._on_gpu = self._config.tensor_parallel_size, self._config.device != "cpu"
+        self._size, self._on_gpu = self._config.world_size, self._config.device != "cpu"
+        self._stage = spec.rank // self._config.tensor_parallel_size
         timeout = _TRANSPORT_FACTOR * self._config.distributed_timeout_seconds
-        self._rendezvous = Rendezvous(spec.rank, self._size, timeout, spec.segment, address)
-        self._transport: Transport | None = None
+        segment = spec.segment if self._config.nnodes == 1 else None
+        self._rendezvous = Rendezvous(spec.rank, self._size, timeout, segment, address)
+        self._links: Links | None = None
         self._command, self._joined = "", False
         self._clocks = time.monotonic(), time.process_time()
 
@@ -43,7 +46,9 @@ class Rank:
         """Each command but ``step`` and ``adapter`` is the method of that name."""
         self._command = message.kind
         if message.kind == "step":
-            return {}, [steps.as_blob(self._executor.run(steps.unpack(message)).words)]
+            step = steps.unpack(message)
+            picked = self._links.run(self._executor, step) if self._links else self._executor.run(step)
+            return {}, [steps.as_blob(picked.words)]
         if message.kind == "adapter":
             self._executor.load_adapter(*steps.unpack_adapter(message))
             return {}, []
@@ -52,15 +57,20 @@ class Rank:
     def progress(self) -> Reply:
         """For the heartbeat, which another thread sends. ``done`` grows as long as the work goes on."""
         before, self._clocks = self._clocks, (time.monotonic(), time.process_time())
+        place = {"stage": self._stage, "waiting": bool(self._links and self._links.waiting)}
         if self._command == "step":
-            done = self._executor.gather_progress
+            gathers = self._executor.gather_progress
             on_cpu = self._clocks[1] - before[1] > 0.02 * (self._clocks[0] - before[0])
             # A process spins while it waits for a GPU, so there CPU time is no sign of progress.
-            return {"done": done, "busy": self._size == 1 or (on_cpu and done % 2 == 0 and not self._on_gpu)}
+            computing = on_cpu and gathers % 2 == 0 and not self._on_gpu and not place["waiting"]
+            done = gathers if self._config.tensor_parallel_size > 1 else self._executor.moved
+            return {"done": done, "busy": self._size == 1 or computing} | place
         if self._command == "load":
             return {"done": self._executor.loaded_bytes}
-        if self._command in ("connect", "test_link"):
-            return {"done": int(self._joined) + (self._transport.progress if self._transport else 0)}
+        if self._command == "connect":
+            return {"done": int(self._joined)}
+        if self._command == "test_link" and self._links:
+            return {"done": self._links.progress} | place
         with contextlib.suppress(AttributeError, psutil.Error):  # a download, or the reading of libraries
             counts = psutil.Process().io_counters()
             return {"done": (counts.read_chars + counts.write_chars) // MIB}
@@ -90,21 +100,21 @@ class Rank:
             import torch
 
             torch.cuda.set_device(self._config.device)
-        self._transport = rendezvous.gpu_transport(range(self._size)) if self._on_gpu else rendezvous.host_transport()
-        return {"transport": self._transport.name, "advice": self._transport.advice}
+        self._links = Links(self._config, rendezvous, self._spec.segment)
+        return self._links.describe()
 
     def _test_link(self) -> Reply:
-        assert self._transport
-        return preflight.check_link(self._transport, self._config.device)
+        assert self._links
+        return self._links.test()
 
     def _prepare(self, sampleable: int, dry_run: bool, adapters: list[Any] | None) -> Reply:
         config, own = self._config, self._allotment
         threads = config.num_threads or min(own.threads, self._spec.most_threads or own.threads)
-        program = shard(self._model.program, self._spec.rank, self._size, config.tp_compress == "int8")
-        program = with_adapters(program, AdapterRoom(*adapters) if adapters else None)
-        if isinstance(self._transport, SharedMemory):
-            self._transport.crowded = own.crowded or threads > max(own.threads, len(own.cpus))
-        own_part = Shard(program, self._model.source, sampleable, self._transport, dry_run)
+        room, transport = AdapterRoom(*adapters) if adapters else None, self._links.stage if self._links else None
+        program = share_of(config, self._spec.rank, self._model.program, self._model.source, room)
+        if isinstance(transport, SharedMemory):
+            transport.crowded = own.crowded or threads > max(own.threads, len(own.cpus))
+        own_part = Shard(program, self._model.source, sampleable, transport, dry_run)
         executor = self._executor = select_executor(dataclasses.replace(config, num_threads=threads), own_part)
         # Pinned after compiling, which may use every core, and before loading, so that memory comes from its NUMA node.
         if own.cpus and not self._on_gpu:
@@ -112,6 +122,9 @@ class Rank:
                 with contextlib.suppress(OSError):
                     os.sched_setaffinity(thread.id, own.cpus)
         facts = {"arithmetic": executor.info.arithmetic}
+        if config.pipeline_parallel_size > 1 and (dtype := getattr(executor, "dtype", None)):
+            # Stages have kernels for their own ops, and may be on different types of GPU.
+            facts = {f"arithmetic of stage {self._stage}": executor.info.arithmetic, "dtype": dtype}
         return {"facts": facts, "site": dataclasses.asdict(Site.of(executor)), "info": executor.info}
 
     def _scratch(self, **limits: Any) -> Reply:

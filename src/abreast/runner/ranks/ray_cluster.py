@@ -81,7 +81,9 @@ class RayLauncher(Launcher):
             self._session = stack.pop_all()
 
     def start(self, model: Model) -> list[Worker]:
-        hosts = self._place()
+        found = self._place()
+        bundles = sorted(range(self._size), key=lambda bundle: found.index(found[bundle]))  # a stage keeps to a host
+        hosts = [found[bundle] for bundle in bundles]
         remote = [host for host in hosts if network.interface_of(host) is None]
         self._listener = Listener((network.address_towards(remote[0]) if remote else network.LOOPBACK, 0), self.timeout)
         token = secrets.token_hex(16)
@@ -95,7 +97,7 @@ class RayLauncher(Launcher):
         task = self._ray.remote(_make_task())
         for rank in range(self._size):
             spec = WorkerSpec(rank, options, listener=self._listener.address, token=token, most_threads=threads)
-            strategy = self._ray.util.scheduling_strategies.PlacementGroupSchedulingStrategy(self._group, rank)
+            strategy = self._ray.util.scheduling_strategies.PlacementGroupSchedulingStrategy(self._group, bundles[rank])
             placed = task.options(scheduling_strategy=strategy, max_retries=0, **needs)
             self._tasks.append(placed.remote(self._package.getvalue(), rank, spec.encode(), self._variables))
         return self._accept_workers(self._listener, hosts, token)
@@ -117,8 +119,8 @@ class RayLauncher(Launcher):
                 notice(f"waiting up to {self.timeout:g} s for Ray to place {self._shortage()}.")
         raise RankTimeout(
             f"Ray found no place within {self.timeout:g} s for {self._shortage()}. Add or restore nodes, end the jobs "
-            "that hold them, or lower tensor_parallel_size or data_parallel_size. An LLM on CPUs takes all that are "
-            "free, unless num_threads limits it."
+            "that hold them, or lower tensor_parallel_size, pipeline_parallel_size or data_parallel_size. An LLM on "
+            "CPUs takes all that are free, unless num_threads limits it."
         )
 
     def _shortage(self) -> str:

@@ -1,6 +1,7 @@
 """A step or an adapter as a message. The types of its arrays are fixed here, and never taken from the sender."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -22,6 +23,11 @@ def as_blob(array: Array) -> memoryview:
 def pack(step: Step) -> tuple[dict[str, Any], list[memoryview]]:
     arrays = [getattr(step, name) for name, _ in _FIELDS]
     return {"shapes": [array.shape for array in arrays]}, [as_blob(array) for array in arrays]
+
+
+def without_picks(step: Step) -> Step:
+    """For the stages that make no logits."""
+    return replace(step, picks=step.picks[:0], edits=step.edits[:0], masks=step.masks[:0])
 
 
 def unpack(message: Message) -> Step:

@@ -1,6 +1,8 @@
 """The workers of one start, as the caller's process sees them. Every wait has a deadline, and names rank and phase."""
 
+import math
 import select
+from collections import deque
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -43,8 +45,7 @@ class Worker:
     rank: int
     host: str
     channel: Channel
-    reply: Message | None = None
-    """To the last command. Before the first command, its registration."""
+    registration: Message | None = None
     heartbeat: dict[str, Any] = field(default_factory=dict)
     silent: float = 0.0
 
@@ -52,12 +53,22 @@ class Worker:
         return f"{self.rank} on {self.host}"
 
 
+class Call(NamedTuple):
+    """A command that all ranks have been sent."""
+
+    phase: Phase
+    replies: list[Message | None]
+
+
 class Workers:
+    """Several commands may be open at once. Each worker answers them in order."""
+
     def __init__(self, members: list[Worker], exit_reason: Callable[[int, float], str | None], shown: set[str]) -> None:
         """``shown`` has the notices that the user has seen, so that no other rank and no restart repeats them."""
         self.members, self._exit_reason, self._shown = members, exit_reason, shown
         self.usable = True
         """False once a rank has failed, or an exception has cut a message in two. No command can be sent then."""
+        self._open = deque([Call(Phase("starting", 0, 0), [worker.registration for worker in members])])
         for worker in members:
             worker.channel.socket.setblocking(False)
 
@@ -71,20 +82,39 @@ class Workers:
     ) -> list[Message]:
         """Sends all ranks a command, with the same fields or a list of them, and returns their replies."""
         self.wait(phase)  # for the last command, if Ctrl-C cut its wait short
+        each = fields if isinstance(fields, list) else [fields] * len(self.members)
+        return self.finish(self.send(phase, command, [(own, blobs) for own in each]), on_tick)
+
+    def send(
+        self, phase: Phase, command: str, contents: Sequence[tuple[dict[str, Any] | None, Sequence[memoryview]]]
+    ) -> Call:
+        """With the fields and the blobs of each rank. What does not fit in a socket goes out during the next wait."""
         with interrupts_deferred():
             self.usable = False
-            for worker in self.members:
-                worker.reply, worker.heartbeat, worker.silent = None, {}, 0.0
+            for worker, own in zip(self.members, contents, strict=True):
+                if not self._open or self._open[-1].replies[worker.rank]:
+                    worker.heartbeat, worker.silent = {}, 0.0
                 try:
-                    worker.channel.send(command, fields[worker.rank] if isinstance(fields, list) else fields, blobs)
+                    worker.channel.send(command, *own)
                 except OSError:
                     raise self._lost(worker, phase) from None
+            self._open.append(call := Call(phase, [None] * len(self.members)))
             self.usable = True
-        return self.wait(phase, on_tick)
+        return call
 
     def wait(self, phase: Phase, on_tick: Callable[[], object] | None = None) -> list[Message]:
-        stalled, now = 0.0, polling.clock()
-        while awaited := [worker for worker in self.members if worker.reply is None]:
+        """For all open commands, or at first for the registrations. Returns the replies to the last."""
+        return self.finish(self._open[-1]._replace(phase=phase), on_tick) if self._open else []
+
+    def finish(self, call: Call, on_tick: Callable[[], object] | None = None) -> list[Message]:
+        """The deadlines hold for the oldest open command, since only the ranks that owe it a reply hold up the rest."""
+        stalled, now, phase = 0.0, polling.clock(), call.phase
+        while True:
+            while self._open and all(self._open[0].replies):
+                self._open.popleft()
+            if all(call.replies):
+                return [reply for reply in call.replies if reply]
+            awaited = [worker for worker in self.members if self._open[0].replies[worker.rank] is None]
             _check_deadlines(phase, awaited, stalled, others_done=len(awaited) < len(self.members))
             ready = self._poll()
             before, now = now, polling.clock()
@@ -101,7 +131,6 @@ class Workers:
                     self.usable = True
             if on_tick:
                 on_tick()
-        return [worker.reply for worker in self.members if worker.reply]
 
     def _poll(self) -> list[Worker]:
         """Watches those that have replied too, since the others may be waiting for one that has died since."""
@@ -130,7 +159,7 @@ class Workers:
                 self._shown.add(fields["text"])
                 notice(fields["text"], fields.get("fix", ""))
         elif kind != "failed":
-            worker.reply = message
+            next(call for call in self._open if not call.replies[worker.rank]).replies[worker.rank] = message
         elif fields["name"] != "PeerLost":
             raise rebuild_exception(fields, f"Rank {worker}, while {phase.doing}")
         elif not diagnosing:  # it only lost contact with another rank, whose own failure is the better error
@@ -146,6 +175,12 @@ class Workers:
         return RankLost(f"Rank {worker} was lost while {phase.doing}: {how}.")
 
 
+def _how_far(worker: Worker) -> tuple[float, float]:
+    """A pipeline stage holds up the later ones, unless it is itself waiting to send or to receive."""
+    beat = worker.heartbeat
+    return (math.inf, 0) if beat.get("waiting") else (beat.get("stage", 0), beat.get("done", 0))
+
+
 def _check_deadlines(phase: Phase, awaited: list[Worker], stalled: float, others_done: bool) -> None:
     quietest = max(awaited, key=lambda worker: worker.silent)
     limit = phase.stall * (_BUSY_FACTOR if any(worker.heartbeat.get("busy") for worker in awaited) else 1)
@@ -156,8 +191,8 @@ def _check_deadlines(phase: Phase, awaited: list[Worker], stalled: float, others
             f"is frozen, or the link to its host is down. {RAISE_TIMEOUT}"
         )
     if stalled > limit:
-        least = min(worker.heartbeat.get("done", 0) for worker in awaited)
-        behind = [str(each) for each in awaited if each.heartbeat.get("done", 0) == least or not phase.collective]
+        least = min(map(_how_far, awaited))
+        behind = [str(each) for each in awaited if _how_far(each) == least or not phase.collective]
         others = ", and the other ranks are waiting" if others_done or len(behind) < len(awaited) else ""
         advice = f"{phase.advice} {RAISE_TIMEOUT}".strip()
         names = " and rank ".join(behind)

@@ -50,7 +50,7 @@ def with_rescaling(program: Program, columns: Mapping[Weight, Array], stored: Ma
 
     def by_adapter(shifts: Array, sign: int = 1) -> list[Array]:
         """From shifts of the KV cache. Sequences with different adapters share no page."""
-        differ = program.low_rank and shifts.min() < -_MOST_RAISED
+        differ = program.adapter_slots and shifts.min() < -_MOST_RAISED
         return [sign * shifts, sign * np.maximum(shifts, -_MOST_RAISED)] if differ else [sign * shifts]
 
     def by_query_head(op: Attend, value: Value) -> Array:

@@ -60,6 +60,7 @@ class Layout:
 
     def scratch(self, limits: Limits) -> int:
         buffers = allocated_size(sum(4 * rows * floats for rows, floats in self._shapes(limits).values()))
+        buffers += sum(allocated_size(4 * limits.tokens * width) for width in self._program.message_widths if width)
         return buffers + self._fixed_bytes + self._gather_copies * side_bytes(self._program, limits)
 
     def allocate_buffers(self, limits: Limits) -> dict[Hashable, Array]:

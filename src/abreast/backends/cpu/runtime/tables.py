@@ -120,7 +120,7 @@ class Tables:
             (parts,) = {int(record["parts"][0]) for _, record in calls}
             self._append(calls, abi.BY_SEQUENCE, parts)
         elif op.axis in (Axis.ROWS, Axis.GATHERED_ROWS):
-            self._append(calls, abi.BY_ROW, op.depth, ceil_div(_TASK_COLUMNS, sum(widths)))
+            self._append(calls, abi.BY_ROW, op.depth, ceil_div(_TASK_COLUMNS, max(1, sum(widths))))
         else:
             assert op.axis is Axis.SERIAL, f"the thread pool cannot divide {type(op).__name__} as it says"
             self._append(calls, abi.ONCE)

@@ -73,7 +73,7 @@ class FixedPoint(WeightSource):
 
         So are the floats of a single row, such as a gate, from which the sizes of its columns cannot be told.
         """
-        floats, forms = source.unrounded(), dict[str, str]()
+        floats, forms, program = source.unrounded(), dict[str, str](), program.whole or program
         for weight in (weight for op in program.ops if op.axis is Axis.OUTPUTS for weight in op.matrices):
             dtype = source.dtype(weight)
             if floats.dtype(weight) in STORAGE:

@@ -1,4 +1,4 @@
-"""The op by which ranks exchange a value."""
+"""The ops by which ranks exchange a value."""
 
 from __future__ import annotations
 
@@ -10,6 +10,9 @@ from abreast.program import ops
 
 if TYPE_CHECKING:
     from torch import Tensor
+
+_AT_ONCE = 1 << 20
+"""The values of an all-reduce on the host that are gathered at a time, from all ranks together."""
 
 
 @kernel(ops.Gather, lambda op, rows, _, itemsize: 3 * rows * sum(op.row_bytes(part, itemsize) for part in op.parts))
@@ -30,6 +33,31 @@ def _gather(frame: Frame, op: ops.Gather) -> Tensor:
     for part, own in zip(parts[1:], op.parts[1:], strict=True):
         out = torch.where(frame.ids(op.by)[:, None] >= own.start, part, out)
     return out
+
+
+@kernel(ops.AllReduce)
+def _all_reduce(frame: Frame, op: ops.AllReduce) -> Tensor:
+    """On the host, every rank adds up all the terms, in float32 and in the order of the ranks."""
+    x, transport = frame[op.x].contiguous(), frame.transport
+    assert transport is not None
+    if not isinstance(transport, HostTransport):
+        transport.all_reduce(x)
+        return x
+    for part in torch.split(x.view(-1), max(1, _AT_ONCE // transport.size)):
+        pieces = transport.gather(_bytes(part).numpy(), [part.nbytes] * transport.size)
+        part.copy_(sum(torch.from_numpy(piece).view(x.dtype).float() for piece in pieces))
+    return x
+
+
+@kernel(ops.Receive, lambda op, rows, _, itemsize: rows * op.out.width * itemsize)
+def _receive(frame: Frame, op: ops.Receive) -> Tensor:
+    return frame.weights.messages.incoming[: len(frame.inputs.tokens)]
+
+
+@kernel(ops.Send, lambda op, rows, _, itemsize: rows * op.width * itemsize)
+def _send(frame: Frame, op: ops.Send) -> Tensor:
+    place = frame.weights.messages.outgoing[: len(frame.inputs.tokens)]
+    return torch.cat([frame[value] for value in op.values], 1, out=place)[:, :0]
 
 
 def _bytes(values: Tensor) -> Tensor:
