@@ -7,8 +7,10 @@ import transformers
 from abreast import LLM, SamplingParams
 
 from support.checkpoints import oracle_logprobs, own_logprobs
+from support.engines import bits
 from support.hosts import ray_environment
 from support.processes import abreast, python
+from support.replicas import killed
 
 pytestmark = pytest.mark.hub
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -103,6 +105,20 @@ ON_RANKS = """
 def test_smollm2_has_the_same_bits_on_one_to_four_ranks(through):
     with ray_environment() as env:
         assert python(ON_RANKS, SMOLLM2, TEXT, through, env=env).stdout == f"{[True] * 4}\n"
+
+
+@pytest.mark.slow
+def test_smollm2_has_the_same_bits_on_a_mix_of_replicas_stages_and_ranks_after_a_kill():
+    styles = {"temperature": 0, "prompt_logprobs": 2}, {"seed": 1, "n": 2}
+    calls = [TEXT, "Hello"], [SamplingParams(max_tokens=8, logprobs=3, ignore_eos=True, **style) for style in styles]
+    with LLM(SMOLLM2, device="cpu", max_model_len=512) as llm:
+        alone = [bits(output) for output in llm.generate(*calls)]
+    mix = {"data_parallel_size": 2, "pipeline_layers": [11, 19], "tensor_parallel_size": 2}
+    with LLM(SMOLLM2, device="cpu", max_model_len=512, **mix) as llm:
+        assert [bits(output) for output in llm.generate(*calls)] == alone
+        with killed(llm, 0, after_steps=3, rank=3):
+            assert [bits(output) for output in llm.generate(*calls)] == alone
+        assert llm._engine.moved
 
 
 @pytest.mark.slow
