@@ -9,9 +9,9 @@ TORCH ?= torch==2.13.0
 chat: $(VENV)/.base
 	@$(BIN)/abreast chat $(MODEL) $(ARGS)
 
-# Two tiers: `test` is the fast one, `test-slow` is the rest, and `test-all` is both.
+# CI runs `test` and `test-slow`. `test-all` adds the exhaustive cases, such as every family in every format.
 test: MARKERS = not slow
-test-slow: MARKERS = slow
+test-slow: MARKERS = slow and not exhaustive
 test-all: MARKERS =
 
 # The tests start hundreds of processes, each of which would compile the source if Python may not write bytecode.

@@ -32,7 +32,11 @@ from support.quantizers import FORMS, quantized_twins
 
 FAST = ("llama", "qwen3_5", "gpt_oss", "deepseek_v3")
 """These run in `make test`, on one rank. The whole table runs in `make test-slow`."""
+SAMPLE = (*FAST, "gemma4", "granitemoehybrid", "rwkv")
+"""One for each kind of state. For the others, the tests that start workers or compile most run in `make test-all`."""
 FIRST_OF_FILE = {FAMILIES[case.model_type]: name for name, case in reversed(CASES.items())}.values()
+DISTINCT = [name for name, case in CASES.items() if name in FIRST_OF_FILE or case.other_ops]
+"""The other cases differ from these only in numbers, or in their tensors' names."""
 HALVES_IN_LLAMA = (1e-3, 4e-3)
 """What the float16 cache costs the case "llama", rounded down: the median and the 95th percentile of errors."""
 
@@ -73,10 +77,16 @@ def model(request, write):
     return write(request.param)
 
 
-@pytest.fixture(params=tiers(name for name, case in CASES.items() if name in FIRST_OF_FILE or case.other_ops))
+@pytest.fixture(params=tiers(DISTINCT))
 def leading(request, write):
-    """The other cases differ from these only in numbers, or in their tensors' names."""
     return write(request.param)
+
+
+costly = pytest.mark.parametrize(
+    "leading",
+    [pytest.param(it, marks=[] if it in SAMPLE else pytest.mark.exhaustive) for it in DISTINCT],
+    indirect=True,
+)
 
 
 def other_work(llm):
@@ -85,7 +95,7 @@ def other_work(llm):
 
 
 def test_every_family_has_a_case():
-    assert LEADING.keys() == FAMILIES.keys() and CASES.keys() >= set(FAST)
+    assert LEADING.keys() == FAMILIES.keys() and set(DISTINCT) >= set(SAMPLE)
 
 
 def test_logprobs_match_transformers(model):
@@ -128,11 +138,13 @@ def test_the_same_bits_in_a_batch_in_chunks_preempted_drafted_and_cached(leading
 
 
 @pytest.mark.slow
-def test_three_ranks_give_the_bits_of_one(leading):
+@costly
+def test_three_workers_give_the_bits_of_one(leading):
     assert np.array_equal(logprobs(leading.folder, tensor_parallel_size=3), logprobs(leading.folder))
 
 
 @pytest.mark.slow
+@costly
 def test_quantized_at_load_on_two_ranks_and_streamed(leading, monkeypatch):
     int8, int4 = (logprobs(leading.folder, quantization=kind) for kind in ("int8", "int4"))
     errors = [np.median(np.abs(it - leading.exact)) for it in (int8, int4)]
@@ -148,6 +160,7 @@ def test_quantized_at_load_on_two_ranks_and_streamed(leading, monkeypatch):
 
 
 @pytest.mark.slow
+@costly
 @pytest.mark.parametrize("form", FORMS)
 def test_awq_gptq_and_fp8_match_the_dequantized_model(leading, tmp_path, form):
     if leading.case.family == "gpt2":
@@ -159,13 +172,14 @@ def test_awq_gptq_and_fp8_match_the_dequantized_model(leading, tmp_path, form):
 
 
 @pytest.mark.slow
-def test_a_stage_for_each_layer_gives_the_bits_of_one(leading):
+def test_three_ranks_or_a_stage_for_each_layer_give_the_bits_of_one(leading):
     config = EngineConfig(str(leading.folder), backend="cpu", num_threads=1)
     opened = open_model(config)
     count = len(layers(opened.program))
     assert count == leading.case.settings.get("num_hidden_layers", 2)
-    staged = logits_on_threads(replace(config, pipeline_parallel_size=count), opened, IDS[:40])
-    assert np.array_equal(staged, logits_on_threads(config, opened, IDS[:40]))
+    alone = logits_on_threads(config, opened, IDS[:-1])
+    for layout in ({"pipeline_parallel_size": count}, {"tensor_parallel_size": 3}):
+        assert np.array_equal(logits_on_threads(replace(config, **layout), opened, IDS[:-1]), alone)
 
 
 @pytest.mark.slow
@@ -178,6 +192,7 @@ def test_torch_matches_transformers_on_ranks(leading, size, stages, gathers):
 
 
 @pytest.mark.slow
+@costly
 def test_triton_matches_transformers_and_decodes_in_a_graph(leading, gpu, monkeypatch):
     """Triton's interpreter takes a tenth of a second for each token, so without a GPU it gets few, and no self-test."""
     count, replay, crossings = 18 if gpu == "cpu" else 290, Graphs.replay, []
