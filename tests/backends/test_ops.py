@@ -341,3 +341,16 @@ def test_a_step_out_of_bounds_reaches_no_kernel(start, step):
     backend, _ = start(b)
     with pytest.raises(AssertionError, match="out of bounds"):
         backend.run(step)
+
+
+@pytest.mark.parametrize(
+    "fault", [{"row": 1}, {"row": -1}, {"target": 9}, {"top": 10}, {"mask": 0}, {"first_edit": 2, "edits": 2}], ids=str
+)
+def test_one_pick_out_of_bounds_is_found_among_many(fault):
+    step = make_step([([0], 0, [1])], picks=make_picks([0] * 100), edits=[(0, 0, 1, 0)] * 3)
+    step.picks["first_edit"][1], step.picks["edits"][2] = 3, 3
+    step.check(9, 9, 16, [2], 100)
+    for name, value in fault.items():
+        step.picks[name][70] = value
+    with pytest.raises(AssertionError, match="out of bounds"):
+        step.check(9, 9, 16, [2], 100)

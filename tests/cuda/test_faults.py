@@ -1,6 +1,8 @@
 """Faults put into the GPU's path, and the fallback or the message that each must give."""
 
+import contextlib
 import re
+import types
 
 import numpy as np
 import pytest
@@ -9,6 +11,7 @@ from torch.nn import functional
 
 from abreast import AbreastError, SamplingParams
 from abreast.backends.cuda import faults, toolchain
+from abreast.backends.cuda.buffers import Bucket
 from abreast.backends.cuda.executor import GpuExecutor
 from abreast.backends.cuda.graphs import Graphs
 from abreast.backends.cuda.self_test import SelfTest
@@ -198,6 +201,65 @@ def test_a_graph_that_fails_or_is_stale_gives_way(start, small, monkeypatch, cap
     with start() as llm:
         assert_right(llm, small)
     assert re.search(f"CUDA graphs are off.*{reason}", capsys.readouterr().err)
+
+
+def test_a_stale_graph_for_prompts_is_noticed(start, small, monkeypatch, capsys):
+    monkeypatch.setattr(SelfTest, "choose", lambda *_: {"attention", "sampling"})
+    monkeypatch.setattr(Graphs, "_capture", lambda _, work: (work(), int)[1])
+    with start() as llm:
+        assert_right(llm, small)
+    assert "the one for 6 tokens does not give the eager result" in capsys.readouterr().err
+
+
+class LeakyCapture:
+    """Stands in for a torch that, when ending a capture fails, leaves its allocator and its generator in it."""
+
+    def __init__(self, monkeypatch, dead):
+        self.pools, self.generator_held, self.invalid, self.dead = set(), False, False, dead
+        for name in ("Stream", "stream", "current_stream"):
+            monkeypatch.setattr(torch.cuda, name, lambda *_: contextlib.nullcontext())
+        monkeypatch.setattr(torch.cuda, "CUDAGraph", lambda: types.SimpleNamespace(replay=int))
+        monkeypatch.setattr(torch.cuda, "graph_pool_handle", object)
+        monkeypatch.setattr(torch.cuda, "current_device", int)
+        monkeypatch.setattr(torch.cuda, "graph", self.graph)
+        monkeypatch.setattr(torch._C, "_cuda_endAllocateToPool", lambda _, pool: self.pools.remove(pool), raising=False)
+        monkeypatch.setattr(torch, "zeros", lambda size, device: torch.tensor([0.0]))
+
+    @contextlib.contextmanager
+    def graph(self, graph, pool, stream, capture_error_mode):
+        self.pools.add(pool)
+        self.generator_held, self.invalid = True, self.invalid and self.dead
+        yield
+        if self.invalid:
+            raise RuntimeError("operation failed due to a previous error during capture")
+        self.pools.remove(pool)
+        self.generator_held = False
+
+    def work(self):
+        if self.pools:
+            self.invalid = True
+            raise RuntimeError("operation not permitted when stream is capturing")
+
+
+def test_a_failed_capture_is_undone_or_else_stops_the_start(monkeypatch, capsys):
+    stand_in, graphs = LeakyCapture(monkeypatch, dead=False), Graphs(torch.device("cuda"))
+    graphs.add(Bucket(1), stand_in.work, lambda *_: True)
+    assert not stand_in.pools and not stand_in.generator_held and graphs.replays == {1: stand_in.work}
+    assert "not permitted" in capsys.readouterr().err
+    with pytest.raises(AbreastError, match=r"left torch unable to use the GPU.*enforce_eager=True"):
+        Graphs(torch.device("cuda")).add(Bucket(1), LeakyCapture(monkeypatch, dead=True).work, lambda *_: True)
+
+
+def test_on_a_real_gpu_torch_works_after_a_failed_capture(gpu, capsys):
+    if gpu == "cpu":
+        pytest.skip("it takes a GPU")
+    Graphs(torch.device(gpu)).add(Bucket(1), lambda: torch.ones(1, device=gpu).item(), lambda *_: True)
+    assert "CUDA graphs are off" in capsys.readouterr().err
+    torch.cuda.empty_cache()
+    before = torch.cuda.memory_reserved()
+    assert torch.rand(64 * MIB, device=gpu).max() <= 1
+    torch.cuda.empty_cache()
+    assert torch.cuda.memory_reserved() < before + 64 * MIB
 
 
 def test_the_plan_follows_our_own_share_and_not_the_load_of_others(start, monkeypatch):

@@ -1,5 +1,6 @@
 """Whole models through the Triton kernels, graphs and sampler."""
 
+import collections
 import functools
 from pathlib import Path
 
@@ -78,28 +79,29 @@ def test_quantized_checkpoints_match_the_dequantized_model(gpu, case, dtype):
 
 def test_padded_buckets_follow_transformers_with_one_transfer_each_way(small, gpu, monkeypatch):
     with on_gpu(small, gpu) as llm:
-        executor, replay, buckets, out = llm._engine.executor, Graphs.replay, [], []
+        executor, calls = llm._engine.executor, collections.defaultdict(list)
 
-        def watched(graphs, bucket):
-            with Crossings() as crossings:
-                replay(graphs, bucket)
-            assert crossings.seen == []
-            buckets.append(bucket)
+        def watch(owner, name):
+            def watched(*given):
+                with Crossings() as crossings:
+                    result = method(*given)
+                assert crossings.seen == []
+                calls[name].append(given[0])
+                return result
 
-        sent, send, run = [], executor._buffer.send, executor.run
-        monkeypatch.setattr(Graphs, "replay", watched)
-        monkeypatch.setattr(executor._buffer, "send", lambda *given: (sent.append(1), send(*given))[1])
-        monkeypatch.setattr(executor, "run", lambda step: (out.append(len(step.picks) > 0), run(step))[1])
-        copies, to_host = [], torch.Tensor.cpu
+            method = getattr(owner, name)
+            monkeypatch.setattr(owner, name, watched)
 
-        def counted(tensor):
-            copies.append(tensor.data_ptr() == executor._results.words.data_ptr())
-            return to_host(tensor)
-
-        monkeypatch.setattr(torch.Tensor, "cpu", counted)
+        for owner, names in (executor._graphs, ("replay", "replay_body")), (executor._buffer, ["send"]):
+            for name in names:
+                watch(owner, name)
+        watch(executor._results, "fetch")
+        watch(executor, "submit")
+        monkeypatch.setattr(torch.Tensor, "cpu", None)
         results = llm.generate(PROMPTS, PARAMS)
         monkeypatch.undo()
-        assert set(buckets) == {4, 2, 1} and len(sent) == len(out) and copies == [True] * sum(out)
+        assert set(calls["replay"]) == {4, 2, 1} and calls["replay_body"] == [40, 32]
+        assert len(calls["submit"]) == len(calls["send"]) == len(calls["fetch"]) == 2 + len(calls["replay"])
         assert_idle(llm)
     for prompt, result in zip(PROMPTS, results, strict=True):
         ids, logprobs = result.outputs[0].token_ids, result.outputs[0].logprobs

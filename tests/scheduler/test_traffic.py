@@ -7,9 +7,12 @@ import random
 import pytest
 
 from abreast import BeamSearchParams, SamplingParams
+from abreast.core.feed import FedStep, Feeding
 from abreast.core.step import NOT_FINITE, PAGE, Picked
 from abreast.engine.beams import BeamRequest
 from abreast.engine.request import Choice
+from abreast.scheduler import batch
+from abreast.scheduler.overlap import Overlap
 from abreast.scheduler.pacing import STEP_SECONDS, Pacer
 from abreast.scheduler.recurrent import LEAST_STATES
 from abreast.scheduler.sampling import Sampling
@@ -29,6 +32,8 @@ from support.stand_in import (
 )
 
 WINDOWS = [(None,), (None, 18), (None, 33, 16), (17,), (40, 1)]
+OVERLAPS = [(1, ""), (2, "always"), (2, ""), (3, ""), (1, ""), (2, "always"), (2, "unless it drafts")]
+EDITS = [{}, {}, {"repetition_penalty": 2}, {"frequency_penalty": 0.3, "min_tokens": 4}, {"logit_bias": {1: 2}}]
 
 
 def new_search(prompt, width, length):
@@ -59,7 +64,9 @@ class Traffic:
         times = itertools.accumulate(iter(lambda: rng.expovariate(1 / STEP_SECONDS), None))
         more = {"edit_bytes": [1, 1, 100, 10_000][seed % 4], "pacer": Pacer(times.__next__)}
         more["states"] = rng.choice([LEAST_STATES, 6, 12, 60]) if recurrent else 1
-        more["depth"] = self.depth = 1 + seed % 3
+        self.depth, feeds = OVERLAPS[seed % len(OVERLAPS)]
+        more["overlap"] = Overlap(self.depth, Feeding(rng.choice([1, 50]), VOCABULARY) if feeds else None)
+        proposer = None if feeds == "always" else proposer
         self.model = StandIn(pages, budget, windows, rng.choice([1, 3, 6, 50]), rng.random() < 0.8, proposer, **more)
         self.flows = [Flow(rng.choice([0, 0, 0, -1, 5]), rng.random() < 0.5) for _ in range(rng.choice([1, 2, 3, 8]))]
         self.scheduler = self.model.scheduler
@@ -79,7 +86,7 @@ class Traffic:
         rng, scheduler = self.rng, self.scheduler
         action, other = rng.random(), rng.choice([*self.ends, None])
         prompt, sequence = self.some_tokens(rng.choice(self.stems)[: rng.randrange(CONTEXT)]), None
-        flow, params = rng.choice(self.flows), rng.choice([{}, {"repetition_penalty": 2}, {"frequency_penalty": 1}])
+        flow, params = rng.choice(self.flows), rng.choice(EDITS)
         if action < 0.15:
             flow = Flow(-2) if action < 0.03 else flow
             top = rng.choice([None, None, 0, 2])
@@ -122,6 +129,8 @@ class Traffic:
             self.seen["displaced"] += bool(started and stopped)
             self.seen["edits overflowed"] += self.scheduler._edits_overflowed
             self.seen["in two steps"] += any(span.start > span.sequence.computed for span in plan.spans)
+            self.seen["fed forward"] += isinstance(plan.step, FedStep)
+            self.seen["from templates"] += plan.steady
             self.seen["preempted in flight"] += bool(busy & stopped)
             self.submitted.append(plan)
             self.seen.update({"two in flight": bool(busy), "copies": len(plan.step.copies)})
@@ -180,12 +189,13 @@ class Traffic:
     + [pytest.param(kind, True, id=f"{WINDOWS[kind]} and recurrent state") for kind in (0, 1)],
 )
 @pytest.mark.parametrize("rounds", [range(7), pytest.param(range(7, 60), marks=pytest.mark.slow)], ids=str)
-def test_every_sequence_ends_right_and_the_pages_always_balance(kind, rounds, recurrent):
+def test_every_sequence_ends_right_and_the_pages_always_balance(kind, rounds, recurrent, monkeypatch):
     seen = collections.Counter()
     for seed in (index * len(WINDOWS) + kind for index in rounds):
         print(f"seed {seed}")
+        monkeypatch.setattr(batch, "FEWEST", 1 if seed % 3 else 4)
         seen.update(Traffic(seed, recurrent).run())
-    assert len(seen) == 14 and min(seen.values()) > 0, seen
+    assert len(seen) == 16 and min(seen.values()) > 0, seen
 
 
 @pytest.mark.parametrize("windows", WINDOWS, ids=str)
@@ -260,6 +270,17 @@ def test_a_second_plan_leaves_the_first_ones_sequences_alone():
     assert second.computed == 20
     scheduler.remove(second)
     assert model.drain(third) == 20
+
+
+@pytest.mark.parametrize(("fed", "spans"), [(4, None), (5, 5)])
+def test_a_step_is_planned_ahead_only_if_few_sequences_would_miss_it(fed, spans):
+    model = StandIn([30], 32, max_sequences=8, overlap=Overlap(2, Feeding(8, VOCABULARY)))
+    for limit in [0, 2, *[CONTEXT] * fed]:  # the first is never fed, and the second ends with its first token
+        model.scheduler.add(sequence := new_sequence([1, 2]))
+        sequence.draft_limit = limit
+    assert len(model.scheduler.plan().spans) == 2 + fed
+    ahead = model.scheduler.plan()
+    assert (ahead and len(ahead.spans)) == spans
 
 
 def test_a_fork_takes_no_page_that_a_plan_in_flight_has_yet_to_copy():

@@ -16,7 +16,7 @@ import triton
 from triton.backends.compiler import GPUTarget
 
 from abreast.backends.base import Limits, Shard
-from abreast.backends.cuda import executor, hardware
+from abreast.backends.cuda import executor, hardware, kernels
 from abreast.backends.cuda.self_test import SelfTest
 from abreast.backends.self_test import distinct, sampler_case
 from abreast.backends.torch import executor as plain
@@ -132,6 +132,7 @@ def main(gpu, dtype, order, what):
         sampler.run_body(step := made_up_step([4], limits))
         sampler.run_head(step, slice(0, 4))
         sampler.pick(step, slice(0, 4), None)
+        kernels.feed.run(sampler._buffer.words, sampler._results.words, 1, sampler._buffer.feed_offsets, 16384)
     print(json.dumps(list(launches.values())))
 
 

@@ -10,15 +10,15 @@ from abreast.core.step import NULL_PAGE, PAGE, SAMPLE
 def script(monkeypatch, llm, tokens):
     """Makes the model say these tokens, and start over when they run out."""
     executor = llm._engine.executor
-    run, said = type(executor).run, []
+    submit, said = type(executor).submit, []
 
     def scripted(step):
         for index in (step.picks["target"] == SAMPLE).nonzero()[0]:
             step.picks["target"][index] = tokens[len(said) % len(tokens)]
             said.append(index)
-        return run(executor, step)
+        return submit(executor, step)
 
-    monkeypatch.setattr(executor, "run", scripted)
+    monkeypatch.setattr(executor, "submit", scripted)
     monkeypatch.setattr(llm._engine.scheduler, "proposer", None)  # the script goes by picks, and not by positions
 
 
@@ -45,7 +45,7 @@ class Replayer:
 def audit(scheduler):
     """Every sequence, page and slot is accounted for."""
     assert len(scheduler.running) <= scheduler._max_sequences
-    in_flight = {sequence for plan in scheduler.plans for sequence in plan.live}
+    in_flight = {sequence for plan in scheduler.overlap.plans for sequence in plan.live}
     assert in_flight == {sequence for sequence in scheduler.running if sequence.planned != sequence.computed}
     assert not any(sequence.computed for sequence in (*scheduler.waiting, *scheduler._parents))
     assert scheduler.running.keys().isdisjoint(scheduler.waiting)

@@ -5,6 +5,7 @@ import contextlib
 from concurrent.futures import Future
 
 from abreast.backends.base import StateLost
+from abreast.scheduler.overlap import Overlap
 
 
 class Later(Future):
@@ -54,11 +55,11 @@ def pipelined(llm, depth):
     engine, pipeline = llm._engine, Pipeline(llm._engine.executor)
     stand_ins = {"depth": depth, "submit": pipeline.submit, "load_adapter": pipeline.load_adapter}
     vars(engine.executor).update(stand_ins)
-    engine.scheduler._depth = depth
+    engine.scheduler.overlap = Overlap(depth)
     try:
         yield pipeline
         engine.wait(lambda: not engine.busy)
     finally:
-        engine.scheduler._depth = 1
+        engine.scheduler.overlap = Overlap()
         for name in stand_ins:
             delattr(engine.executor, name)

@@ -1,13 +1,16 @@
 """A stand-in model for the scheduler, which checks every page and slot that a kernel would read."""
 
+import hashlib
 import itertools
 import zlib
+from array import array
 
 import numpy as np
 
 from abreast import SamplingParams
+from abreast.core.feed import FEED, NONE, FedStep
 from abreast.core.sizes import ceil_div
-from abreast.core.step import NO_LOGPROBS, NULL_PAGE, NULL_STATE, PAGE, SAMPLE, Picked
+from abreast.core.step import EDIT, NO_LOGPROBS, NULL_PAGE, NULL_STATE, PAGE, SAMPLE, Picked
 from abreast.scheduler.sampling import Sampling
 from abreast.scheduler.scheduler import Scheduler
 from abreast.scheduler.sequence import Sequence
@@ -17,6 +20,7 @@ from support.engines import audit
 from support.sampling import expected_edits
 
 VOCABULARY, CONTEXT, POISON, TURN_END = 3, 128, -1, 2
+NO_FEEDS = np.zeros(0, FEED)
 
 
 def digests(tokens):
@@ -50,7 +54,7 @@ class StandIn:
     ):
         state = StateManager(windows, pages, caching, states, [TURN_END])
         self.scheduler = Scheduler(state, budget, max_sequences, proposer, **more)
-        self.depth = more.get("depth", 1)
+        self.overlap, self.sampled, self.kept = self.scheduler.overlap, [], {}
         self.slots = np.full(states, POISON)
         self.caches, self.windows = [np.full((count, PAGE), POISON) for count in pages], windows
         self.limits = VOCABULARY, VOCABULARY, context, pages, budget, states if states > 1 else 0
@@ -60,7 +64,7 @@ class StandIn:
         step.check(*self.limits)
         for group, source, copy in step.copies.tolist():
             self.caches[group][copy] = self.caches[group][source]
-        known = [span.sequence.tokens[: span.stop] + span.draft for span in plan.spans]
+        known, edits = self.feed(plan)
         expected, edges = list(map(digests, known)), itertools.pairwise(step.starts)
         for span, tokens, own, (start, stop) in zip(plan.spans, known, expected, edges, strict=True):
             assert step.tokens[start:stop].tolist() == tokens[span.start :].tolist()
@@ -74,10 +78,10 @@ class StandIn:
                 assert cache[table].ravel()[first * PAGE : len(own)].tolist() == own[first * PAGE :]
                 if window:  # pages that only an earlier step in flight reads are still held
                     held = np.flatnonzero(table).tolist()
-                    assert held == list(range(held[0] if self.depth > 1 else first, ceil_div(len(own), PAGE)))
+                    assert held == list(range(held[0] if self.overlap.depth > 1 else first, ceil_div(len(own), PAGE)))
         if self.scheduler.state.recurrent:
             self.scan(plan, expected, rows)
-        check_edits(plan)
+        check_picks(plan, known, edits)
         picked = Picked.blank(step.picks)
         for index, (row, target, top, *_) in enumerate(step.picks.tolist()):
             record, digest = picked.records(index, 1, top), rows[row]
@@ -85,7 +89,36 @@ class StandIn:
             if top != NO_LOGPROBS:
                 best = sorted(range(VOCABULARY), key=lambda token: -logprob(digest, token))[:top]
                 record["top_tokens"], record["top_logprobs"] = best, [logprob(digest, token) for token in best]
+        self.sampled = picked.words[picked.starts[:-1]].tolist()
         return picked
+
+    def feed(self, plan):
+        """Does what a device does with the feeds. Gives each span's whole history, and each pick's edits."""
+        step = plan.step
+        edits = [step.edits[first : first + count] for first, count in step.picks[["first_edit", "edits"]].tolist()]
+        if isinstance(step, FedStep):
+            step.check_feeds(self.overlap.feeds.sizes, len(self.sampled))
+        feeds = getattr(step, "feeds", NO_FEEDS).tolist()
+        for pick, source, table, first, counts, repetition, frequency, presence in feeds:
+            row = step.picks["row"][pick]
+            if source != NONE:
+                step.tokens[row] = self.sampled[source]
+            if first != NONE:
+                self.kept[table] = {
+                    it[0]: (*it[1:], step.counts[first + n]) for n, it in enumerate(edits[pick].tolist())
+                }
+            if counts:
+                bias, _, _, count = self.kept[table].get(token := step.tokens[row], (0, 0, 0, 0))
+                self.kept[table][token] = bias, repetition, frequency * (count + 1) + presence, count + 1
+            if table != NONE:
+                assert len(self.kept[table]) <= self.overlap.feeds.sizes.rows
+                edits[pick] = np.array([(token, *it[:3]) for token, it in sorted(self.kept[table].items())], EDIT)
+        # A sequence may lack its last token, since the step that sampled it was not committed.
+        lasts = step.tokens[step.starts[1:] - 1].tolist()
+        return [
+            sequence.tokens[: stop - 1] + (sequence.tokens[stop - 1 : stop] or array("i", [last])) + draft
+            for (sequence, _, stop, draft), last in zip(plan.spans, lasts, strict=True)
+        ], edits
 
     def scan(self, plan, expected, rows):
         step, written = plan.step, plan.step.state_out[plan.step.state_out != NULL_STATE].tolist()
@@ -153,19 +186,26 @@ class MostlyRight:
 
 
 def new_sequence(prompt, samples=True, score_top=None, flow=None, **params):
-    sampling = Sampling(SamplingParams(**params), 0, 0, (), (), VOCABULARY)
+    sampling = Sampling(SamplingParams(**params), len(prompt), 0, (TURN_END,), (), VOCABULARY)
     sequence = Sequence(prompt, sampling if samples else None, score_top)
     sequence.flow = flow or sequence.flow
     return sequence
 
 
-def check_edits(plan):
-    for (sequence, _, stop, draft), edges in zip(plan.spans, itertools.pairwise(plan.first_picks), strict=True):
-        picks = plan.step.picks[slice(*edges)]
-        for ahead, (first, count) in enumerate(picks[picks["target"] == SAMPLE][["first_edit", "edits"]].tolist()):
-            history = sequence.tokens[:stop] + draft[:ahead]
+def expected_noise(sampling, length):
+    digest = hashlib.blake2b(f"{sampling.seed:x} {sampling.choice} {length}".encode(), digest_size=8).digest()
+    return (int.from_bytes(digest, "little") >> 11) / 2**53 if sampling.params.temperature else 0
+
+
+def check_picks(plan, known, edits):
+    picks, ranges = plan.step.picks, itertools.starmap(range, itertools.pairwise(plan.first_picks))
+    for (sequence, _, stop, _), tokens, own in zip(plan.spans, known, ranges, strict=True):
+        for ahead, pick in enumerate(it for it in own if picks["target"][it] == SAMPLE):
+            history = tokens[: stop + ahead]
+            assert picks["noise"][pick] == expected_noise(sequence.sampling, len(history))
+            assert picks["temperature"][pick] == sequence.sampling.params.temperature
             expected = expected_edits(sequence.sampling, history, sequence.prompt_length) if sequence.edits else b""
-            assert plan.step.edits[first : first + count].tobytes() == expected
+            assert edits[pick].tobytes() == expected
 
 
 def check_finished(sequence):

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol
 
 from abreast.backends.narrowing import Narrowed, has_tail, narrowed
+from abreast.core.feed import Feeding
 from abreast.core.step import Array, Picked, Step
 from abreast.distributed.transport import Transport
 from abreast.program.op import Value
@@ -70,6 +71,8 @@ class Executor(ABC):
     info: Info
     depth = 1
     """How many steps it wants in flight. The engine reads it once loading is done."""
+    feeding: Feeding | None = None
+    """Set if it takes a ``FedStep``. Then the steps in flight hold the same sequences, and do not divide them."""
     fault: str | None = None
     """Why it has given up."""
     state_lost = False
@@ -170,10 +173,13 @@ class LocalExecutor(Executor):
     def pick(self, step: Step, picks: slice, picked: Picked) -> None:
         """Reduces the logits of the last ``run_head`` to records."""
 
-    def run(self, step: Step) -> Picked:
+    def check(self, step: Step) -> None:
         limits, states = self.limits, self.limits.states if self.program.recurrent else 0
         sizes = limits.context, limits.pages, limits.tokens, states, self.program.adapter_slots
         step.check(self.program.vocabulary, self.sampleable, *sizes)
+
+    def run(self, step: Step) -> Picked:
+        self.check(step)
         return self.run_checked(step)
 
     def run_checked(self, step: Step) -> Picked:
@@ -182,6 +188,10 @@ class LocalExecutor(Executor):
             step = rest.step
         else:
             self.run_body(step)
+        return self.run_picks(step)
+
+    def run_picks(self, step: Step) -> Picked:
+        """After the body: the head, on a chunk of rows at a time."""
         has_logits, rows = self.program.logits.width > 0, self.limits.head_rows
         picked = Picked.blank(step.picks if has_logits else step.picks[:0])
         for first in range(0, len(step.picks), rows):

@@ -46,7 +46,7 @@ NOT_FINITE = -1
 """In place of a token: the logits held NaN or infinity."""
 NOTHING_ALLOWED = -2
 """In place of a token: the mask and the edits left no token."""
-_SHORT = 512
+_SHORT, _FEW_PICKS = 512, 48
 _NO_STATE = np.zeros(0, np.int32)
 
 
@@ -127,7 +127,7 @@ class Step:
                 and NO_LOGPROBS <= top <= sampleable
                 and NO_MASK <= mask < masks
                 and 0 <= first_edit <= first_edit + own_edits <= edits
-                for row, target, top, first_edit, own_edits, mask, *_ in self.picks.tolist()
+                for row, target, top, first_edit, own_edits, mask, *_ in _extremes(self.picks).tolist()
             )
             and (states == 0 or (len(self.state_in), len(self.state_out)) == (len(starts) - 1, count))
             and (states == 0 or (_within(self.state_in, states) and _within(self.state_out, states)))
@@ -137,6 +137,15 @@ class Step:
         )
         if not holds:
             raise AssertionError("A step was out of bounds, and was not run. This is a bug in Abreast.")
+
+
+def _extremes(picks: Array) -> Array:
+    """Of many picks, those with the least and the most of each index. If they are within their bounds, so are all."""
+    if len(picks) <= _FEW_PICKS:
+        return picks
+    indices = np.array([picks[name] for name in ("first_edit", "edits", "row", "target", "top", "mask")], np.int64)
+    last_edit = (indices[0] + indices[1]).argmax()
+    return picks.take([*indices.argmin(1).tolist(), *indices.argmax(1).tolist(), last_edit])
 
 
 def _within(values: Array, limit: int) -> bool:

@@ -16,9 +16,11 @@ from abreast.engine.in_flight import StepsInFlight
 from abreast.engine.request import Request
 from abreast.options.config import EngineConfig
 from abreast.runner.start import BeforePlan, start
+from abreast.scheduler.batch import Plan
+from abreast.scheduler.overlap import Overlap
 from abreast.scheduler.proposer import make_proposer
 from abreast.scheduler.recurrent import most_sequences
-from abreast.scheduler.scheduler import Plan, Scheduler, TokenRun
+from abreast.scheduler.scheduler import Scheduler, TokenRun
 from abreast.scheduler.sequence import DEFAULT_FLOW, Flow
 from abreast.scheduler.state import StateManager
 from abreast.system.interrupts import interrupts_deferred
@@ -61,8 +63,9 @@ class Engine:
             penalized = min(penalized, state.capacity)
         edit_bytes = SAMPLER_BYTES + EDIT.itemsize * penalized
         slots = room.slots if (room := self.model.adapters.room) else 0
+        overlap = Overlap(self.executor.depth, self.executor.feeding)
         self.scheduler = Scheduler(
-            state, limits.tokens, sequences, proposer, edit_bytes, adapter_slots=slots, depth=self.executor.depth
+            state, limits.tokens, sequences, proposer, edit_bytes, adapter_slots=slots, overlap=overlap
         )
 
     def step(self) -> None:
@@ -92,7 +95,7 @@ class Engine:
 
     def _abandon(self, lost: bool = False) -> None:
         self._in_flight.abandon(lost)
-        for plan in self.scheduler.plans[::-1]:
+        for plan in self.scheduler.overlap.plans[::-1]:
             self.scheduler.abandon(plan)
 
     def _run(self, plan: Plan | None) -> tuple[Plan, Picked] | None:
@@ -220,8 +223,8 @@ class Engine:
 
     def _defer(self, run: TokenRun) -> bool:
         """A slow grammar follows its token in another thread. Meanwhile the sequence waits for it, as a beam would."""
-        sequence = run.sequence
-        if not (guide := sequence.owner and sequence.owner.slow_guide(run)):
+        request = (sequence := run.sequence).owner
+        if not (guide := request and request.params.structured_outputs and request.slow_guide(run)):
             return False
         followed = guide.follow_in_thread(sequence.tokens[sequence.prompt_length :])
         token, run = sequence.tokens.pop(), run._replace(records=copy.copy(run.records))
@@ -236,16 +239,19 @@ class Engine:
         return True
 
     def _advance(self, run: TokenRun) -> None:
-        request: Request | None = run.sequence.owner
-        if request and (run.tokens or not run.failure):
-            request.take(run, self.scheduler)
-            self._note(request)
-        if request is None or run.sequence.owner is None:  # it has stopped, or another choice of its request has failed
+        sequence, tokens, _, failure = run
+        request: Request | None = sequence.owner
+        if request is None:  # another choice of its request has failed
             return
-        if run.failure == NOT_FINITE:
+        if tokens or not failure:
+            request.take(run, self.scheduler)
+            self._changed[request] = None
+        if sequence.owner is None:  # it has stopped
+            self._note(request)
+        elif failure == NOT_FINITE:
             reason = f"The model's numbers overflowed to NaN or infinity. {self.executor.info.overflow_advice}"
             self._end(request, "error", reason)
-        elif run.failure == NOTHING_ALLOWED:
+        elif failure == NOTHING_ALLOWED:
             request.own_fault = True
             self._end(request, "error", _why_nothing(request))
 

@@ -5,7 +5,7 @@ from concurrent.futures import Future
 
 from abreast.backends.base import Executor, StateLost
 from abreast.core.step import Picked
-from abreast.scheduler.scheduler import Plan
+from abreast.scheduler.batch import Plan
 
 
 class StepsInFlight:

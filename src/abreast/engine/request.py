@@ -85,17 +85,18 @@ class Request:
 
     def slow_guide(self, run: TokenRun) -> Guide | None:
         """The guide that has to follow this run's token, if that takes too long to be done between steps."""
-        if not self.params.structured_outputs or not run.tokens or run.tokens[-1] in self.eos:
+        if not run.tokens or run.tokens[-1] in self.eos:
             return None
         guide = self._choice_of[run.sequence].guide
         return guide if guide and guide.is_slow else None
 
     def take(self, run: TokenRun, scheduler: Scheduler) -> None:
-        choice = self._choice_of[run.sequence]
-        for index, token in enumerate(run.tokens):
+        sequence, tokens, records, _ = run
+        choice = self._choice_of[sequence]
+        for index, token in enumerate(tokens):
             if not choice.finish_reason:
-                self.advance(choice, token, None if run.records is None else run.records[index : index + 1])
-        if not run.tokens:
+                self.advance(choice, token, None if records is None else records[index : index + 1])
+        if not tokens:
             choice.finish("length")
         if choice.finish_reason:
             self._retire(choice.sequence, scheduler)
@@ -145,7 +146,7 @@ class Request:
             choice.records += record.tobytes()
         at_end, stop = token in self.eos, None
         if choice.text and (not at_end or params.include_stop_str_in_output):
-            stop = choice.text.add(token, may_stop=count > params.min_tokens)
+            stop = choice.text.add(token, count > params.min_tokens)
         choice.count = count
         if at_end:
             choice.finish("stop")

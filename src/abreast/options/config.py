@@ -91,7 +91,7 @@ class EngineConfig:
     deterministic: bool = option(
         False, SWITCH, "On a GPU, give bit-identical results in any batch and rank count, as the cpu backend does."
     )
-    enforce_eager: bool = option(False, SWITCH, "On a GPU, do not replay decoding steps as CUDA graphs.")
+    enforce_eager: bool = option(False, SWITCH, "On a GPU, do not replay steps as CUDA graphs.")
     tuned_kernels: bool = option(
         True, SWITCH, "Off runs plain torch ops on a GPU, or portable code on a CPU: slower, and rounds differently."
     )

@@ -49,9 +49,9 @@ _shared_rules: weakref.WeakValueDictionary[tuple[int, int, int], _Rules] = weakr
 class _Table:
     """An EDIT for each token that has one, sorted by token, with how often the reply has that token."""
 
-    def __init__(self, rules: _Rules, tokens: "array[int]", prompt_length: int) -> None:
+    def __init__(self, rules: _Rules, tokens: "array[int]", prompt_length: int, bans_endings: bool) -> None:
         self._rules, sampling, params = rules, rules.sampling, rules.sampling.params
-        self.length, self.bans_endings = len(tokens), len(tokens) - prompt_length < params.min_tokens
+        self.length, self.bans_endings = len(tokens), bans_endings
         endings = np.array(list(sampling.endings) if self.bans_endings else [], np.int32)
         history = np.array(tokens[len(tokens) - sampling.penalized(len(tokens), prompt_length) :], np.int32)
         ids, places = np.unique(np.concatenate((rules.biased, endings, history)), return_inverse=True)
@@ -64,11 +64,11 @@ class _Table:
         rows["penalty"] = params.frequency_penalty * counts + np.where(counts > 0, params.presence_penalty, 0)
         real = np.searchsorted(ids, sampling.sampleable)
         self.rows = bytearray(rows[:real].tobytes())
-        self._tokens, self._counts = (array("i", it[:real].astype(np.int32).tobytes()) for it in (ids, counts))
+        self._tokens, self.counts = (array("i", it[:real].astype(np.int32).tobytes()) for it in (ids, counts))
 
     def copy(self) -> "_Table":
         other = copy.copy(self)
-        other.rows, other._tokens, other._counts = self.rows[:], self._tokens[:], self._counts[:]
+        other.rows, other._tokens, other.counts = self.rows[:], self._tokens[:], self.counts[:]
         return other
 
     def extend(self, reply: "array[int]") -> None:
@@ -77,8 +77,8 @@ class _Table:
         for token in reply if sampling.has_penalties else ():
             if token < sampling.sampleable:
                 index = self._index(token)
-                self._counts[index] += 1
-                penalty = params.frequency_penalty * self._counts[index] + params.presence_penalty
+                self.counts[index] += 1
+                penalty = params.frequency_penalty * self.counts[index] + params.presence_penalty
                 _PENALTIES.pack_into(self.rows, index * _ROW.size + _PENALTIES_AT, self._rules.repetition, penalty)
 
     def ban(self, token: int) -> None:
@@ -90,7 +90,7 @@ class _Table:
         index = bisect.bisect_left(self._tokens, token)
         if index == len(self._tokens) or self._tokens[index] != token:
             self._tokens.insert(index, token)
-            self._counts.insert(index, 0)
+            self.counts.insert(index, 0)
             self.rows[index * _ROW.size : index * _ROW.size] = _ROW.pack(token, 0, 1, 0)
         return index
 
@@ -107,6 +107,18 @@ class Edits:
 
     def release(self) -> None:
         self._rules = self._table = None
+
+    def drop_table(self) -> None:
+        self._table = None
+
+    @property
+    def need_only_counts(self) -> bool:
+        """They follow from how often each token has come, and not from the order."""
+        return self._sampling.constraint is None and not self._get_rules().lead_lengths
+
+    @property
+    def repetition(self) -> float:
+        return self._get_rules().repetition
 
     def size(self, length: int, prompt_length: int) -> int:
         """The most bytes that ``rows`` gives at this length."""
@@ -129,24 +141,32 @@ class Edits:
     def rows(self, tokens: "array[int]", draft: "array[int]", prompt_length: int) -> bytearray:
         """The EDITs for the token after these and the draft. They are valid until the sequence grows."""
         rules, replied = self._get_rules(), len(tokens) - prompt_length
-        min_tokens = self._sampling.params.min_tokens
-        if self._table is None or self._table.bans_endings != (replied < min_tokens):
-            self._table = _Table(rules, tokens, prompt_length)
-        table = self._table
-        table.extend(tokens[table.length :])
+        min_tokens, table = self._sampling.params.min_tokens, self._get_table(tokens, len(tokens), prompt_length)
         banned: list[int] = []
         if rules.lead_lengths:
             tail = tokens[max(prompt_length, len(tokens) - rules.lead_lengths[-1]) :] + draft
             for length in rules.lead_lengths[: bisect.bisect(rules.lead_lengths, len(tail))]:
                 banned += rules.word_ends.get(tail[-length:].tobytes(), ())
         if replied < min_tokens <= replied + len(draft):
-            table = _Table(rules, tokens + draft, prompt_length)
+            table = _Table(rules, tokens + draft, prompt_length, bans_endings=False)
         elif draft or banned:  # neither may outlast this step
             table = table.copy()
             table.extend(draft)
         for token in banned:
             table.ban(token)
         return table.rows
+
+    def counted(self, tokens: "array[int]", length: int, prompt_length: int) -> "tuple[bytearray, array[int]]":
+        """The EDITs for the token after so many, of which only these are known and counted, and each one's count."""
+        table = self._get_table(tokens, length, prompt_length)
+        return table.rows, table.counts
+
+    def _get_table(self, tokens: "array[int]", length: int, prompt_length: int) -> _Table:
+        bans_endings = length - prompt_length < self._sampling.params.min_tokens
+        if self._table is None or self._table.bans_endings != bans_endings:
+            self._table = _Table(self._get_rules(), tokens, prompt_length, bans_endings)
+        self._table.extend(tokens[self._table.length :])
+        return self._table
 
     def _get_rules(self) -> _Rules:
         if self._rules is None:

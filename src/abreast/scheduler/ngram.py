@@ -11,7 +11,7 @@ _PRIOR = (0.0, 0.1, 0.2, 0.35, 0.5, 0.55, 0.6, 0.65, 0.7, 0.75, 0.8, 0.8, 0.85, 
 """The chance that a match of each length goes on, until a sequence has statistics of its own."""
 _LONGEST = len(_PRIOR) - 1
 _PRIOR_WEIGHT, _MEMORY = 3.0, 0.95
-_MOST_SEQUENCES = 16
+MOST_SEQUENCES = 16
 """A step of more is bound by arithmetic, and a draft could at best break even."""
 _MOST_ROWS = 32
 
@@ -70,7 +70,7 @@ class NgramProposer:
     def propose(self, sequences: list[Sequence]) -> list["array[int]"]:
         self._began, drafts = self._clock(), [array("i")] * len(sequences)
         expected, cost, left = float(len(sequences)), self._cost(len(sequences)), _MOST_ROWS
-        for index, sequence in enumerate(sequences if len(sequences) <= _MOST_SEQUENCES else ()):
+        for index, sequence in enumerate(sequences if len(sequences) <= MOST_SEQUENCES else ()):
             most = min(sequence.draft_limit - len(sequence.tokens), self.settings.num_speculative_tokens)
             if most <= 0:
                 continue

@@ -4,15 +4,15 @@ import functools
 import itertools
 from collections import Counter
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
-from operator import attrgetter
+from dataclasses import replace
 from typing import NamedTuple
 
-from abreast.core.sizes import ceil_div
-from abreast.core.step import NOT_FINITE, PAGE, SAMPLER_BYTES, Array, Picked, Step
+from abreast.core.step import NOT_FINITE, PAGE, SAMPLER_BYTES, Array, Picked
 from abreast.scheduler.adapters import SlotTable
-from abreast.scheduler.batch import Batch, Span, assemble
+from abreast.scheduler.batch import NO_DRAFT, Batch, Plan, Span, assemble
 from abreast.scheduler.displacement import victims
+from abreast.scheduler.ngram import MOST_SEQUENCES
+from abreast.scheduler.overlap import Overlap
 from abreast.scheduler.pacing import Pacer
 from abreast.scheduler.prefill import BY_RANK, PrefillShares, interleaved
 from abreast.scheduler.proposer import Proposer
@@ -20,24 +20,10 @@ from abreast.scheduler.sequence import Sequence
 from abreast.scheduler.state import StateManager
 from abreast.scheduler.waiting import Waiting
 
-_BY_TURN = attrgetter("flow.priority", "last_step")
 _LOOK_AHEAD = 8
 """A sequence that starts looks for a prefix in common with so many of those that wait."""
-_LEAST_CHUNK = 64
-"""Prompts are not divided among the steps in flight any finer, since each step reads all the weights."""
-
-
-@dataclass(eq=False, slots=True)
-class Plan:
-    """It is in flight until it is committed or abandoned. Steps run, and are committed, in the order of planning."""
-
-    step: Step
-    spans: list[Span]
-    first_picks: list[int]
-    live: dict[Sequence, Span]
-    """The spans whose sequences have been neither removed nor preempted since."""
-    prompt_tokens: int
-    began: float
+_new = tuple.__new__
+"""Makes a named tuple without a call in Python, where each step makes one for each sequence."""
 
 
 class TokenRun(NamedTuple):
@@ -65,9 +51,8 @@ class Scheduler:
         edit_bytes: int = SAMPLER_BYTES,
         pacer: Pacer | None = None,
         adapter_slots: int = 0,
-        depth: int = 1,
+        overlap: Overlap | None = None,
     ) -> None:
-        """The work is divided among ``depth`` steps, which are to be in flight together."""
         self.state, self.proposer, self.pacer = state, proposer, pacer or Pacer()
         self.drafted = self.accepted = self.preemptions = 0
         self.running: dict[Sequence, None] = {}
@@ -77,9 +62,7 @@ class Scheduler:
         """A limit on the requests whose sequences run at once."""
         self._budget, self._max_sequences, self._edit_bytes = budget, max_sequences, edit_bytes
         self._parents: dict[Sequence, Sequence] = {}
-        self.plans: list[Plan] = []
-        """Those in flight, oldest first."""
-        self._depth = depth
+        self.overlap = overlap or Overlap()
         self._steps, self._edits_overflowed = 0, False
 
     def add(self, sequence: Sequence, first: bool = False) -> None:
@@ -112,83 +95,100 @@ class Scheduler:
         """For a KV cache that is lost. Sequences keep their tokens and are computed again; plans in flight are void."""
         for sequence in sorted(self.running, key=BY_RANK)[::-1]:
             self._preempt(sequence)
-        self.plans.clear()
+        self.overlap.plans.clear()
         self.state.forget()
 
     def plan(self) -> Plan | None:
         """The step after those in flight. None if nothing can run, or room had first to be made."""
-        batch, began = Batch(self._budget, self._edit_bytes), self.pacer.clock()
-        preemptions = self.preemptions
+        # Drafts need the last token, and gain more than feeding it forward as long as the sequences are few.
+        feeds = None if self.proposer and len(self.running) <= MOST_SEQUENCES else self.overlap.feeds
+        batch, began, preemptions = Batch(self._budget, self._edit_bytes, feeds), self.pacer.clock(), self.preemptions
         self._fill(batch)
         if not batch.spans:
-            if self.waiting and self.running and not self.plans and self.preemptions == preemptions:
+            if self.waiting and self.running and not self.overlap.plans and self.preemptions == preemptions:
                 # All that hold pages are beams, which wait for a beam that can get none. The youngest gives way.
                 self._preempt(self._youngest())
             return None
         prompt_tokens = sum([stop - start for _, start, stop, _ in batch.spans.values() if stop - start > 1])
         try:
-            if self.proposer and not prompt_tokens:  # a step with a prompt in it has rows enough
+            if self.proposer and not prompt_tokens and not feeds:  # a step with a prompt in it has rows enough
                 self._add_drafts(self.proposer, batch)
-            step, first_picks = assemble(spans := list(batch.spans.values()), self.state, batch.copies)
+            plan = assemble(batch, self.state, prompt_tokens, began)
         except BaseException:  # from a proposer or a grammar: the pages that were to be copied never will be
             for sequence in reversed(batch.spans):
                 self._preempt(sequence)
+            if feeds:
+                feeds.take()
             raise
-        if self.adapters.count and (slots := self.adapters.assign(spans, self.running)) is not None:
-            step = replace(step, adapters=slots)
-        for sequence, _, stop, draft in spans:
-            sequence.planned = stop + len(draft)
-        self.plans.append(Plan(step, spans, first_picks, batch.spans, prompt_tokens, began))
-        return self.plans[-1]
+        if self.adapters.count and (slots := self.adapters.assign(plan.spans, self.running)) is not None:
+            plan.step = replace(plan.step, adapters=slots)
+        for sequence, _, stop, draft in plan.spans:
+            sequence.planned = stop + len(draft) if draft else stop
+        self.overlap.plans.append(plan)
+        return plan
 
     def abandon(self, plan: Plan) -> None:
         """For a step that did not finish. Its pages may hold anything, so its sequences are computed again."""
-        if plan in self.plans:
+        if plan in self.overlap.plans:
             for sequence in list(plan.live)[::-1]:
                 self._preempt(sequence)
-            self.plans.remove(plan)
+            self.overlap.plans.remove(plan)
 
     def commit(self, plan: Plan, picked: Picked) -> list[TokenRun]:
         """Takes a step's result. The caller removes the sequences that are done or have failed."""
-        if plan not in self.plans:
+        if plan not in self.overlap.plans:
             return []
-        self.plans.remove(plan)
+        self.overlap.plans.remove(plan)
+        if not plan.live:  # it may have been over long ago, so its time says nothing
+            return []
         self.pacer.record(plan.began, plan.prompt_tokens)
         if self.proposer and not plan.prompt_tokens:
             self.proposer.committed(len(plan.spans), len(plan.step.tokens) - len(plan.spans))
-        tokens, runs = picked.words[picked.starts[:-1]].tolist(), []
-        for span, (first, stop) in zip(plan.spans, itertools.pairwise(plan.first_picks), strict=True):
-            if (sequence := span.sequence) not in plan.live:
+        tokens, runs, eventful = picked.words[picked.starts[:-1]].tolist(), list[TokenRun](), self.state.eventful
+        live, rest = plan.live, list(range(plan.steady, len(plan.spans)))
+        for index, (sequence, start, stop, _), token in zip(range(plan.steady), plan.spans, tokens, strict=False):
+            if token >= 0 and sequence.only_tokens and not sequence.forks and sequence in live:  # as ``_advance``
+                sequence.tokens.append(token)
+                sequence.computed = stop
+                runs.append(_new(TokenRun, (sequence, [token], None, None)))
+                if stop % PAGE in eventful:
+                    self.state.advance(sequence, start)
+            else:
+                rest.append(index)
+        for index in rest:
+            span, first, end = plan.spans[index], plan.first_picks[index], plan.first_picks[index + 1]
+            sequence, start, _, draft = span
+            if sequence not in live:
                 continue
-            scored = len(span.scored) if len(sequence.scores) else 0
-            if NOT_FINITE not in tokens[first:stop]:
-                if scored:
+            if NOT_FINITE not in tokens[first:end]:
+                if scored := len(span.scored) if len(sequence.scores) else 0:
                     records = picked.records(first, scored, sequence.score_top)
                     sequence.scores[sequence.scored : sequence.scored + scored] = records
                     sequence.scored += scored
-                if run := self._advance(span, tokens[first + scored : stop], picked, first + scored):
+                if run := self._advance(span, tokens[first + scored : end], picked, first + scored):
                     runs.append(run)
-            elif span.draft:  # the fault may be the draft's, so the token is computed again without one
-                sequence.draft_limit, sequence.planned = 0, span.start
-                self.state.roll_back(sequence, span.start)
+            elif draft:  # the fault may be the draft's, so the token is computed again without one
+                sequence.draft_limit, sequence.planned = 0, start
+                self.state.roll_back(sequence, start)
             else:
-                self._void(sequence)
+                self.overlap.void(sequence)
                 self.state.forget(sequence)
                 runs.append(TokenRun(sequence, [], failure=NOT_FINITE))
         return runs
 
     def _fill(self, batch: Batch) -> None:
-        ready = [each for each in self.running if each.planned < len(each.tokens)]
-        if self.plans:
-            ready = [each for each in ready if each.planned == each.computed or self._may_continue(each)]
-        prefills = [each for each in ready if len(each.tokens) - each.planned > 1]
-        decodes = [each for each in ready if len(each.tokens) - each.planned == 1] if prefills else ready
+        if not (ready := self.overlap.ready(self.running, batch.feeds)):
+            return
+        prefills, decodes = ready
         self._steps, first = self._steps + 1, self._budget - self._budget // 4
-        if self._depth > 1:
-            decodes = self._share_of(decodes)
         if len(decodes) > first or self._edits_overflowed:
             decodes = interleaved(decodes)
-        fitting = [each for each in decodes if each.edits is None or batch.fit_edits(each)]
+        fed = batch.feeds is not None
+        fitting = [
+            each
+            for each in decodes
+            if not each.edits or (fed and each.planned < each.steady_until) or batch.fit_edits(each)
+        ]
         self._edits_overflowed, decodes = len(fitting) < len(decodes), fitting
         if len(decodes) > first:  # the last quarter goes to another flow's prompt, if one is as urgent
             last, flows = decodes[-1].flow, [*self.waiting.queues, *(each.flow for each in prefills)]
@@ -200,40 +200,28 @@ class Scheduler:
         if len(decodes) > first:
             self._decode(batch, decodes[first : first + batch.tokens])
 
-    def _may_continue(self, sequence: Sequence) -> bool:
-        """Whether one in flight may be in the next step too. Forks can start only while their parent is in none."""
-        return self._depth > 1 and all(shared > sequence.planned for _, shared in sequence.forks)
-
-    def _share_of(self, decodes: list[Sequence]) -> list[Sequence]:
-        """One step's part of all that decode, so that the steps in flight become alike. The rest are next."""
-        in_flight = sum(stop - start == 1 for plan in self.plans for _, start, stop, _ in plan.live.values())
-        share = ceil_div(len(decodes) + in_flight, self._depth)
-        return decodes if len(decodes) <= share else sorted(decodes, key=_BY_TURN)[:share]
-
-    def _prompt_share(self, prefills: list[Sequence]) -> int:
-        """The same for the tokens of prompts."""
-        tokens = sum(len(each.tokens) - each.planned for each in prefills)
-        tokens += sum(queue.backlog for queue in self.waiting.queues.values())
-        return max(_LEAST_CHUNK, ceil_div(tokens + sum(plan.prompt_tokens for plan in self.plans), self._depth))
-
     def _decode(self, batch: Batch, decodes: list[Sequence]) -> None:
         """Skips those that were preempted while this step was planned."""
+        spans = batch.spans
         for sequence in decodes:
-            stop = len(sequence.tokens)
-            if sequence.planned == stop - 1 and sequence not in batch.spans and self._make_room(batch, sequence, stop):
-                batch.spans[sequence], sequence.last_step = Span(sequence, stop - 1, stop), self._steps
+            stop = sequence.planned + 1
+            if stop < len(sequence.tokens) or sequence in spans:
+                continue
+            if stop <= sequence.writable or self._make_room(batch, sequence, stop):
+                spans[sequence], sequence.last_step = _new(Span, (sequence, stop - 1, stop, NO_DRAFT)), self._steps
                 batch.tokens -= 1
 
     def _prefill(self, batch: Batch, prefills: list[Sequence]) -> None:
-        for plan in self.plans if self.waiting else ():
-            for span in plan.live.values():
-                batch.coming.update(self.state.uncached(*span[:3]))
+        for plan in self.overlap.plans if self.waiting else ():
+            for sequence, start, stop, _ in plan.live.values():
+                if start // PAGE < stop // PAGE:
+                    batch.coming.update(self.state.uncached(sequence, start, min(stop, len(sequence.tokens))))
         for each in prefills if self.waiting else ():
             batch.coming.update(self.state.uncached(each, each.planned, min(each.planned + PAGE, len(each.tokens))))
         streams = any(sequence.flow.streams for sequence in batch.spans)
         admit, take = functools.partial(self._admit, batch), functools.partial(self._take, batch)
         turns = PrefillShares(batch, prefills, self.running, self.waiting, admit, take)
-        tokens = min(batch.tokens, self._prompt_share(prefills)) if self._depth > 1 else batch.tokens
+        tokens = self.overlap.prompt_tokens(batch.tokens, prefills, self.waiting)
         turns.share(self.pacer.limit(tokens) if streams else tokens)
 
     def _take(self, batch: Batch, sequence: Sequence, most: int) -> bool:
@@ -341,16 +329,10 @@ class Scheduler:
 
     def _stop_running(self, sequence: Sequence) -> None:
         del self.running[sequence]
-        self._void(sequence)
+        self.overlap.void(sequence)
         self.state.release(sequence)
         if sequence.edits:
             sequence.edits.release()
-
-    def _void(self, sequence: Sequence) -> None:
-        """The steps in flight will run its spans, but their results are dropped."""
-        sequence.planned = sequence.computed
-        for plan in self.plans:
-            plan.live.pop(sequence, None)
 
     def _youngest(self) -> Sequence:
         """Forks have their parent's rank, and of those the last to start is the youngest."""

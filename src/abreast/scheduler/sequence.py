@@ -4,16 +4,19 @@ import hashlib
 from array import array
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
+from abreast.core.feed import NONE
 from abreast.core.step import PAGE, record_type
 from abreast.scheduler.edits import Edits
 from abreast.scheduler.sampling import Sampling
 
 Rank = tuple[int, ...]
 """A priority and a ticket. The lowest is called the oldest."""
+FOREVER = 1 << 29
+"""A position that no sequence reaches."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -36,6 +39,14 @@ class AdapterId(Protocol):
     def digest(self) -> bytes: ...
 
 
+class Template(NamedTuple):
+    """What stays the same in a sequence's picks: a PICK and a FEED, and the hash that its noise is drawn from."""
+
+    pick: bytes
+    feed: bytes
+    noise: hashlib.blake2b | None
+
+
 class Sequence:
     def __init__(self, prompt: Iterable[int], sampling: Sampling | None, score_top: int | None = None) -> None:
         self.tokens = array("i", prompt)
@@ -43,9 +54,19 @@ class Sequence:
         self.computed = 0
         self.planned = 0
         """What will be computed once the steps in flight are committed, if their drafts are right."""
+        self.writable = 0
+        """Up to this position it is known to have pages of its own, so a token there needs nothing reserved."""
+        self.steady_until = 0
+        """Its tokens before this position need no edits sent: it has none, or the device keeps them."""
+        self.template: Template | None = None
+        """Of its picks until then, unless each needs a mask."""
+        self.last_pick = NONE
+        """Of the last step in which it sampled."""
         self.sampling = sampling
         """None for a sequence that is only scored."""
         self.edits = Edits(sampling) if sampling and not sampling.is_plain else None
+        self.only_tokens = bool(sampling and sampling.params.logprobs is None and not sampling.owner_chooses)
+        """A sampled token is appended, and nothing else of its record is wanted."""
         self.flow = DEFAULT_FLOW
         self.adapter: AdapterId | None = None
         """Set before it is added."""
@@ -65,7 +86,7 @@ class Sequence:
         self.width = 1
         """What it counts for against ``max_num_seqs``: more than one keeps room for forks that are to come."""
         self.draft_limit = 0
-        """The length up to which tokens may be drafted for it."""
+        """The length up to which tokens may be drafted for it, or be fed forward."""
         self.proposer_state: Any = None
         self.owner: Any = None
         """Its request, while it is in a scheduler."""

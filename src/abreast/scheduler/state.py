@@ -8,7 +8,7 @@ from collections import Counter
 from collections.abc import Callable, Collection, Iterable
 from typing import NamedTuple
 
-from abreast.core.sizes import ceil_div
+from abreast.core.sizes import ceil_div, round_up
 from abreast.core.step import NULL_PAGE, PAGE
 from abreast.scheduler.pages import PagePool
 from abreast.scheduler.recurrent import RecurrentStates
@@ -51,6 +51,9 @@ class StateManager:
         self.recurrent = RecurrentStates(states, prefix_caching, markers) if states > 1 else None
         self._prefix_caching = prefix_caching
         self._pools = [group.pool for group in self.groups] + ([self.recurrent.pool] if self.recurrent else [])
+        windows_move = {(window - 1) % PAGE for _, window, _ in self.groups if window}
+        self.eventful = set(range(PAGE)) if self.recurrent else {0, *windows_move}
+        """After a step of one token, ``advance`` has nothing to do unless ``computed % PAGE`` is among these."""
 
     @property
     def usage(self) -> float:
@@ -142,6 +145,7 @@ class StateManager:
         if any(NULL_PAGE in pages for pages in found) or (self.recurrent and not self.recurrent.has(parent, shared)):
             return False
         self._attach(child, shared, found)
+        parent.writable = 0
         if self.recurrent:
             self.recurrent.fork(parent, child, shared)
         return True
@@ -163,7 +167,8 @@ class StateManager:
             if shared + missing > pool.free:
                 return False
             needs.append((pool, table, shared, missing))
-        if self.recurrent and not self.recurrent.reserve(sequence, drafted=max(0, stop - len(sequence.tokens))):
+        drafted = max(0, stop - max(len(sequence.tokens), sequence.planned + 1))  # a token that is fed forward is none
+        if self.recurrent and not self.recurrent.reserve(sequence, drafted):
             return False
         for index, (pool, table, shared, missing) in enumerate(needs):
             if shared:
@@ -173,6 +178,7 @@ class StateManager:
             for _ in range(missing):
                 table.append(pool.take())
             pool.forget(table[current])  # about to change, if it was full once
+        sequence.writable = 0 if self.recurrent else round_up(stop, PAGE)
         return True
 
     def advance(self, sequence: Sequence, start: int) -> None:
@@ -193,6 +199,7 @@ class StateManager:
 
     def roll_back(self, sequence: Sequence, length: int) -> None:
         """Frees the pages past this length. The last goes first, so that the start of a prefix is evicted last."""
+        sequence.writable = 0
         for pool, _, tables in self.groups:
             table = tables[sequence]
             while len(table) > ceil_div(length, PAGE) and table[-1] != NULL_PAGE:

@@ -25,6 +25,10 @@ class ReplyText:
         """
         if token in self._skipped and not (may_stop and self._pieces.text(token) in self._stops):
             return None
+        if not self._stops:
+            if text := self._decoder.decode(self._pieces[token]):
+                self.chunks.append(text)
+            return None
         fresh = len(self._held)
         text = self._held + self._decoder.decode(self._pieces[token])
         if may_stop:
@@ -35,9 +39,7 @@ class ReplyText:
                 self._release(text[: end if self._keep_stop else start], "")
                 self._decoder.reset()
                 return stop
-        cut = len(text)
-        if self._stops:
-            cut = next((i for i in range(cut) if any(stop.startswith(text[i:]) for stop in self._stops)), cut)
+        cut = next((i for i in range(len(text)) if any(stop.startswith(text[i:]) for stop in self._stops)), len(text))
         self._release(text[:cut], text[cut:])
         return None
 

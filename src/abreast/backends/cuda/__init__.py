@@ -1,1 +1,1 @@
-"""The torch backend on a GPU: Triton kernels in place of plain ops, and decoding steps as CUDA graphs."""
+"""The torch backend on a GPU: Triton kernels in place of plain ops, and steps as CUDA graphs."""
