@@ -45,7 +45,8 @@ def _all_reduce(frame: Frame, op: ops.AllReduce) -> Tensor:
         return x
     for part in torch.split(x.view(-1), max(1, _AT_ONCE // transport.size)):
         pieces = transport.gather(_bytes(part).numpy(), [part.nbytes] * transport.size)
-        part.copy_(sum(torch.from_numpy(piece).view(x.dtype).float() for piece in pieces))
+        terms = (torch.from_numpy(piece).view(x.dtype).float() for piece in pieces)
+        part.copy_(sum(terms, torch.zeros(len(part), dtype=torch.float32)))
     return x
 
 
