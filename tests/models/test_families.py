@@ -19,7 +19,6 @@ from abreast.backends.torch.table import KERNELS, SAMPLING
 from abreast.models import FAMILIES
 from abreast.options.config import EngineConfig
 from abreast.program.pipeline import layers
-from abreast.runner import start
 from abreast.runner.model import open_model
 
 from support.cases import CASES, LEADING
@@ -145,16 +144,14 @@ def test_three_workers_give_the_bits_of_one(leading):
 
 @pytest.mark.slow
 @costly
-def test_quantized_at_load_on_two_ranks_and_streamed(leading, monkeypatch):
+def test_quantized_at_load_on_two_ranks_and_streamed(leading, keep, monkeypatch):
     int8, int4 = (logprobs(leading.folder, quantization=kind) for kind in ("int8", "int4"))
     errors = [np.median(np.abs(it - leading.exact)) for it in (int8, int4)]
     assert 0 < 4 * errors[0] < errors[1] < np.median(np.abs(leading.exact[1:] - leading.exact[:-1]))
     assert np.array_equal(logprobs(leading.folder, quantization="int8", tensor_parallel_size=2), int8)
 
-    plan = start.plan_memory
-    monkeypatch.setattr(packing, "PIECE_BYTES", 16_000)
-    monkeypatch.setattr("abreast.backends.cpu.weights.packed.MIB", 0)
-    monkeypatch.setattr(start, "plan_memory", lambda *it: replace(p := plan(*it), limits=replace(p.limits, resident=0)))
+    keep(0)
+    monkeypatch.setattr(packing, "PIECE_BYTES", 4000)  # the stream's slots must be smaller than the smallest model
     with LLM(leading.folder, device="cpu", quantization="int4") as llm:
         assert llm._engine.executor._weights.absent and np.array_equal(own_logprobs(llm, IDS), int4)
 

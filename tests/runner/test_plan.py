@@ -221,7 +221,8 @@ def test_the_command_stays_under_max_memory(tmp_path, line):
 def test_the_plan_has_a_mask_for_every_sequence_and_penalties_for_every_cached_token():
     one, many = (made_up_plan({None: 2}, max_num_seqs=count, kv_cache_memory_bytes=GIB) for count in (1, 256))
     penalized = (many.limits.pages[0] - 1) * 16 - one.limits.context
-    assert penalized > 0 and many.on_host - one.on_host >= 255 * 2 * 151_936 // 8 + 40 * penalized
+    added = (many.on_host - many.results) - (one.on_host - one.results)  # results take all that is spare
+    assert penalized > 0 and added >= 255 * 2 * 151_936 // 8 + 40 * penalized
 
 
 SLOT = 20 * MIB
