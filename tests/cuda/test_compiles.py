@@ -1,4 +1,4 @@
-"""Every kernel compiles for real GPUs, here and now, and fits in their shared memory."""
+"""Every kernel compiles for real GPUs, here and now, and fits in their shared memory and their registers."""
 
 import json
 import re
@@ -17,23 +17,28 @@ pytestmark = pytest.mark.slow
 SHARED = {80: 99 << 10, 89: 99 << 10, 90: 227 << 10, "gfx942": 64 << 10}
 """The A100 allows 163 KiB, but the same code runs on sm_86, which allows 99."""
 SIZES = ("hidden_size", "intermediate_size", "num_attention_heads", "num_key_value_heads", "head_dim")
+ATTENTION = "attention_tasks._divide", "attention._attend"
 
 
 def compiled(capability, dtype, order, what):
+    """For each kernel, the most bytes that it spills."""
     pytest.importorskip("triton")
     command = [sys.executable, "-m", "support.ahead_of_time", capability, dtype, order, what]
     done = run(command, cwd=Path(__file__).parent.parent)
     assert done.returncode == 0, done.stderr[-3000:]
     launches = json.loads(done.stdout)
-    assert all(shared <= SHARED[capability] for _, shared in launches), launches
-    return {name for name, _ in launches}
+    assert all(shared <= SHARED[capability] for _, shared, _ in launches), launches
+    return {name: spills for name, _, spills in sorted(launches, key=lambda launch: launch[2])}
 
 
-@pytest.mark.parametrize(("capability", "dtype"), [(80, "float16"), (90, "bfloat16"), ("gfx942", "bfloat16")])
+@pytest.mark.parametrize(
+    ("capability", "dtype"), [(80, "float16"), (89, "bfloat16"), (90, "bfloat16"), ("gfx942", "bfloat16")]
+)
 def test_every_kernel_at_the_shapes_of_a_7b_model(capability, dtype):
+    """None spills. That is read only from NVIDIA's binaries."""
     sources = Path(kernels.__file__).parent.glob("*.py")
     launched = {f"{path.stem}.{name}" for path in sources for name in re.findall(r" (_\w+)\[", path.read_text())}
-    assert compiled(capability, dtype, "free", "every_op") == launched
+    assert compiled(capability, dtype, "free", "every_op") == dict.fromkeys(launched, 0)
 
 
 @pytest.mark.parametrize(
@@ -41,7 +46,7 @@ def test_every_kernel_at_the_shapes_of_a_7b_model(capability, dtype):
     [(80, "bfloat16", 256), (90, "float16", 256), (89, "bfloat16", 512), (90, "bfloat16", 512), (80, "float32", 512)],
 )
 def test_the_widest_heads_in_the_fixed_order(capability, dtype, dim):
-    assert compiled(capability, dtype, "fixed", dim) == {"attention._attend", "matmul._matmul"}
+    assert set(compiled(capability, dtype, "fixed", dim)) == {*ATTENTION, "matmul._matmul"}
 
 
 @pytest.mark.parametrize(
@@ -55,8 +60,8 @@ def test_the_widest_heads_in_the_fixed_order(capability, dtype, dim):
 def test_families_at_their_published_shapes(tmp_path, family, sizes, capability, dtype):
     settings = {"num_key_value_heads": None, **dict(zip(SIZES, sizes, strict=False))}
     folder = write_config_only(tmp_path, model_type=family, num_hidden_layers=6, **settings)
-    wanted = {"attention._attend", "attention._join", "elementwise._formula", "rows._add_norm", "rows._rope_store"}
-    assert compiled(capability, dtype, "free", folder) == wanted
+    wanted = {*ATTENTION, "attention._join", "elementwise._formula", "rows._add_norm", "rows._rope_store"}
+    assert set(compiled(capability, dtype, "free", folder)) == wanted
 
 
 @pytest.mark.parametrize(("capability", "dtype", "order"), [(89, "bfloat16", "free"), (80, "float32", "fixed")])

@@ -97,7 +97,7 @@ def test_the_self_test_sees_a_result_that_is_a_little_wrong(mixture, gpu, kernel
     def skewed(launch):
         def run(frame, *stage):
             launch(frame, *stage)
-            if isinstance(result := frame.values[stage[0].output], torch.Tensor):
+            if isinstance(result := frame.values.get(stage[0].output), torch.Tensor):
                 result *= 1.02
 
         return run
@@ -105,7 +105,8 @@ def test_the_self_test_sees_a_result_that_is_a_little_wrong(mixture, gpu, kernel
     changed = [it._replace(launch=skewed(it.launch)) if it.name == name else it for it in table.KERNELS]
     monkeypatch.setattr("abreast.backends.cuda.executor.KERNELS", changed)
     with on_gpu(mixture, gpu, enforce_eager=True, max_num_batched_tokens=2) as llm:
-        assert {it.name for it in changed} - llm._engine.executor.kernels == {name, "matmul", "quantized matmul"}
+        used = {"attention", "norm", "rope", "elementwise", "routing", "experts", "sampling"}
+        assert llm._engine.executor.kernels == used - {name}
 
 
 def test_a_wrong_sampler_gives_way(start, small, kernels, monkeypatch, capsys):
@@ -176,7 +177,7 @@ def test_and_without_triton_it_is_reported_as_what_it_is(start, monkeypatch):
 
 def test_a_fault_that_kills_the_gpu_names_its_kernel(start, put, monkeypatch):
     put("rope", raises(RuntimeError("CUDA error: an illegal memory access")))
-    monkeypatch.setattr(SelfTest, "_alive", lambda self: False)
+    monkeypatch.setattr(SelfTest, "alive", lambda self: False)
     with pytest.raises(AbreastError, match=r"The rope kernel, for Rope \+ Rope \+ Store.*illegal.*tuned_kernels=False"):
         start()
 

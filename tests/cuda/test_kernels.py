@@ -20,8 +20,12 @@ from abreast.options.config import EngineConfig
 from abreast.program import formula, rope
 from abreast.program.builder import Builder
 from abreast.program.op import Access, Axis, Op, Split, Value
-from abreast.program.ops import Elementwise
+from abreast.program.ops import Dispatch, Elementwise
+from abreast.weights.source import Block, Grouping
 from abreast.weights.view import Weight
+
+from support.interpreter import mend_bfloat16
+from support.programs import MemoryWeights, make_picks, prompt_step
 
 WEIGHTS = MadeUpWeights(SimpleNamespace(dtype=lambda weight: "f32"))
 
@@ -127,6 +131,68 @@ def test_layers_that_differ_and_pages_that_left_a_window(make):
             for position in range(start + 1 - (layer.window or TOKENS)):
                 cache[:, tables[program.group(layer), 0, position // PAGE], position % PAGE] = torch.nan
     assert_allclose(result(executor, step(start, TOKENS)), expected[start:], atol=1e-5)
+
+
+@pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
+@pytest.mark.parametrize(("form", "zero_step"), [("i4", 1), ("i4", 1 / 16), ("i8", 1), ("f8", 1)])
+def test_every_code_and_zero_widens_exactly_in_16_bits(gpu, monkeypatch, dtype, form, zero_step):
+    from abreast.backends.cuda.kernels import widening
+
+    if gpu == "cpu":
+        mend_bfloat16(monkeypatch)
+    codes = (np.arange(300)[:, None] + 7 * np.arange(256)) % (16 if form == "i4" else 256)
+    codes = np.where((codes & 0x7F == 0x7F) & (form == "f8"), 0, codes).astype(np.uint8)  # those are NaN
+    zeros = (np.arange(600).reshape(300, 2) // 3 % {"i4": 16 / zero_step, "i8": 256, "f8": 1}[form]).astype(np.uint8)
+    values = torch.from_numpy(codes).view(torch.float8_e4m3fn).float().numpy() if form == "f8" else codes
+    source, b = (
+        MadeUpWeights(SimpleNamespace(dtype=lambda _: form, grouping=lambda _: Grouping(128, False, zero_step))),
+        Builder(),
+    )
+    source.blocks = lambda weight: [Block(0, 0, codes, np.full((300, 2), 0.5, np.float32), zeros)]
+    b.select(b.embed("w", 300, 256))
+    executor = GpuExecutor(Shard(program := b.program(1), source, 1), EngineConfig("none", dtype=dtype), gpu, ())
+    executor.load(Limits(1, 1, 1, (2,)))
+    monkeypatch.setattr(widening, "SCRATCH_BYTES", 1)  # so it takes two pieces
+    (weight,), identity = program.weights(), torch.eye(256, dtype=getattr(torch, dtype), device=gpu)
+    with torch.inference_mode():
+        got = widening.widened_matmul(identity, executor._weights[weight], None, executor._tiling)
+    assert np.array_equal(got.T.float().cpu(), (values - zeros.repeat(128, 1) * float(zero_step)) / 2)
+
+
+def test_gate_and_up_take_one_launch_and_the_rows_are_not_copied(gpu, monkeypatch):
+    b = Builder()
+    routing = b.route(b.linear(x := b.embed("x", TOKENS, 48), "router", 5), 2, normalise=True)
+    rows, layers = b.dispatch(x, routing), []
+    for name in ("gate", "up"):
+        matrices, biases = ([Weight.whole(f"{name} {i} {it}", 70, *it) for i in range(5)] for it in ([48], []))
+        layers.append(b.experts(rows, routing, matrices, biases=tuple(biases)))
+    b.select(b.mix(b.elementwise("gate - 2 * up", gate=layers[0], up=layers[1]), routing))
+    monkeypatch.setitem(ops.REGISTRY, Dispatch, (None, None))
+    config = EngineConfig("none", dtype="float32", enforce_eager=True)
+    got, expected = got_and_expected(lambda it, _: GpuExecutor(Shard(it, WEIGHTS, 1), config, gpu, ALL_KERNELS), b)
+    assert_allclose(got, expected, atol=1e-5)
+
+
+@pytest.mark.parametrize(("top_k", "top_p"), [(5, 1), (40, 0.8), (200, 0.95), (0, 0.9)])
+def test_the_sampler_compacts_a_row_of_several_tiles(gpu, monkeypatch, top_k, top_p):
+    """The rows: likely tokens anywhere, all in one lane of the tiles, and many ties. 200 is more than the lanes."""
+    monkeypatch.setattr("abreast.backends.cuda.kernels.sample._WIDEST_TILE", 128)
+    logits = np.random.default_rng(0).normal(0, 4, (3, 300))
+    logits[1, 7::128], logits[2] = 14, logits[2].round().clip(None, 3)
+    b, results = Builder(), []
+    b.select(b.embed("x", 3, 300))
+    program = b.program(4)
+    given = (
+        Shard(program, MemoryWeights(program, "f32", {"x.weight": logits}), 300),
+        EngineConfig("none", dtype="float32", enforce_eager=True),
+        gpu,
+    )
+    picks = make_picks(range(3), temperature=1.5, top_k=top_k, top_p=top_p, noise=[0.93, 0.61, 0.98])
+    for executor in TorchExecutor(*given), GpuExecutor(*given, ALL_KERNELS):
+        executor.load(Limits(3, 3, 4, (2,)))
+        picked = executor.run(prompt_step(3, picks=picks))
+        results.append(picked.words[picked.starts[:-1]].tolist())
+    assert results[0] == results[1]
 
 
 @dataclass(frozen=True)

@@ -1,4 +1,4 @@
-"""Compiles every launch of the self-test for a GPU that is not there, and prints each one's shared memory.
+"""Compiles every launch of the self-test for a GPU that is not there, and prints each one's shared memory and spills.
 
     python -m support.ahead_of_time 80 bfloat16 free every_op
 
@@ -8,7 +8,10 @@ It needs a process without TRITON_INTERPRET. Weights are meta tensors, so real s
 
 import json
 import math
+import re
+import subprocess
 import sys
+import tempfile
 from types import SimpleNamespace
 
 import torch
@@ -18,7 +21,7 @@ from triton.backends.compiler import GPUTarget
 from abreast.backends.base import Limits, Shard
 from abreast.backends.cuda import executor, hardware, kernels
 from abreast.backends.cuda.self_test import SelfTest
-from abreast.backends.self_test import distinct, sampler_case
+from abreast.backends.self_test import distinct, sampler_case, signature
 from abreast.backends.torch import executor as plain
 from abreast.backends.torch.table import MATMUL, SAMPLING
 from abreast.backends.torch.weights import TorchWeights
@@ -33,14 +36,15 @@ from abreast.weights.source import Grouping, WeightSource
 from abreast.weights.view import Weight
 
 FORMS = {"i4": Grouping(128), "i8": Grouping(64, wide=True), "f8": Grouping(128, wide=True)}
-FORMS |= {"f4": Grouping(32)}
+FORMS |= {"f4": Grouping(32), "iq4_xs": Grouping(256)}
 
 
 class Forms(WeightSource):
     """A weight's name begins with its type."""
 
     def dtype(self, weight):
-        return weight.name[:2] if weight.name[:2] in FORMS and weight.is_matrix else "bf16"
+        form = weight.name.partition(".")[0]
+        return form if form in FORMS and weight.is_matrix else "bf16"
 
     def grouping(self, weight):
         return FORMS[self.dtype(weight)]
@@ -71,8 +75,9 @@ def hand_made(dim, every_op):
     sinks = Weight.whole("sinks", 4096 // dim)
     x = b.attention(b.rope(q, rotation, dim), b.rope(k, rotation, dim), v, dim, window=4096, cap=50.0, sinks=sinks)
     if every_op:
-        x = b.elementwise("silu(x) * gelu_tanh(y)", x=b.linear(x, "i4", 4096), y=b.linear(x, "i8", 4096))
-        x = b.linear(b.layer_norm(x, "centred", 1e-5), "f8", 4096)
+        x = b.attention(x, b.columns(x, 0, 1024), b.columns(x, 1024, 2048), dim)  # as in Llama, with no options
+        x = b.elementwise("silu(x) * gelu_tanh(y)", x=b.linear(x, "i4", 14336), y=b.linear(x, "i8", 14336))
+        x = b.linear(b.layer_norm(b.linear(x, "iq4_xs", 4096), "centred", 1e-5), "f8", 4096)
         x = b.elementwise("cap * tanh(gelu(x)) + minimum(relu(x), cap) / maximum(sigmoid(x), 1)", x=x, cap=30.0)
         x = b.rms_norm(b.layer_norm(x, "by head", 1e-5, dim, bias=False), None, 1e-5, dim)
         x = b.rope(x, rope.Rotation(rotation.frequencies, paired=True), dim)
@@ -83,16 +88,28 @@ def hand_made(dim, every_op):
             routing = b.route(b.linear(x, "router", 8), 2, normalise=True, **settings)
             matrices = [Weight.whole(f"{form}.{index}", 4096, 4096) for index in range(8)]
             biases = tuple(Weight.whole(f"bias {index}", 4096) for index in range(8) if form == "f4")
-            x = b.mix(b.experts(b.dispatch(x, routing), routing, matrices, biases=biases), routing)
+            rows = b.dispatch(x, routing)
+            layers = [b.experts(rows, routing, matrices, biases=biases) for _ in range(2 if form == "i4" else 1)]
+            x = b.mix(b.add(*layers) if form == "i4" else layers[0], routing)
         x = recurrent_ops(b, x)
     b.linear(b.select(x), "head", 152064)
     room = AdapterRoom(2, 40, ["k.weight"], False) if every_op else None
     return Shard(with_adapters(b.program(4096), room), Forms(), 151665)
 
 
+def spilled(cubin):
+    """The bytes of each thread's stack, which holds what ptxas spills."""
+    with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
+        file.write(cubin)
+        file.flush()
+        said = subprocess.check_output([triton.knobs.nvidia.cuobjdump.path, "-res-usage", file.name], text=True)
+    return int(re.search(r"STACK:(\d+)", said)[1])
+
+
 def compile_only(gpu):
-    """From here on, launches compile and do not run. Returns where each one's name and shared memory are noted."""
-    target = GPUTarget("cuda", int(gpu), 32) if gpu.isdigit() else GPUTarget("hip", gpu, 64)
+    """From here on, launches compile and do not run. Returns where their names, shared memory and spills are noted."""
+    nvidia = gpu.isdigit()
+    target = GPUTarget("cuda", int(gpu), 32) if nvidia else GPUTarget("hip", gpu, 64)
     triton.runtime.driver.set_active(
         SimpleNamespace(get_current_target=lambda: target, get_current_device=int, get_current_stream=int)
     )
@@ -100,13 +117,14 @@ def compile_only(gpu):
 
     def run(kernel, *arguments, warmup, **options):
         compiled = launch(kernel, *arguments, warmup=True, **options)
-        assert compiled.asm["cubin" if gpu.isdigit() else "hsaco"]
-        launches[compiled.hash] = f"{kernel.fn.__module__.rpartition('.')[2]}.{compiled.name}", compiled.metadata.shared
+        assert compiled.asm["cubin" if nvidia else "hsaco"]
+        assert "pointer_range" not in compiled.asm["ttir"], "a tensor over 2 GiB would take another kernel"
+        if compiled.hash not in launches:
+            name = f"{kernel.fn.__module__.rpartition('.')[2]}.{compiled.name}"
+            launches[compiled.hash] = name, compiled.metadata.shared, spilled(compiled.asm["cubin"]) if nvidia else 0
 
-    triton.JITFunction.run = run
-    older, nvidia = gpu.isdigit() and int(gpu) < 80, gpu.isdigit()
-    plain.open_device, shared = torch.device, (99 if nvidia and not older else 64) << 10
-    hardware.ELSEWHERE.update(processors=132, shared=shared, tensor_cores=not older, ptx=nvidia)
+    triton.JITFunction.run, plain.open_device = run, torch.device
+    executor.tiling_for = lambda _, *given: hardware.tiling_of_gpu(int(gpu) // 10 if nvidia else None, 132, *given)
     TorchWeights._fill, torch.Tensor.cpu = lambda *_: None, lambda tensor: torch.zeros(1)
     return launches
 
@@ -126,6 +144,10 @@ def main(gpu, dtype, order, what):
         name = (kernel := real.table.match(stage)) and kernel.name
         if name and (name != MATMUL or config.deterministic) and (name in (MATMUL, "attention") or not what.isdigit()):
             list(test.results(test.executor(test.case(stage), {name, "experts"}), stage))
+        if name == "quantized matmul" and what == "every_op":  # only tuning chooses this kernel
+            widening = test.executor(test.case(stage), {name})
+            widening.table.tuned[signature(stage, widening.source)] = kernels.matmul.widened_linears
+            list(test.results(widening, stage))
     if what == "every_op":
         sampler = test.executor(sampler_case(shard.source, 152064, shard.sampleable), {SAMPLING})
         sampler.load(limits := Limits(4, 4, 4, (2,)))

@@ -105,8 +105,8 @@ def _in_steps(row: int, whole: Array, scale: np.float32, kind: Format, grouping:
     return Block(row, 0, codes, np.full(groups, scale / kind.unit, np.float32), zeros, twos, minima)
 
 
-def distinct(stages: Iterable[Stage], source: WeightSource) -> list[Stage]:
-    """The first of the stages that differ only by their layer."""
+def signature(stage: Stage, source: WeightSource) -> Hashable:
+    """Equal for stages that differ only by their layer."""
 
     def shape(held: object) -> Hashable:
         if isinstance(held, Weight):
@@ -121,9 +121,14 @@ def distinct(stages: Iterable[Stage], source: WeightSource) -> list[Stage]:
     def kind(op: Op) -> Hashable:
         return type(op), *(shape(getattr(op, it.name)) for it in fields(op) if it.name != "layer")
 
+    return tuple(map(kind, stage))
+
+
+def distinct(stages: Iterable[Stage], source: WeightSource) -> list[Stage]:
+    """The first stage with each signature."""
     found: dict[Hashable, Stage] = {}
     for stage in stages:
-        found.setdefault(tuple(map(kind, stage)), stage)
+        found.setdefault(signature(stage, source), stage)
     return list(found.values())
 
 

@@ -14,7 +14,7 @@ from abreast.core.sizes import format_size
 from abreast.options.command import add_command
 from abreast.system import disk_cache
 
-SUMMARY = "Show or free the packed weights, converted files and compiled kernels on disk."
+SUMMARY = "Show or free the packed weights, converted files, and kernels and their timings on disk."
 
 
 class _Item(NamedTuple):

@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-KINDS = ("weights", "converted", "kernels")
+KINDS = ("weights", "converted", "kernels", "tuning")
 MANIFEST = "manifest.json"
 _BUILDING = ".building"
 

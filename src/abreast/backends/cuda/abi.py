@@ -23,6 +23,8 @@ RESULT_WORDS = TOP_LOGPROBS + MOST_TOP
 
 FEW_ROWS = 16
 """Up to here a matmul is bound by reading its weights, and takes the smallest tile."""
+SCRATCH_BYTES = 64 << 20
+"""The most that one launch takes besides its results: for the parts of a split sum, or for widened weights."""
 
 
 class Layout(NamedTuple):
@@ -54,20 +56,15 @@ class Tiling(NamedTuple):
     """Of the GPU. Small launches split their sums to keep this many busy."""
     shared: int
     """The bytes of shared memory that a program may count on. Tuning may find that there are more."""
-    tensor_cores: bool
-    """Triton multiplies 16-bit tiles on them."""
+    scalar: bool
+    """Tiles are multiplied without tensor cores. Both operands then lie in registers, so tiles must be small."""
     ptx: bool
     """Kernels are compiled for an NVIDIA GPU."""
-
-    @property
-    def scalar(self) -> bool:
-        """Tiles are multiplied a number at a time. Both operands then lie in registers, so tiles must be small."""
-        return self.itemsize == 4 or not self.tensor_cores
 
     def query_tile(self, decoding: bool, head_dim: int) -> int:
         """At most 32 KiB of queries, which wait in shared memory."""
         fitting = 32768 // self.itemsize >> (head_dim - 1).bit_length()
-        return 16 if decoding and not self.fixed else max(16, min(64, fitting))
+        return 16 if self.scalar or (decoding and not self.fixed) else max(16, min(64, fitting))
 
-    def splits(self, programs: int, most: int) -> int:
-        return 1 if self.fixed else max(1, min(most, 2 * self.processors // programs))
+    def splits(self, programs: int, most: int, fill: int) -> int:
+        return 1 if self.fixed else max(1, min(most, fill * self.processors // programs))

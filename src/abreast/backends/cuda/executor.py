@@ -19,6 +19,7 @@ from abreast.backends.cuda.graphs import Graphs, Work
 from abreast.backends.cuda.hardware import tiling_for
 from abreast.backends.cuda.toolchain import KERNEL_PACKAGE, REINSTALL
 from abreast.backends.cuda.tuning.timing import Timing
+from abreast.backends.cuda.tuning.tuner import tune
 from abreast.backends.torch.device import gpu_name, out_of_memory
 from abreast.backends.torch.executor import TorchExecutor
 from abreast.backends.torch.table import KERNELS, SAMPLING, KernelTable
@@ -57,7 +58,8 @@ class GpuExecutor(TorchExecutor):
         self._stages = self.table.fuse(self.program.body) + self.table.fuse(self.program.head)
         if kernels is None:
             with self._doing("the self-test"):
-                kernels = self_test.SelfTest(self, config, self._tiling).choose(self._stages)
+                kernels = (test := self_test.SelfTest(self, config, self._tiling)).choose(self._stages)
+                tune(self, test, config, self._stages, kernels)
             self._free_idle_memory()
         every = {SAMPLING, *(kernel.name for kernel in KERNELS)}
         self.kernels = self.table.chosen = every if kernels is ALL_KERNELS else set(kernels)

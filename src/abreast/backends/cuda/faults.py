@@ -30,8 +30,9 @@ def versions() -> str:
 def describe(stage: Stage, rows: int) -> str:
     names = " + ".join(type(op).__name__ for op in stage)
     values = ", ".join(f"[{rows * value.depth}, {value.width}]" for value in stage[0].inputs)
-    shapes = [f"[{len(it.rows)}, {it.columns}]" for op in stage for it in op.weights[:1] if it.is_matrix]
-    weights = f" by {', '.join(shapes)} ({stage[0].weights[0].name})" if shapes else ""
+    matrices = [it for op in stage for it in op.weights[:1] if it.is_matrix]
+    shapes = [f"[{len(it.rows)}, {it.columns}]" for it in matrices]
+    weights = f" by {', '.join(shapes)} ({matrices[0].name})" if shapes else ""
     return f"{names} of {values}{weights}" if values else names + weights
 
 

@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 from abreast.backends.base import Limits
-from abreast.backends.cuda.abi import BLOCK, RESULT_WORDS, layouts
+from abreast.backends.cuda.abi import BLOCK, RESULT_WORDS, SCRATCH_BYTES, layouts
 from abreast.backends.narrowing import has_tail
 from abreast.backends.torch.footprint import TorchFootprint
 from abreast.backends.torch.ops.attention import MOST_KEYS
@@ -26,8 +26,6 @@ _ROUNDING = 2 * MIB
 """torch's allocator rounds each large block up to a multiple of this."""
 _GRAPH_BYTES_PER_OP = 32 << 10
 _GRAPH_BYTES_PER_LOGIT = 16
-_SPLIT_BYTES = 64 * MIB
-"""The partial sums of a split matmul or attention, which is split only as long as it is small."""
 _NCCL_BYTES = 512 * MIB
 _NCCL_LINK_BYTES = 256 * MIB
 """For each neighbouring pipeline stage."""
@@ -105,5 +103,5 @@ class GpuFootprint:
             size += self._plain.step(
                 largest, _GRAPH_BYTES_PER_LOGIT, lambda op: self.plain_attention or op.access is not Access.READS
             )
-            size += _SPLIT_BYTES + len(sizes) * len(self._program.ops) * _GRAPH_BYTES_PER_OP
-        return size + self._fixed + _SPLIT_BYTES + _LIBRARY_BYTES
+            size += SCRATCH_BYTES + len(sizes) * len(self._program.ops) * _GRAPH_BYTES_PER_OP
+        return size + self._fixed + SCRATCH_BYTES + _LIBRARY_BYTES

@@ -28,7 +28,7 @@ from abreast.backends.worst_step import made_up_step
 from abreast.core.errors import AbreastError, BackendError, ConfigError
 from abreast.core.notices import notice, progress
 from abreast.core.sizes import ceil_div
-from abreast.core.step import PAGE, Array
+from abreast.core.step import PAGE, Array, Step
 from abreast.options.config import EngineConfig
 from abreast.program.op import Access
 from abreast.program.ops import BETWEEN_RANKS, Columns, Embed, Gather, Select
@@ -37,7 +37,7 @@ from abreast.program.stages import Stage
 if TYPE_CHECKING:
     from abreast.backends.cuda.executor import GpuExecutor
 
-_TOLERANCE = {"float32": 1e-3, "float16": 1e-2, "bfloat16": 5e-2}
+TOLERANCE = {"float32": 1e-3, "float16": 1e-2, "bfloat16": 5e-2}
 """As a share of the largest value. The plain ops round more often than the kernels do."""
 _CONTEXT = 150
 """Before a batch's tokens: several tiles of keys, and a page that is not full."""
@@ -55,11 +55,15 @@ def can_use_triton(config: EngineConfig) -> bool:
     return config.tuned_kernels and not fault
 
 
+def _repeat(some: Array, rows: torch.Tensor) -> None:
+    rows.copy_(torch.from_numpy(some).to(rows)[torch.arange(len(rows)) % len(some)])
+
+
 class SelfTest:
     def __init__(self, real: "GpuExecutor", config: EngineConfig, tiling: Tiling) -> None:
-        self._real, self._tiling, self._where = real, tiling, (real.device, real.dtype)
+        self._real, self.tiling, self._where = real, tiling, (real.device, real.dtype)
         self._config = replace(config, dtype=real.dtype, enforce_eager=True)
-        self._doing = ""
+        self.doing = ""
         self._plain_failures: dict[str, AbreastError] = {}
         """By the name of the kernel that must then take the plain op's place."""
 
@@ -72,19 +76,19 @@ class SelfTest:
             return set()
         names = [kernel.name if kernel else None for kernel in map(real.table.match, stages)]
         chosen = {SAMPLING, *filter(None, names)}
-        if not self._tiling.fixed and MATMUL not in self._plain_failures:  # cuBLAS is faster
+        if not self.tiling.fixed and MATMUL not in self._plain_failures:  # cuBLAS is faster
             chosen.discard(MATMUL)
         with progress("compiling and testing kernels", len(stages) + 1, delay=2, leave=False) as bar:
             for name, stage, wanted in zip(names, stages, expected, strict=True):
                 if name in chosen:
-                    with self._judging(name, chosen):
+                    with self.judging(name, chosen):
                         executor = self.executor(self.case(stage), {name, *self._plain_failures})
                         for got, plain in zip(self.results(executor, stage), wanted, strict=True):
-                            compare(got, plain, _TOLERANCE[real.dtype])
+                            compare(got, plain, TOLERANCE[real.dtype])
                 bar.update()
-            last, self._doing = real.program.head[-1], "sampling"
+            last, self.doing = real.program.head[-1], "sampling"
             width = last.width if isinstance(last, Gather) else (real.program.whole or real.program).logits.width
-            with self._judging(SAMPLING, chosen):
+            with self.judging(SAMPLING, chosen):
                 check_sampler(self.executor(sampler_case(real.source, width, real.sampleable), {SAMPLING}))
         for name, error in self._plain_failures.items():
             problem = str(error).removesuffix(faults.OTHER_BUILD).strip()
@@ -100,27 +104,37 @@ class SelfTest:
     def executor(self, case: Shard, kernels: Collection[str]) -> TorchExecutor:
         return type(self._real)(case, self._config, str(self._real.device), kernels)
 
-    def results(self, executor: TorchExecutor, stage: Stage) -> Iterator[list[Array]]:
-        """For each batch, all that the stage writes. All state begins with the same numbers on any device."""
-        kernel = self._real.table.match(stage)
-        batches = kernel.batches(stage[0], self._tiling.processors) if kernel else [Batch(1, 3)]
-        rows, context = max(it.sequences * it.tokens for it in batches), _CONTEXT + max(it.tokens for it in batches)
-        pages = 1 + max(it.sequences for it in batches) * ceil_div(context, PAGE)
-        self._doing, writes = faults.describe(stage, rows), any(op.access is Access.WRITES for op in stage)
+    @contextlib.contextmanager
+    def loaded(
+        self, executor: TorchExecutor, stage: Stage, batches: Sequence[Batch], context: int
+    ) -> Iterator[Iterator[Step]]:
+        """Loads it, and gives a step for each batch. All state begins with the same numbers on any device."""
+        rows, sequences = max(it.sequences * it.tokens for it in batches), max(it.sequences for it in batches)
+        pages, self.doing = 1 + sequences * ceil_div(context, PAGE), faults.describe(stage, rows)
+        limits = Limits(rows, rows, context, (pages,), sequences=sequences, states=1 + sequences)
+
+        def step(batch: Batch) -> Step:
+            step = made_up_step([batch.tokens] * batch.sequences, limits, own_pages=True)
+            step.tokens[:] = np.arange(len(step.tokens)) % TOKENS
+            step.state_in[1:] = range(2, batch.sequences + 1)  # the first starts blank, and the others go on
+            self.doing = faults.describe(stage, len(step.tokens))
+            return with_made_up_adapters(executor, step)
+
         with contextlib.closing(executor):
-            slots = 1 + max(it.sequences for it in batches)
-            executor.load(limits := Limits(rows, rows, context, (pages,), sequences=1, states=slots))
+            executor.load(limits)
             for state in executor.states.values():
-                state.copy_(torch.from_numpy(np.random.default_rng(0).uniform(0.5, 1, state.shape)))
+                _repeat(np.random.default_rng(0).uniform(0.5, 1, (251, state.shape[-1])), state.flatten(0, 1))
             for cache in executor.caches.values():
-                some = torch.from_numpy(np.random.default_rng(0).standard_normal((251, *cache.shape[3:]))).to(cache)
-                cache.flatten(0, 2).copy_(some[torch.arange(len(cache) * pages * PAGE) % len(some)])
-            for batch in batches:
-                step = made_up_step([batch.tokens] * batch.sequences, limits, own_pages=True)
-                step.tokens[:] = np.arange(len(step.tokens)) % TOKENS
-                step.state_in[1:] = range(2, batch.sequences + 1)  # the first starts blank, and the others go on
-                self._doing = faults.describe(stage, len(step.tokens))
-                executor.run_body(step := with_made_up_adapters(executor, step))
+                _repeat(np.random.default_rng(0).standard_normal((251, *cache.shape[3:])), cache.flatten(0, 2))
+            yield map(step, batches)
+
+    def results(self, executor: TorchExecutor, stage: Stage) -> Iterator[list[Array]]:
+        """For each batch, all that the stage writes."""
+        kernel, writes = self._real.table.match(stage), any(op.access is Access.WRITES for op in stage)
+        batches = kernel.batches(stage[0], self.tiling.processors) if kernel else [Batch(1, 3)]
+        with self.loaded(executor, stage, batches, _CONTEXT + max(it.tokens for it in batches)) as steps:
+            for step in steps:
+                executor.run_body(step)
                 executor.run_head(step, slice(None))
                 written = [cache.float().cpu().numpy().copy() for cache in executor.caches.values() if writes]
                 written += [state[1:].cpu().numpy().copy() for state in executor.states.values()]
@@ -132,36 +146,36 @@ class SelfTest:
         try:
             return list(self.results(executor, stage))
         except Exception as error:
-            explained = faults.explain(error, self._doing, *self._where)
+            explained = faults.explain(error, self.doing, *self._where)
             failed = stage if set(executor.running) <= set(stage) else executor.running  # or an op that came along
-            if out_of_memory(error) or not self._alive() or not (kernel := self._real.table.match(failed)):
+            if out_of_memory(error) or not self.alive() or not (kernel := self._real.table.match(failed)):
                 raise explained from error
             self._plain_failures.setdefault(kernel.name, explained)
         return list(self.results(TorchExecutor(case, self._config, "cpu"), stage))
 
     @contextlib.contextmanager
-    def _judging(self, name: str, chosen: set[str]) -> Iterator[None]:
+    def judging(self, name: str, chosen: set[str]) -> Iterator[None]:
         """A kernel that fails is turned off, unless nothing can take its place."""
         try:
             yield
         except Exception as caught:
             error = caught.__cause__ if isinstance(caught, AbreastError) and caught.__cause__ else caught
-            doing = f"the {name} kernel, for {self._doing},"
-            if out_of_memory(error) or not self._alive():
+            doing = f"the {name} kernel, for {self.doing},"
+            if out_of_memory(error) or not self.alive():
                 raise faults.explain(error, doing, *self._where, _NO_KERNELS) from error
             if name in self._plain_failures:
                 raise self._plain_failures[name] from error
-            if self._tiling.fixed:
+            if self.tiling.fixed:
                 fix = f"Leave out deterministic, which needs that kernel. {toolchain.REINSTALL}"
                 raise faults.explain(error, doing, *self._where, fix) from error
             chosen.discard(name)
             notice(
                 f"the {name} kernel is off, and the plain op runs instead, which is slower: it failed for "
-                f"{self._doing}, with {faults.versions()} ({faults.cause(error)}).",
+                f"{self.doing}, with {faults.versions()} ({faults.cause(error)}).",
                 toolchain.REINSTALL,
             )
 
-    def _alive(self) -> bool:
+    def alive(self) -> bool:
         """An illegal address, for one, leaves the GPU unusable for the rest of the process."""
         try:
             return bool(torch.ones(1, device=self._real.device).add(1).item() == 2)

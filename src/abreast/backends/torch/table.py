@@ -1,12 +1,13 @@
 """The table of kernels: which ops run as one stage, and whether by a tuned kernel or as plain ops."""
 
 from collections import Counter
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import Any, NamedTuple
 
 import torch
 
 from abreast.backends.base import Shard
+from abreast.backends.self_test import signature
 from abreast.backends.torch.ops import Frame, run_plain
 from abreast.backends.torch.ops.dense import linear
 from abreast.backends.torch.weights import Multiply
@@ -25,6 +26,14 @@ class Batch(NamedTuple):
     """Of each."""
 
 
+class Variant(NamedTuple):
+    """One way to run a stage."""
+
+    launch: Callable[..., None]
+    needs_host: bool = False
+    """It reads the step on the host, so no CUDA graph can hold it."""
+
+
 class Kernel(NamedTuple):
     name: str
     """Kernels of one name are turned on and off together."""
@@ -37,6 +46,8 @@ class Kernel(NamedTuple):
     """For the self-test: one for each way in which it is launched, on a GPU with that many processors."""
     plain_needs_host: bool = False
     """Its plain op talks to the host, so there are no CUDA graphs without it."""
+    variants: Callable[..., dict[str, Variant]] = lambda frame, *ops: {}
+    """Other ways that are worth timing at the size of this frame, by name. The plain ops are timed in any case."""
 
 
 KERNELS: list[Kernel] = []
@@ -56,6 +67,8 @@ class KernelTable:
         self.available, self._joins = sorted(available, key=lambda kernel: -len(kernel.pattern)), join_weights
         self.chosen: set[str] = set()
         """The names of those that run. The other stages run as plain ops."""
+        self.tuned: dict[Hashable, Callable[..., None]] = {}
+        """By a stage's signature: what runs instead, since it was timed."""
         self.source, self.readers = shard.source, Counter(value for op in shard.program.ops for value in op.inputs)
 
     def match(self, ops: Sequence[Op]) -> Kernel | None:
@@ -82,9 +95,11 @@ class KernelTable:
         return list(map(self.source.form, op.weights)) == list(map(self.source.form, first.weights))
 
     def launch(self, stage: Stage) -> Callable[..., None]:
+        if self.tuned and (tuned := self.tuned.get(signature(stage, self.source))):
+            return tuned
         if (kernel := self.match(stage)) and kernel.name in self.chosen:
             return kernel.launch
-        return run_linears if isinstance(stage[0], Linear) else run_plain
+        return plain_launch(stage)
 
     def joined(self, stage: Stage) -> Iterable[tuple[Weight, ...]]:
         """The weights that the stage's kernel takes as one: those of its linear layers, its taps or its experts."""
@@ -94,6 +109,10 @@ class KernelTable:
             return zip(*(op.weights for op in stage), strict=True)
         several = [op for op in stage if self._joins and len(op.matrices) > 1]
         return [each for op in several for each in (op.matrices, getattr(op, "biases", ())) if each]
+
+
+def plain_launch(stage: Stage) -> Callable[..., None]:
+    return run_linears if isinstance(stage[0], Linear) else run_plain
 
 
 def run_linears(frame: Frame, *layers: Linear, multiply: Multiply | None = None) -> None:

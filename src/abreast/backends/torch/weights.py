@@ -34,6 +34,14 @@ class Quantized:
     order: Tensor | None
     table: Tensor | None = None
 
+    @property
+    def paired(self) -> bool:
+        """Each 32-bit word of codes has its even inputs in the low half, and its odd ones in the high half.
+
+        One shift and one mask then give a kernel two neighbours, each where a 16-bit float has its last digits.
+        """
+        return QUANTIZED[self.dtype].scales == "word"
+
     def to(self, device: torch.device, non_blocking: bool = False) -> "Quantized":
         codes, words = (each.to(device, non_blocking=non_blocking) for each in (self.codes, self.words))
         return replace(self, codes=codes, words=words, table=None if self.table is None else self.table.to(device))
@@ -67,8 +75,13 @@ class Quantized:
 
     def _levels(self, held: Tensor) -> Tensor:
         kind = QUANTIZED[self.dtype]
+        if self.paired:
+            halves = torch.unflatten(held, 1, (-1, 2, 2)).transpose(2, 3)
+            held = (torch.stack((halves & 15, halves >> 4), 3) if kind.bits == 4 else halves).flatten(1)
         if kind.floating:  # with its sign in place and the rest one bit lower, it is the float16 of 1/256 of it
             return (held.view(torch.int8).short() << 7 & ~0x4000).view(torch.float16).float() * 256
+        if self.paired:
+            return held.float()
         parts = torch.split(held, [held.shape[1] * width // kind.bits for width in kind.planes], 1)
         codes, *high = (
             torch.stack([part >> shift & (1 << width) - 1 for shift in range(0, 8, width)], -1).flatten(1)
@@ -78,6 +91,15 @@ class Quantized:
         if self.table is not None:
             return self.table.index_select(0, codes.flatten().int()).view(codes.shape)
         return codes.float().sub_(kind.middle) if kind.middle else codes.float()
+
+
+def _pair(codes: Tensor, bits: int) -> None:
+    """From the natural order to that of ``Quantized.paired``, by swapping the middle nibbles, then the middle bytes."""
+    words = codes.view(torch.int32)
+    for shift, mask in ((4, 0x00F000F0), (8, 0x0000FF00)):
+        if shift >= bits:
+            differing = (words >> shift).bitwise_xor_(words).bitwise_and_(mask)
+            words.bitwise_xor_(differing).bitwise_xor_(differing.bitwise_left_shift_(shift))
 
 
 Multiply = Callable[[Tensor, Tensor | Quantized, Tensor | None], Tensor]
@@ -180,6 +202,8 @@ class TorchWeights:
                 kind = QUANTIZED[place.dtype]
                 fields = [it.view(np.uint8) for it in header_fields(block, kind, place.grouping)]
                 place.codes[rows] = torch.from_numpy(code_bytes(block, kind, place.grouping))
+                if place.paired:
+                    _pair(place.codes[rows], kind.bits)
                 place.words.view(torch.uint8)[rows] = torch.from_numpy(np.concatenate(fields, -1))
             else:
                 part = torch.from_numpy(values.view(np.int16) if values.dtype == np.uint16 else values)

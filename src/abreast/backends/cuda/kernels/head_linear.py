@@ -6,7 +6,7 @@ import torch
 
 from abreast.backends.cuda.abi import FEW_ROWS
 from abreast.backends.cuda.buffers import views
-from abreast.backends.cuda.kernels.matmul import matmul
+from abreast.backends.cuda.kernels.matmul import grouped_matmul, matmul
 from abreast.backends.torch.ops import Frame
 from abreast.backends.torch.ops import latent_attention as plain
 from abreast.backends.torch.table import MATMUL, Batch, kernel
@@ -27,5 +27,5 @@ def head_linear(frame: Frame, op: HeadLinear) -> None:
     x, heads = frame[op.x], len(op.heads)
     by_head = x.view(len(x), heads, -1).transpose(0, 1).contiguous().flatten(0, 1)
     starts = torch.arange(0, len(by_head) + 1, len(x), dtype=torch.int32, device=x.device)
-    results = matmul(by_head, joined, None, tiling, starts).view(heads, len(x), -1)
+    results = grouped_matmul(by_head, [joined], [], tiling, None, starts).view(heads, len(x), -1)
     frame.values[op.out] = results.transpose(0, 1).flatten(1)

@@ -3,105 +3,131 @@
 A program owns a tile of the output, and sums along the input in order. Where scales are words, a tile lies within one
 group, so its codes less their zero are exact in 16 bits, and the scale is applied once, to the sum. Other formats have
 steps of 16 or 32 inputs, too few for a tile. Their weights are widened in registers, to the type of the activations.
+
+The weights are the left operand, since Hopper's tensor cores take only that one from registers, and want 64 rows of it.
 """
 
 import functools
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
-import numpy as np
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from abreast.backends.cuda.abi import FEW_ROWS, Tiling
+from abreast.backends.cuda.abi import FEW_ROWS, SCRATCH_BYTES, Tiling
 from abreast.backends.cuda.buffers import views
+from abreast.backends.cuda.kernels import widening
+from abreast.backends.cuda.kernels.widening import levels_and_scales, weights_in_steps
 from abreast.backends.torch.ops import Frame
-from abreast.backends.torch.ops import experts as plain
-from abreast.backends.torch.table import MATMUL, Batch, kernel, run_linears
+from abreast.backends.torch.table import MATMUL, Batch, Variant, kernel, run_linears
 from abreast.backends.torch.weights import Quantized
-from abreast.program.ops import Experts, Linear
-from abreast.weights.codes import header_bytes
-from abreast.weights.source import QUANTIZED, Grouping
+from abreast.program.ops import Linear
 
-_MOST_SPLITS = 8
+_MOST_SPLITS = tl.constexpr(8)
 _COLUMNS = 1024
-_DENSE: dict[str, Any] = {"FORM": "dense", "TABLE": None}
-_DENSE |= dict.fromkeys(("GROUP", "WIDE", "ZERO_STEP", "LOW", "HIGH", "STEP", "HEADER", "MINIMA", "MIDDLE", "UNIT"), 0)
 
 
-@functools.cache
-def _form(dtype: str, grouping: Grouping) -> dict[str, Any]:
-    """The constants that describe a format to the kernel."""
-    kind = QUANTIZED[dtype]
-    if kind.scales == "word":
-        return _DENSE | {"FORM": dtype, "GROUP": grouping.size, "WIDE": grouping.wide, "ZERO_STEP": grouping.zero_step}
-    table = tuple(np.array([level + 128 for level in kind.table], np.uint8).view("<i4").tolist())
-    return _DENSE | {
-        **{"FORM": "widened", "GROUP": grouping.size, "STEP": kind.step or grouping.size, "UNIT": kind.unit},
-        **{"LOW": kind.planes[0], "HIGH": sum(kind.planes[1:]), "MIDDLE": kind.middle, "TABLE": table or None},
-        **{"HEADER": header_bytes(kind, grouping), "MINIMA": kind.minima},
-    }
+class Tile(NamedTuple):
+    rows: int
+    outputs: int
+    inputs: int
+    warps: int = 4
+    stages: int = 3
+    fill: int = 2
+    """The programs for each processor that splitting the sum aims at."""
 
 
-def _batches(op: Linear | Experts, processors: int) -> list[Batch]:
-    few = max(1, FEW_ROWS * len(op.matrices) // op.depth)
-    return [Batch(1, 1), Batch(1, few), Batch(1, few + 21)]
+def _default(tiling: Tiling, rows: float) -> Tile:
+    """``rows`` are those of one expert, on average."""
+    few = rows <= FEW_ROWS and not tiling.fixed
+    if tiling.scalar:
+        return Tile(16, 64, 32) if few else Tile(64, 64, 32, 8)
+    if few:  # bound by memory, so as many bytes as may be are in flight
+        return Tile(16, 64, 128, stages=4 if tiling.shared > 64 << 10 else 2, fill=4)
+    return Tile(64, 64, 64) if tiling.fixed else Tile(64, 128, 64, 8)
 
 
-@kernel(MATMUL, Linear, when=lambda table, op: not table.source.form(op.weight), batches=_batches)
-@kernel("quantized matmul", Linear, when=lambda table, op: bool(table.source.form(op.weight)), batches=_batches)
-def linears(frame: Frame, *layers: Linear) -> None:
-    run_linears(frame, *layers, multiply=functools.partial(matmul, tiling=views(frame).tiling))
-
-
-@kernel("experts", Experts, batches=_batches, plain_needs_host=True)
-def experts(frame: Frame, op: Experts) -> None:
-    joined, tiling = frame.weights.joined.get(op.experts[0]), views(frame).tiling
-    if joined is None:  # they are on the host, or each takes its inputs in an order of its own
-        frame.values[op.out] = plain.experts(frame, op, functools.partial(matmul, tiling=tiling))
+def tile_variants(launch: Callable[..., None], tiling: Tiling, rows: float) -> dict[str, Variant]:
+    """Another ``fill`` needs no compiling."""
+    tile = _default(tiling, rows)
+    tiles = [tile._replace(fill=fill) for fill in (0, 2, 4) if rows <= 64 and fill != tile.fill]
+    if tiling.scalar:
+        tiles += [Tile(16, 32, 16), Tile(32, 64, 16)]
+    elif rows <= FEW_ROWS:
+        tiles += [Tile(16, 64, 256, fill=4), Tile(16, 128, 128)]
+    elif rows <= 32:
+        tiles += [Tile(32, 64, 128, stages=4, fill=4)]
+    elif rows <= 64:
+        tiles += [Tile(64, 64, 128)]
     else:
-        biases = frame.weights.joined[op.biases[0]] if op.biases else None
-        assert not isinstance(biases, Quantized)
-        frame.values[op.out] = matmul(frame[op.x], joined, biases, tiling, frame.values[op.routing].starts)
+        tiles += [Tile(128, 128, 128, 8)]
+    return {repr(it): Variant(functools.partial(launch, tile=it)) for it in tiles}
+
+
+def _variants(frame: Frame, *layers: Linear) -> dict[str, Variant]:
+    rows, quantized = len(frame[layers[0].x]), isinstance(frame.weights[layers[0].weight], Quantized)
+    found = tile_variants(linears, views(frame).tiling, rows) if quantized or rows <= 64 else {}
+    return found | ({"widened, then cuBLAS": Variant(widened_linears)} if quantized and rows > 64 else {})
+
+
+def _batches(op: Linear, processors: int) -> list[Batch]:
+    return [Batch(1, 1), Batch(1, FEW_ROWS), Batch(1, FEW_ROWS + 21)]
+
+
+_SETTINGS = {"batches": _batches, "variants": _variants}
+
+
+@kernel(MATMUL, Linear, when=lambda table, op: not table.source.form(op.weight), **_SETTINGS)
+@kernel("quantized matmul", Linear, when=lambda table, op: bool(table.source.form(op.weight)), **_SETTINGS)
+def linears(frame: Frame, *layers: Linear, tile: Tile | None = None) -> None:
+    run_linears(frame, *layers, multiply=functools.partial(matmul, tiling=views(frame).tiling, tile=tile))
+
+
+def widened_linears(frame: Frame, *layers: Linear) -> None:
+    run_linears(frame, *layers, multiply=functools.partial(widening.widened_matmul, tiling=views(frame).tiling))
 
 
 def matmul(
-    x: Tensor, weight: Tensor | Quantized, bias: Tensor | None, tiling: Tiling, starts: Tensor | None = None
+    x: Tensor, weight: Tensor | Quantized, bias: Tensor | None, tiling: Tiling, tile: Tile | None = None
 ) -> Tensor:
-    """With ``starts``, the experts' matrices and biases lie end to end, and expert e has the rows from starts[e] on."""
-    weight, experts = weight.to(x.device, non_blocking=True), 1 if starts is None else len(starts) - 1
-    few = len(x) <= FEW_ROWS * experts and not tiling.fixed
-    rows, outputs, inputs = (16, 64, 256) if few else (64, 64 if tiling.fixed else 128, 128)
-    inputs //= x.element_size()
-    if isinstance(weight, Tensor):
-        codes, words, form = weight, weight, _DENSE
-    else:
-        codes, words, form, size = (
-            weight.codes,
-            weight.words,
-            _form(weight.dtype, weight.grouping),
-            weight.grouping.size,
-        )
-        inputs = inputs if form["FORM"] == "widened" else min(inputs, size & -size)
-        x = x if weight.order is None else x[:, weight.order]
+    return grouped_matmul(x, [weight], [] if bias is None else [bias], tiling, tile)
+
+
+def grouped_matmul(
+    x: Tensor, weights: Sequence[Tensor | Quantized], biases: Sequence[Tensor], tiling: Tiling, tile: Tile | None,
+    starts: Tensor | None = None, owners: Tensor | None = None,
+) -> Tensor:  # fmt: skip
+    """The products with one weight, or side by side with two of one shape and form.
+
+    With ``starts``, the experts' matrices and biases lie end to end, and expert e has the rows from starts[e] on. With
+    ``owners``, those name the rows of ``x``.
+    """
+    weights = [weight.to(x.device, non_blocking=True) for weight in weights]
+    if isinstance(weights[0], Quantized) and weights[0].order is not None:
+        x = x[:, weights[0].order]
+    count, experts = len(x if owners is None else owners), 1 if starts is None else len(starts) - 1
+    tile, held = tile or _default(tiling, count / experts), [widening.codes_and_words(it) for it in weights]
+    (codes, words), inputs = held[0], widening.fitting_inputs(weights[0], tile.inputs)
     width = len(codes) // experts
-    tiles = triton.cdiv(len(x), rows) if starts is None else len(x) // rows + min(experts, len(x))
-    programs = tiles * triton.cdiv(width, outputs)
-    splits = tiling.splits(programs, min(_MOST_SPLITS, x.shape[1] // (4 * inputs))) if few else 1
-    out = x.new_empty(len(x), width)
-    parts = x.new_empty(splits, len(x), width, dtype=torch.float32) if splits > 1 else out
-    offsets, last = x if bias is None else bias, splits > 1 and starts is None  # only a tile knows its expert
-    _matmul[tiles, triton.cdiv(width, outputs), splits](
-        x, codes, words, offsets, x if starts is None else starts, parts, len(x), x.stride(0), codes.stride(0),
-        words.stride(0), WIDTH=width, DEPTH=x.shape[1], BIASED=bias is not None and not last, SPLIT=splits > 1,
-        EXPERTS=0 if starts is None else experts, SLOTS=triton.next_power_of_2(experts), ROWS=rows, OUTPUTS=outputs,
-        INPUTS=inputs, num_warps=4, num_stages=3, **form,
+    tiles = triton.cdiv(count, tile.rows) if starts is None else count // tile.rows + min(experts, count)
+    columns, out = len(weights) * triton.cdiv(width, tile.outputs), x.new_empty(count, len(weights) * width)
+    most = min(_MOST_SPLITS.value, x.shape[1] // (4 * inputs), SCRATCH_BYTES // (4 * out.numel()))
+    splits = tiling.splits(tiles * columns, most, tile.fill)
+    # What is absent gets a pointer that is never read.
+    parts = x.new_empty((splits, *out.shape) if splits > 1 else 1, dtype=torch.float32)
+    offsets = biases or [x]
+    _matmul[tiles, columns, splits](
+        x, codes, words, offsets[0], *held[-1], offsets[-1], x if starts is None else starts,
+        x if owners is None else owners, out, parts, count, x.stride(0), codes.stride(0), words.stride(0), WIDTH=width,
+        DEPTH=x.shape[1], WEIGHTS=len(weights), BIASED=bool(biases), GATHER=owners is not None,
+        EXPERTS=0 if starts is None else experts, SLOTS=triton.next_power_of_2(experts), ROWS=tile.rows,
+        OUTPUTS=tile.outputs, INPUTS=inputs, num_warps=tile.warps, num_stages=tile.stages,
+        **widening.form_of(weights[0], tiling),
     )  # fmt: skip
     if splits > 1:
-        _join[len(x), triton.cdiv(width, _COLUMNS)](
-            parts, offsets, out, splits, WIDTH=width, BIASED=bias is not None and last, COLUMNS=_COLUMNS
-        )
+        _join[(triton.cdiv(out.numel(), _COLUMNS),)](parts, out, splits, count, WIDTH=out.shape[1], COLUMNS=_COLUMNS)
     return out
 
 
@@ -120,144 +146,70 @@ def _own_rows(
     return tl.sum(tl.where(own, each, 0), 0), first, tl.sum(tl.where(own, ends, 0), 0)
 
 
-@triton.jit
-def _codes(codes: tl.tensor, real: tl.tensor, start: tl.tensor, FORM: tl.constexpr, INPUTS: tl.constexpr) -> tl.tensor:
-    """A tile's codes as numbers. ``codes`` points at each output's row, which is padded to whole groups."""
-    if FORM == "i4":
-        pairs = tl.load(codes + (start // 2 + tl.arange(0, INPUTS // 2))[None, :], real, other=0)
-        values = tl.interleave(pairs & 15, pairs >> 4).to(tl.float32)
-    else:
-        stored = tl.load(codes + (start + tl.arange(0, INPUTS))[None, :], real, other=0)
-        if FORM == "f8":  # with its sign in place and the rest one bit lower, it is the float16 of 1/256 of it
-            bits = (stored.to(tl.uint16) & 0x80) << 8 | (stored.to(tl.uint16) & 0x7F) << 7
-            values = bits.to(tl.uint16).to(tl.float16, bitcast=True).to(tl.float32) * 256
-        else:
-            values = stored.to(tl.float32)
-    return values
-
-
-@triton.jit
-def _plane(
-    codes: tl.tensor, real: tl.tensor, start: tl.tensor, PADDED: tl.constexpr, BITS: tl.constexpr,
-    OUTPUTS: tl.constexpr, INPUTS: tl.constexpr,
-) -> tl.tensor:  # fmt: skip
-    """A tile of numbers of so many bits."""
-    byte = (start * BITS // 8 + tl.arange(0, INPUTS * BITS // 8))[None, :]
-    held = tl.load(codes + byte, real & (byte < PADDED * BITS // 8), other=0).to(tl.int32)
-    each = held[:, :, None] >> (tl.arange(0, 8 // BITS) * BITS)[None, None, :]
-    return tl.reshape(each & ((1 << BITS) - 1), [OUTPUTS, INPUTS])
-
-
-@triton.jit
-def _half(at: tl.tensor, wanted: tl.tensor) -> tl.tensor:
-    low, high = tl.load(at, wanted, other=0).to(tl.uint16), tl.load(at + 1, wanted, other=0).to(tl.uint16)
-    return (low | high << 8).to(tl.uint16).to(tl.float16, bitcast=True).to(tl.float32)
-
-
-@triton.jit
-def _weights(
-    codes: tl.tensor, headers: tl.tensor, real: tl.tensor, start: tl.tensor, DEPTH: tl.constexpr, GROUP: tl.constexpr,
-    OUTPUTS: tl.constexpr, INPUTS: tl.constexpr, LOW: tl.constexpr, HIGH: tl.constexpr, STEP: tl.constexpr,
-    HEADER: tl.constexpr, MINIMA: tl.constexpr, MIDDLE: tl.constexpr, TABLE: tl.constexpr, UNIT: tl.constexpr,
-) -> tl.tensor:  # fmt: skip
-    """A tile of weights in float32, for any format whose scales are not words. It may span several steps."""
-    PADDED: tl.constexpr = (DEPTH + GROUP - 1) // GROUP * GROUP
-    numbers = _plane(codes, real, start, PADDED, LOW, OUTPUTS, INPUTS)
-    if HIGH > 0:
-        numbers |= _plane(codes + PADDED * LOW // 8, real, start, PADDED, HIGH, OUTPUTS, INPUTS) << LOW
-    if TABLE is not None:  # four levels to a word, counted from -128
-        lower, upper = tl.where(numbers < 4, TABLE[0], TABLE[1]), tl.where(numbers < 12, TABLE[2], TABLE[3])
-        numbers = (tl.where(numbers < 8, lower, upper) >> (numbers & 3) * 8 & 255) - 128
-    levels = tl.reshape((numbers - MIDDLE).to(tl.float32), [OUTPUTS, INPUTS // STEP, STEP])
-
-    first = (start + tl.arange(0, INPUTS // STEP) * STEP)[None, :]
-    header, wanted = headers + first // GROUP * HEADER, real & (first < PADDED)
-    if HEADER == 1:
-        scales = (tl.load(header, wanted, other=0).to(tl.int32) << 23).to(tl.float32, bitcast=True) * UNIT
-    else:
-        scales = _half(header, wanted) * UNIT
-    if MINIMA:
-        minima = _half(header + 2, wanted)
-    if STEP < GROUP:
-        at = header + (4 if MINIMA else 2) + first % GROUP // STEP
-        multipliers = tl.load(at, wanted, other=0)
-        if MINIMA and HEADER == 4 + GROUP // STEP:
-            multipliers, minima = multipliers & 15, minima * (multipliers >> 4).to(tl.float32)
-        elif MINIMA:
-            minima *= tl.load(at + GROUP // STEP, wanted, other=0).to(tl.float32)
-        scales *= multipliers.to(tl.int8, bitcast=True).to(tl.float32)
-    weights = levels * scales[:, :, None]
-    if MINIMA:
-        weights -= minima[:, :, None]
-    return tl.reshape(weights, [OUTPUTS, INPUTS])
-
-
 @triton.jit(do_not_specialize=["count"])
 def _matmul(
-    x: tl.tensor, codes: tl.tensor, words: tl.tensor, bias: tl.tensor, starts: tl.tensor, out: tl.tensor,
-    count: tl.tensor, x_row: tl.tensor, codes_row: tl.tensor, words_row: tl.tensor, WIDTH: tl.constexpr,
-    DEPTH: tl.constexpr, BIASED: tl.constexpr, SPLIT: tl.constexpr, EXPERTS: tl.constexpr, SLOTS: tl.constexpr,
+    x: tl.tensor, codes: tl.tensor, words: tl.tensor, bias: tl.tensor, other_codes: tl.tensor, other_words: tl.tensor,
+    other_bias: tl.tensor, starts: tl.tensor, owners: tl.tensor, out: tl.tensor, parts: tl.tensor, count: tl.tensor,
+    x_row: tl.tensor, codes_row: tl.tensor, words_row: tl.tensor, WIDTH: tl.constexpr, DEPTH: tl.constexpr,
+    WEIGHTS: tl.constexpr, BIASED: tl.constexpr, GATHER: tl.constexpr, EXPERTS: tl.constexpr, SLOTS: tl.constexpr,
     ROWS: tl.constexpr, OUTPUTS: tl.constexpr, INPUTS: tl.constexpr, FORM: tl.constexpr, GROUP: tl.constexpr,
-    WIDE: tl.constexpr, ZERO_STEP: tl.constexpr, LOW: tl.constexpr, HIGH: tl.constexpr, STEP: tl.constexpr,
-    HEADER: tl.constexpr, MINIMA: tl.constexpr, MIDDLE: tl.constexpr, TABLE: tl.constexpr, UNIT: tl.constexpr,
+    WIDE: tl.constexpr, ZERO_STEP: tl.constexpr, PTX: tl.constexpr, LOW: tl.constexpr, HIGH: tl.constexpr,
+    STEP: tl.constexpr, HEADER: tl.constexpr, MINIMA: tl.constexpr, MIDDLE: tl.constexpr, TABLE: tl.constexpr,
+    UNIT: tl.constexpr, E2M1: tl.constexpr,
 ) -> None:  # fmt: skip
-    column = tl.program_id(1) * OUTPUTS + tl.arange(0, OUTPUTS)
+    which, column = tl.program_id(1) % WEIGHTS, tl.program_id(1) // WEIGHTS * OUTPUTS + tl.arange(0, OUTPUTS)
+    if which == 1:
+        codes, words, bias = other_codes, other_words, other_bias
+    line = tl.minimum(column, WIDTH - 1).to(tl.int64)  # spare columns repeat the last, so that loads need no mask
     if EXPERTS:
         expert, first, last = _own_rows(starts, EXPERTS, SLOTS, ROWS)
         if first == last:
             return
-        line = (expert * WIDTH + column).to(tl.int64)
+        line += expert * WIDTH
     else:
-        first, last, line = tl.program_id(0) * ROWS, count, column.to(tl.int64)
-    row, real = first + tl.arange(0, ROWS), column < WIDTH
-    x_at, codes_at = x + (row.to(tl.int64) * x_row)[:, None], codes + (line * codes_row)[:, None]
-    share = tl.cdiv((DEPTH + INPUTS - 1) // INPUTS, tl.num_programs(2))
+        first, last = tl.program_id(0) * ROWS, count
+    row = first + tl.arange(0, ROWS)
+    source = tl.load(owners + row, row < last, other=0) if GATHER else row
+    x_at, codes_at = x + (source.to(tl.int64) * x_row)[:, None], codes + (line * codes_row)[:, None]
+    words_at, share = words + line * words_row, tl.cdiv((DEPTH + INPUTS - 1) // INPUTS, tl.num_programs(2))
 
-    sums = tl.zeros([ROWS, OUTPUTS], tl.float32)
+    sums = tl.zeros([OUTPUTS, ROWS], tl.float32)
     begin = tl.program_id(2) * share
     for tile in range(begin, tl.minimum(begin + share, (DEPTH + INPUTS - 1) // INPUTS)):
         start = tile * INPUTS
         j = (start + tl.arange(0, INPUTS))[None, :]
-        inputs = tl.load(x_at + j, (row < last)[:, None] & (j < DEPTH), other=0.0)
+        inside = j < DEPTH
+        inputs = tl.trans(tl.load(x_at + j, (row < last)[:, None] & inside, other=0.0))
         if FORM == "dense":
-            weights = tl.load(codes_at + j, real[:, None] & (j < DEPTH), other=0.0)
-            sums = tl.dot(inputs, tl.trans(weights), sums, input_precision="ieee")
-        elif FORM == "widened":
-            weights = _weights(
-                codes_at, words + (line * words_row)[:, None], real[:, None], start, DEPTH, GROUP, OUTPUTS, INPUTS,
-                LOW, HIGH, STEP, HEADER, MINIMA, MIDDLE, TABLE, UNIT,
+            sums = tl.dot(tl.load(codes_at + j, inside, other=0.0), inputs, sums, input_precision="ieee")
+        elif FORM == "steps":
+            weights = weights_in_steps(
+                codes_at, words_at[:, None], start, DEPTH, GROUP, OUTPUTS, INPUTS, LOW, HIGH, STEP, HEADER, MINIMA,
+                MIDDLE, TABLE, UNIT, E2M1,
             )  # fmt: skip
-            sums = tl.dot(inputs, tl.trans(weights.to(inputs.dtype)), sums, input_precision="ieee")
+            sums = tl.dot(weights.to(inputs.dtype), inputs, sums, input_precision="ieee")
         else:
-            group = words + line * words_row + start // GROUP * (2 if WIDE else 1)
-            word = tl.load(group, real, other=0)
-            if WIDE:
-                scale, zero = word, tl.load(group + 1, real, other=0)
-            else:
-                scale, zero = word & -256, word & 255
-            steps = _codes(codes_at, real[:, None], start, FORM, INPUTS) - (zero.to(tl.float32) * ZERO_STEP)[:, None]
-            product = tl.dot(inputs, tl.trans(steps.to(inputs.dtype)), input_precision="ieee")
-            sums += product * scale.to(tl.float32, bitcast=True)[None, :]
+            levels, scales = levels_and_scales(
+                codes_at, words_at, start, x, FORM, GROUP, WIDE, ZERO_STEP, PTX, OUTPUTS, INPUTS
+            )
+            sums += tl.dot(levels, inputs, input_precision="ieee") * scales[:, None]
 
     if BIASED:
-        offsets = tl.load(bias + line, real, other=0.0).to(tl.float32)
-        sums += tl.where(tl.program_id(2) == 0, offsets, 0.0)[None, :]
-    place = row.to(tl.int64)
-    if SPLIT:
-        place += tl.program_id(2) * count
-    at = out + (place * WIDTH)[:, None] + column[None, :]
-    tl.store(at, sums.to(out.dtype.element_ty), (row < last)[:, None] & real[None, :])
+        sums += tl.where(tl.program_id(2) == 0, tl.load(bias + line).to(tl.float32), 0.0)[:, None]
+    at = (row.to(tl.int64) * (WEIGHTS * WIDTH))[None, :] + (which * WIDTH + column)[:, None]
+    kept = (row < last)[None, :] & (column < WIDTH)[:, None]
+    if tl.num_programs(2) > 1:
+        tl.store(parts + tl.program_id(2) * count * (WEIGHTS * WIDTH) + at, sums, kept)
+    else:
+        tl.store(out + at, sums.to(out.dtype.element_ty), kept)
 
 
-@triton.jit(do_not_specialize=["splits"])
+@triton.jit(do_not_specialize=["splits", "count"])
 def _join(
-    parts: tl.tensor, bias: tl.tensor, out: tl.tensor, splits: tl.tensor, WIDTH: tl.constexpr, BIASED: tl.constexpr,
-    COLUMNS: tl.constexpr,
+    parts: tl.tensor, out: tl.tensor, splits: tl.tensor, count: tl.tensor, WIDTH: tl.constexpr, COLUMNS: tl.constexpr,
 ) -> None:  # fmt: skip
-    row, j = tl.program_id(0), tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)
+    j, size = tl.program_id(0) * COLUMNS + tl.arange(0, COLUMNS), count * WIDTH
     sums = tl.zeros([COLUMNS], tl.float32)
-    for split in range(splits):
-        sums += tl.load(parts + (split * tl.num_programs(0) + row) * WIDTH + j, j < WIDTH, other=0.0)
-    if BIASED:
-        sums += tl.load(bias + j, j < WIDTH, other=0.0).to(tl.float32)
-    tl.store(out + row * WIDTH + j, sums.to(out.dtype.element_ty), j < WIDTH)
+    for split in tl.static_range(_MOST_SPLITS):  # all loads are in flight at once
+        sums += tl.load(parts + split * size + j, j < tl.where(split < splits, size, 0), other=0.0)
+    tl.store(out + j, sums.to(out.dtype.element_ty), j < size)

@@ -4,9 +4,9 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from abreast.backends.torch.ops import Frame
+from abreast.backends.torch.ops import Frame, fused
 from abreast.backends.torch.ops.dense import cos_sin
-from abreast.backends.torch.table import KernelTable, kernel
+from abreast.backends.torch.table import KernelTable, Variant, kernel
 from abreast.program.ops import Elementwise, Norm, Rope, Store
 
 _HEADS = 8
@@ -17,7 +17,11 @@ def _is_add(table: KernelTable, add: Elementwise, norm: Norm) -> bool:
     return add.formula == "x, y: x + y" and widths == [add.out.width] * 2 and norm.x == add.out
 
 
-@kernel("norm", Elementwise, Norm, when=_is_add)
+def _variants(frame: Frame, add: Elementwise, op: Norm) -> dict[str, Variant]:
+    return {"torch's fused norm": Variant(fused.add_norm)} if fused.can_add_norm(op) else {}
+
+
+@kernel("norm", Elementwise, Norm, when=_is_add, variants=_variants)
 def add_norm(frame: Frame, add: Elementwise | None, op: Norm) -> None:
     x, y = (frame[value] for value in (add.inputs if add else (op.x, op.x)))
     out = total = frame.values[op.out] = x.new_empty(x.shape)

@@ -1,6 +1,7 @@
 """Reduces each row of logits to its record, by the rules of the other samplers. A row is one program's.
 
-So the order of its sums is the same in any batch. Top-k and top-p need no sort: they search for a threshold.
+So the order of its sums is the same in any batch. Top-k and top-p need no sort: they search for a threshold,
+among the few tokens that pass a bound on it.
 """
 
 import torch
@@ -25,9 +26,10 @@ _TOP_TOKENS, _TOP_LOGPROBS = map(tl.constexpr, (abi.TOP_TOKENS, abi.TOP_LOGPROBS
 def pick(logits: Tensor, sampleable: int, inputs: BufferViews, first: int, results: Tensor) -> None:
     """Row i of the logits is for pick first + i, and fills that row of the results."""
     work = logits.new_empty(len(logits), sampleable, dtype=torch.float32)
+    ids = torch.empty_like(work, dtype=torch.int32)
     tile = min(_WIDEST_TILE, triton.next_power_of_2(logits.shape[1]))
     _pick[(len(logits),)](
-        logits, work, inputs.words, inputs.picks, results, first, logits.stride(0), WIDTH=logits.shape[1],
+        logits, work, ids, inputs.words, inputs.picks, results, first, logits.stride(0), WIDTH=logits.shape[1],
         REAL=sampleable, TILE=tile, num_warps=max(1, tile // 512), num_stages=1,
     )  # fmt: skip
 
@@ -78,13 +80,13 @@ def _edited(
 
 @triton.jit
 def _measure(
-    work: tl.tensor, least: tl.tensor, BY_WEIGHT: tl.constexpr, REAL: tl.constexpr, TILE: tl.constexpr,
+    work: tl.tensor, least: tl.tensor, count: tl.tensor, BY_WEIGHT: tl.constexpr, TILE: tl.constexpr,
 ) -> tl.tensor:  # fmt: skip
     """The weight, or the number, of the tokens whose weight has at least these bits."""
     sums = tl.zeros([TILE], tl.float32)
-    for tile in range(0, REAL, TILE):
+    for tile in range(0, count, TILE):
         j = tile + tl.arange(0, TILE)
-        weights = tl.load(work + j, j < REAL, other=0.0)
+        weights = tl.load(work + j, j < count, other=0.0)
         heavy = weights.to(tl.int32, bitcast=True) >= least
         sums += tl.where(heavy, weights if BY_WEIGHT else 1.0, 0.0)
     return tl.sum(sums, 0)
@@ -92,55 +94,92 @@ def _measure(
 
 @triton.jit
 def _keep_heaviest(
-    work: tl.tensor, goal: tl.tensor, BY_WEIGHT: tl.constexpr, REAL: tl.constexpr, TILE: tl.constexpr,
+    work: tl.tensor, goal: tl.tensor, count: tl.tensor, BY_WEIGHT: tl.constexpr, TILE: tl.constexpr,
 ) -> None:  # fmt: skip
     """Keeps the fewest that reach the goal. Weights are at most 1, and are ordered as their 30 bits are."""
     least = tl.zeros([], tl.int32)
     for bit in range(30):
         candidate = least | ((1 << 29) >> bit)
-        least = tl.where(_measure(work, candidate, BY_WEIGHT, REAL, TILE) >= goal, candidate, least)
-    above, tied = _measure(work, least + 1, BY_WEIGHT, REAL, TILE), tl.zeros([], tl.int32)
+        least = tl.where(_measure(work, candidate, count, BY_WEIGHT, TILE) >= goal, candidate, least)
+    above, tied = _measure(work, least + 1, count, BY_WEIGHT, TILE), tl.zeros([], tl.int32)
     tl.debug_barrier()
-    for tile in range(0, REAL, TILE):
+    for tile in range(0, count, TILE):
         j = tile + tl.arange(0, TILE)
-        weights = tl.load(work + j, j < REAL, other=0.0)
+        weights = tl.load(work + j, j < count, other=0.0)
         bits = weights.to(tl.int32, bitcast=True)
         ties = (bits == least).to(tl.int32)
         before = (tied + tl.cumsum(ties, 0) - ties).to(tl.float32)
         if BY_WEIGHT:
             before *= weights
         kept = (bits > least) | ((bits == least) & (above + before < goal))
-        tl.store(work + j, tl.where(kept, weights, 0.0), j < REAL)
+        tl.store(work + j, tl.where(kept, weights, 0.0), j < count)
         tied += tl.sum(ties, 0)
     tl.debug_barrier()
 
 
 @triton.jit
+def _compact(work: tl.tensor, ids: tl.tensor, least: tl.tensor, REAL: tl.constexpr, TILE: tl.constexpr) -> tl.tensor:
+    """Moves the weights that have at least these bits to the front, in order, and notes their ids. Counts them."""
+    count = tl.zeros([], tl.int32)
+    for tile in range(0, REAL, TILE):
+        j = tile + tl.arange(0, TILE)
+        weights = tl.load(work + j, j < REAL, other=0.0)
+        heavy = weights.to(tl.int32, bitcast=True) >= tl.maximum(least, 1)
+        place = count + tl.cumsum(heavy.to(tl.int32), 0) - 1
+        tl.debug_barrier()
+        tl.store(work + place, weights, heavy)
+        tl.store(ids + place, j, heavy)
+        count += tl.sum(heavy.to(tl.int32), 0)
+    tl.debug_barrier()
+    return count
+
+
+@triton.jit
 def _drawn(
-    work: tl.tensor, draw: tl.tensor, best: tl.tensor, likeliest: tl.tensor, REAL: tl.constexpr, TILE: tl.constexpr,
+    work: tl.tensor, ids: tl.tensor, draw: tl.tensor, best: tl.tensor, likeliest: tl.tensor, REAL: tl.constexpr,
+    TILE: tl.constexpr,
 ) -> tl.tensor:  # fmt: skip
     """The first token with a weight that passes the noise, or the likeliest if rounding leaves none."""
     top_k, temperature, top_p, min_p = tl.load(draw + 6), _real(draw + 7), _real(draw + 8), _real(draw + 9)
+    highs, sums = tl.zeros([TILE], tl.float32), tl.zeros([TILE], tl.float32)
     tl.debug_barrier()
     for tile in range(0, REAL, TILE):
         j = tile + tl.arange(0, TILE)
         weights = tl.minimum(tl.exp((tl.load(work + j, j < REAL, other=-_INF) - best) / temperature), 1.0)
-        tl.store(work + j, tl.where(weights < min_p, 0.0, weights), j < REAL)
+        weights = tl.where(weights < min_p, 0.0, weights)
+        tl.store(work + j, weights, j < REAL)
+        highs, sums = tl.maximum(highs, weights), sums + weights
     tl.debug_barrier()
+    total, count, filtered = tl.sum(sums, 0), tl.full([], REAL, tl.int32), (top_k > 0) | (top_p < 1)
+    if top_k > 0:  # what the heaviest of k lanes reach, k tokens reach
+        least = tl.zeros([], tl.int32)
+        for bit in range(12):
+            candidate = least | ((1 << 29) >> bit)
+            reaching = tl.sum((highs.to(tl.int32, bitcast=True) >= candidate).to(tl.int32), 0)
+            least = tl.where(reaching >= top_k, candidate, least)
+    else:  # all lighter tokens together weigh less than top-p leaves out
+        least = ((1 - top_p) * total * (0.5 / REAL)).to(tl.int32, bitcast=True)
+    if filtered:
+        count = _compact(work, ids, least, REAL, TILE)
     if top_k > 0:
-        _keep_heaviest(work, top_k.to(tl.float32), False, REAL, TILE)
+        _keep_heaviest(work, top_k.to(tl.float32), count, False, TILE)
+        total = _measure(work, 0, count, True, TILE)
     if top_p < 1:
-        _keep_heaviest(work, top_p * _measure(work, 0, True, REAL, TILE), True, REAL, TILE)
-    noise = tl.load((draw + 10).to(tl.pointer_type(tl.float64))).to(tl.float32)
-    goal = noise * _measure(work, 0, True, REAL, TILE)
+        _keep_heaviest(work, top_p * total, count, True, TILE)
+        total = _measure(work, 0, count, True, TILE)
+    goal = tl.load((draw + 10).to(tl.pointer_type(tl.float64))).to(tl.float32) * total
     reached, token = tl.zeros([], tl.float32), tl.full([], _NO_TOKEN, tl.int32)
-    for tile in range(0, REAL, TILE):
+    for tile in range(0, count, TILE):
         j = tile + tl.arange(0, TILE)
-        weights = tl.load(work + j, j < REAL, other=0.0)
+        weights = tl.load(work + j, j < count, other=0.0)
         passes = (reached + tl.cumsum(weights, 0) > goal) & (weights > 0)
         token = tl.minimum(token, tl.min(tl.where(passes, j, _NO_TOKEN), 0))
         reached += tl.sum(weights, 0)
-    return tl.where(token == _NO_TOKEN, likeliest, token)
+    if token == _NO_TOKEN:
+        token = likeliest
+    elif filtered:
+        token = tl.load(ids + token)
+    return token
 
 
 @triton.jit
@@ -168,8 +207,9 @@ def _report(
 
 @triton.jit(do_not_specialize=["first"])
 def _pick(
-    all_logits: tl.tensor, all_work: tl.tensor, words: tl.tensor, draws: tl.tensor, results: tl.tensor,
-    first: tl.tensor, logits_row: tl.tensor, WIDTH: tl.constexpr, REAL: tl.constexpr, TILE: tl.constexpr,
+    all_logits: tl.tensor, all_work: tl.tensor, all_ids: tl.tensor, words: tl.tensor, draws: tl.tensor,
+    results: tl.tensor, first: tl.tensor, logits_row: tl.tensor, WIDTH: tl.constexpr, REAL: tl.constexpr,
+    TILE: tl.constexpr,
 ) -> None:  # fmt: skip
     row = tl.program_id(0).to(tl.int64)
     logits, work = all_logits + row * logits_row, all_work + row * REAL
@@ -188,7 +228,7 @@ def _pick(
         if best == -_INF:
             token = tl.full([], _NOTHING_ALLOWED, tl.int32)
         elif _real(draw + 7) > 0:
-            token = _drawn(work, draw, best, token, REAL, TILE)
+            token = _drawn(work, all_ids + row * REAL, draw, best, token, REAL, TILE)
     tl.store(result, token)
     if (top >= 0) & (token >= 0):
         _report(logits, result, token, top, highest, WIDTH, REAL, TILE)

@@ -47,7 +47,7 @@ def _route(frame: Frame, op: ops.Route) -> Routes:
         shares = shares * frame.weights.vector(op.scales)[chosen]
     ids, order = chosen.flatten().sort(stable=True)
     starts = torch.searchsorted(ids, torch.arange(op.out.width + 1, device=ids.device), out_int32=True)
-    return Routes(order // top, order.argsort().view(-1, top).int(), shares, starts)
+    return Routes((order // top).int(), order.argsort().view(-1, top).int(), shares, starts)
 
 
 @kernel(ops.Dispatch)
