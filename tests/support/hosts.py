@@ -26,6 +26,7 @@ def ray_environment():
         # Without this file, Ray asks the cloud's metadata service where it is, even with its statistics off.
         (Path(folder) / "ray_bootstrap_config.yaml").write_text("{}")
         quiet = {"RAY_USAGE_STATS_ENABLED": "0", "RAY_AUTH_MODE": "disabled", "RAY_ADDRESS": ""}
+        quiet["RAY_worker_niceness"] = "0"  # by default its workers get next to no time beside other tests
         yield {"HOME": folder, "RAY_TMPDIR": folder, "HF_HUB_CACHE": constants.HF_HUB_CACHE, **quiet}
 
 

@@ -9,17 +9,21 @@ import torch
 
 from abreast.backends.base import Limits, Shard
 from abreast.backends.worst_step import made_up_step
+from abreast.distributed.gloo import Gloo
 from abreast.distributed.nccl import Nccl
 from abreast.runner.ranks.shares import share_of, stage_ranks
 from abreast.runner.select import select_executor
 
 
-def over_gloo(store, rank, members):
-    """The transport of the GPUs, with gloo in place of NCCL."""
+def over_gloo(store, rank, members, backend="torch"):
+    """For the torch backend, the transport of the GPUs, with gloo in place of NCCL."""
+    store, rank = torch.distributed.PrefixStore(str(members), store), members.index(rank)
+    if backend == "cpu":
+        return Gloo(store, rank, len(members), "127.0.0.1", 30)
     kind = torch.distributed.ProcessGroupGloo
     options = kind._Options()
     options._devices, options._timeout = [kind.create_device(hostname="127.0.0.1")], timedelta(seconds=30)
-    return Nccl(kind(torch.distributed.PrefixStore(str(members), store), members.index(rank), len(members), options))
+    return Nccl(kind(store, rank, len(members), options))
 
 
 def logits_on_threads(config, model, ids, adapter=None):
@@ -32,7 +36,7 @@ def logits_on_threads(config, model, ids, adapter=None):
 
     def run(rank, message):
         program = share_of(config, rank, model.program, model.source, model.adapters.room)
-        transport = over_gloo(store, rank, stage_ranks(config, rank // size)) if size > 1 else None
+        transport = over_gloo(store, rank, stage_ranks(config, rank // size), config.backend) if size > 1 else None
         plain = replace(config, device="cpu", deterministic=False)
         with contextlib.closing(
             select_executor(plain, Shard(program, model.source, model.sampleable, transport))
