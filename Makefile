@@ -35,11 +35,10 @@ check-install:
 two-hosts: $(VENV)/.dev
 	$(BIN)/pytest -q -rsP -m "" tests/ranks/test_two_hosts.py
 
-# Installs nothing and needs no network: it runs on the Python whose torch sees the GPU.
+# Installs nothing and needs no network: it runs on the Python whose torch sees the GPU. ARGS=--help lists its flags.
+REPORT ?= gpu-check.json
 gpu-check:
-	PYTHONPATH=src $(PYTHON) -m pytest -q -m "" tests/backends tests/cuda --ignore tests/cuda/test_compiles.py \
-		--device cuda $$($(PYTHON) -c "import xdist; print('-n 6')" 2>/dev/null) $(ARGS)
-	PYTHONPATH=src $(PYTHON) benchmarks/gpu.py
+	PYTHONPATH=src:tests:benchmarks$${PYTHONPATH:+:$$PYTHONPATH} $(PYTHON) -m gpu_check --report "$(REPORT)" $(ARGS)
 
 # Installs the peers into .bench, and rewrites the table and the chart of docs/benchmarks.md.
 bench: $(VENV)/.base

@@ -44,6 +44,7 @@ def test_nccl_gathers_on_one_gpu(pytestconfig, monkeypatch):
     if not (device := pytestconfig.getoption("--device")).startswith("cuda"):
         pytest.skip("it takes a GPU")
     monkeypatch.setenv("NCCL_SOCKET_IFNAME", "=lo")
-    assert (
-        check_link(nccl.Nccl(nccl.nccl_group(torch.distributed.HashStore(), "test", 0, 1, 60)), device)["wrong"] == []
-    )
+    transport = nccl.Nccl(nccl.nccl_group(torch.distributed.HashStore(), "test", 0, 1, 60))
+    assert check_link(transport, device)["wrong"] == []
+    piece = torch.arange(77, dtype=torch.uint8, device=device)
+    assert torch.equal(transport.exchange([piece], [77])[0], piece)

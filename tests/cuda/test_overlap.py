@@ -1,5 +1,6 @@
 """Planning a step while the one before it runs changes no result."""
 
+import importlib.util
 import random
 
 import numpy as np
@@ -17,11 +18,13 @@ from support.engines import Replayer, assert_idle
 from support.gpus import on_gpu
 
 FEW = {"allowed_token_ids": [97, 98, 99, 100], "max_tokens": 9, "logprobs": 0, "seed": 3}
+GRAMMAR = StructuredOutputsParams(regex="[a-f]{3}") if importlib.util.find_spec("llguidance") else None
+"""`make gpu-check` runs this file on machines that lack the package."""
 PARAMS = [
     SamplingParams(repetition_penalty=1.7, frequency_penalty=0.7, presence_penalty=-0.3, **FEW),
     SamplingParams(frequency_penalty=2, logit_bias={98: 3}, min_tokens=4, stop_token_ids=[98], **FEW),
     SamplingParams(bad_words=["ab", "cc"], **FEW | {"max_tokens": 4}),
-    SamplingParams(structured_outputs=StructuredOutputsParams(regex="[a-f]{3}"), logprobs=0, seed=1),
+    SamplingParams(structured_outputs=GRAMMAR, logprobs=0, seed=1),
     SamplingParams(n=2, temperature=0.8, top_k=5, max_tokens=4, logprobs=0, seed=2),
 ]
 PROMPTS = [[97, 99, *random_ids(index, index)] for index in range(len(PARAMS))]
