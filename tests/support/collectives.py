@@ -171,6 +171,11 @@ refused(lambda: world.all_gather_object(out), "holds itself")
 refused(lambda: dist.all_reduce([1]), r"cannot write it into \[1\]")
 refused(lambda: dist.reduce_scatter(np.zeros(2), [1, 2, 3]), r"got int64\[\], and cannot write it into float64\[2\]")
 refused(lambda: world.send(1, rank), "another rank")
+refused(lambda: world.all_gather_object(print if odd else rank * "x"), r"0 and 2 called all_gather_object\(\.\.\.\);")
+refused(lambda: dist.reduce(np.ones(2), dst=5 if odd else 0), r"rank 1 called reduce\(dst=5\).*ranks 0, 1 and 2\.")
+if ends:
+    refused(lambda: dist.broadcast(np.ones(2), 1, ends), r"broadcast\(src=1\)\. src is a rank of the world.*0 and 2\.")
+    refused(lambda: dist.send(np.ones(2), rank, ends), rf"rank {rank} called send\(dst={rank}\).* another one")
 if rank < 2:
     refused(lambda: world.send(1, 1 - rank), r"rank 0 called send.*rank 1 called send.*needs a recv")
     refused(lambda: world.recv(1 - rank), r"rank 0 called recv\(src=1\); rank 1 called recv\(src=0\)")

@@ -33,6 +33,8 @@ class Call:
     def __str__(self) -> str:
         values = [f"[{', '.join(map(str, self.parts))}]"] if self.parts else []
         values += [str(self.form)] if self.form else []
+        if self.name == "all_gather_object":  # its form is that of the encoding, which the caller never sees
+            values = [] if self.fault else ["..."]
         return f"{self.name}({', '.join([*values, *(f'{name}={value!r}' for name, value in self.options.items())])})"
 
     @property

@@ -13,7 +13,7 @@ import numpy as np
 from abreast.core.errors import CollectiveError
 from abreast.distributed import objects, wire
 from abreast.distributed.calls import Call, Calls, OutOfStep, announce, disagreement
-from abreast.distributed.transport import HostTransport, PeerLost, Transport
+from abreast.distributed.transport import HostTransport, PeerLost, Transport, name_ranks
 from abreast.distributed.waits import Waits
 
 _REDUCTIONS = {"sum": "add", "prod": "multiply", "max": "maximum", "min": "minimum", "avg": "add"}
@@ -239,6 +239,19 @@ class Group:
                 raise
             shared.broken = None
             return result
+
+
+def from_world(group: Group, call: str, option: str, rank: Any) -> int:
+    """A rank of the world as one of the group. A wrong one is refused as it was given, and the other ranks are told."""
+    rank, paired = _number(rank), call in ("send", "recv")
+    allowed = [each for each in group.ranks if not (paired and each == group.ranks[group.rank])]
+    if not (isinstance(rank, int) and rank in allowed):
+        fault = f"{option} is a rank of the world, and must be {'another ' if paired else ''}one of this group: "
+        fault += f"{name_ranks(group.ranks)}."
+        if paired:  # with no peer there is nobody to tell
+            raise CollectiveError(f"rank {group.ranks[group.rank]} called {call}({option}={rank!r}). {fault}")
+        group._run(Call(call, list(group.ranks), {option: rank}, None, fault), lambda calls: None)
+    return group.ranks.index(rank)
 
 
 def _number(value: Any) -> Any:

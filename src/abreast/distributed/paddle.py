@@ -11,7 +11,7 @@ import numpy as np
 
 from abreast.core.errors import CollectiveError, brief
 from abreast.distributed import wire
-from abreast.distributed.group import Group
+from abreast.distributed.group import Group, from_world
 from abreast.distributed.world import init
 
 
@@ -68,11 +68,6 @@ def _on(group: AnyGroup, work: Callable[[Group], None]) -> Task:
     return Task()
 
 
-def _within(group: Group, rank: Any) -> int:
-    """A rank of the world as one of the group. The group refuses -1, and tells the other ranks."""
-    return group.ranks.index(rank) if rank in group.ranks else -1
-
-
 def _write(target: Any, value: Any) -> None:
     """A wrong target is refused after the exchange, so that the ranks stay in step."""
     writable = wire.is_tensor(target) or (isinstance(target, np.ndarray) and target.flags.writeable)
@@ -123,12 +118,12 @@ def all_reduce(tensor: Any, op: str = ReduceOp.SUM, group: AnyGroup = None, sync
 
 
 def broadcast(tensor: Any, src: int, group: AnyGroup = None, sync_op: bool = True) -> Task:
-    return _on(group, lambda it: _write(tensor, it.broadcast(tensor, _within(it, src))))
+    return _on(group, lambda it: _write(tensor, it.broadcast(tensor, from_world(it, "broadcast", "src", src))))
 
 
 def reduce(tensor: Any, dst: int, op: str = ReduceOp.SUM, group: AnyGroup = None, sync_op: bool = True) -> Task:
     def work(it: Group) -> None:
-        if (total := it.reduce(tensor, _within(it, dst), op)) is not None:
+        if (total := it.reduce(tensor, from_world(it, "reduce", "dst", dst), op)) is not None:
             _write(tensor, total)
 
     return _on(group, work)
@@ -138,14 +133,17 @@ def gather(
     tensor: Any, gather_list: list[Any] | None = None, dst: int = 0, group: AnyGroup = None, sync_op: bool = True
 ) -> Task:
     def work(it: Group) -> None:
-        if values := it.gather(tensor, _within(it, dst)):
+        if values := it.gather(tensor, from_world(it, "gather", "dst", dst)):
             _fill(gather_list, values)
 
     return _on(group, work)
 
 
 def scatter(tensor: Any, tensor_list: Any = None, src: int = 0, group: AnyGroup = None, sync_op: bool = True) -> Task:
-    return _on(group, lambda it: _write(tensor, it.scatter(tensor_list, _within(it, src), like=tensor)))
+    def work(it: Group) -> None:
+        _write(tensor, it.scatter(tensor_list, from_world(it, "scatter", "src", src), like=tensor))
+
+    return _on(group, work)
 
 
 def reduce_scatter(
@@ -165,8 +163,8 @@ all_to_all = alltoall
 
 
 def send(tensor: Any, dst: int = 0, group: AnyGroup = None, sync_op: bool = True) -> Task:
-    return _on(group, lambda it: it.send(tensor, _within(it, dst)))
+    return _on(group, lambda it: it.send(tensor, from_world(it, "send", "dst", dst)))
 
 
 def recv(tensor: Any, src: int = 0, group: AnyGroup = None, sync_op: bool = True) -> Task:
-    return _on(group, lambda it: _write(tensor, it.recv(_within(it, src), like=tensor)))
+    return _on(group, lambda it: _write(tensor, it.recv(from_world(it, "recv", "src", src), like=tensor)))
