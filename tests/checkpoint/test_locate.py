@@ -8,6 +8,7 @@ import torch
 from safetensors.torch import load_file
 
 from abreast import LLM, AbreastError
+from abreast.checkpoint.hub import HubRepo
 
 from support.checkpoints import shards
 from support.hub import COMMIT, serving_hub
@@ -128,3 +129,9 @@ def test_a_repository_with_only_a_bin_file_and_one_with_only_gguf(hub):
     assert hub.generate("me/tiny").returncode == 0 and hub.seen == []
     (hub.folder / "config.json").rename(hub.folder / "model.gguf")
     assert "GGUF" in refusal(hub.generate("me/tiny-gguf"))
+
+
+@pytest.mark.parametrize(("size", "named"), [(2048, r"me/tiny \(2(\.0)? KiB\)"), (0, "me/tiny")])
+def test_a_size_that_the_hub_does_not_give_is_left_out(tmp_path, size, named):
+    with pytest.raises(AbreastError, match=f"The weights of {named} are not downloaded"):
+        HubRepo("me/tiny", None, str(tmp_path), None, "").announce_download("me/tiny", size, now=False)

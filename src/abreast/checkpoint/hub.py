@@ -118,9 +118,10 @@ class HubRepo:
                 f"{what} needs {format_size(size)} of disk, and {folder} has {format_size(free)} free. "
                 "Make room, or point HF_HOME or download_dir at a larger disk."
             )
+        what += f" ({format_size(size)})" if size else ""  # some mirrors give no sizes
         if not now:
-            raise NotAtHand(f"The weights of {what} ({format_size(size)}) are not downloaded yet.")
-        notice(f"downloading {what}" + (f" ({format_size(size)})" if size else ""))
+            raise NotAtHand(f"The weights of {what} are not downloaded yet.")
+        notice(f"downloading {what}")
 
     def note_layout(self, snapshot: Path, present: Collection[str]) -> None:
         """So that the next start knows, without the network, that there are only GGUF files."""
