@@ -309,3 +309,13 @@ def test_it_does_not_listen_if_the_worst_step_fails(tiny, monkeypatch, capsys):
     assert main(["serve", str(tiny), "--port", "0", "--device", "cpu"]) == 1
     said = capsys.readouterr().err
     assert "RuntimeError: the real cause, with 512 tokens up to 1023" in said and "serving at" not in said
+
+
+@pytest.mark.parametrize(
+    ("flags", "ranks"), [("", 8), ("-pp 2", 4), ("--pipeline-layers 12,18", 4), ("--pipeline-layers 12,18 -dp 2", 2)]
+)
+def test_all_gpus_are_shared_out_among_stages_and_replicas(monkeypatch, flags, ranks):
+    started = []
+    monkeypatch.setattr("abreast.cli.serve.count_gpus", lambda: 8)
+    monkeypatch.setattr("abreast.server.run.serve", lambda options, *_: started.append(options.tensor_parallel_size))
+    assert main(["serve", "-tp", "-1", *flags.split()]) == 0 and started == [ranks]

@@ -32,7 +32,9 @@ def run(args: argparse.Namespace) -> int:
     _set_variables(args.environ)
     if (ranks := flags.given(args, "engine.").get(_RANKS)) in (-1, 0):  # in ZhiLight, -1 is all GPUs and 0 is off
         given = flags.given(args, "engine.")
-        groups = max(1, given.get("data_parallel_size", 1) * given.get("pipeline_parallel_size", 1))
+        layers = given.get("pipeline_layers")
+        stages = len(layers.split(",")) if layers else given.get("pipeline_parallel_size", 1)
+        groups = max(1, given.get("data_parallel_size", 1) * stages)
         setattr(args, f"engine.{_RANKS}", max(1, count_gpus() // groups if ranks else 1))
     keys = [os.environ.get(name, "") for name in _KEY_VARIABLES]
     updating = os.environ.get("VLLM_ALLOW_RUNTIME_LORA_UPDATING", "").strip().lower() in ("1", "true")
