@@ -10,7 +10,7 @@ import pytest
 from abreast import LLM, AbreastError
 from abreast.core.sizes import GIB, MIB
 from abreast.options.config import EngineConfig
-from abreast.runner.ceilings import Site
+from abreast.runner.ceilings import Site, name_sites
 from abreast.runner.plan import Needs, plan_memory
 from abreast.runner.ranks import launcher
 from abreast.runner.replicas import ReplicaGroups
@@ -47,6 +47,35 @@ def test_each_rank_of_each_replica_has_a_gpu_of_its_own(monkeypatch):
     assert devices == [f"cuda:{gpu}" for gpu in range(6)]
     with pytest.raises(AbreastError, match=r"need 8 GPUs, and torch sees 6.* or data_parallel_size"):
         ReplicaGroups(replace(config, data_parallel_size=4))
+    with pytest.raises(AbreastError, match=r"need 7 GPUs, and torch sees 6.* Lower data_parallel_size, make"):
+        ReplicaGroups(replace(config, tensor_parallel_size=1, data_parallel_size=7))
+    monkeypatch.setattr(launcher, "count_gpus", lambda: 0)
+    with pytest.raises(AbreastError, match=r"torch sees 0.* Run `abreast doctor`"):
+        ReplicaGroups(config)
+
+
+@pytest.mark.parametrize(
+    ("ranks", "replicas", "sites", "name"),
+    [
+        (2, 1, [1], "rank 1"),
+        (1, 3, [2], "replica 2"),
+        (2, 2, [0, 1, 2, 3], "replicas 0 and 1"),
+        (2, 2, [3], "rank 1 of replica 1"),
+        (2, 2, [0, 1, 2], "ranks 0 and 1 of replica 0 and rank 0 of replica 1"),
+    ],
+)
+def test_a_plan_counts_ranks_within_their_replica(ranks, replicas, sites, name):
+    assert name_sites(EngineConfig("m", tensor_parallel_size=ranks, data_parallel_size=replicas), sites) == name
+
+
+@pytest.mark.slow
+def test_notices_about_ranks_name_their_replica(tiny, capsys):
+    with LLM(tiny, device="cpu", data_parallel_size=2, pipeline_parallel_size=2) as llm:
+        workers(replica=1)[0].kill()
+        eventually(lambda: llm._engine.replicas[1].failures)
+    said = capsys.readouterr().err
+    assert "Replica 0: ranks 0 and 1 on" in said and "Replica 1: ranks 0 and 1 on" in said
+    assert "for replicas 0 and 1 on" in said and "Replica 1: Rank 0 on" in said
 
 
 def test_replicas_on_hosts_without_ray_are_refused():

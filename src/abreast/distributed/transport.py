@@ -110,8 +110,8 @@ def torch_distributed() -> Any:
         import torch.distributed
     except (ImportError, OSError) as error:
         raise BackendError(
-            f"Ranks on several hosts, or under Ray, exchange through PyTorch, which cannot be imported "
-            f"({one_line(error)}). Run `pip install 'abreast[cluster]'` on every host."
+            "Ranks on several hosts, under Ray or on the torch backend exchange through PyTorch, which cannot be "
+            f"imported ({one_line(error)}). Run `pip install 'abreast[cluster]'` on every host."
         ) from None
     if not torch.distributed.is_available():
         raise BackendError("This build of torch has no torch.distributed. Install one from pytorch.org.")

@@ -12,6 +12,7 @@ from abreast.core.sizes import format_size
 from abreast.doctor.assumed import Assumed
 from abreast.doctor.findings import Finding, failure, notices_as
 from abreast.options.config import EngineConfig
+from abreast.runner.ceilings import name_sites
 from abreast.runner.model import Model, open_model
 from abreast.runner.plan import Needs, plan_memory
 from abreast.runner.start import prepared
@@ -79,4 +80,5 @@ def _plan(config: EngineConfig, needs: Needs, findings: list[Finding]) -> None:
         parts, memory = plan.on_device([rank]), site.device or site.memory
         sums = " + ".join(f"{name} {format_size(size)}" for name, size in parts.items())
         where = f"{memory.name}{f' on {site.host}' if site.host else ''}"
-        findings.append(Finding("plan", "ok", f"Rank {rank}: {sums} = {format_size(sum(parts.values()))}, in {where}."))
+        name, total = name_sites(config, [rank]).capitalize(), format_size(sum(parts.values()))
+        findings.append(Finding("plan", "ok", f"{name}: {sums} = {total}, in {where}."))

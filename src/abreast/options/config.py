@@ -193,15 +193,20 @@ class EngineConfig:
             raise ConfigError("Several hosts need dist_init_addr: the address of node 0 and a free port on it.")
         if self.nnodes > self.world_size:
             raise ConfigError(
-                f"{self.nnodes} hosts need at least as many ranks, and tensor_parallel_size is "
-                f"{self.tensor_parallel_size}, in each of {self.pipeline_parallel_size} stages. Together they count "
-                "the ranks of all hosts; raise it, or pipeline_parallel_size."
+                f"{self.nnodes} hosts need at least as many ranks, and tensor_parallel_size times "
+                f"pipeline_parallel_size is {self.world_size}. That counts the ranks of all hosts. Raise either."
             )
 
     @property
     def world_size(self) -> int:
         """The ranks of one replica, in all its stages."""
         return self.tensor_parallel_size * self.pipeline_parallel_size
+
+    @property
+    def parallel_sizes(self) -> dict[str, int]:
+        """The options that ask for more than one rank, for messages."""
+        names = "tensor_parallel_size", "pipeline_parallel_size", "data_parallel_size"
+        return {name: size for name in names if (size := getattr(self, name)) > 1}
 
     @classmethod
     def from_options(cls, options: Mapping[str, Any]) -> "EngineConfig":

@@ -1,5 +1,6 @@
 """The limits on memory, each with the setting that lifts it."""
 
+import itertools
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -65,6 +66,17 @@ class Ceiling:
     """The most that the KV cache takes of what is spare under it."""
 
 
+def name_sites(config: EngineConfig, indices: Sequence[int]) -> str:
+    """Sites are numbered through all replicas, while ranks count from 0 in each."""
+    size = config.world_size
+    if config.data_parallel_size == 1:
+        return name_ranks(indices)
+    ranks = {replica: [it % size for it in own] for replica, own in itertools.groupby(indices, lambda it: it // size)}
+    if all(len(own) == size for own in ranks.values()):
+        return name_ranks(list(ranks), "replica")
+    return " and ".join(f"{name_ranks(own)} of replica {replica}" for replica, own in ranks.items())
+
+
 def ceilings(config: EngineConfig, sites: Sequence[Site]) -> list[Ceiling]:
     """Ranks on one device share its allowance. ``max_memory`` holds for each process apart."""
     devices: dict[tuple[str, int | None], list[int]] = {}
@@ -74,7 +86,7 @@ def ceilings(config: EngineConfig, sites: Sequence[Site]) -> list[Ceiling]:
     if config.max_memory is None:
         return found
     for rank, site in enumerate(sites):
-        own, whose = [] if site.device else [rank], f" on rank {rank}" if site.host else ""
+        own, whose = [] if site.device else [rank], f" on {name_sites(config, [rank])}" if site.host else ""
         # The first rank of the last stage makes the results, and so holds them for a moment too.
         samples = rank % config.world_size == config.world_size - config.tensor_parallel_size
         resident = site.resident + (0 if samples else PYTHON_BYTES)
@@ -89,7 +101,7 @@ def _of_device(config: EngineConfig, site: Site, ranks: list[int]) -> list[Ceili
     with_caller = site.device is None and site.machine == host.machine()
     workers = len(ranks) if site.device is None and site.host else 0
     processes = workers * (_USUAL_PROCESS + PYTHON_BYTES) + (_USUAL_PROCESS if with_caller else 0)
-    whose = f" for {name_ranks(ranks)} on {site.host}" if site.host else ""
+    whose = f" for {name_sites(config, ranks)} on {site.host}" if site.host else ""
 
     def higher_share(needed: int) -> str | None:
         share = math.ceil(1000 * (needed + processes) / memory.total) / 1000

@@ -51,6 +51,8 @@ class _StepInFlight(Future[Picked]):
 class RankGroup(Executor):
     def __init__(self, config: EngineConfig, model: Model, launcher: Launcher) -> None:
         self._config, self._model, self._launcher = config, model, launcher
+        self._whose = f"Replica {launcher.replica}: " if config.data_parallel_size > 1 else ""
+        """Starts a notice, since ranks count from 0 in each replica."""
         self.depth = config.pipeline_parallel_size
         self._last_stage = stage_ranks(config, config.pipeline_parallel_size - 1)
         self._timeout = timeout = config.distributed_timeout_seconds
@@ -125,7 +127,7 @@ class RankGroup(Executor):
         hosts = dict.fromkeys(worker.host for worker in members)
         places = "; ".join(f"{name_ranks([m.rank for m in members if m.host == host])} on {host}" for host in hosts)
         kinds = {"within": f"over {link['within']}", "after": f"between two stages, over {link['transport']},"}
-        said = f"{places}."
+        said = f"{self._whose}{places}."
         for kind, where in kinds.items():
             if times := [result[kind] for result in results if kind in result]:
                 small, large = (1000 * max(each[size] for each in times) for size in ("small", "large"))
@@ -214,7 +216,8 @@ class RankGroup(Executor):
         self._discard_workers()
         if len(self._failures) > MOST_RESTARTS:
             self._give_up(f"The ranks failed {len(self._failures)} times, and were given up. The last time: {error}")
-        notice(f"{error} Restarting the ranks ({len(self._failures)} of {MOST_RESTARTS}); open requests will go on.")
+        count = f"{len(self._failures)} of {MOST_RESTARTS}"
+        notice(f"{self._whose}{error} Restarting the ranks ({count}); open requests will go on.")
 
     def _restart(self) -> Workers:
         while self._workers is None:

@@ -114,14 +114,15 @@ class LocalLauncher(Launcher):
         """As it is now, so that a restart finds the same GPUs."""
         self._running: tuple[Supervisor, threading.Thread] | None = None
         reserve_standard_streams()
-        needed, replicas = len(self.ranks) * config.data_parallel_size, config.data_parallel_size > 1
+        needed = len(self.ranks) * config.data_parallel_size
         if self.config.device == "cuda" and (gpus := count_gpus()) < needed:
             visible = os.environ.get("CUDA_VISIBLE_DEVICES")
+            fix = f"Lower {' or '.join(config.parallel_sizes)}, make more GPUs visible, or use device='cpu'."
+            if not gpus:
+                fix = "Run `abreast doctor` to see why, or use device='cpu'."
             raise BackendError(
                 f"{needed} ranks on {socket.gethostname()} need {needed} GPUs, and torch sees {gpus}"
-                f"{'' if visible is None else f' (CUDA_VISIBLE_DEVICES={visible})'}. Lower tensor_parallel_size"
-                f"{' or pipeline_parallel_size' if config.pipeline_parallel_size > 1 else ''}"
-                f"{' or data_parallel_size' if replicas else ''}, make more GPUs visible, or use device='cpu'."
+                f"{'' if visible is None else f' (CUDA_VISIBLE_DEVICES={visible})'}. {fix}"
             )
 
     def core_share(self, index: int, count: int) -> dict[str, int]:
