@@ -110,6 +110,20 @@ def test_assumed_gpus(doctor, tmp_path):
     assert not starts and "an assumed GPU" in only(findings, "plan", "failure")
 
 
+def test_replicas_share_out_the_assumed_gpus(doctor, tmp_path):
+    def shares(gpus, *flags):
+        starts, findings = doctor(model, "--load-format", "dummy", "--assume", f"{gpus}x80GiB", *flags)
+        assert starts
+        return dict(it["detail"].split(": ") for it in findings if it["detail"].startswith(("Rank", "Replica")))
+
+    model = write_config_only(tmp_path, **LLAMA_70B)
+    one = shares(2, "--max-model-len", 2048)
+    assert list(one) == ["Rank 0", "Rank 1"]
+    two = shares(4, "--max-model-len", 2048, "-dp", 2)
+    assert two == {f"{rank} of replica {replica}": share for replica in (0, 1) for rank, share in one.items()}
+    assert list(shares(2, "-q", "int4", "-dp", 2)) == ["Replica 0", "Replica 1"]
+
+
 def test_a_small_model_fills_an_assumed_gpu(doctor, tmp_path):
     smollm2 = {"hidden_size": 576, "intermediate_size": 1536, "num_hidden_layers": 30, "vocab_size": 49152}
     smollm2 |= {"num_attention_heads": 9, "num_key_value_heads": 3, "head_dim": 64, "max_position_embeddings": 8192}
@@ -136,6 +150,7 @@ def test_assuming_needs_no_torch(tiny):
         ("--assume 4x24GiB", "Name one"),
         ("gpt2 --assume 0x1GiB", "such as 4x24GiB"),
         ("gpt2 --assume 1x8G -tp 2", "assume more"),
+        ("gpt2 --assume 2x8G -tp 2 -dp 2", "tensor_parallel_size=2 and data_parallel_size=2 there are 4 ranks"),
     ],
 )
 def test_bad_assumptions(flags, said):

@@ -28,11 +28,12 @@ class Assumed(NamedTuple):
     def settle(self, config: EngineConfig, ranks_given: bool) -> EngineConfig:
         if config.device == "cpu" or config.backend == "cpu":
             raise ConfigError("--assume plans for GPUs, and the options ask for the CPU. Leave out one of the two.")
-        stages = config.pipeline_parallel_size
-        if config.world_size > self.gpus:
+        stages = config.pipeline_parallel_size * config.data_parallel_size
+        if (needed := config.tensor_parallel_size * stages) > self.gpus:
+            sizes = " and ".join(f"{name}={size}" for name, size in config.parallel_sizes.items())
             raise ConfigError(
-                f"tensor_parallel_size is {config.tensor_parallel_size}{f' in {stages} stages' if stages > 1 else ''}, "
-                f"and each rank takes one of the {self.gpus} GPUs of --assume. Use fewer ranks, or assume more."
+                f"With {sizes} there are {needed} ranks. Each takes a GPU, and --assume has {self.gpus}. Use fewer "
+                "ranks, or assume more GPUs."
             )
         return config if ranks_given else replace(config, tensor_parallel_size=self.gpus // stages)
 
@@ -50,7 +51,9 @@ class Assumed(NamedTuple):
         ]
         summary = f"{ranks} assumed GPU{'s' if ranks > 1 else ''} of {format_size(self.size)}"
         summary += describe_stages(config, model.program)
-        return Needs.of(model, summary, sites, lambda limits: [it.scratch(limits) for it in sizes])
+        if (replicas := config.data_parallel_size) > 1:
+            summary = f"{replicas} replicas, each on {summary}"
+        return Needs.of(model, summary, sites * replicas, lambda it: [each.scratch(it) for each in sizes] * replicas)
 
 
 def _parse(text: str) -> Assumed:

@@ -31,7 +31,8 @@ def examine(config: EngineConfig) -> Iterator[Finding]:
     yield _gpus(on_gpus)
     on_gpus = on_gpus and gpus.count_gpus() > 0
     yield _compiler(on_gpus and config.tuned_kernels)
-    yield _shared_memory(config.world_size // config.nnodes if on_gpus else 0)
+    with_nccl = on_gpus and config.world_size > 1
+    yield _shared_memory(config.data_parallel_size * config.world_size // config.nnodes if with_nccl else 0)
     yield from _network()
 
 
