@@ -21,7 +21,7 @@ class Scripted:
     """Three workers. At each reading of the clock, time moves on and each sends what its script gives for that time."""
 
     def __init__(self, monkeypatch, *scripts, exits=None):
-        self.now, self.scripts, self.tick = 0.0, scripts, TICK
+        self.now, self.scripts, self.tick = 0.0, list(scripts), TICK
         pairs = [socket.socketpair() for _ in scripts]
         self.ends = [Channel(theirs) for _, theirs in pairs]
         registered = Message("register", {}, [])
@@ -32,11 +32,13 @@ class Scripted:
     def clock(self):
         self.now += self.tick
         assert self.now < 2000 * self.tick, "no deadline passed"
-        for end, script in zip(self.ends, self.scripts, strict=True):
+        for rank, (end, script) in enumerate(zip(self.ends, self.scripts, strict=True)):
             if (message := script(self.now)) == "dies":
                 end.close()
             elif message:
                 end.send(*message)
+                if message[0] == "done":  # a worker answers a command once
+                    self.scripts[rank] = frozen
         return self.now
 
     def call(self, phase=STEP):

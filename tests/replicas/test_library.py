@@ -39,7 +39,12 @@ def served(monkeypatch, llm):
     """By replica, the requests that it advances from now on."""
     seen = [set() for _ in llm._engine.replicas]
     for own, replica in zip(seen, llm._engine.replicas, strict=True):
-        monkeypatch.setattr(replica, "_note", lambda it, own=own, note=replica._note: (own.add(it), note(it)))
+
+        def advance(run, own=own, advance=replica._advance):
+            own.update({run.sequence.owner} - {None})
+            advance(run)
+
+        monkeypatch.setattr(replica, "_advance", advance)
     return seen
 
 
