@@ -1,5 +1,7 @@
 """Quantized files against their weights as the gguf package widens them, and each way of running one."""
 
+import ctypes
+import functools
 import itertools
 import json
 import re
@@ -10,9 +12,15 @@ import pytest
 from safetensors.torch import load_file
 
 from abreast import LLM, SamplingParams
+from abreast.backends.base import Shard
+from abreast.backends.cpu.compiler import load
+from abreast.backends.cpu.compiler.target import Target
+from abreast.backends.cpu.self_test import tested_executor as run_self_test
+from abreast.backends.cpu.weights.fixed_point import forms
 from abreast.backends.cuda.executor import GpuExecutor
 from abreast.backends.cuda.self_test import SelfTest
 from abreast.backends.torch.table import KERNELS, SAMPLING
+from abreast.core.errors import BackendError
 from abreast.options.config import EngineConfig
 from abreast.runner.model import open_model
 from abreast.weights.source import to_float32
@@ -80,6 +88,37 @@ def test_k_types_and_those_with_a_codebook(tmp_path, caplog):
     found, expected = (logprobs(path, backend="torch") for path in with_random_blocks(tmp_path))
     assert np.abs(found - expected).max() < 3e-4 and np.ptp(expected) > 5
     assert re.search(r"type IQ1_M and .*IQ3_XXS take .* in the file, and are widened to .* in memory", caplog.text)
+
+
+def self_tested(path, monkeypatch, **options):
+    """The model's kernels that read a matrix, each of which the self-test has found when it did nothing."""
+    model, target = open_model(EngineConfig(str(path), **options)), Target.host()
+    start = functools.partial(run_self_test, Shard(model.program, model.source, 260), forms(target), 1, target)
+    names = {name for name in start().kernels if re.search(r"\.(embed|linear)\.", name)}
+    nothing = ctypes.CFUNCTYPE(None)(lambda: None)
+    for name in names:
+        with monkeypatch.context() as patch, pytest.raises(BackendError, match="disagrees"):
+            patch.setitem(load._loaded[target], name, ctypes.cast(nothing, ctypes.c_void_p).value)
+            start()
+    return {name.rpartition(".")[2].removesuffix("+bytes") for name in names}
+
+
+@slow
+@pytest.mark.parametrize("quantization", [None, "int4"])
+def test_the_self_test_runs_the_kernels_of_the_files_own_types(tmp_path, monkeypatch, quantization):
+    metadata, tensors = random_model("llama", tmp_path)
+    metadata |= {"llama.embedding_length": 576, "llama.feed_forward_length": 576}
+    wide = {
+        name: np.resize(it, [576 if size in (96, 160) else size for size in it.shape]) for name, it in tensors.items()
+    }
+    metadata["llama.attention.head_count"] = 36
+    file = write(tmp_path / "wide.gguf", metadata, quantize(wide, Type.Q8_0)[0])
+    assert self_tested(file, monkeypatch, quantization=quantization) == {"q8_0"}
+
+
+@slow
+def test_the_self_test_runs_the_kernels_of_the_k_types(tmp_path, monkeypatch):
+    assert self_tested(with_random_blocks(tmp_path)[0], monkeypatch) >= {"q2_k", "q3_k", "q4_k", "q5_k", "q6_k"}
 
 
 @slow

@@ -26,7 +26,7 @@ def tested_executor(shard: Shard, forms: dict[str, str], threads: int, target: T
     executor = CpuExecutor(shard._replace(program=program, source=source), threads, target)
 
     def small(op: Op) -> Op:
-        return case(op) if (case := entry(op).case) else op
+        return case(op, shard.source) if (case := entry(op).case) else op
 
     originals = {small(op): op for (op,) in self_test.distinct(zip(program.ops), source)}
     cases = {

@@ -24,7 +24,7 @@ class Entry(NamedTuple):
     """The floats that each thread needs."""
     buffers: Callable[[Any, Limits, int], Mapping[Hashable, tuple[int, int]]] = lambda op, limits, threads: {}
     """The rows and floats of any other memory. Ops that give the same key share it."""
-    case: Callable[[Any], Op] | None = lambda op: op
+    case: Callable[[Any, WeightSource], Op] | None = lambda op, source: op
     """The op at the size at which the self-test runs it. None if it is tested along with another."""
     units: Callable[[Any, int], int] | None = None
     """From the op and the threads: its units of work, or those of a block of queries, if they are not the usual."""

@@ -9,7 +9,7 @@ from abreast.backends.cpu.abi import Record
 from abreast.backends.cpu.memory import address, row_floats
 from abreast.backends.cpu.quantize_rows import QuantizeRows, with_quantized_rows
 from abreast.backends.cpu.registry.entries import entry, lowers
-from abreast.backends.cpu.registry.matrices import QUANTIZE, multiplier
+from abreast.backends.cpu.registry.matrices import QUANTIZE, multiplier, with_few_inputs
 from abreast.backends.cpu.runtime.addresses import Addresses
 from abreast.backends.cpu.runtime.query_blocks import partial_results
 from abreast.core.sizes import ceil_div, round_up
@@ -67,8 +67,8 @@ def _parts(op: ops.HeadLinear, threads: int) -> int:
     return min(ceil_div(op.grain, abi.UNIT), ceil_div(2 * threads, len(op.heads)))
 
 
-def _small_head_linear(op: ops.HeadLinear) -> ops.HeadLinear:
-    heads = tuple(matrix.part(0, 64).of_inputs(0, 200) for matrix in op.heads[:3])
+def _small_head_linear(op: ops.HeadLinear, source: WeightSource) -> ops.HeadLinear:
+    heads = tuple(with_few_inputs(matrix.part(0, 64), source) for matrix in op.heads[:3])
     out, x = replace(op.out, width=len(heads) * len(heads[0].rows)), replace(op.x, width=len(heads) * heads[0].columns)
     return ops.HeadLinear(out, x, heads)
 

@@ -13,6 +13,7 @@ from abreast.core.sizes import round_up
 from abreast.core.step import Array
 from abreast.program.op import Op
 from abreast.program.ops import LowRank
+from abreast.weights.source import WeightSource
 from abreast.weights.view import Weight
 
 LOW_RANK = Record("x x_row out out_row depth width factors factors_row tiles parts")
@@ -24,7 +25,7 @@ def _tile_tables(op: LowRank, limits: Limits, threads: int) -> dict[Hashable, tu
     return dict.fromkeys((BODY_TILES, HEAD_TILES), (1, 1 + TILE_WORDS * limits.tokens))
 
 
-def _small(op: LowRank) -> Op:
+def _small(op: LowRank, source: WeightSource) -> Op:
     width, depth = min(op.out.width, 40), min(op.x.width, 200)
     layer = replace(op.layer, weight=Weight.whole("made-up layer", width, depth), slots=2, rank=LANES + 3)
     return LowRank(replace(op.out, width=width), replace(op.y, width=width), replace(op.x, width=depth), layer)

@@ -18,6 +18,8 @@ from abreast.program.op import Op
 from abreast.weights.source import WeightSource
 from abreast.weights.view import Weight
 
+_LARGEST_BLOCK = 256
+
 QUANTIZE = Record("x x_row out out_row depth group groups codes step summed lift narrow order order_stride owners")
 """Mostly as ``Rounding``. ``order`` lists the inputs, if they have one. ``order_stride`` leads to the next one."""
 
@@ -45,8 +47,15 @@ def _embedder(op: ops.Embed, source: WeightSource) -> list[str]:
     return [f"{'fixed' if dtype in ROUNDED else 'quantized' if dtype in FORMS else 'linear'}.embed.{dtype}"]
 
 
-def _small_embed(op: ops.Embed) -> Op:
-    table = replace(op.table, rows=range(TOKENS)).of_inputs(0, 200)
+def with_few_inputs(weight: Weight, source: WeightSource) -> Weight:
+    """For the self-test, and of the same type. A view that cuts a GGUF block would be float32, so those stay whole."""
+    if source.dtype(few := weight.of_inputs(0, 200)) == source.dtype(weight):
+        return few
+    return weight.of_inputs(0, _LARGEST_BLOCK + weight.columns % _LARGEST_BLOCK)
+
+
+def _small_embed(op: ops.Embed, source: WeightSource) -> Op:
+    table = with_few_inputs(replace(op.table, rows=range(TOKENS)), source)
     return replace(op, out=replace(op.out, width=table.columns), table=table)
 
 
@@ -61,8 +70,8 @@ def multiplier(op: Op, source: WeightSource) -> list[str]:
     return ["float8.linear" if dtype == "f8" else f"{'fixed' if dtype in FORMS else 'linear'}.linear.{dtype}"]
 
 
-def small_layer(op: ops.Linear | ops.Experts) -> Op:
-    op = op.changed(Weight, lambda weight: weight.part(0, 40).of_inputs(0, 200))
+def small_layer(op: ops.Linear | ops.Experts, source: WeightSource) -> Op:
+    op = op.changed(Weight, lambda weight: with_few_inputs(weight.part(0, 40), source))
     first = op.matrices[0]
     return replace(op, out=replace(op.out, width=len(first.rows)), x=replace(op.x, width=first.columns))
 

@@ -12,6 +12,7 @@ from abreast.core.sizes import ceil_div
 from abreast.core.step import Array
 from abreast.program.op import Op, Value
 from abreast.program.ops.recurrent import UNIT_LENGTH_EPS, Conv, GatedDelta, Scan, SelectiveScan, Wkv, state_row
+from abreast.weights.source import WeightSource
 from abreast.weights.view import Weight
 
 CONV_BLOCK = 256
@@ -39,7 +40,7 @@ def _by_columns(op: Conv | Wkv, at: Addresses) -> dict[str, int]:
     return {**at.rows(state=op.state, out=op.out), "parts": parts, "padded": state_row(op.out.width)}
 
 
-def _narrow(op: Conv | Wkv) -> Op:
+def _narrow(op: Conv | Wkv, source: WeightSource) -> Op:
     width = min(op.out.width, 40)
     return op.changed(Value, lambda it: replace(it, width=width)).changed(Weight, lambda it: it.part(0, width))
 
@@ -75,7 +76,7 @@ def _scan(op: Scan, at: Addresses) -> Array:
     )
 
 
-def _few_heads(op: Scan) -> Op:
+def _few_heads(op: Scan, source: WeightSource) -> Op:
     heads = min(op.heads, op.group + 1, 3)
     widths = dict.fromkeys((op.queries, op.keys), ceil_div(heads + op.skip, op.group) * op.key_dim)
     widths |= dict.fromkeys((op.values, op.out), heads * op.grain) | dict.fromkeys(op.gates, heads)

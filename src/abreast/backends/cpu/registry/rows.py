@@ -22,7 +22,7 @@ ELEMENTWISE = Record("out out_row width " + " ".join(f"{name} {name}_row {name}_
 """A number fills the lanes of one vector, whose row and step are 0. A weight has a row of 0."""
 
 
-def _small_elementwise(op: ops.Elementwise) -> Op:
+def _small_elementwise(op: ops.Elementwise, source: WeightSource) -> Op:
     op = op.changed(Value, lambda value: Value(value.id, min(value.width, 40)))
     return op.changed(Weight, lambda vector: vector.part(0, 40))
 
@@ -79,7 +79,7 @@ def _select(op: ops.Select, at: Addresses) -> Array:
 RESCALE = Record("x x_row out out_row width factors factors_row owners")
 
 
-def _small_rescale(op: Rescale) -> Op:
+def _small_rescale(op: Rescale, source: WeightSource) -> Op:
     shifts = np.arange(40 * len(op.shifts)).reshape(-1, 40) % 3 - 1
     op = op.changed(Value, lambda value: value if value is op.routing else replace(value, width=40))
     return replace(op, shifts=tuple(row.astype(np.int8).tobytes() for row in shifts))
