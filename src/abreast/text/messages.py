@@ -12,7 +12,7 @@ _EXAMPLE = "{'role': 'user', 'content': 'Hello'}"
 _ROLES = ("system", "user", "assistant", "tool", "developer", "function", "ipython", "observation")
 _MEDIA = {"image", "images", "audio", "audios", "video", "videos"}
 """Some clients put these beside the content. A template would drop them without a word."""
-_ONLY_TEXT = "but Abreast reads only text, also with a model that could take images, sound or video."
+_ONLY_TEXT = "but Abreast reads only text, even with a model that could take images, sound or video."
 
 
 def alternating(texts: Sequence[str]) -> list[dict[str, str]]:
