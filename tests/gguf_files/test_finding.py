@@ -51,6 +51,29 @@ def test_a_folder(file, tmp_path):
         opened(tmp_path / "tiny-Q6_K.gguf")
 
 
+@pytest.mark.parametrize("tag", [None, "Q4_K_M"])
+def test_of_different_models_none_is_chosen_for_its_shorter_name(tag):
+    names = ["Phi-4-Q4_K_M.gguf", "Qwen3-8B-Q4_K_M.gguf", "Qwen3-8B-Q8_0.gguf"]
+    with pytest.raises(CheckpointError, match=r"Name one.*Phi-4-Q4_K_M\.gguf, Qwen3-8B-Q4_K_M\.gguf"):
+        choose("models", names, tag)
+    assert choose("models", names, "8B-Q4_K_M") == names[1]
+
+
+def test_a_folder_without_a_model_of_its_own(folder, file, tmp_path):
+    with pytest.raises(CheckpointError, match=r"no GGUF file of a language model\. Leave out load_format='gguf'\.$"):
+        opened(folder, load_format="gguf")
+    with pytest.raises(CheckpointError, match=r"is a file.*Leave out ':Q8_0'"):
+        opened(f"{file}:Q8_0")
+    (below := tmp_path / "download/Q4_K_M").mkdir(parents=True)
+    inside = shutil.copy(file, below / file.name)
+    with pytest.raises(CheckpointError, match=f"Did you mean {inside}"):
+        opened(below.parent)
+    assert opened(below.parent, load_format="gguf").checkpoint.path == inside
+    inside.rename(below / "mmproj-F16.gguf")
+    with pytest.raises(CheckpointError, match=r"mmproj-F16\.gguf only goes with one"):
+        opened(below)
+
+
 def test_safetensors_win_unless_gguf_is_asked_for(folder, file):
     inside = shutil.copy(file, folder / "model.gguf")
     assert opened(folder).checkpoint.path == folder

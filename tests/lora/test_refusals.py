@@ -2,12 +2,14 @@
 
 import json
 import re
+import shutil
 from pathlib import Path
 
 import pytest
 import torch
 
 from abreast import LLM, AbreastError, LoRARequest
+from abreast.checkpoint.find import find_checkpoint
 from abreast.options.config import EngineConfig
 
 from support.adapters import write_adapter
@@ -75,6 +77,20 @@ def test_a_config_that_does_not_fit(lora_llm, copied, changes, said):
 def test_tensors_that_do_not_fit(lora_llm, copied, change, said):
     edit_tensors(Path(copied.path), change)
     assert said in refusal(lora_llm, copied)
+
+
+def test_a_path_near_an_adapter_leads_to_it(lora_llm, copied, tmp_path):
+    (run := tmp_path / "run").mkdir()
+    for step in (500, 1000):
+        last = shutil.copytree(copied.path, run / f"checkpoint-{step}")
+    assert f"Did you mean {last}?" in refusal(lora_llm, LoRARequest("a", 1, run))
+    for path, said in [(run, f"Did you mean {last}"), (last / "adapter_model.safetensors", f"its folder, {last}")]:
+        with pytest.raises(AbreastError, match=said):
+            LLM(path)
+    (converted := last / "adapter-F16.gguf").write_bytes(b"GGUF")
+    assert "is in GGUF, which is not read" in refusal(lora_llm, LoRARequest("a", 1, converted))
+    (last / "adapter_model.safetensors").rename(last / "adapter_model.bin")
+    assert find_checkpoint(str(last), None, EngineConfig(str(last)), "config.json").path == last
 
 
 def test_files_that_are_cut_missing_or_misplaced(lora_llm, copied):

@@ -11,6 +11,7 @@ from abreast.checkpoint.gguf.hub import open_on_hub
 from abreast.checkpoint.hub import HubRepo, OnlyGguf
 from abreast.checkpoint.locate import locate
 from abreast.checkpoint.old_files import has_only_gguf
+from abreast.checkpoint.peft_config import is_adapter
 from abreast.core.errors import CheckpointError, did_you_mean
 from abreast.options.config import EngineConfig
 from abreast.options.names import SHORT_NAMES
@@ -49,10 +50,11 @@ def find_checkpoint(
             return open_on_hub(place, None, fetch, only.sizes)
         return open_on_hub(place, tag, fetch)
     present = os.listdir(place)
-    if not wants_gguf and (not has_only_gguf(present) or _serves_dummy(present, config, needed)):
+    if not wants_gguf and (not has_only_gguf(present) or is_adapter(present) or _serves_dummy(present, config, needed)):
         return Folder(place)
-    below = [str(it.relative_to(place)) for it in place.glob("*/*.gguf")] if tag else []
-    return GgufCheckpoint(place / files.choose(place, [*present, *below], tag))
+    if tag or not files.models_among(present):
+        present += [str(it.relative_to(place)) for it in place.glob("*/*.gguf")]
+    return GgufCheckpoint(place / files.choose(place, present, tag))
 
 
 def _serves_dummy(present: list[str], config: EngineConfig, needed: tuple[str, ...]) -> bool:
@@ -65,11 +67,15 @@ def _without_tag(name: str) -> tuple[str, str | None]:
     start, tag = (start, tag) if colon and start and tag else (name, "")
     if os.path.isdir(os.path.expanduser(start)):
         return start, tag or None
+    if tag and os.path.isfile(os.path.expanduser(start)):
+        raise CheckpointError(f"{start} is a file, and only a folder or a repository takes a tag. Leave out ':{tag}'.")
     if "/" not in start and ((known := ollama.tags(start)) or tag):
-        fix = f"Its store has {', '.join(f'{start}:{it}' for it in known)}." if known else f"Run `ollama pull {name}`."
+        problem = f"{name} is no file or folder, and no model in a local Ollama store."
+        if known:
+            raise CheckpointError(f"{problem} Its store has {', '.join(f'{start}:{it}' for it in known)}.")
         raise CheckpointError(
-            f"{name} is no file or folder, and no model in a local Ollama store. {fix} "
-            "The store must be readable; set OLLAMA_MODELS if it is elsewhere. A file on the Hub is owner/repo:Q4_K_M."
+            f"{problem} Run `ollama pull {name}`. The store must be readable; set OLLAMA_MODELS if it is elsewhere. "
+            "A file on the Hub is owner/repo:Q4_K_M."
         )
     start = next((start.removeprefix(host) for host in _HUB_HOSTS if start.startswith(host)), start)
     return start, tag if tag not in ("", "latest") else None

@@ -8,8 +8,10 @@ from typing import Any
 from abreast.checkpoint import bitsandbytes, old_files
 from abreast.checkpoint.audit import audit
 from abreast.checkpoint.base import Checkpoint
+from abreast.checkpoint.gguf.files import models_among
 from abreast.checkpoint.hub import HubRepo
 from abreast.checkpoint.model_config import ModelConfig
+from abreast.checkpoint.peft_config import last_saved
 from abreast.checkpoint.quantized.schemes import Scheme, read_scheme
 from abreast.checkpoint.tensors import choose_files
 from abreast.core.errors import CheckpointError
@@ -28,8 +30,7 @@ class Folder(Checkpoint):
         folder, path = self.path, self.path / "config.json"
         if not path.exists() and not path.is_symlink():
             old_files.refuse_other_layouts(folder, os.listdir(folder))
-            below = sorted(folder.glob("*/config.json")) or sorted(folder.glob("snapshots/*/config.json"))
-            hint = f" Did you mean {below[0].parent}?" if below else ""
+            hint = f" Did you mean {below}?" if (below := _model_below(folder)) else ""
             raise CheckpointError(
                 f"{folder} holds no config.json. Give the folder of a model in the Hugging Face format, or a GGUF "
                 f"file.{hint}"
@@ -69,3 +70,11 @@ class Folder(Checkpoint):
             return old_files.converted_weights(folder, names, convert)
         old_files.refuse_other_layouts(folder, present)
         return folder
+
+
+def _model_below(folder: Path) -> Path | None:
+    """A model's folder, else an adapter's, else a GGUF file."""
+    if configs := sorted(folder.glob("*/config.json")) or sorted(folder.glob("snapshots/*/config.json")):
+        return configs[0].parent
+    files = models_among([str(it) for pattern in ("*/*.gguf", "snapshots/*/*.gguf") for it in folder.glob(pattern)])
+    return last_saved(folder) or (Path(files[0]) if files else None)

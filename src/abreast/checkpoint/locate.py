@@ -6,6 +6,7 @@ from pathlib import Path
 
 from abreast.checkpoint.hub import HubRepo
 from abreast.checkpoint.old_files import refuse_other_layouts
+from abreast.checkpoint.peft_config import CONFIG, WEIGHT_FILES
 from abreast.core.errors import CheckpointError, did_you_mean
 from abreast.options.config import EngineConfig
 from abreast.options.names import REFUSED, SHORT_NAMES
@@ -20,6 +21,8 @@ def locate(name: str, revision: str | None, config: EngineConfig) -> Path | HubR
         return path.absolute()
     if os.path.exists(path) and name.lower() not in SHORT_NAMES:
         refuse_other_layouts(name, [path.name])
+        if path.name in (CONFIG, *WEIGHT_FILES):
+            raise CheckpointError(f"{name} is a file of an adapter. Give its folder, {path.absolute().parent}.")
         raise CheckpointError(f"{name} is a file. Give a GGUF file, or the folder that holds config.json.")
     if name.lower() in REFUSED:
         raise CheckpointError(f"{name} is {REFUSED[name.lower()]}")

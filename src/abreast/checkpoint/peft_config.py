@@ -49,12 +49,17 @@ def is_adapter(names: Collection[str]) -> bool:
     return CONFIG in names and not whole_model
 
 
+def last_saved(folder: Path) -> Path | None:
+    """The adapter in a subfolder. Of a trainer's checkpoint-500 and checkpoint-1000, the later."""
+    below = (path.parent for path in folder.glob(f"*/{CONFIG}"))
+    return max(below, key=lambda it: ([*map(int, re.findall("[0-9]+", it.name))], it.name), default=None)
+
+
 class PeftConfig:
     def __init__(self, folder: Path) -> None:
         self.path = folder / CONFIG
         if not self.path.exists() and not self.path.is_symlink():
-            below = sorted(folder.glob(f"*/{CONFIG}"))
-            hint = f" Did you mean {below[-1].parent}?" if below else ""
+            hint = f" Did you mean {below}?" if (below := last_saved(folder)) else ""
             raise CheckpointError(f"{folder} holds no {CONFIG}. Give a folder that PEFT's save_pretrained wrote.{hint}")
         self._values = read_json(self.path)
         self._refuse_other_methods()

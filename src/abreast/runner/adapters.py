@@ -7,6 +7,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from abreast.checkpoint import peft_weights
+from abreast.checkpoint.gguf.files import is_gguf
 from abreast.checkpoint.hub import HubRepo
 from abreast.checkpoint.locate import locate
 from abreast.checkpoint.peft_config import CONFIG, PeftConfig
@@ -59,6 +60,10 @@ def find_adapter(path: str, config: EngineConfig) -> Path:
     local = Path(os.path.expanduser(path))
     if os.path.isdir(local):
         return local.absolute()
+    if is_gguf(local):
+        raise CheckpointError(
+            f"The adapter {path} is in GGUF, which is not read. Use the PEFT folder that it was made from."
+        )
     if os.path.exists(local):
         raise CheckpointError(f"The adapter {path} is a file. Give the folder that holds {CONFIG}.")
     if not re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", path, re.ASCII):

@@ -46,25 +46,32 @@ def _stem(name: str) -> str:
 def matching(models: Collection[str], tag: str) -> list[str]:
     """A tag is a file's name, or the words that end it, or else any words in it. Case does not count.
 
-    So Q4_K_M is not UD-Q4_K_M while both are there, and Q6_K is never Q6_K_L, nor F16 BF16.
+    So Q4_K_M is not UD-Q4_K_M while both are there, and Q6_K is never Q6_K_L, nor F16 BF16. Files whose names begin
+    differently are different models, and all of them match.
     """
     if named := [it for it in models if tag.lower() in (it.lower(), os.path.basename(it).lower())]:
         return named
     for end in ("$", "[-.]"):
         pattern = re.compile(rf"(^|[-._]){re.escape(tag)}{end}", re.IGNORECASE)
-        if found := [name for name in models if pattern.search(_stem(name))]:
-            shortest = min(len(_stem(name)) for name in found)
-            return [name for name in found if len(_stem(name)) == shortest]
+        if found := {name: match for name in models if (match := pattern.search(_stem(name).lower()))}:
+            plainest = min(found.values(), key=lambda match: len(match.string))
+            if not all(match.string.startswith(plainest.string[: plainest.end(1)]) for match in found.values()):
+                return list(found)
+            return [name for name, match in found.items() if len(match.string) == len(plainest.string)]
     return []
 
 
 def choose(where: object, names: Collection[str], tag: str | None) -> str:
     """The first file of one model. Of several without a tag, the one of the usual type."""
     if not (models := models_among(names)):
-        raise CheckpointError(f"{where} holds no GGUF file of a language model. Give it without ':{tag}'.")
-    for each in [tag] if tag else USUAL:
-        if len(found := matching(models, each)) == 1:
-            return found[0]
+        if others := sorted(name for name in names if name.lower().endswith(".gguf")):
+            fix = f"{others[0]} only goes with one. Download the model's own file."
+        else:
+            fix = f"Give it without ':{tag}'." if tag else "Leave out load_format='gguf'."
+        raise CheckpointError(f"{where} holds no GGUF file of a language model. {fix}")
+    found = next(filter(None, (matching(models, each) for each in ([tag] if tag else USUAL))), [])
+    if len(found) == 1:
+        return found[0]
     if len(models) == 1 and not tag:
         return models[0]
     problem = f"has no single GGUF file that matches {brief(tag)}" if tag else "holds several GGUF files"
