@@ -6,12 +6,15 @@ import os
 import re
 import subprocess
 import sys
+import zlib
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import torch
 
 from abreast import LLM, AbreastError, SamplingParams
+from abreast.backends import self_test
 from abreast.backends.base import Shard
 from abreast.backends.cpu.compiler import load
 from abreast.backends.cpu.compiler.target import PORTABLE, Target
@@ -97,6 +100,16 @@ def test_the_self_test_notices_any_kernel_of_the_model_that_is_broken(tmp_path, 
         with monkeypatch.context() as patch, pytest.raises(AbreastError, match="disagrees"):
             patch.setitem(load._loaded[target], name, IDLE)
             start()
+
+
+@pytest.mark.slow
+def test_the_self_test_passes_whatever_the_weights_are_called(tmp_path, monkeypatch):
+    """The made-up weights depend on a tensor's name."""
+    folder = write_checkpoint(tmp_path, hidden_size=240, tie_word_embeddings=True)
+    model, target = open_model(EngineConfig(str(folder), quantization="int8")), Target.host()
+    for salt in range(1, 30):
+        monkeypatch.setattr(self_test, "zlib", SimpleNamespace(crc32=lambda name, salt=salt: zlib.crc32(name, salt)))
+        run_self_test(Shard(model.program, model.source, 260), forms(target), 1, target)
 
 
 @pytest.mark.slow

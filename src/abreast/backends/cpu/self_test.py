@@ -10,14 +10,24 @@ from abreast.backends.cpu.compiler.target import Target
 from abreast.backends.cpu.executor import CpuExecutor
 from abreast.backends.cpu.forms import FORMS
 from abreast.backends.cpu.registry import entry
-from abreast.backends.cpu.weights.fixed_point import FixedPoint
+from abreast.backends.cpu.weights.fixed_point import FixedPoint, through_q8
 from abreast.backends.self_test import TOKENS, Disagreement, MadeUpWeights
 from abreast.backends.worst_step import made_up_step
 from abreast.core.errors import BackendError
+from abreast.core.step import Array
 from abreast.program.op import Op
+from abreast.program.ops import Embed
+from abreast.weights.view import Weight
 
 _RESUMED, _SNAPSHOT = 7, 2
 """A token, and the slot that keeps the recurrent state before it."""
+
+
+class _RoundedTables(MadeUpWeights):
+    """A lookup has no sum in which errors of rounding would cancel, so it is held to the rounded values."""
+
+    def values(self, weight: Weight) -> Array:
+        return through_q8(super().values(weight))
 
 
 def tested_executor(shard: Shard, forms: dict[str, str], threads: int, target: Target) -> CpuExecutor:
@@ -45,7 +55,10 @@ def tested_executor(shard: Shard, forms: dict[str, str], threads: int, target: T
         for op, run in runs.items():
             name = " ".join([*{source.dtype(weight) for weight in op.matrices}, type(op).__name__])
             with contextlib.closing(run):
-                _check(run, made_up, _tolerance(name.split()[0]))
+                if isinstance(op, Embed) and source.dtype(op.table) == "q8":
+                    _check(run, _RoundedTables(shard.source), 1e-3)
+                else:
+                    _check(run, made_up, _tolerance(name.split()[0]))
     except Disagreement as error:
         raise BackendError(f"the {name} kernel for {target.name} disagrees with NumPy ({error})") from None
     return executor

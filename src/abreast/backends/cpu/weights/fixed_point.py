@@ -160,6 +160,15 @@ def _to_bytes(groups: Array) -> tuple[Array, Array]:
     return _bytes(x, scales).T, scales
 
 
+def through_q8(values: Array) -> Array:
+    """What a matrix's codes and scales in q8 stand for."""
+    rows, columns = values.shape
+    codes, scales = _to_bytes(np.pad(values, ((0, 0), (0, -columns % HADAMARD))).reshape(-1, HADAMARD))
+    back = HADAMARD * _rotated(np.eye(HADAMARD, dtype=np.float32))
+    restored: Array = ((codes - np.float32(128)) * scales[:, None]) @ back
+    return restored.reshape(rows, -1)[:, :columns]
+
+
 @functools.cache
 def _nearest(table: tuple[int, ...], stretch: int) -> tuple[Array, Array]:
     """For each byte, counted from -128: the place of the nearest level, and that level."""
