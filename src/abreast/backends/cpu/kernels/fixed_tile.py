@@ -71,8 +71,11 @@ def _opaque(b: Any, value: Any) -> Any:
     """The same number, of which LLVM then knows nothing.
 
     An input's address is its row's plus a place that all rows share, and one instruction takes both. Left to itself,
-    LLVM works out each row's from the one before, which adds a tenth to the loop's instructions.
+    LLVM works out each row's from the one before, which adds a tenth to the loop's instructions. AVX-512's tile
+    has too many rows to keep an address for each, and is slower with them.
     """
+    if TARGET.has("avx512f"):
+        return value
     return b.asm(ir.FunctionType(I64, [I64]), "", "=r,0", [value], side_effect=False)
 
 

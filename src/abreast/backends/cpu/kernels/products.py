@@ -29,10 +29,12 @@ def _in_parts(b: Any, name: str, element: Any, count: int, *operands: Any) -> An
 
 
 def finished(b: Any, vector: Any) -> Any:
-    """Keeps all work on a vector before what follows. On AVX2 it takes two registers, and in a long run of code LLVM
-    would put off the work on the second, and spill its operands meanwhile.
+    """Keeps all work on a vector before what follows. In a long run of code LLVM would put some off, and spill its
+    operands meanwhile. On AVX2 a vector takes two registers.
     """
-    if not TARGET.has("avx2") or TARGET.has("avx512f"):
+    if TARGET.has("avx512f"):
+        return b.asm(ir.FunctionType(vector.type, [vector.type]), "", "=v,0,~{memory}", [vector], side_effect=True)
+    if not TARGET.has("avx2"):
         return vector
     parts = [_lanes(b, vector, part) for part in split(vector.type.count, 2)]
     kind = ir.FunctionType(ir.LiteralStructType([it.type for it in parts]), [it.type for it in parts])
