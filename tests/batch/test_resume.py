@@ -30,10 +30,11 @@ from abreast.cli.main import main
 from abreast.engine.engine import Engine
 
 log, last_step, delay, number = open(sys.argv[1], "w", buffering=1), int(sys.argv[2]), *map(float, sys.argv[3:5])
-step, submit, steps = Engine.step, Engine.submit, []
+step, submit, steps, lines = Engine.step, Engine.submit, [], []
 
 def counted_step(engine):
-    steps.append(None)
+    if len(lines) > 8:  # more than can be open at once
+        steps.append(None)
     if len(steps) == last_step:
         threading.Timer(delay, os.kill, (os.getpid(), int(number))).start()
     if len(steps) > last_step + 10:
@@ -42,6 +43,7 @@ def counted_step(engine):
 
 def logged_submit(engine, request, flow):
     print(request.first.tokens[1], file=log)
+    lines.append(None)
     submit(engine, request, flow)
 
 Engine.step, Engine.submit = counted_step, logged_submit
@@ -112,7 +114,7 @@ def test_killed_at_random_moments_it_gives_the_bytes_of_an_unbroken_run(command,
         (signal.SIGKILL, -9),
     ]
     for number, status in [*ends, (0, 0)]:
-        before, moment = kept(journal), [chance.randint(40, 120) if number else 10**9, chance.random() / 200]
+        before, moment = kept(journal), [chance.randint(1, 60) if number else 10**9, chance.random() / 200]
         script = [sys.executable, "-c", STOPPED_AT_A_STEP, log, *moment, int(number)]
         done = run([*script, name, tiny, "--device", "cpu", *flags, "-o", out])
         assert done.returncode == status and "Traceback" not in done.stderr, done.stderr

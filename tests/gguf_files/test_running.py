@@ -9,6 +9,7 @@ import re
 import gguf
 import numpy as np
 import pytest
+import torch
 from safetensors.torch import load_file
 
 from abreast import LLM, SamplingParams
@@ -20,13 +21,14 @@ from abreast.backends.cpu.weights.fixed_point import forms
 from abreast.backends.cuda.executor import GpuExecutor
 from abreast.backends.cuda.self_test import SelfTest
 from abreast.backends.torch.table import KERNELS, SAMPLING
+from abreast.backends.torch.weights import TorchWeights
 from abreast.core.errors import BackendError
 from abreast.options.config import EngineConfig
 from abreast.runner.model import open_model
 from abreast.weights.source import to_float32
 
 from support.adapters import peft_logprobs, write_adapter
-from support.checkpoints import IDS, TOKENS, logprobs, own_logprobs, shards, write_checkpoint
+from support.checkpoints import IDS, logprobs, own_logprobs, shards, write_checkpoint
 from support.engines import bits
 from support.ggml import BLOCK_TYPES, random_rows, widened
 from support.gguf_files import Type, quantize, random_model, write
@@ -63,11 +65,21 @@ def test_a_quantized_file_is_its_widened_model(name, kinds, tmp_path):
 
 @slow
 @pytest.mark.parametrize("name", ["llama", "qwen3_5_moe", "kimi_k2"])
-def test_on_the_cpu_backend_with_the_same_bits_on_three_ranks(name, tmp_path):
+def test_on_the_cpu_backend_with_the_same_bits_on_three_ranks(name, tmp_path, monkeypatch):
+    """Inputs become bytes, as in llama.cpp. What that costs depends on the model, so torch measures it."""
     stored, wide = pair(name, tmp_path, Type.Q8_0, Type.Q4_0)
     found, expected = logprobs(stored), logprobs(wide, backend="torch")
-    assert np.median(np.abs(found - expected)) < 0.02
+    assert np.median(np.abs(logprobs(stored, dtype="float32") - expected)) < 2e-3
     assert np.array_equal(logprobs(stored, tensor_parallel_size=3), found)
+
+    def with_bytes(x, weight, bias, multiply=TorchWeights.multiply):
+        if not isinstance(weight, torch.Tensor):
+            x = torch.from_numpy(gguf.dequantize(gguf.quantize(x.numpy(), Type.Q8_0), Type.Q8_0))
+        return multiply(x, weight, bias)
+
+    monkeypatch.setattr(TorchWeights, "multiply", staticmethod(with_bytes))
+    cost = np.median(np.abs(logprobs(stored, backend="torch", tuned_kernels=False) - expected))
+    assert np.median(np.abs(found - expected)) < 1.25 * cost
 
 
 def with_random_blocks(tmp_path):
@@ -142,8 +154,8 @@ def test_an_adapter_of_the_original_applies(tmp_path):
             tensor = tensor.reshape(-1, 2, 8, *tensor.shape[1:]).swapaxes(1, 2).reshape(tensor.shape)
         tensors[names.get_name(name, try_suffixes=(".weight", ".bias"))] = tensor.float().numpy()
     file = write(tmp_path / "base.gguf", metadata, tensors)
-    found = logprobs(file, backend="torch", lora_path=str(adapter))
-    assert np.abs(found - peft_logprobs(base, adapter, IDS)[:-1, :TOKENS]).max() < 3e-4
+    found = logprobs(file, backend="torch", lora_path=adapter.path)
+    assert np.abs(found - peft_logprobs(base, adapter, IDS)).max() < 3e-4
 
 
 def test_rows_of_a_quantized_table_are_looked_up(tmp_path):

@@ -173,7 +173,8 @@ def test_three_ranks_or_a_stage_for_each_layer_give_the_bits_of_one(leading):
     config = EngineConfig(str(leading.folder), backend="cpu", num_threads=1)
     opened = open_model(config)
     count = len(layers(opened.program))
-    assert count == leading.case.settings.get("num_hidden_layers", 2)
+    settings = leading.case.settings
+    assert count == settings.get("num_hidden_layers", len(settings.get("layers_block_type", range(2))))
     alone = logits_on_threads(config, opened, IDS[:-1])
     for layout in ({"pipeline_parallel_size": count}, {"tensor_parallel_size": 3}):
         assert np.array_equal(logits_on_threads(replace(config, **layout), opened, IDS[:-1]), alone)
