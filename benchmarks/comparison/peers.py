@@ -33,12 +33,27 @@ def install(scratch, torch):
         run(*pip, "uninstall", "-y", "torchvision", log=log)  # unused, and it need not match a CPU build of torch
         run(*pip, "download", "--no-deps", "--no-binary", "llama-cpp-python", "-d", scratch, LLAMA, log=log)
         (source,) = scratch.glob("llama_cpp_python-*.tar.gz")
-        with tarfile.open(source) as archive:  # for its converter
+        with tarfile.open(source) as archive:
             archive.extractall(scratch, filter="data")
         flags = "-DGGML_NATIVE=ON -DLLAVA_BUILD=OFF -DLLAMA_OPENSSL=OFF"
-        run(*pip, "install", source, log=log, CMAKE_ARGS=flags, CMAKE_BUILD_PARALLEL_LEVEL=str(os.cpu_count()))
+        run(
+            *pip,
+            "install",
+            _with_working_amx(source),
+            log=log,
+            CMAKE_ARGS=flags,
+            CMAKE_BUILD_PARALLEL_LEVEL=str(os.cpu_count()),
+        )
         (scratch / "installed").touch()
     return python
+
+
+def _with_working_amx(archive):
+    """The unpacked source. GCC 12.2 drops the stores to AMX's configuration, and llama.cpp then crashes."""
+    tree = archive.with_name(archive.name.removesuffix(".tar.gz"))
+    file, load = tree / "vendor/llama.cpp/ggml/src/ggml-cpu/amx/mmq.cpp", "_tile_loadconfig(&tc);"
+    file.write_text(file.read_text().replace(load, f'__asm__ volatile("" : : "m"(tc)); {load}'))
+    return tree
 
 
 def versions(python):
