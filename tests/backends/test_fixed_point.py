@@ -91,7 +91,7 @@ def test_a_layer_has_the_same_bits_in_every_shape_of_tile(form, depth, width, tr
         products = w["x.weight"] @ restored(backend.source, backend.program.body[-1].weight).T
         whole = outputs(backend, prompt_step(40))
         assert (size(whole - w["w.bias"] - products, 1) < 2 * INPUT_ERROR[form] * size(products, 1)).all()
-        for rows in range(1, 10):
+        for rows in (*range(1, 10), 15, 16, 17, 31):  # AMX takes 16 at a time
             assert_array_equal(outputs(backend, prompt_step(rows)), whole[:rows])
 
 

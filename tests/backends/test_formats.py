@@ -76,7 +76,7 @@ def check_experts(start, kind, slow, name, **options):
     whole = outputs(backend, prompt_step(TOKENS))
     error = np.abs(whole - products - np.array([weights[f"bias {index}"] for index in chosen]))
     assert (error.max(1) < tolerance * np.abs(products).max(1)).all()
-    for count in range(1, 10) if kind.startswith("cpu") else ():
+    for count in (*range(1, 10), 15, 16) if kind.startswith("cpu") else ():
         assert np.array_equal(outputs(backend, prompt_step(count)), whole[:count])
 
 

@@ -14,6 +14,7 @@ from abreast.backends.cpu.compiler import target
 from support.processes import run
 
 FLOATS, GROUPED, SHORTS, BYTES = "linear.linear.bf16", "fixed.linear.i4", "fixed.linear.q16", "fixed.linear.q4"
+TESTS = Path(__file__).parent.parent
 
 
 def loops(assembly):
@@ -37,7 +38,7 @@ def loops(assembly):
 def test_the_widest_tile_is_mostly_products_and_keeps_its_sums_in_registers(pytestconfig, cpu, kernels):
     if pytestconfig.getoption("--device") != "cpu":
         pytest.skip("this is no check of a GPU")
-    done = run([sys.executable, "-m", "support.other_cpus", cpu, *kernels], cwd=Path(__file__).parent.parent)
+    done = run([sys.executable, "-m", "support.other_cpus", cpu, *kernels], cwd=TESTS)
     assert done.returncode == 0, done.stderr
     for name, assembly in json.loads(done.stdout).items():
         loop = max(loops(assembly), key=lambda text: len(re.findall(kernels[name], text)))
@@ -45,6 +46,22 @@ def test_the_widest_tile_is_mostly_products_and_keeps_its_sums_in_registers(pyte
         counts = Counter(line.split()[0] for line in loop.splitlines()[1:] if line.strip())
         assert products >= 32 and products >= counts.total() / 4 and spills <= products / 10, (name, counts)
         assert ("prefetchnta" in assembly) == (cpu == "znver5") and "prefetchnta" not in loop
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(platform.machine() != "x86_64", reason="Numba must be able to lower the x86 intrinsics")
+def test_amx_takes_bytes_in_steps_of_32_or_more():
+    kernels = {BYTES: True, "fixed.linear.q4_k+bytes": True, "fixed.linear.q6_k+bytes": False}
+    done = run([sys.executable, "-m", "support.other_cpus", "sapphirerapids", *kernels], cwd=TESTS)
+    assert done.returncode == 0, done.stderr
+    assert {name: "tdpbssd" in assembly for name, assembly in json.loads(done.stdout).items()} == kernels
+
+
+@pytest.mark.parametrize("allowed", [True, False])
+def test_amx_is_used_only_if_the_system_allows_it(monkeypatch, allowed):
+    monkeypatch.setenv("NUMBA_CPU_FEATURES", "+avx512vnni,+amx-tile,+amx-int8")
+    monkeypatch.setattr(target, "_may_use_amx", lambda: allowed)
+    assert target.Target.host().has("amx-int8") == allowed and target.Target.host().multiplies_bytes
 
 
 @pytest.mark.parametrize(("listed", "found"), [("fp asimd asimddp ssbs", True), ("fp asimd cpuid", False)])

@@ -14,6 +14,7 @@ CPUS = {
     "znver3": ("x86_64", AVX2),
     "skylake-avx512": ("x86_64", f"{AVX2},+avx512f,+avx512bw"),
     "icelake-server": ("x86_64", f"{AVX2},+avx512f,+avx512bw,+avx512vnni"),
+    "sapphirerapids": ("x86_64", f"{AVX2},+avx512f,+avx512bw,+avx512vnni,+amx-tile,+amx-int8"),
     "znver5": ("x86_64", f"{AVX2},+avx512f,+avx512bw,+avx512vnni"),
     "alderlake": ("x86_64", f"{AVX2},+avxvnni"),
     "neoverse-n1": ("aarch64", "+neon,+dotprod"),

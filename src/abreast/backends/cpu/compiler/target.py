@@ -1,6 +1,7 @@
 """The CPU that the kernels are compiled for."""
 
 import contextlib
+import ctypes
 import os
 import platform
 import sys
@@ -28,6 +29,8 @@ class Target:
                 features = ""
             if not name and "+dotprod" not in features and _has_arm_dot_product():
                 features = f"{features},+dotprod".lstrip(",")
+        if "+amx-int8" in features and not _may_use_amx():
+            features = features.replace("+amx-", "-amx-")
         return cls(name or binding.get_host_cpu_name(), features)
 
     @property
@@ -72,6 +75,12 @@ class Target:
     def arithmetic(self) -> str:
         """Equal for CPUs that give the same bits. A virtual machine may hide a feature and keep the name."""
         return f"{self.name} ({self.label}{' with byte products' * self.multiplies_bytes})"
+
+
+def _may_use_amx() -> bool:
+    """Linux kills a process that uses AMX without having asked, and may refuse."""
+    arch_prctl, request_permission, tile_data = map(ctypes.c_long, (158, 0x1023, 18))
+    return sys.platform == "linux" and ctypes.CDLL(None).syscall(arch_prctl, request_permission, tile_data) == 0
 
 
 def _has_arm_dot_product() -> bool:

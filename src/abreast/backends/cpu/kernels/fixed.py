@@ -1,11 +1,13 @@
 """The linear layer of every integer form, and the other kernels of those that ``fixed_point.py`` makes of floats."""
 
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
 from abreast.backends.cpu.abi import FLIPS, HADAMARD, HALF_LENGTH, INPUT_LENGTH, LANES, STEP_HEADER, UNIT
-from abreast.backends.cpu.forms import FORMS
+from abreast.backends.cpu.forms import FORMS, Form
+from abreast.backends.cpu.kernels import amx_tile
 from abreast.backends.cpu.kernels.fixed_tile import fixed_product, most_rows
 from abreast.backends.cpu.kernels.intrinsics import (
     floats,
@@ -131,11 +133,8 @@ def to_shorts(op_at: int, frame_at: int, lo: int, hi: int, thread: int) -> None:
                 store_low_shorts(out + op.codes + 2 * j, fma(load_first(x, min(j, n), n - j, 0.0), gain, ROUNDER))
 
 
-def linear(dtype: str) -> Kernel:
-    """For every form."""
-    form = FORMS[dtype]
-    tile, input_bytes, x_bytes = fixed_product(form), LANES * form.kind.bits // 8, form.input_bytes
-    step, chunk = form.step or 0, form.chunk
+def _adder(form: Form, tile: Callable[..., None]) -> Callable[..., None]:
+    input_bytes, x_bytes, step = LANES * form.kind.bits // 8, form.input_bytes, form.step or 0
 
     @inline
     def add_groups(op: Any, rows: int, out: int, x: int, w: int, first: int, count: int, ahead: int, pace: int) -> None:
@@ -147,12 +146,44 @@ def linear(dtype: str) -> Kernel:
             op.group, ahead, pace, op.passing, op.zero_step,
         )  # fmt: skip
 
-    multiply = sweep(add_groups, most_rows(form))
+    return add_groups
+
+
+def _amx_sweep(form: Form) -> Callable[[Any, int, int], int]:
+    """Multiplies as many of a unit's rows as fill AMX's tiles, and counts them."""
+    if not amx_tile.takes(form):
+        return inline(lambda op, rows, unit: 0)
+    add_groups, input_bytes = _adder(form, amx_tile.amx_product(form)), LANES * form.kind.bits // 8
+    step = form.step or 0
+
+    @inline
+    def multiply(op: Any, rows: int, unit: int) -> int:
+        tiles, span = rows // amx_tile.ROWS, amx_tile.BLOCK_INPUTS // op.group
+        out, panel, first = op.out + 4 * UNIT * unit, op.weight + op.panel * unit, 0
+        while tiles and first < op.groups:
+            # The tiles share out the reads of the next block. That of the last block starts with a panel's headers.
+            some, iterations = min(span, op.groups - first), op.groups * op.group // step * tiles
+            ahead = panel + op.panel - (op.groups - first - some) * op.group * input_bytes
+            pace = (op.panel + iterations - 1) // iterations
+            add_groups(op, tiles * amx_tile.ROWS, out, op.x, panel, first, some, ahead, pace)
+            first += some
+        return tiles * amx_tile.ROWS
+
+    return multiply
+
+
+def linear(dtype: str) -> Kernel:
+    """For every form."""
+    form = FORMS[dtype]
+    input_bytes, chunk = LANES * form.kind.bits // 8, form.chunk
+    by_amx, multiply = _amx_sweep(form), sweep(_adder(form, fixed_product(form)), most_rows(form))
 
     def kernel(op_at: int, frame_at: int, lo: int, hi: int, thread: int) -> None:
         op, rows = as_matmul(op_at), as_frame(frame_at).rows
         for unit in range(lo, hi):
-            multiply(op, rows, unit, op.groups, op.group * input_bytes, op.groups * op.group // chunk)
+            done = by_amx(op, rows, unit)
+            if done < rows:
+                multiply(op, rows, unit, op.groups, op.group * input_bytes, op.groups * op.group // chunk, done)
             add_bias(op, rows, unit)
 
     return kernel

@@ -5,28 +5,26 @@ own output. So here too, no tile shape changes a bit.
 """
 
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any
 
-from llvmlite import ir
 from numba import types
 from numba.core import cgutils
 
 from abreast.backends.cpu.abi import LANES, STEP_HEADER
 from abreast.backends.cpu.forms import Form
+from abreast.backends.cpu.kernels.fixed_panel import LINE, Operands, Scales, pairs, read_four, read_line
 from abreast.backends.cpu.kernels.intrinsics import (
     F32,
     FLOATS,
-    I8,
     I32,
     I64,
-    SHORTS,
     TARGET,
     WORDS,
     at,
     broadcast,
     multiply_add,
+    opaque,
     primitive,
-    widen_half,
     words,
 )
 from abreast.backends.cpu.kernels.products import (
@@ -38,110 +36,16 @@ from abreast.backends.cpu.kernels.products import (
     add_pair_products,
     finished,
     joined_halves,
-    look_up,
 )
 from abreast.backends.cpu.kernels.tile import TILE_ROWS, ask_for_weights, each_shape, offset, resumed_sums
 
-_LINE = 4 * LANES
-_BYTES = ir.VectorType(I8, LANES)
 
-
-class _Operands(NamedTuple):
-    """Addresses are those of the first group to add."""
-
-    x: Any
-    x_row: Any
-    x_codes: Any
-    x_headers: Any
-    """These two count from the start of a row."""
-    codes: Any
-    headers: Any
-    header_bytes: Any
-    """Of a panel's group."""
-    w_panel: Any
-    groups: Any
-    group: Any
-    ahead: Any
-    pace: Any
-    passing: Any
-    zero_step: Any
-
-
-def _opaque(b: Any, value: Any) -> Any:
-    """The same number, of which LLVM then knows nothing.
-
-    An input's address is its row's plus a place that all rows share, and one instruction takes both. Left to itself,
+def _address_part(b: Any, value: Any) -> Any:
+    """An input's address is its row's plus a place that all rows share, and one instruction takes both. Left to itself,
     LLVM works out each row's from the one before, which adds a tenth to the loop's instructions. AVX-512's tile
     has too many rows to keep an address for each, and is slower with them.
     """
-    if TARGET.has("avx512f"):
-        return value
-    return b.asm(ir.FunctionType(I64, [I64]), "", "=r,0", [value], side_effect=False)
-
-
-def _pairs(value: int) -> Any:
-    return PAIRS([value - (value >> 15 << 16)] * 2 * LANES)
-
-
-def _floats(value: float) -> Any:
-    return FLOATS([float(value)] * LANES)
-
-
-@dataclass
-class _Scales:
-    """Reads a panel's header for one group. An offset is what each of a step's inputs adds, besides its code."""
-
-    b: Any
-    form: Form
-    header: Any
-    given: _Operands
-
-    def __post_init__(self) -> None:
-        b, kind = self.b, self.form.kind
-        if kind.scales == "word":
-            narrow = b.icmp_signed("==", self.given.header_bytes, I64(_LINE))
-            bits = b.and_(self._load(0, WORDS), broadcast(b, b.select(narrow, I32(-256), I32(-1))))
-            self._scale = b.bitcast(bits, FLOATS)
-        elif kind.scales == "f16":
-            self._scale = widen_half(b, self._load(0, SHORTS))
-        else:
-            layout, shift = (SHORTS, 16) if kind.scales == "bf16" else (_BYTES, 23)
-            self._scale = b.bitcast(b.shl(b.zext(self._load(0, layout), WORDS), words(shift)), FLOATS)
-        if kind.unit != 1:
-            self._scale = b.fmul(self._scale, _floats(kind.unit))
-        self._minimum = widen_half(b, self._load(2 * LANES, SHORTS)) if kind.minima else None
-
-    def _load(self, place: Any, layout: Any) -> Any:
-        return self.b.load(at(self.b, offset(self.b, self.header, place, 1), layout), align=1)
-
-    def of_step(self, step: Any) -> tuple[Any, Any]:
-        """The scale, and the offset if each step has its own."""
-        b, kind = self.b, self.form.kind
-        if not (kind.step and kind.group):
-            return self._scale, None
-        place = offset(b, I64((4 if kind.minima else 2) * LANES), step, LANES)
-        held = b.sext(self._load(place, _BYTES), WORDS)
-        scale = b.fmul(self._scale, b.sitofp(b.and_(held, words(15)) if kind.shares_a_byte else held, FLOATS))
-        if not kind.minima:
-            return scale, None
-        if kind.shares_a_byte:
-            zeros = b.and_(b.lshr(held, words(4)), words(15))
-        else:
-            zeros = b.zext(self._load(offset(b, place, kind.group // kind.step, LANES), _BYTES), WORDS)
-        return scale, self._offset(scale, b.fmul(self._minimum, b.sitofp(zeros, FLOATS)))
-
-    def of_group(self) -> Any:
-        """The offset, if the whole group has one."""
-        b, kind = self.b, self.form.kind
-        if kind.scales == "word":
-            zeros = b.sitofp(b.and_(self._load(b.sub(self.given.header_bytes, I64(_LINE)), WORDS), words(255)), FLOATS)
-            less = multiply_add(b, zeros, broadcast(b, b.fneg(self.given.zero_step)), _floats(self.form.lift))
-            return b.fmul(self._scale, less)
-        return self._offset(self._scale, self._minimum) if kind.minima and not kind.step else None
-
-    def _offset(self, scale: Any, minimum: Any) -> Any:
-        b, lift = self.b, self.form.lift
-        return multiply_add(b, scale, _floats(lift), b.fneg(minimum)) if lift else b.fneg(minimum)
+    return value if TARGET.has("avx512f") else opaque(b, value)
 
 
 @dataclass
@@ -150,7 +54,7 @@ class _FixedTile:
     form: Form
     rows: int
     panels: range
-    given: _Operands
+    given: Operands
 
     def __post_init__(self) -> None:
         form = self.form
@@ -165,7 +69,7 @@ class _FixedTile:
         run = I64(together * form.step) if form.step else group
         runs, chunks = b.udiv(group, run) if form.step else I64(1), b.udiv(run, I64(form.chunk))
         each = form.chunk * form.input_bytes // 4 // together
-        self._x = [_opaque(b, offset(b, given.x, row, given.x_row)) for row in range(self.rows)]
+        self._x = [_address_part(b, offset(b, given.x, row, given.x_row)) for row in range(self.rows)]
         with resumed_sums(b, self.rows, self.panels, out, out_row, resume) as self._results:
             self._sums = {cell: cgutils.alloca_once(b, PAIRS if self._in_halves else WORDS) for cell in self._results}
             with cgutils.for_range(b, given.groups) as outer:
@@ -176,10 +80,10 @@ class _FixedTile:
                     number = offset(b, middle.index, outer.index, runs)
                     for part in range(together):
                         x_header = offset(b, given.x_headers, offset(b, I64(part), number, together), STEP_HEADER)
-                        self._start(x_header := _opaque(b, x_header))
+                        self._start(x_header := _address_part(b, x_header))
                         with cgutils.for_range(b, chunks) as inner:
                             chunk = offset(b, inner.index, number, chunks)
-                            x = _opaque(b, offset(b, given.x_codes, chunk, form.chunk * form.input_bytes))
+                            x = _address_part(b, offset(b, given.x_codes, chunk, form.chunk * form.input_bytes))
                             for word in range(part * each, (part + 1) * each):
                                 self._word(x, chunk, word)
                         step = offset(b, I64(part), middle.index, together)
@@ -187,11 +91,11 @@ class _FixedTile:
                             self._add_step(panel, x_header, *own.of_step(step))
                 last = offset(b, given.x_headers, offset(b, b.sub(runs, I64(1)), outer.index, runs), STEP_HEADER)
                 for panel, own in self._scales(header).items():
-                    self._add_offset(panel, _opaque(b, last), own.of_group())
+                    self._add_offset(panel, _address_part(b, last), own.of_group())
 
-    def _scales(self, header: Any) -> dict[int, _Scales]:
+    def _scales(self, header: Any) -> dict[int, Scales]:
         b, given = self.b, self.given
-        return {it: _Scales(b, self.form, offset(b, header, it, given.w_panel), given) for it in self.panels}
+        return {it: Scales(b, self.form, offset(b, header, it, given.w_panel), given) for it in self.panels}
 
     def _of_row(self, x_header: Any, row: int, field: int, layout: Any) -> Any:
         """A step's header has its scale, what its sum starts from, and the sum of its inputs."""
@@ -223,9 +127,9 @@ class _FixedTile:
     def _word(self, x: Any, chunk: Any, word: int) -> None:
         """Adds the products with 32 bits of each row's inputs."""
         b, form, given = self.b, self.form, self.given
-        lines, count = self._chunk_bytes // _LINE, form.chunk * form.input_bytes // 4
+        lines, count = self._chunk_bytes // LINE, form.chunk * form.input_bytes // 4
         for line in range(-(-word * lines // count), -(-(word + 1) * lines // count)):
-            first = offset(b, offset(b, given.ahead, chunk, given.pace), line, _LINE)
+            first = offset(b, offset(b, given.ahead, chunk, given.pace), line, LINE)
             ask_for_weights(b, self.rows, given.passing, [offset(b, first, it, given.w_panel) for it in self.panels])
         codes = offset(b, given.codes, chunk, self._chunk_bytes)
         weights = {panel: self._weights(offset(b, codes, panel, given.w_panel), word) for panel in self.panels}
@@ -246,32 +150,11 @@ class _FixedTile:
         """Against 16 bits, the even bytes of four weights meet one word, and the odd ones the next."""
         b, form = self.b, self.form
         if form.kind.bits == 16:
-            return self._line(codes, word)
-        four = self._four(codes, word // form.input_bytes)
+            return read_line(b, codes, word)
+        four = read_four(b, form, codes, word // form.input_bytes, self._signed)
         if form.input_bytes == 1:
             return four
-        return b.lshr(four, _pairs(8)) if word % 2 else b.and_(four, _pairs(0xFF))
-
-    def _line(self, codes: Any, line: int) -> Any:
-        return self.b.load(at(self.b, offset(self.b, codes, line, _LINE), PAIRS), align=4)
-
-    def _four(self, codes: Any, index: int) -> Any:
-        """Each output's weights for four inputs, as bytes."""
-        b, kind = self.b, self.form.kind
-        if kind.bits == 8:
-            return b.xor(self._line(codes, index), _pairs(0x8080 if self._signed else 0))
-        four, first_line = _pairs(0), 0
-        for place, width in zip((0, kind.planes[0]), kind.planes, strict=False):
-            line, held_at = divmod(index * width, 8)
-            lanes = self._line(codes, first_line + line)
-            moved = b.lshr(lanes, _pairs(held_at - place)) if held_at > place else b.shl(lanes, _pairs(place - held_at))
-            four = b.or_(four, b.and_(moved, _pairs(0x0101 * ((1 << width) - 1 << place))))
-            first_line += self.form.chunk * width // 32
-        if not kind.table:
-            return four
-        return b.bitcast(
-            look_up(b, [level + (0 if self._signed else self.form.lift) for level in kind.table], four), PAIRS
-        )
+        return b.lshr(four, pairs(8)) if word % 2 else b.and_(four, pairs(0xFF))
 
 
 def most_rows(form: Form) -> int:
@@ -280,12 +163,12 @@ def most_rows(form: Form) -> int:
 
 
 def fixed_product(form: Form) -> Any:
-    """``(rows, out, out_row, resume, *_Operands)``"""
+    """``(rows, out, out_row, resume, *Operands)``"""
 
     def emit(b: Any, rows: Any, out: Any, out_row: Any, resume: Any, *operands: Any) -> None:
         def shape(count: int, panels: range) -> None:
-            _FixedTile(b, form, count, panels, _Operands(*operands)).emit(out, out_row, resume)
+            _FixedTile(b, form, count, panels, Operands(*operands)).emit(out, out_row, resume)
 
         each_shape(b, rows, True, shape, most_rows(form))
 
-    return primitive(types.void, *[types.int64] * (3 + len(_Operands._fields)), types.float32)(emit)
+    return primitive(types.void, *[types.int64] * (3 + len(Operands._fields)), types.float32)(emit)

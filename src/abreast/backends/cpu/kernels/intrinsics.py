@@ -80,6 +80,11 @@ def at(b: Any, address: Any, layout: Any) -> Any:
     return b.inttoptr(address, layout.as_pointer())
 
 
+def opaque(b: Any, value: Any) -> Any:
+    """The same number, of which LLVM then knows nothing."""
+    return b.asm(ir.FunctionType(I64, [I64]), "", "=r,0", [value], side_effect=False)
+
+
 def broadcast(b: Any, value: Any) -> Any:
     layout = ir.VectorType(value.type, LANES)
     first = b.insert_element(ir.Constant(layout, ir.Undefined), value, I32(0))

@@ -22,19 +22,19 @@ def sweep(tile: Callable[..., None], most_rows: int = TILE_ROWS) -> Callable[...
     """
 
     @inline
-    def multiply(op: Any, rows: int, unit: int, steps: int, step_bytes: int, iterations: int) -> None:
-        """The panel ends with its steps, which take so many iterations in all."""
+    def multiply(op: Any, rows: int, unit: int, steps: int, step_bytes: int, iterations: int, done: int = 0) -> None:
+        """The panel ends with its steps, which take so many iterations in all. It skips ``done`` rows."""
         out, panel = op.out + 4 * UNIT * unit, op.weight + op.panel * unit
-        tiles = (rows + most_rows - 1) // most_rows
+        tiles = (rows - done + most_rows - 1) // most_rows
         span = steps if tiles == 1 else max(1, _BLOCK_BYTES // step_bytes)
         # One tile waits on memory, and reads just ahead of itself. Several share out the next block's reads.
         pace = (op.panel + iterations * tiles - 1) // (iterations * tiles)
-        first, distance = 0, _AHEAD_BYTES * (4 if _ONCE and op.passing else min(rows + 1, 4))
+        first, distance = 0, _AHEAD_BYTES * (4 if _ONCE and op.passing else min(rows - done + 1, 4))
         while first < steps:
             some = min(span, steps - first)
             ahead = panel + op.panel - (steps - first) * step_bytes
             ahead += distance if tiles == 1 else some * step_bytes
-            row, covered = 0, pace * iterations * some // steps
+            row, covered = done, pace * iterations * some // steps
             for left in range(tiles, 0, -1):
                 count = (rows - row + left - 1) // left
                 tile(op, count, out + row * op.out_row, op.x + row * op.x_row, panel, first, some, ahead, pace)

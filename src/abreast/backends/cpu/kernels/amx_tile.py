@@ -1,0 +1,161 @@
+"""The tile for Intel's AMX: out[a multiple of ROWS, UNIT] (+)= x as bytes @ two panels.
+
+One AMX product gives the exact integer sums over a step, for 16 rows and a panel. They are then scaled and added just
+as in ``fixed_tile.py``, so a row has the same bits from either tile. That scaling, not AMX, is what bounds the speed.
+"""
+
+import struct
+from dataclasses import dataclass
+from typing import Any
+
+from llvmlite import ir
+from numba import types
+from numba.core import cgutils
+
+from abreast.backends.cpu.abi import LANES, STEP_HEADER
+from abreast.backends.cpu.forms import Form
+from abreast.backends.cpu.kernels.fixed_panel import LINE, Operands, Scales, read_four
+from abreast.backends.cpu.kernels.intrinsics import (
+    F32,
+    FLOATS,
+    I8,
+    I64,
+    TARGET,
+    WORDS,
+    ask_for,
+    at,
+    broadcast,
+    call,
+    multiply_add,
+    opaque,
+    primitive,
+)
+from abreast.backends.cpu.kernels.products import PAIRS, finished
+from abreast.backends.cpu.kernels.tile import offset, resumed_sums
+
+ROWS = 16
+BLOCK_INPUTS = 1024
+"""The most in one call. Unpacked, a panel's take 16 KiB and their scales up to 4, which stay in the first cache."""
+_LAG = 3
+"""A step's sums are scaled so many steps after its product began, since they come late and by way of memory."""
+_RING = 4
+_SUMS, _X, _W = range(3)
+"""AMX's registers."""
+
+
+def takes(form: Form) -> bool:
+    """Steps of 16 inputs gain nothing, since each step's sums must be scaled."""
+    return TARGET.has("amx-int8") and form.input_bytes == 1 and bool(form.kind.group) and (form.step or 0) > 16
+
+
+def _amx(b: Any, name: str, *arguments: Any) -> None:
+    call(b, f"llvm.x86.{name}", ir.VoidType(), *(I8(it) if isinstance(it, int) else it for it in arguments))
+
+
+def _on_stack(b: Any, size: int) -> Any:
+    """Numba's ``alloca_once`` would clear it, a byte at a time, which takes LLVM minutes to compile."""
+    with b.goto_entry_block():
+        room = b.alloca(ir.ArrayType(I8, size))
+    room.align = LINE
+    return b.ptrtoint(room, I64)
+
+
+@dataclass
+class _AmxTile:
+    b: Any
+    form: Form
+    given: Operands
+
+    def __post_init__(self) -> None:
+        b, kind = self.b, self.form.kind
+        assert kind.group and self.form.step
+        self._group, self._step = kind.group, self.form.step
+        self._steps = b.mul(self.given.groups, I64(self._group // self._step))
+        self._codes = _on_stack(b, BLOCK_INPUTS * LANES)
+        self._scales = _on_stack(b, BLOCK_INPUTS // self._step * 2 * LINE)
+        """For each step, a line of scales and one of offsets."""
+        self._ring = _on_stack(b, _RING * ROWS * LINE)
+
+    def emit(self, tiles: Any, out: Any, out_row: Any, resume: Any) -> None:
+        b, given = self.b, self.given
+        self._configure()
+        with cgutils.for_range(b, I64(2)) as panel:
+            self._unpack(panel.index)
+            with cgutils.for_range(b, tiles) as tile:
+                first = b.mul(tile.index, I64(ROWS))
+                place = offset(b, offset(b, out, first, out_row), panel.index, LINE)
+                ahead = offset(b, given.ahead, b.mul(tile.index, self._steps), given.pace)
+                with resumed_sums(b, ROWS, range(1), place, out_row, resume) as self._results:
+                    self._sum(offset(b, given.x, first, given.x_row), offset(b, ahead, panel.index, given.w_panel))
+        _amx(b, "tilerelease")
+
+    def _configure(self) -> None:
+        """The palette, then each register's bytes a row, then its rows."""
+        b, place = self.b, _on_stack(self.b, LINE)
+        config = struct.pack("<B15x3H26x3B13x", 1, LINE, self._step, LINE, ROWS, ROWS, self._step // 4)
+        b.store(WORDS(list(struct.unpack(f"<{LANES}i", config))), at(b, place, WORDS))
+        _amx(b, "ldtilecfg", at(b, place, I8))
+
+    def _unpack(self, panel: Any) -> None:
+        """Into signed bytes, whose order is already AMX's, and floats."""
+        b, form, given = self.b, self.form, self.given
+        codes, headers = (offset(b, it, panel, given.w_panel) for it in (given.codes, given.headers))
+        with cgutils.for_range(b, b.mul(given.groups, I64(self._group // form.chunk))) as chunk:
+            packed = offset(b, codes, chunk.index, LANES * form.chunk * form.kind.bits // 8)
+            first = offset(b, self._codes, chunk.index, LANES * form.chunk)
+            for word in range(form.chunk // 4):
+                b.store(read_four(b, form, packed, word, lowered=True), at(b, offset(b, first, word, LINE), PAIRS))
+        steps = self._group // self._step
+        with cgutils.for_range(b, given.groups) as group:
+            scales = Scales(b, form, offset(b, headers, group.index, given.header_bytes), given)
+            with cgutils.for_range(b, I64(steps)) as step:
+                place = offset(b, self._scales, offset(b, step.index, group.index, steps), 2 * LINE)
+                scale, own = scales.of_step(step.index)
+                b.store(scale, at(b, place, FLOATS))
+                if form.kind.minima:  # a group that has one offset is one step
+                    b.store(own or scales.of_group(), at(b, offset(b, place, 1, LINE), FLOATS))
+
+    def _sum(self, x: Any, ahead: Any) -> None:
+        b, given = self.b, self.given
+        with cgutils.for_range(b, b.add(self._steps, I64(_LAG))) as loop:
+            with b.if_then(self._is_step(before := b.sub(loop.index, I64(1)))):
+                _amx(b, "tilestored64", _SUMS, at(b, self._sums_of(before), I8), I64(LINE))
+            with b.if_then(self._is_step(step := loop.index)):
+                inputs = offset(b, b.add(x, given.x_codes), step, self._step)
+                _amx(b, "tilezero", _SUMS)
+                _amx(b, "tileloadd64", _X, at(b, inputs, I8), given.x_row)
+                _amx(b, "tileloadd64", _W, at(b, offset(b, self._codes, step, self._step * LANES), I8), I64(LINE))
+                _amx(b, "tdpbssd", _SUMS, _X, _W)
+                for line in range(self._step * LANES * self.form.kind.bits // 8 // LINE + 1):
+                    ask_for(b, offset(b, offset(b, ahead, step, given.pace), line, LINE))
+            with b.if_then(self._is_step(done := b.sub(loop.index, I64(_LAG)))):
+                self._add_step(offset(b, b.add(x, given.x_headers), done, STEP_HEADER), done)
+
+    def _is_step(self, index: Any) -> Any:
+        return self.b.icmp_unsigned("<", index, self._steps)
+
+    def _sums_of(self, step: Any) -> Any:
+        return offset(self.b, self._ring, self.b.and_(step, I64(_RING - 1)), ROWS * LINE)
+
+    def _add_step(self, header: Any, step: Any) -> None:
+        b, place = self.b, offset(self.b, self._scales, step, 2 * LINE)
+        scale, step_offset = (b.load(at(b, offset(b, place, line, LINE), FLOATS)) for line in range(2))
+        sums = opaque(b, self._sums_of(step))
+        for (row, _), result in self._results.items():
+            if row % 2 == 0:  # or LLVM would keep an address for each row, in memory
+                header = opaque(b, offset(b, header, 2 if row else 0, self.given.x_row))
+            own = offset(b, header, row % 2, self.given.x_row)
+            total = b.sitofp(b.load(at(b, offset(b, sums, row, LINE), WORDS)), FLOATS)
+            value = multiply_add(b, b.fmul(total, broadcast(b, b.load(at(b, own, F32)))), scale, b.load(result))
+            if self.form.kind.minima:
+                value = multiply_add(b, broadcast(b, b.load(at(b, offset(b, own, 2, 4), F32))), step_offset, value)
+            b.store(finished(b, value), result)
+
+
+def amx_product(form: Form) -> Any:
+    """``(rows, out, out_row, resume, *Operands)``. ``ahead`` moves on by ``pace`` for each step of each ROWS rows."""
+
+    def emit(b: Any, rows: Any, out: Any, out_row: Any, resume: Any, *operands: Any) -> None:
+        _AmxTile(b, form, Operands(*operands)).emit(b.udiv(rows, I64(ROWS)), out, out_row, resume)
+
+    return primitive(types.void, *[types.int64] * (3 + len(Operands._fields)), types.float32)(emit)
