@@ -80,7 +80,7 @@ class Target:
 def _may_use_amx() -> bool:
     """Linux kills a process that uses AMX without having asked, and may refuse."""
     arch_prctl, request_permission, tile_data = map(ctypes.c_long, (158, 0x1023, 18))
-    return sys.platform == "linux" and ctypes.CDLL(None).syscall(arch_prctl, request_permission, tile_data) == 0
+    return sys.platform == "linux" and not ctypes.CDLL(None).syscall(arch_prctl, request_permission, tile_data)
 
 
 def _has_arm_dot_product() -> bool:
