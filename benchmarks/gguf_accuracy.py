@@ -43,7 +43,7 @@ def values(source, weight):
         floats = block.scales is None
         part = to_float32(block.values) if floats else dequantize(block, source.grouping(weight), source.dtype(weight))
         whole[block.row : block.row + len(part), block.column : block.column + part.shape[1]] = part
-    return whole
+    return whole if (order := source.order(weight)) is None else whole[:, np.argsort(order)]
 
 
 def largest_difference(file, wide):
