@@ -43,7 +43,7 @@ def test_the_widest_tile_is_mostly_products_and_keeps_its_sums_in_registers(pyte
     for name, assembly in json.loads(done.stdout).items():
         loop = max(loops(assembly), key=lambda text: len(re.findall(kernels[name], text)))
         products, spills = len(re.findall(kernels[name], loop)), len(re.findall(r"\[sp|%rsp", loop))
-        counts = Counter(line.split()[0] for line in loop.splitlines()[1:] if line.strip())
+        counts = Counter(re.findall(r"^\s+([a-z]\S*)", loop, re.MULTILINE))  # instructions, and no comments
         assert products >= 32 and products >= counts.total() / 4 and spills <= products / 10, (name, counts)
         assert ("prefetchnta" in assembly) == (cpu == "znver5") and "prefetchnta" not in loop
 
