@@ -10,6 +10,15 @@ if TYPE_CHECKING:
     from abreast.api.beam_params import BeamSearchOutput, BeamSearchParams, BeamSearchSequence
     from abreast.api.lora import LoRARequest
     from abreast.api.outputs import CompletionOutput, Logprob, RequestOutput, ScoreOutput
+    from abreast.api.pooling import (
+        EmbeddingOutput,
+        EmbeddingRequestOutput,
+        PoolingParams,
+        PoolingRequestOutput,
+        RerankOutput,
+        ScoringOutput,
+        ScoringRequestOutput,
+    )
     from abreast.api.prompts import TextPrompt, TokensPrompt
     from abreast.api.sampling_params import SamplingParams
     from abreast.api.structured import StructuredOutputsParams
@@ -26,18 +35,25 @@ __all__ = [
     "BeamSearchParams",
     "BeamSearchSequence",
     "CompletionOutput",
+    "EmbeddingOutput",
+    "EmbeddingRequestOutput",
     "LoRARequest",
     "Logprob",
+    "PoolingParams",
+    "PoolingRequestOutput",
     "RequestOutput",
+    "RerankOutput",
     "SamplingParams",
     "ScoreOutput",
+    "ScoringOutput",
+    "ScoringRequestOutput",
     "StructuredOutputsParams",
     "TextPrompt",
     "TokensPrompt",
 ]
 
 _API = "api.beam_params", "api.lora", "api.outputs", "api.prompts", "api.sampling_params", "api.structured"
-_HOMES = "core.errors", *_API, "engine.llm", "engine.async_llm"
+_HOMES = "core.errors", *_API, "api.pooling", "engine.llm", "engine.async_llm"
 """Searched in this order, so that the engine is imported only for its own names."""
 
 

@@ -6,6 +6,8 @@ from concurrent.futures import Future
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol
 
+import numpy as np
+
 from abreast.backends.narrowing import Narrowed, has_tail, narrowed
 from abreast.core.feed import Feeding
 from abreast.core.step import Array, Picked, Step
@@ -193,6 +195,8 @@ class LocalExecutor(Executor):
     def run_picks(self, step: Step) -> Picked:
         """After the body: the head, on a chunk of rows at a time."""
         has_logits, rows = self.program.logits.width > 0, self.limits.head_rows
+        if self.program.pools:
+            return self._pooled(step)
         picked = Picked.blank(step.picks if has_logits else step.picks[:0])
         for first in range(0, len(step.picks), rows):
             picks = slice(first, min(first + rows, len(step.picks)))
@@ -200,3 +204,11 @@ class LocalExecutor(Executor):
             if has_logits:
                 self.pick(step, picks, picked)
         return picked
+
+    def _pooled(self, step: Step) -> Picked:
+        result, rows = self.program.logits, self.limits.head_rows
+        vectors = np.empty((len(step.picks), result.width), np.float32)
+        for first in range(0, len(vectors), rows):
+            self.run_head(step, picks := slice(first, min(first + rows, len(vectors))))
+            vectors[picks] = self.read(result)
+        return Picked(vectors.reshape(-1).view(np.int32), np.arange(len(vectors) + 1) * result.width)

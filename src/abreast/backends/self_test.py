@@ -200,7 +200,7 @@ def with_made_up_adapters(executor: LocalExecutor, step: Step) -> Step:
 
 def evaluate(program: Program, weights: MadeUpWeights) -> list[Array]:
     """What the definitions of its ops give for the tokens from 0 to TOKENS."""
-    given: Operands = dict.fromkeys(("tokens", "positions"), np.arange(TOKENS))
+    given: Operands = dict.fromkeys(("tokens", "positions", "types"), np.arange(TOKENS))
     given["adapters"] = _slots_of(given["tokens"], program)
     given |= {op.layer: _made_up_adapters(op.layer) for op in program.low_rank}
     for op in program.ops:

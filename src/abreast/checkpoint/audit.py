@@ -76,6 +76,8 @@ def audit(folder: Path, weights: Iterable[Weight], names: TensorNames, scheme: S
 
 def own_name(stored: str, names: TensorNames) -> str:
     stored = stored.replace("_orig_mod.", "")  # torch.compile wraps a model, or each of its layers, in that
+    if stored.endswith(("LayerNorm.gamma", "LayerNorm.beta")):  # the names of the first BERTs
+        stored = stored.replace("Norm.gamma", "Norm.weight").replace("Norm.beta", "Norm.bias")
     return next((own + stored[len(start) :] for start, own in names.prefixes if stored.startswith(start)), stored)
 
 

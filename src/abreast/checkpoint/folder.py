@@ -41,6 +41,13 @@ class Folder(Checkpoint):
         path = self.path / "generation_config.json"
         return read_json(path, optional=True), path
 
+    def find(self, name: str) -> Path | None:
+        """A file that only some models have."""
+        path = self.path / name
+        if self._repo and not path.exists():
+            self._repo.fetch_if_present(self.path, name)
+        return path if path.exists() or path.is_symlink() else None
+
     def quantization(self, config: ModelConfig) -> Scheme | None:
         self._scheme = None if bitsandbytes.is_left_over(self.path, config) else read_scheme(self.path, config)
         return self._scheme

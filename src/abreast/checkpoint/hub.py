@@ -10,6 +10,7 @@ from pathlib import Path
 
 from abreast.checkpoint import old_files, peft_config
 from abreast.checkpoint.quantized.schemes import SIDE_FILES
+from abreast.checkpoint.sentence_files import MODULES
 from abreast.checkpoint.tensors import INDEX, SINGLE, choose_files
 from abreast.core.errors import AbreastError, CheckpointError, NotAtHand, one_line
 from abreast.core.notices import notice
@@ -63,7 +64,7 @@ class HubRepo:
             if "config.json" not in sizes and "config.json" in needed:
                 old_files.refuse_other_layouts(self.name, sizes)
             old = () if "tokenizer.json" in sizes else (*old_files.tokenizer_files(sizes), "added_tokens.json")
-            paths = [self.download(name, self.revision) for name in (*old, *_SMALL_FILES) if name in sizes]
+            paths = [self.download(name, self.revision) for name in (*old, MODULES, *_SMALL_FILES) if name in sizes]
         if not paths:
             raise CheckpointError(
                 f"{self.name} holds no config.json or tokenizer.json. Use a repository in the Hugging Face format, "
@@ -88,6 +89,21 @@ class HubRepo:
             for name in sizes.keys() & unknown:
                 self.download(name, folder.name)
         _note_absent(folder, sizes)
+
+    def fetch_if_present(self, folder: Path, name: str) -> None:
+        if _absent(folder, name).exists():
+            return
+        try:
+            with self.explained():
+                sizes = self.sizes(folder.name, GLANCE)
+        except CheckpointError:
+            if name == MODULES:
+                notice(f"the Hub cannot be asked for {self.name}'s {name}, so it runs as a model that has none.")
+            return
+        if name in sizes:
+            with self.explained():
+                self.download(name, folder.name)
+        _note_absent(folder, sizes, [name])
 
     def fetch_weights(self, folder: Path, download: bool = True) -> None:
         wanted = choose_files(folder, os.listdir(folder))

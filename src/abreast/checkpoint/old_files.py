@@ -19,7 +19,8 @@ from abreast.system.children import python_command
 from abreast.system.files import file_stamp, refuse_pointer, unreadable
 
 BIN, BIN_INDEX = "pytorch_model.bin", "pytorch_model.bin.index.json"
-_TOKENIZERS = (("tokenizer.model",), ("vocab.json", "merges.txt"), ("tiktoken.model",), ("tekken.json",))
+_TOKENIZERS: tuple[tuple[str, ...], ...] = (("tokenizer.model",), ("vocab.json", "merges.txt"), ("tiktoken.model",), ("tekken.json",))
+_TOKENIZERS += (("vocab.txt",), ("sentencepiece.bpe.model",))  # of BERT and XLM-RoBERTa
 
 
 def has_only_gguf(names: Collection[str]) -> bool:
@@ -61,7 +62,7 @@ def converted_weights(folder: Path, names: list[str], convert: bool) -> Path:
 
 def converted_tokenizer(folder: Path, names: Collection[str]) -> Path:
     """A tokenizer.json. A tokenizer_config.json beside it has settings that win over the folder's."""
-    needs = ["transformers", *(("sentencepiece", "protobuf") if "tokenizer.model" in names else ())]
+    needs = ["transformers", *(("sentencepiece", "protobuf") if any(it.endswith(".model") for it in names) else ())]
     if own := own_tokenizers.format_of(folder, names):
         needs = list(own.needs)
     settings = [name for name in ("tokenizer_config.json", "added_tokens.json") if (folder / name).exists()]

@@ -81,6 +81,8 @@ class Step:
     """
     adapters: Array = field(default_factory=lambda: _NO_STATE)
     """For each token, the slot of its LoRA adapter, or 0 for the base model. Empty if no token has one."""
+    types: Array = field(default_factory=lambda: _NO_STATE)
+    """For each token of an encoder, 0, or 1 in the second text of a pair. Empty stands for zeros."""
 
     @property
     def sequences(self) -> int:
@@ -132,6 +134,7 @@ class Step:
             and (states == 0 or (len(self.state_in), len(self.state_out)) == (len(starts) - 1, count))
             and (states == 0 or (_within(self.state_in, states) and _within(self.state_out, states)))
             and (len(self.adapters) == 0 or (len(self.adapters) == count and _within(self.adapters, 1 + adapters)))
+            and (len(self.types) == 0 or (len(self.types) == count and _within(self.types, 2)))
             and (edits == 0 or _within(self.edits["token"], sampleable))
             and (masks == 0 or self.masks.shape[1] * 32 >= sampleable)
         )
@@ -164,7 +167,7 @@ def record_type(top: int) -> np.dtype[Any]:
 
 @dataclass(frozen=True)
 class Picked:
-    """The records of a step's picks, end to end in 32-bit words."""
+    """The records of a step's picks, end to end in 32-bit words. Of a program that pools, each is a float32 vector."""
 
     words: Array
     starts: Array

@@ -16,6 +16,7 @@ from abreast.engine.request import Choice, Request
 from abreast.engine.results import beam_bytes, request_bytes
 from abreast.options.config import EngineConfig
 from abreast.runner.model import Model
+from abreast.runner.pooler import Task
 from abreast.scheduler.sampling import Sampling
 from abreast.scheduler.sequence import Sequence
 from abreast.system.reservations import account
@@ -49,8 +50,13 @@ class Admission:
     def next_id(self) -> str:
         return str(next(self._ids))
 
+    def require(self, task: Task) -> None:
+        if unfit := self._model.unfit_for(task):
+            raise RequestError(unfit)
+
     def check_params(self, given: Any) -> SamplingParams:
         """A copy for this model, which the caller can no longer change."""
+        self.require("generate")
         if not isinstance(given, SamplingParams):
             raise RequestError(f"sampling_params must be a SamplingParams, or a list of them, not {brief(given)}.")
         params = given.clone()
@@ -78,6 +84,7 @@ class Admission:
         return self.tokenizer.encode(tail, add_special_tokens)
 
     def prompt_ids(self, prompt: Any, params: SamplingParams) -> tuple[str | None, "array[int]"]:
+        self.require("generate")
         text, ids = self._read(prompt)
         if ids is None and text is not None:
             ids = self.encode(text, params)
@@ -93,11 +100,14 @@ class Admission:
             )
         if len(ids) == 0:
             raise RequestError("The prompt is empty. Give at least one token.")
+        return text, self.checked_ids("prompt_token_ids" if text is None else "The prompt", ids)
+
+    def checked_ids(self, name: str, ids: Any) -> "array[int]":
         ids = ids.tolist() if hasattr(ids, "tolist") else ids
         if not all(isinstance(token, int | np.integer) and not isinstance(token, bool) for token in ids):
             raise RequestError(f"prompt_token_ids must be a list of whole numbers, not {brief(ids)}.")
-        _check_ids("prompt_token_ids" if text is None else "The prompt", ids, self._vocabulary)
-        return text, array("i", ids)
+        _check_ids(name, ids, self._vocabulary)
+        return array("i", ids)
 
     def request(
         self, text: str | None, ids: "array[int]", params: SamplingParams, thinking: Thinking | None = None

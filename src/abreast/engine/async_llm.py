@@ -10,10 +10,11 @@ from typing import Any
 from abreast.api.beam_params import BeamSearchOutput, BeamSearchParams
 from abreast.api.lora import LoRARequest
 from abreast.api.outputs import CompletionOutput, RequestOutput
+from abreast.api.pooling import EmbeddingRequestOutput, PoolingParams, RerankOutput
 from abreast.api.prompts import Message, Prompt
 from abreast.api.sampling_params import SamplingParams
 from abreast.core.errors import BackendError, GenerationError, RequestError
-from abreast.engine import calls
+from abreast.engine import calls, pooling_calls
 from abreast.engine.cursor import Cursor, Delta
 from abreast.engine.engine import Engine
 from abreast.engine.replicas import start_engine
@@ -79,13 +80,48 @@ class AsyncLLM:
         self, prompt: Prompt, params: BeamSearchParams, *, lora_request: LoRARequest | None = None
     ) -> BeamSearchOutput:
         (request,) = await asyncio.to_thread(calls.prepare_beams, self._engine, [prompt], params, lora_request)
-        with self._thread.running([request], Flow()) as changed:
-            while not request.finished:
-                await changed.wait()
-                changed.clear()
+        await self._finish([request])
         if request.error:
             raise GenerationError(request.error)
         return calls.beam_output(self._engine, request.output())
+
+    async def embed(
+        self,
+        prompts: Prompt | Sequence[int] | Sequence[Prompt | Sequence[int]],
+        *,
+        pooling_params: PoolingParams | None = None,
+        dimensions: int | None = None,
+        truncate_prompt_tokens: int | None = None,
+        prompt_name: str | None = None,
+    ) -> list[EmbeddingRequestOutput]:
+        """As ``LLM.embed``. Cancelling its task aborts what is left."""
+        options = pooling_params, dimensions, truncate_prompt_tokens, prompt_name
+        requests = await asyncio.to_thread(pooling_calls.embedding_requests, self._engine, prompts, *options)
+        await self._finish(requests)
+        return await asyncio.to_thread(pooling_calls.embeddings, requests)
+
+    async def rerank(
+        self,
+        query: str,
+        documents: Sequence[str],
+        *,
+        top_n: int | None = None,
+        instruction: str | None = None,
+        truncate_prompt_tokens: int | None = None,
+    ) -> list[RerankOutput]:
+        """As ``LLM.rerank``."""
+        documents, top_n = pooling_calls.rerank_arguments(query, documents, top_n)
+        options = truncate_prompt_tokens, instruction
+        requests = await asyncio.to_thread(pooling_calls.pair_requests, self._engine, query, documents, *options)
+        await self._finish(requests)
+        return pooling_calls.ranking(requests, documents, top_n)
+
+    async def _finish(self, requests: Sequence[Request]) -> None:
+        with self._thread.running(requests, Flow()) as changed:
+            for request in requests:
+                while not request.finished:
+                    await changed.wait()
+                    changed.clear()
 
     async def abort(self, request_id: str) -> None:
         """Its iterator ends, after an output whose finish_reason is "abort". An id that is not open is ignored."""

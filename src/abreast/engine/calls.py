@@ -27,6 +27,7 @@ def prepare(
     """Checks every prompt before any runs. Also says whether their logprobs must stay compact."""
     engine.check_open()
     admission = engine.admission
+    admission.require("generate")
     if params is None:
         params = SamplingParams(**engine.model.defaults.sampling)
     each = params if isinstance(params, list | tuple) else [params] * len(prompts)

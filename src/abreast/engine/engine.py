@@ -18,6 +18,7 @@ from abreast.options.config import EngineConfig
 from abreast.runner.start import BeforePlan, start
 from abreast.scheduler.batch import Plan
 from abreast.scheduler.overlap import Overlap
+from abreast.scheduler.pooling import EncoderScheduler, PoolingScheduler
 from abreast.scheduler.proposer import make_proposer
 from abreast.scheduler.recurrent import most_sequences
 from abreast.scheduler.scheduler import Scheduler, TokenRun
@@ -54,8 +55,9 @@ class Engine:
         self._driving_thread = 0
         self._closed = False
         self._in_flight, self._cut_short = StepsInFlight(self.executor), False
-        limits, proposer = self.plan.limits, make_proposer(config, self.executor.info.drafts_pay)
-        caching, windows = config.enable_prefix_caching, self.model.program.windows
+        limits, program = self.plan.limits, self.model.program
+        proposer = None if program.pools else make_proposer(config, self.executor.info.drafts_pay)
+        caching, windows = config.enable_prefix_caching and not program.is_encoder, program.windows
         state = StateManager(windows, limits.pages, caching, limits.states, self.model.special)
         sequences = min(config.max_num_seqs, most_sequences(limits.states)) if state.recurrent else config.max_num_seqs
         penalized = limits.sequences * min(limits.context, self.model.sampleable)
@@ -64,7 +66,8 @@ class Engine:
         edit_bytes = SAMPLER_BYTES + EDIT.itemsize * penalized
         slots = room.slots if (room := self.model.adapters.room) else 0
         overlap = Overlap(self.executor.depth, self.executor.feeding)
-        self.scheduler = Scheduler(
+        kind = EncoderScheduler if program.is_encoder else PoolingScheduler if program.pools else Scheduler
+        self.scheduler: Scheduler = kind(
             state, limits.tokens, sequences, proposer, edit_bytes, adapter_slots=slots, overlap=overlap
         )
 

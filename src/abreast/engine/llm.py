@@ -7,10 +7,11 @@ from typing import Any, overload
 from abreast.api.beam_params import BeamSearchOutput, BeamSearchParams
 from abreast.api.lora import LoRARequest
 from abreast.api.outputs import RequestOutput, ScoreOutput
+from abreast.api.pooling import EmbeddingRequestOutput, PoolingParams, RerankOutput
 from abreast.api.prompts import Message, Prompt
 from abreast.api.sampling_params import SamplingParams
 from abreast.core.errors import RequestError, brief
-from abreast.engine import calls, scoring
+from abreast.engine import calls, pooling_calls, scoring
 from abreast.engine.admission import is_token_list
 from abreast.engine.replicas import start_engine
 from abreast.options.config import EngineConfig
@@ -96,6 +97,38 @@ class LLM:
         requests = calls.prepare_beams(self._engine, _as_list(prompts), params, lora_request)
         return [calls.beam_output(self._engine, it) for it in calls.run_all(self._engine, requests, False, use_tqdm)]
 
+    def embed(
+        self,
+        prompts: Prompt | Sequence[int] | Sequence[Prompt | Sequence[int]],
+        *,
+        pooling_params: PoolingParams | None = None,
+        dimensions: int | None = None,
+        truncate_prompt_tokens: int | None = None,
+        prompt_name: str | None = None,
+        use_tqdm: bool = True,
+    ) -> list[EmbeddingRequestOutput]:
+        """An embedding of each text, in the same order. ``prompt_name`` chooses one of the model's own prompts."""
+        options = pooling_params, dimensions, truncate_prompt_tokens, prompt_name
+        requests = pooling_calls.embedding_requests(self._engine, prompts, *options)
+        calls.finish_all(self._engine, requests, bool(use_tqdm))
+        return pooling_calls.embeddings(requests)
+
+    def rerank(
+        self,
+        query: str,
+        documents: Sequence[str],
+        *,
+        top_n: int | None = None,
+        instruction: str | None = None,
+        truncate_prompt_tokens: int | None = None,
+        use_tqdm: bool = True,
+    ) -> list[RerankOutput]:
+        """The documents with their scores, the most relevant to the query first."""
+        documents, top_n = pooling_calls.rerank_arguments(query, documents, top_n)
+        requests = pooling_calls.pair_requests(self._engine, query, documents, truncate_prompt_tokens, instruction)
+        calls.finish_all(self._engine, requests, bool(use_tqdm))
+        return pooling_calls.ranking(requests, documents, top_n)
+
     @overload
     def score(  # type: ignore[overload-overlap]  # a string is a sequence of strings
         self,
@@ -126,11 +159,21 @@ class LLM:
         include_context: bool = False,
         use_tqdm: bool = True,
         lora_request: Adapters = None,
+        truncate_prompt_tokens: int | None = None,
     ) -> Any:
         """The log-probability of each continuation after the context, or with ``include_context`` of each whole string.
 
         A list of contexts takes a list of continuations for each, and gives a list of results for each.
+
+        On a reranker it is vLLM's ``score``: of one query with each document, or of a list of queries with one each.
         """
+        if self._engine.model.task == "rerank":
+            pairs = pooling_calls.pair_requests(self._engine, context, continuations, truncate_prompt_tokens, None)
+            calls.finish_all(self._engine, pairs, bool(use_tqdm))
+            return pooling_calls.scores(pairs)
+        self._engine.admission.require("rerank" if self._engine.model.pooler else "generate")
+        if truncate_prompt_tokens is not None:
+            raise RequestError("score takes truncate_prompt_tokens only on a reranker. Shorten the context instead.")
         several = isinstance(context, list | tuple) and not is_token_list(context)
         contexts, each = (list(context), _as_list(continuations)) if several else ([context], [continuations])
         _same_length("continuations", each, contexts)

@@ -61,6 +61,8 @@ class Request:
     """As the caller gave it, for the output."""
     saw_error: bool = False
     """It was running on a replica when a step raised."""
+    pooled: Array | None = None
+    """The embedding in float32, or a pair's one score, once a request for that has finished without error."""
 
     def use_adapter(self, adapter: AdapterId | None) -> None:
         """Before it is submitted."""

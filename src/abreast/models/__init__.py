@@ -1,6 +1,6 @@
 """Model families. Each is a file named after the checkpoint's ``model_type``, whose ``build`` returns its program.
 
-A file's ``OTHER_TYPES`` are the further values of ``model_type`` that it serves.
+A file's ``OTHER_TYPES`` are the further values of ``model_type`` that it serves. The encoders are in ``bert.py``.
 """
 
 import difflib
@@ -9,6 +9,8 @@ import pkgutil
 
 from abreast.checkpoint.model_config import ModelConfig
 from abreast.core.errors import CheckpointError, brief
+from abreast.models.bert import ENCODER_TYPES as ENCODER_TYPES
+from abreast.models.bert import build_encoder
 from abreast.models.settings import refuse_unknown_maths
 from abreast.options.names import REFUSED
 from abreast.program.program import Program
@@ -24,13 +26,14 @@ _BY_CLASS = {"MiniCPMForCausalLM": "minicpm", "MiniCPM3ForCausalLM": "minicpm3"}
 """For the checkpoints whose configs have no model_type."""
 
 
-def build_program(config: ModelConfig) -> Program:
+def build_program(config: ModelConfig, classifier: bool = False) -> Program:
+    """``classifier`` is for an encoder."""
     family = config.raw("model_type")
     if family is None and isinstance(classes := config.raw("architectures"), list) and classes:
         family = _BY_CLASS.get(str(classes[0]))
-    if not isinstance(family, str) or family not in FAMILIES:
+    if not isinstance(family, str) or family not in (*FAMILIES, *ENCODER_TYPES):
         raise _unsupported(config, family)
-    program: Program = FAMILIES[family].build(config)
+    program: Program = FAMILIES[family].build(config) if family in FAMILIES else build_encoder(config, classifier)
     refuse_unknown_maths(config)
     return program
 
@@ -43,7 +46,7 @@ def _unsupported(config: ModelConfig, family: object) -> CheckpointError:
         fault += ". It comes with its own code, which is never run, whatever trust_remote_code says"
     nearest = _nearest(family[:100].lower()) if isinstance(family, str) else None
     advice = f"The nearest type that runs is {nearest}. " if nearest else ""
-    known = ", ".join(sorted(FAMILIES))
+    known = ", ".join(sorted([*FAMILIES, *ENCODER_TYPES]))
     return CheckpointError(f"{config.origin} {fault}. {advice}Use a model of one of these types: {known}.")
 
 

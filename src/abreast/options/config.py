@@ -46,6 +46,11 @@ class EngineConfig:
     hf_overrides: Mapping[str, Any] | None = option(None, MAPPING, "Values that replace those of config.json.")
     chat_template: str | None = option(None, PATH, "A Jinja chat template, or its file, in place of the model's.")
     skip_tokenizer_init: bool = option(False, SWITCH, "Load no tokenizer: token ids in, token ids out.")
+    task: str = option(
+        "auto",
+        choice("auto", "generate", "embed", "rerank", "pooling", embedding="embed", score="rerank"),
+        "What the model is for. auto reads that from its files, and pooling does too but rules out generate.",
+    )
     load_format: str = option(
         "auto", _LOAD_FORMAT, "dummy makes random weights, and reads none. gguf prefers GGUF files to safetensors."
     )

@@ -42,7 +42,11 @@ def refused(why: str, *neutral: Any, switch: bool = False) -> Foreign:
     return Foreign(why, neutral, refused=True, switch=switch)
 
 
-_GENERATES = "Abreast only generates and scores text, so leave it out"
+_TASKS = {
+    "runner": {"generate": "generate", "pooling": "pooling"},
+    "convert": {"embed": "embed", "classify": "rerank"},
+}
+"""The ``task`` that each of these values stands for."""
 _WHOLE_KV_CACHE = "the KV cache is not quantized; use 'auto', and max_model_len to shrink it"
 _MASTER_PORT = 29501
 _CONFIG_KEYS = ("rope_scaling", "rope_theta")
@@ -93,9 +97,12 @@ ENGINE_OPTIONS: dict[str, Foreign] = {
     "kv_cache_dtype": Foreign(_WHOLE_KV_CACHE, ("auto",), refused=True, harmless=("float16", "bfloat16")),
     "config_format": refused("the config is read from config.json, so leave it out", "auto", "hf"),
     "model_impl": refused("each family has one implementation, so leave it out", "auto", "vllm"),
-    "task": refused(_GENERATES, "auto", "generate"),
-    "runner": refused(_GENERATES, "auto", "generate"),
-    "convert": refused(_GENERATES, "auto", "none"),
+    "runner": refused("use generate or pooling, or leave it out", "auto"),
+    "convert": refused("use embed or classify, or leave it out", "auto", "none"),
+    **dict.fromkeys(
+        ("pooler_config", "override_pooler_config"),
+        refused("pooling is read from the model's 1_Pooling/config.json", {}),
+    ),
     "logits_processors": refused("use logit_bias, allowed_token_ids or bad_words in SamplingParams", [], ()),
     "logprobs_mode": refused("logprobs are always taken before penalties and temperature", "raw_logprobs"),
     "disable_sliding_window": refused("change the window through hf_overrides", switch=True),
@@ -153,6 +160,9 @@ def translate(options: Mapping[str, Any]) -> dict[str, Any]:
         elif name in ("master_addr", "master_port") and value is not None:
             address = f"{options.get('master_addr') or '127.0.0.1'}:{options.get('master_port') or _MASTER_PORT}"
             own["dist_init_addr"] = options.get("dist_init_addr") or address
+        elif name in _TASKS and isinstance(value, str) and value in _TASKS[name]:
+            if own.get("task") in (None, "auto", "pooling"):
+                own["task"] = _TASKS[name][value]
         elif name in ENGINE_OPTIONS:
             ENGINE_OPTIONS[name].judge(name, value, ConfigError)
     return own

@@ -32,7 +32,7 @@ class Builder:
         self._ops.append(kind(*(out := Value(next(self._ids), width, depth), *fields), **named))
         return out
 
-    def embed(self, name: str, rows: int, width: int, by: Literal["tokens", "positions"] = "tokens") -> Value:
+    def embed(self, name: str, rows: int, width: int, by: Literal["tokens", "positions", "types"] = "tokens") -> Value:
         return self.emit(ops.Embed, width, Weight.whole(f"{name}.weight", rows, width), by)
 
     def lookup(self, name: str, rows: int, width: int) -> Value:

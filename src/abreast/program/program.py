@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field, fields
 
 from abreast.program.op import Op, Paged, Recurrent, Value
-from abreast.program.ops import Embed, Lookup, LowRank, Receive, Send
+from abreast.program.ops import AttendWhole, Embed, Lookup, LowRank, Receive, Send
 from abreast.weights.view import TensorNames, Weight
 
 
@@ -23,6 +23,15 @@ class Program:
     """Its activations are known to pass 65504."""
     whole: "Program | None" = field(default=None, repr=False, compare=False)
     """Of which this is a pipeline stage. All stages take the same steps, and choose their arithmetic alike."""
+    pools: bool = False
+    """Its ``logits`` are an embedding or a score. They are returned as they are, and nothing is sampled."""
+    rounds_float32: bool = False
+    """Its results are known to bear 16-bit products, even if its weights are stored in float32."""
+
+    @functools.cached_property
+    def is_encoder(self) -> bool:
+        """It keeps no state, and takes each sequence whole."""
+        return any(isinstance(op, AttendWhole) for op in self.body)
 
     @property
     def ops(self) -> tuple[Op, ...]:

@@ -1,5 +1,6 @@
 """Everything about a model that can be known without allocating it."""
 
+import functools
 import os
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -11,10 +12,10 @@ from abreast.checkpoint.generation import GenerationDefaults, read_generation_de
 from abreast.checkpoint.peft_config import is_adapter
 from abreast.core.errors import CheckpointError, ConfigError, NotAtHand
 from abreast.core.notices import notice
-from abreast.models import build_program
 from abreast.options.config import EngineConfig
 from abreast.program.program import Program
 from abreast.runner.adapters import Adapters, on_its_base, open_adapters, read_settings
+from abreast.runner.pooler import Pooler, Task, program_and_pooler
 from abreast.runner.quantize import bits_at_load, quantized
 from abreast.runner.ranks.shares import check_sizes
 from abreast.text.tokenizer import Tokenizer
@@ -33,6 +34,26 @@ class Model:
     name: str = ""
     """The ``model`` option; or if that is an adapter, the base that it names."""
     adapters: Adapters = field(default_factory=Adapters)
+    pooler: Pooler | None = None
+    """None for a model that generates."""
+
+    @property
+    def task(self) -> Task:
+        return self.pooler.task if self.pooler else "generate"
+
+    @property
+    def embedding_size(self) -> int:
+        """The length of a whole embedding: 1 for a reranker, and 0 for a model that generates."""
+        return self.pooler.size if self.pooler else 0
+
+    def unfit_for(self, task: Task) -> str | None:
+        """Why it cannot do that, and what to do."""
+        if task == self.task:
+            return None
+        does = {"generate": "generates text", "embed": "makes embeddings", "rerank": "reranks documents"}
+        use = {"generate": "a chat model", "embed": "an embedding model", "rerank": "a cross-encoder or a reranker"}
+        other = "" if self.program.is_encoder else f" If it was trained for that too, start it with task={task!r}."
+        return f"{self.name} {does[self.task]}, and cannot {task}. Use {use[task]}.{other}"
 
     @property
     def folder(self) -> Path:
@@ -77,7 +98,10 @@ def open_model(config: EngineConfig, for_chat: bool = False, fetch: bool = True)
             raise CheckpointError(f"{about} That is an adapter too. {fix}") from None
         except CheckpointError as error:
             raise type(error)(f"{about} {error} {fix}") from None
-    return replace(model, name=config.model, adapters=open_adapters(config, settings, model.program, model.source))
+    model = replace(model, name=config.model)
+    if for_chat and (unfit := model.unfit_for("generate")):
+        raise ConfigError(unfit)
+    return replace(model, adapters=open_adapters(config, settings, model.program, model.source))
 
 
 def _open_base(config: EngineConfig, for_chat: bool, fetch: bool) -> Model:
@@ -96,7 +120,8 @@ def _open_checkpoint(checkpoint: Checkpoint, config: EngineConfig, for_chat: boo
     """The settings are judged first, so that a model that cannot work is refused before its weights download."""
     settings = checkpoint.config(config.hf_overrides)
     settings.max_model_len = config.max_model_len
-    program = build_program(settings)
+    own = functools.cache(lambda: _read_tokenizer(config, checkpoint if _has_own_tokenizer(config) else None))
+    program, pooler = program_and_pooler(checkpoint, settings, config, own)
     check_sizes(config, program)
     defaults = read_generation_defaults(checkpoint, settings, config)
     stored_type = _STORED_TYPES.get(str(settings.raw("dtype") or settings.raw("torch_dtype")), "bf16")
@@ -105,14 +130,17 @@ def _open_checkpoint(checkpoint: Checkpoint, config: EngineConfig, for_chat: boo
 
     tokenizer, faults = None, []
     try:
-        tokenizer = open_tokenizer(config, checkpoint if _has_own_tokenizer(config) else None, for_chat)
+        if pooler is None:
+            tokenizer = open_tokenizer(config, checkpoint if _has_own_tokenizer(config) else None, for_chat)
+        elif (tokenizer := None if config.skip_tokenizer_init else own()) and pooler.files.lower_case:
+            tokenizer.lower_case()
     except CheckpointError as error:
         if checkpoint.is_remote or config.load_format == "dummy":
             raise
         faults.append(str(error))
     if config.load_format == "dummy":
         dummy = DummyWeights(stored_type, program.names.ties)
-        return Model(checkpoint, program, quantized(program, dummy, bits), tokenizer, defaults)
+        return Model(checkpoint, program, quantized(program, dummy, bits), tokenizer, defaults, pooler=pooler)
     wanted = (*program.weights(), *program.on_demand)
     if (fetched := checkpoint.fetch(settings, wanted, program.names, fetch)) is not checkpoint:
         return _open_checkpoint(fetched, config, for_chat, fetch)
@@ -124,7 +152,14 @@ def _open_checkpoint(checkpoint: Checkpoint, config: EngineConfig, for_chat: boo
         faults.append(str(error))
     if faults:
         raise CheckpointError(" ".join(faults))
-    return Model(checkpoint, program, source, tokenizer, defaults)
+    return Model(checkpoint, program, source, tokenizer, defaults, pooler=pooler)
+
+
+def _read_tokenizer(config: EngineConfig, checkpoint: Checkpoint | None) -> Tokenizer:
+    if checkpoint is None:
+        name = config.tokenizer or config.model
+        checkpoint = find_checkpoint(name, config.tokenizer_revision, config, "tokenizer.json")
+    return Tokenizer(checkpoint.path, config.chat_template, checkpoint.tokenizer())
 
 
 def open_tokenizer(config: EngineConfig, checkpoint: Checkpoint | None, for_chat: bool) -> Tokenizer | None:
@@ -132,10 +167,7 @@ def open_tokenizer(config: EngineConfig, checkpoint: Checkpoint | None, for_chat
         if for_chat:
             raise ConfigError("Chat needs a tokenizer. Leave out skip_tokenizer_init.")
         return None
-    if checkpoint is None:
-        name = config.tokenizer or config.model
-        checkpoint = find_checkpoint(name, config.tokenizer_revision, config, "tokenizer.json")
-    tokenizer = Tokenizer(checkpoint.path, config.chat_template, checkpoint.tokenizer())
+    tokenizer = _read_tokenizer(config, checkpoint)
     if fault := tokenizer.templates.fault:
         if for_chat:
             raise ConfigError(f"{fault} To continue plain text, use `abreast generate`.")

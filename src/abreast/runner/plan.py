@@ -38,6 +38,8 @@ _MOST_PAGES = 1 << 26
 _PENALTY_BYTES = 40
 """For each different token of a sequence: its count, its edit, and the copy of that in a step."""
 _AMPLE_CACHE = GIB
+_POOLING_CACHE = 256 * MIB
+"""A model that embeds or reranks generates nothing, so it needs one context, and little more for a step."""
 _CACHE_PER_WEIGHT = 4
 _LEAST_WINDOW_SHARE = 1 / 10
 """Most sequences are far shorter than the context, so a window is a larger part of them than of it."""
@@ -147,6 +149,7 @@ def _holds(config: EngineConfig, needs: Needs, limits: Limits) -> str:
     if limits.states > 1:
         sequences = min(config.max_num_seqs, most_sequences(limits.states))
         parts.append(f"{limits.states - 1} slots of recurrent state let {sequences} sequences run at once")
+    parts += [f"a step takes {limits.tokens} tokens"] if needs.program.is_encoder else []
     return ("in each replica " if config.data_parallel_size > 1 else "") + ", ".join(parts)
 
 
@@ -247,6 +250,7 @@ class _Planner:
 
     def _plan(self, context: int, step: tuple[int, int], pages: Sequence[int] = (), states: int = 0) -> MemoryPlan:
         tokens = min(step[0], context * self._config.max_num_seqs)
+        tokens = max(tokens, context) if self._needs.program.is_encoder else tokens  # it takes a sequence whole
         states = states or self._states(context, tokens)
         most = 0 if self._given is None else _MOST_PAGES if self._paged else self._most_pages(context)
         pages = tuple(pages or self._pages(context, tokens, lambda it: self._in_setting(it, states), most))
@@ -322,8 +326,9 @@ class _Planner:
         It grows to so many ``records`` of pages and of slots, or else to what ``max_num_seqs`` can use. Recurrent state
         grows first, into half of that room unless there is no KV cache, and last, into what the pages have left.
         """
-        if self._given is not None:
+        if self._given is not None or self._needs.program.is_encoder:
             return plan
+        ample = _POOLING_CACHE if self._needs.program.pools else ample
         limits, ample = plan.limits, ample or max(_AMPLE_CACHE, _CACHE_PER_WEIGHT * sum(plan.weights))
 
         def room(ceiling: Ceiling) -> float:

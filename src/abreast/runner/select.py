@@ -37,7 +37,7 @@ def intended_method(config: EngineConfig, program: Program, source: WeightSource
     if choose_backend(config, device) == "torch":
         return f"torch on {device}"
     try:
-        return method_of(program, FixedPoint.of(source, program, forms(_target(config), config.dtype)))
+        return method_of(program, FixedPoint.of(source, program, _forms(config, program, _target(config))))
     except BackendError as error:
         raise _cannot_start(error) from None
 
@@ -59,7 +59,7 @@ def select_executor(config: EngineConfig, shard: Shard) -> LocalExecutor:
         notice(problem, _REINSTALL)
         return _torch_executor(config, shard, device)
     _no_graphs(config)
-    if config.dtype not in ("auto", "float32"):
+    if config.dtype not in ("auto", "float32") and not shard.program.is_encoder:
         notice(f"dtype has no effect: the cpu backend has an arithmetic of its own, or float32, but no {config.dtype}.")
     return executor
 
@@ -71,9 +71,16 @@ def _target(config: EngineConfig) -> Target:
         raise BackendError(f"llvmlite cannot be loaded ({one_line(error)})") from None
 
 
+def _forms(config: EngineConfig, program: Program, target: Target) -> dict[str, str]:
+    """Encoders are published in float32. Any of them takes 16-bit products if ``dtype`` asks for 16 bits."""
+    return forms(target, config.dtype, program.rounds_float32 or (program.is_encoder and config.dtype != "auto"))
+
+
 def _cpu_executor(config: EngineConfig, shard: Shard) -> LocalExecutor:
+    threads = config.num_threads or host.default_threads()
+
     def tested(target: Target) -> LocalExecutor:
-        return tested_executor(shard, forms(target, config.dtype), config.num_threads or host.default_threads(), target)
+        return tested_executor(shard, _forms(config, shard.program, target), threads, target)
 
     target = _target(config)
     try:

@@ -1,9 +1,9 @@
 """The encoder, which alone decides on BOS. It offers the part of transformers' tokenizer that programs use."""
 
 import re
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import tokenizers
 
@@ -17,11 +17,26 @@ from abreast.text.template import ChatTemplates
 
 _ROLES = ("bos_token", "eos_token", "unk_token", "pad_token")
 _SAMPLE_CHARACTERS = 8192
+_BATCH_BYTES = 16384
 _CUT_SLACK = 32
 """An upper bound on the tokens that cutting a text in two can add."""
 _BYTES_PER_BYTE, _BYTES_PER_TOKEN, _BYTES_PER_BYTE_OF_ONE_WORD = 64, 288, 112
 """What the tokenizers library takes while it encodes, as measured on digits, prose and a long run of spaces."""
 _LOOSE_SPACE = re.compile(r" (?=[.?!,]|n't|'m|'s|'ve|'re)")
+
+
+class SpecialTokens(NamedTuple):
+    """Those that a tokenizer puts around a text, or around a pair of texts."""
+
+    before: list[int]
+    between: list[int]
+    after: list[int]
+    second_type: int = 0
+    """The token type from the second text on."""
+
+    @property
+    def total(self) -> int:
+        return len(self.before) + len(self.between) + len(self.after)
 
 
 class Tokenizer:
@@ -52,6 +67,7 @@ class Tokenizer:
         self.padding_side = "left" if settings.get("padding_side") == "left" else "right"
         self.truncation_side = "left" if settings.get("truncation_side") == "left" else "right"
         self._adds_bos = settings.get("add_bos_token") is True
+        self._adds_eos = settings.get("add_eos_token") is True
         self.pieces = Pieces(self._core, added)
         self.templates = ChatTemplates(folder, settings.get("chat_template"), chat_template, self.special_tokens_map)
 
@@ -83,14 +99,7 @@ class Tokenizer:
         """A text that already begins with BOS gets no second one."""
         if not isinstance(text, str):
             raise RequestError(f"Only a string can be encoded, not {brief(text)}.")
-        try:
-            size = len(text.encode())
-        except UnicodeEncodeError as error:
-            raise RequestError(
-                f"The text holds half a character ({text[error.start]!r} at index {error.start}). "
-                "It was probably read with the wrong encoding; decode it properly."
-            ) from None
-        with account().borrowed(self._working_bytes(text, size)):
+        with account().borrowed(self._working_bytes(text, _utf8_size(text))):
             if len(text) > _SAMPLE_CHARACTERS:  # only the call for batches lets other threads run meanwhile
                 ids: list[int] = self._core.encode_batch_fast([text], add_special_tokens=add_special_tokens)[0].ids
             else:
@@ -103,6 +112,40 @@ class Tokenizer:
             elif self._adds_bos and ids[:1] != [bos]:
                 ids.insert(0, bos)
         return arrange([ids], True, self, **shape).input_ids if shape else ids
+
+    def encode_each(self, texts: Iterable[str]) -> Iterator[list[int]]:
+        """Without special tokens. A few at a time go to the library, which spreads them over the cores."""
+        batch, size = list[str](), 0
+        for text in texts:
+            batch.append(text)
+            if (size := size + _utf8_size(text) + _CUT_SLACK) > _BATCH_BYTES:
+                yield from self._encode_batch(batch, size)
+                batch, size = [], 0
+        yield from self._encode_batch(batch, size)
+
+    def _encode_batch(self, texts: list[str], size: int) -> list[list[int]]:
+        with account().borrowed(size * (_BYTES_PER_BYTE + _BYTES_PER_TOKEN)):
+            return [each.ids for each in self._core.encode_batch_fast(texts, add_special_tokens=False)]
+
+    def special_tokens(self, pair: bool) -> SpecialTokens:
+        probe = self._core.encode("a", "b" if pair else None)
+        ids, own = probe.ids, [place for place, added in enumerate(probe.special_tokens_mask) if not added]
+        first_end = own[0] + len(self._core.encode("a", add_special_tokens=False)) if own else len(ids)
+        second = next((place for place in own if place >= first_end), first_end)
+        before, after = ids[: min(own, default=0)], ids[max(own, default=-1) + 1 :]
+        if self._adds_bos and not before and self.bos_token_id is not None:
+            before = [self.bos_token_id]
+        if self._adds_eos and not after and self.eos_token_id is not None:
+            after = [self.eos_token_id]
+        return SpecialTokens(before, ids[first_end:second], after, probe.type_ids[-1] if pair and ids else 0)
+
+    def lower_case(self) -> None:
+        """From now on, before any other normalizing."""
+        steps = [tokenizers.normalizers.Lowercase(), self._core.normalizer]
+        self._core.normalizer = tokenizers.normalizers.Sequence([step for step in steps if step is not None])
+
+    def token_id(self, token: str) -> int | None:
+        return self._id(token)
 
     def _working_bytes(self, text: str, size: int) -> int:
         """There may be a token for each of ``size`` bytes. If that would take much of the budget, they are counted."""
@@ -134,6 +177,16 @@ class Tokenizer:
                 tokens -= len(self.encode(text[start : start + _SAMPLE_CHARACTERS], False)) - _CUT_SLACK
                 if tokens < 0:
                     return text[start:]
+        return text
+
+    def head(self, text: str, tokens: int) -> str:
+        """As ``tail``, but a prefix."""
+        if len(text) > max(tokens, _SAMPLE_CHARACTERS):
+            for stop in range(_SAMPLE_CHARACTERS, len(text), _SAMPLE_CHARACTERS):
+                tokens -= len(self.encode(text[stop - _SAMPLE_CHARACTERS : stop], False)) - _CUT_SLACK
+                if tokens < 0:
+                    return text[:stop]
+        _utf8_size(text)
         return text
 
     def __call__(self, text: str | Sequence[str], add_special_tokens: bool = True, **shape: Any) -> Encoding:
@@ -187,6 +240,17 @@ class Tokenizer:
             return texts if several else texts[0]
         encoding = self(texts if several else texts[0], False, **shape)
         return encoding if return_dict else encoding.input_ids
+
+
+def _utf8_size(text: str) -> int:
+    """In UTF-8. It refuses a text that cannot be tokenized."""
+    try:
+        return len(text.encode())
+    except UnicodeEncodeError as error:
+        raise RequestError(
+            f"The text holds half a character ({text[error.start]!r} at index {error.start}). "
+            "It was probably read with the wrong encoding; decode it properly."
+        ) from None
 
 
 def _content(token: Any) -> str | None:

@@ -48,7 +48,7 @@ ROUTING = Record("starts places shares owners sources")
 SAMPLER = Record("x x_row width sampleable")
 
 FRAME = Record(
-    "rows tokens positions slots blocks block_count tables table_row sequences "
+    "rows tokens positions types slots blocks block_count tables table_row sequences "
     "first_rows state_in state_out picks edits masks mask_row words starts scratch scratch_row"
 )
 """What changes from step to step, and each thread's row of scratch. ``first_rows`` is the step's ``starts``."""

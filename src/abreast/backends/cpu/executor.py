@@ -59,6 +59,7 @@ class CpuExecutor(LocalExecutor):
         self._multiplies = sum(
             len(op.weights[0].rows) * op.weights[0].columns * op.depth for op in program.body if op.axis is Axis.OUTPUTS
         )
+        self._by_sequence = any(op.axis is Axis.SEQUENCES for op in program.body)
         self._fewest_heads = min((cache.heads for cache in program.caches), default=0)
         self.kernels = {name for op in self._lowered.ops for name in entry(op).kernels(op, source)}
         self.kernels |= {SAMPLER, *pool.KERNELS, *(exchange.KERNELS if self._shared else ())}
@@ -110,6 +111,7 @@ class CpuExecutor(LocalExecutor):
         """A step that only decodes is one native call, since each call pushes Python's own memory out of the cache."""
         rows, body, head = len(step.tokens), self._tables.body, self._tables.head
         plain = len(body) == len(head) == self._calls(rows) == 1 and self.program.logits.width
+        plain = plain and not self.program.pools
         if not (plain and rows == len(step.picks) <= self.limits.head_rows):
             return super().run_checked(step)
         picked = Picked.blank(step.picks)
@@ -143,7 +145,10 @@ class CpuExecutor(LocalExecutor):
         frame["rows"], frame["blocks"], frame["block_count"] = len(step.tokens), address(blocks), len(blocks)
         frame["tokens"], frame["positions"], frame["slots"] = map(address, (step.tokens, step.positions, step.slots))
         frame["tables"], frame["table_row"], frame["sequences"] = address(step.tables), 4 * width, sequences
-        if self.program.recurrent:
+        if self.program.is_encoder or len(step.types):
+            self._types = step.types if len(step.types) else np.zeros_like(step.tokens)
+            frame["types"] = address(self._types)
+        if self._by_sequence:
             frame["first_rows"], frame["state_in"] = address(step.starts), address(step.state_in)
             frame["state_out"] = address(step.state_out)
         if self.program.low_rank:

@@ -1,6 +1,7 @@
 """Holds every kernel that a model uses to its op's NumPy definition, before the model is loaded."""
 
 import contextlib
+from dataclasses import replace
 
 from abreast.backends import self_test
 from abreast.backends.base import Limits, Shard
@@ -78,7 +79,7 @@ def _check(run: CpuExecutor, weights: MadeUpWeights, tolerance: float) -> None:
     expected = self_test.evaluate(run.program, weights)
     for first in (0, _RESUMED) if run.program.recurrent else (0,):
         step = made_up_step([TOKENS - first], limits, own_pages=True)
-        step.tokens[:] = step.positions
+        step = replace(step, tokens=step.positions, types=step.positions)
         if first:
             step.state_in[0] = _SNAPSHOT
         else:

@@ -153,7 +153,7 @@ class GpuExecutor(TorchExecutor):
         """Whether a step runs with no transfer to or from the host."""
         needed = {it.name for it in map(self.table.match, self._stages) if it and it.plain_needs_host}
         joined = all(op.matrices[0] in self._weights.joined for op in self.program.body if len(op.matrices) > 1)
-        return {SAMPLING, *needed} <= self.kernels and joined and self.limits.resident == 1
+        return {SAMPLING, *needed} <= self.kernels and joined and self.limits.resident == 1 and not self.program.pools
 
     def _send_made_up(self, bucket: Bucket, fresh: bool) -> BufferViews:
         """The step that is captured, or one with other sizes and tokens. No two of its rows store different keys."""
@@ -240,7 +240,7 @@ class GpuExecutor(TorchExecutor):
         bucket = self._graphs.bucket(rows, decoding=True) if whole else None
         if not bucket and len(picks) <= rows and step.sequences <= self.limits.sequences:
             bucket = self._graphs.bucket(rows, decoding=False)
-        has_logits, self._last_picks = self.program.logits.width > 0, len(picks)
+        has_logits, self._last_picks = self.program.logits.width > 0 and not self.program.pools, len(picks)
         with self._doing(doing):
             if bucket:
                 self.prepare(step)

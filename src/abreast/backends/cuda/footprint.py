@@ -43,7 +43,7 @@ class GpuFootprint:
     """Attention's kernel is off."""
 
     def __init__(self, plain: TorchFootprint, graphs: bool) -> None:
-        self._plain, self._program, self._graphs = plain, plain.program, graphs
+        self._plain, self._program, self._graphs = plain, plain.program, graphs and not plain.program.pools
         self.weights, self.least, self.pages = plain.weights, plain.least_on_gpu, plain.pages
         self.adapters = plain.adapters
         large = [it for it in stages(plain.program.ops) if sum(plain.of(w) for op in it for w in op.weights) > MIB]
@@ -72,9 +72,11 @@ class GpuFootprint:
         return [*(rows for rows in _PROMPT_BUCKETS if rows < most), most]
 
     def feeding(self, limits: Limits) -> Feeding | None:
-        """None if tokens cannot be fed forward: the host looks them up, sends a step twice, or has other ranks."""
+        """None if tokens cannot be fed forward: there are none, or the host looks them up, sends a step twice, or has
+        other ranks.
+        """
         program = self._program
-        if program.on_demand or has_tail(program.body) or self._has_peers or program.vocabulary < 2:
+        if program.pools or program.on_demand or has_tail(program.body) or self._has_peers or program.vocabulary < 2:
             return None
         return Feeding(limits.sequences, round_up(min(program.vocabulary, 2 * limits.context, _MOST_KEPT_EDITS), 4))
 

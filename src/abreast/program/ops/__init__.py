@@ -2,6 +2,7 @@
 
 from abreast.program.ops.attention import Attend, Store
 from abreast.program.ops.dense import Columns, Elementwise, Embed, Linear, Norm, Rope, Select
+from abreast.program.ops.encoder import AttendWhole, Pool
 from abreast.program.ops.experts import Dispatch, Experts, Mix, Route
 from abreast.program.ops.gather import INT8_BLOCK, AllReduce, Gather
 from abreast.program.ops.latent_attention import AttendLatent, HeadLinear, StoreLatent
@@ -19,6 +20,7 @@ __all__ = [
     "AllReduce",
     "Attend",
     "AttendLatent",
+    "AttendWhole",
     "Columns",
     "Conv",
     "Dispatch",
@@ -33,6 +35,7 @@ __all__ = [
     "LowRank",
     "Mix",
     "Norm",
+    "Pool",
     "Receive",
     "Rope",
     "Route",

@@ -18,10 +18,12 @@ class Embed(Op, axis=Axis.ROWS, split=Split.IDS, access=Access.NONE):
 
     out: Value
     table: Weight
-    by: Literal["tokens", "positions"]
+    by: Literal["tokens", "positions", "types"]
+    offset: int = 0
+    """Added to each id."""
 
     def evaluate(self, given: Operands) -> Array:
-        return np.asarray(given[self.table][given[self.by] - self.table.rows.start])
+        return np.asarray(given[self.table][given[self.by] + self.offset - self.table.rows.start])
 
 
 @dataclass(frozen=True)

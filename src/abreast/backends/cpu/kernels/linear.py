@@ -38,7 +38,7 @@ def embed(dtype: str) -> Kernel:
     def kernel(op_at: int, frame_at: int, lo: int, hi: int, thread: int) -> None:
         """Reads one lane of a panel, so that a tied head and embedding are held once."""
         op, frame = as_embed(op_at), as_frame(frame_at)
-        ids = ints(frame.positions if op.by_position else frame.tokens)
+        ids = ints(frame.positions if op.by_position else frame.types if op.by_type else frame.tokens)
         for row in range(lo, hi):
             index = ids[row] - op.first
             if not 0 <= index < op.count:

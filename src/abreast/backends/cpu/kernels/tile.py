@@ -84,14 +84,14 @@ class _Tile:
     _sums: Cells
 
     def sum(self, x: Any, x_row: Any, w: Any, w_panel: Any, depth: Any, ahead: Any, a_panel: Any, a_step: Any) -> None:
-        """Two inputs an iteration. Each also asks for the cache line at ``ahead``, which moves on by ``a_step``.
+        """Two inputs an iteration. Each also asks for the cache line at any ``ahead``, which moves on by ``a_step``.
 
         It asks into the second level: keys and values lie on too few sets of the first to wait there.
         """
         b, pairs = self.b, self.b.lshr(depth, I64(1))
         pair_bytes = 2 * INPUT_BYTES[self.dtype]
         with cgutils.for_range(b, pairs) as loop:
-            for panel in self.panels:
+            for panel in self.panels if ahead else ():
                 line = offset(b, offset(b, ahead, panel, a_panel), loop.index, a_step)
                 for part in range(pair_bytes // 64):
                     ask_for(b, offset(b, line, part, 64))
@@ -154,6 +154,12 @@ def product(dtype: str) -> Any:
         _float_tiles(b, dtype, rows, out, out_row, resume, lambda tile: tile.sum(*operands))
 
     return primitive(types.void, *[types.int64] * 12)(emit)
+
+
+@primitive(types.void, *[types.int64] * 8)
+def cached_product(b: Any, rows: Any, out: Any, out_row: Any, *operands: Any) -> None:
+    """``(rows, out, out_row, x, x_row, w, w_panel, depth)``, for f32 panels that are in the cache already."""
+    _float_tiles(b, "f32", rows, out, out_row, I64(0), lambda tile: tile.sum(*operands, None, None, None))
 
 
 @primitive(types.void, *[types.int64] * 12)

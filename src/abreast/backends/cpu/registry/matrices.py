@@ -38,7 +38,7 @@ def _quantize(op: QuantizeRows, at: Addresses) -> Array:
     )
 
 
-EMBED = Record("out out_row width first count by_position", base=abi.PACKED)
+EMBED = Record("out out_row width first count by_position by_type", base=abi.PACKED)
 """The table holds the rows of ``count`` ids, from ``first`` on."""
 
 
@@ -56,12 +56,13 @@ def with_few_inputs(weight: Weight, source: WeightSource) -> Weight:
 
 def _small_embed(op: ops.Embed, source: WeightSource) -> Op:
     table = with_few_inputs(replace(op.table, rows=range(TOKENS)), source)
-    return replace(op, out=replace(op.out, width=table.columns), table=table)
+    return replace(op, out=replace(op.out, width=table.columns), table=table, offset=0)
 
 
 @lowers(ops.Embed, _embedder, scratch=lambda op: abi.LONGEST_FIXED_GROUP, case=_small_embed)
 def _embed(op: ops.Embed, at: Addresses) -> Array:
-    ids = {"first": op.table.rows.start, "count": len(op.table.rows), "by_position": op.by == "positions"}
+    ids = {"first": op.table.rows.start - op.offset, "count": len(op.table.rows)}
+    ids |= {"by_position": op.by == "positions", "by_type": op.by == "types"}
     return EMBED(**at.packed(op.table), **at.rows(out=op.out), width=op.out.width, **ids)
 
 

@@ -34,14 +34,15 @@ _SIGNS = np.array([[-1 if FLIPS >> index & 1 else 1] for index in range(HADAMARD
 _FITS = 3
 
 
-def forms(target: Target, dtype: str = "auto") -> dict[str, str]:
+def forms(target: Target, dtype: str = "auto", rounds_float32: bool = False) -> dict[str, str]:
     """For each type of weight, the form that is faster on this CPU, if there is one. ``dtype`` is the option.
 
     A checkpoint's own codes are under "stored" and their type.
     """
     if dtype == "float32":
         return {}
-    pairs = {"bf16": "q16", "f16": "q16"} if target.has("avx2") else {}
+    floats = ("bf16", "f16", "f32") if rounds_float32 else ("bf16", "f16")
+    pairs = dict.fromkeys(floats, "q16") if target.has("avx2") else {}
     if not (target.multiplies_bytes or target.has("avx2")):
         return pairs
     at_load = {"i8": "q8", "i4": "q4"} if target.multiplies_bytes else {"i4": "n4"}
@@ -77,7 +78,7 @@ class FixedPoint(WeightSource):
         for weight in (weight for op in program.ops if op.axis is Axis.OUTPUTS for weight in op.matrices):
             dtype = source.dtype(weight)
             if floats.dtype(weight) in STORAGE:
-                forms |= {weight.name: by_dtype[dtype]} if dtype in by_dtype else {}
+                forms |= {weight.name: by_dtype[dtype]} if dtype in by_dtype and not weight.precise else {}
             elif (form := by_dtype.get(f"stored {dtype}")) and source.grouping(weight).size % BYTES_STEP == 0:
                 forms[weight.name] = form
         ends = {source.identity(it): it.name for op in program.head for it in op.matrices if it.name in forms}
@@ -85,9 +86,12 @@ class FixedPoint(WeightSource):
         return cls(source, forms | {it.name: forms[name] for it in tables if (name := ends.get(source.identity(it)))})
 
     def dtype(self, weight: Weight) -> str:
-        """A view in float32 stays so, whatever other views of its tensor become."""
+        """A view in float32 stays so, whatever other views of its tensor become, unless the tensor is stored so."""
         dtype = self._source.dtype(weight)
-        return dtype if dtype == "f32" else self.forms.get(weight.name, dtype)
+        form = self.forms.get(weight.name, dtype)
+        if dtype == "f32" and (form != "q16" or weight.precise or self._source.dtype(weight.stored) != "f32"):
+            return dtype
+        return form
 
     def reads_codes(self, weight: Weight) -> bool:
         return self.dtype(weight) not in ROUNDED and self._source.reads_codes(weight)

@@ -1,6 +1,16 @@
 """The registry: for each op, its kernel in plain torch and the memory that it needs."""
 
-from abreast.backends.torch.ops import attention, dense, experts, gather, latent_attention, lookup, low_rank, recurrent
+from abreast.backends.torch.ops import (
+    attention,
+    dense,
+    encoder,
+    experts,
+    gather,
+    latent_attention,
+    lookup,
+    low_rank,
+    recurrent,
+)
 from abreast.backends.torch.ops.dense import check_op
 from abreast.backends.torch.ops.frame import REGISTRY, Frame, Inputs, run_plain
 
@@ -11,6 +21,7 @@ __all__ = [
     "attention",
     "check_op",
     "dense",
+    "encoder",
     "experts",
     "gather",
     "latent_attention",

@@ -47,7 +47,7 @@ def check_op(op: Op, functions: Container[str] = FUNCTIONS, module: str = "abrea
 
 @kernel(ops.Embed)
 def _embed(frame: Frame, op: ops.Embed) -> Tensor:
-    ids, own = frame.ids(op.by), op.table.rows
+    ids, own = frame.ids(op.by) + op.offset if op.offset else frame.ids(op.by), op.table.rows
     whole = own == op.table.stored.rows
     return frame.weights.rows(op.table, ids if whole else (ids - own.start).clamp(0, len(own) - 1))
 

@@ -73,6 +73,9 @@ class Frame:
         return tensor
 
     def ids(self, by: str | None) -> Tensor:
+        if by == "types":
+            types, tokens = self.inputs.step.types, self.inputs.tokens
+            return torch.tensor(types, device=tokens.device) if len(types) else torch.zeros_like(tokens)
         return self.inputs.positions if by == "positions" else self.inputs.tokens
 
     def slots(self, cache: Paged) -> Tensor:
