@@ -103,7 +103,7 @@ def surface():
     entries += [(f"sampling option.{name}", {}) for name in SAMPLING_OPTIONS]
     for module in ("abreast", "abreast.distributed.launch"):
         entries += describe_command(f"python -m {module}", parser_of(module))
-    routes = build_app(mock.MagicMock()).routes
+    routes = build_app(mock.MagicMock(**{"first.budget.capacity": 0})).routes
     return dict(entries) | {f"route {method} {route.path}": {} for route in routes for method in route.methods}
 
 

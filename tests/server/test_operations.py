@@ -317,5 +317,7 @@ def test_it_does_not_listen_if_the_worst_step_fails(tiny, monkeypatch, capsys):
 def test_all_gpus_are_shared_out_among_stages_and_replicas(monkeypatch, flags, ranks):
     started = []
     monkeypatch.setattr("abreast.cli.serve.count_gpus", lambda: 8)
-    monkeypatch.setattr("abreast.server.run.serve", lambda options, *_: started.append(options.tensor_parallel_size))
+    monkeypatch.setattr(
+        "abreast.server.run.serve", lambda served: started.append(served[0].options.tensor_parallel_size)
+    )
     assert main(["serve", "-tp", "-1", *flags.split()]) == 0 and started == [ranks]

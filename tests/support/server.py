@@ -14,6 +14,7 @@ from unittest import mock
 
 from abreast import AsyncLLM
 from abreast.server.budget import Budget
+from abreast.server.models import Models
 from abreast.server.run import bind, web_server
 from abreast.server.service import Service
 from abreast.server.settings import MAX_LOGPROBS, ServerConfig
@@ -84,7 +85,7 @@ def serving(folder, engine=None, middleware=(), budget=None, **options):
     llm = AsyncLLM(folder, **{"device": "cpu", "max_logprobs": MAX_LOGPROBS} | (engine or {}))
     service = Service(llm, config, config.served_model_name or ["tiny"])
     service.budget = Budget(budget, None) if budget else service.budget
-    server = web_server(service, middleware)
+    server = web_server(Models([service]), middleware)
     with bind(config) as listener:
         listener.listen(1024)
         client, thread = Client(listener.getsockname()[1]), threading.Thread(target=server.run, args=([listener],))

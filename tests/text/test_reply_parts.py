@@ -1,10 +1,10 @@
 """Tool calls and reasoning come out the same wherever the text is cut."""
 
 import pytest
-
-from abreast.text.reasoning import Reasoning
 from abreast.text.tool_calls import ToolCalls
 from abreast.text.tool_formats import HERMES, LLAMA3, format_of
+
+from abreast.text.reasoning import Reasoning
 
 CITY, ODD = '{"city": "北京"}', r'{"a": [{"b": "}</tool_call>\"\\"}], "c": {}}'
 

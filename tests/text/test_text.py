@@ -15,12 +15,8 @@ HELLO = [{"role": "user", "content": "hello"}]
 QUICK = settings(derandomize=True, database=None, max_examples=300, deadline=None)
 
 
-class Listed(list):
-    silent = frozenset()
-
-
 def decode(pieces, stops=()):
-    reply = ReplyText(Listed(pieces), stops, keep_stop=False, skip_special=True)
+    reply = ReplyText(pieces, stops, keep_stop=False, skipped=())
     if not any(reply.add(token) for token in range(len(pieces))):
         reply.finish()
     return "".join(reply.chunks)

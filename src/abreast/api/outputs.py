@@ -1,7 +1,8 @@
 """What a request returns. The names are vLLM's."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from typing import Any
 
 from abreast.api.lora import LoRARequest
 
@@ -28,6 +29,12 @@ class CompletionOutput:
     stop_reason: int | str | None = None
     """The stop string or stop token. None for the model's own end of sequence."""
     lora_request: None = None
+    message: dict[str, Any] | None = field(default=None, compare=False)
+    """Of a chat that has finished: the reply as OpenAI's API gives it, which can be added to the conversation."""
+
+    @property
+    def tool_calls(self) -> list[dict[str, Any]]:
+        return list((self.message or {}).get("tool_calls", ()))
 
     def finished(self) -> bool:
         return self.finish_reason is not None

@@ -61,6 +61,9 @@ class SamplingParams:
         STRUCTURED,
         "Constrain the reply to a JSON schema, a regex, a choice or a grammar. Also spelled guided_decoding.",
     )
+    thinking_token_budget: int | None = option(
+        None, whole(0), "In a chat, end the model's reasoning after this many tokens, so that it answers."
+    )
     logprobs: int | None = option(None, whole(-1), "Report each token's logprob, and this many top ones. -1 is all.")
     prompt_logprobs: int | None = option(None, whole(-1), "The same for the tokens of the prompt.")
     truncate_prompt_tokens: int | None = option(

@@ -2,25 +2,13 @@
 
 from typing import Any
 
-from fastapi.exceptions import RequestValidationError
-from pydantic import ValidationError
-
 from abreast.batch.lines import Json, digest
 from abreast.server import chat, completions
-from abreast.server.errors import from_validation
 from abreast.server.protocol import ChatBody, CompletionBody
 from abreast.server.replies import Job
 from abreast.server.service import Service
 
 Body = ChatBody | CompletionBody
-
-
-def validated(kind: type[Body], fields: Json) -> Body:
-    try:
-        return kind.model_validate(fields)
-    except ValidationError as error:
-        errors = [{**each, "loc": ("body", *each["loc"])} for each in error.errors()]
-        raise from_validation(RequestValidationError(errors)) from None
 
 
 async def prepare(service: Service, body: Body, seed: int) -> Job:

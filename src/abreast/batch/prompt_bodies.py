@@ -6,12 +6,13 @@ from typing import Any
 from abreast.api.beam_params import MAX_BEAMS
 from abreast.api.sampling_params import SamplingParams
 from abreast.batch.defaults import temperature
-from abreast.batch.jobs import Body, validated, with_stable_call_ids
+from abreast.batch.jobs import Body, with_stable_call_ids
 from abreast.batch.lines import Json
 from abreast.batch.prompt_file import conversation, sampling_fields, server_fields
 from abreast.core.errors import RequestError
 from abreast.engine.async_llm import AsyncLLM
 from abreast.server import sampling
+from abreast.server.errors import validated
 from abreast.server.protocol import ChatBody, CompletionBody
 from abreast.server.replies import Job
 from abreast.server.service import Service

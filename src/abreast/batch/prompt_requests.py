@@ -9,6 +9,7 @@ from abreast.batch.prompt_file import PROMPT_KEYS, conversation, sampling_fields
 from abreast.engine import calls
 from abreast.engine.engine import Engine
 from abreast.engine.request import Request
+from abreast.text.chat.request import Chat
 
 
 class Prompting(NamedTuple):
@@ -31,4 +32,4 @@ class Prompting(NamedTuple):
         if (messages := self.messages(engine, fields)) is None:
             prompt = {key: fields[key] for key in PROMPT_KEYS if fields.get(key) is not None}
             return calls.prepare(engine, [prompt], params)[0][0]
-        return calls.prepare(engine, [messages], params, calls.from_messages(engine, add_generation_prompt=True))[0][0]
+        return calls.prepare(engine, [Chat(messages)], params)[0][0]

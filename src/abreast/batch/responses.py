@@ -12,7 +12,7 @@ from abreast.core.errors import BackendError, RequestError, brief
 from abreast.engine.async_llm import AsyncLLM
 from abreast.scheduler.sequence import DEFAULT_FLOW
 from abreast.server.encoding import encode_lazily
-from abreast.server.errors import ApiError
+from abreast.server.errors import ApiError, validated
 from abreast.server.protocol import ChatBody, CompletionBody
 from abreast.server.replies import Job, whole_reply
 from abreast.server.service import Service
@@ -48,7 +48,7 @@ class Responses:
         with contextlib.ExitStack() as cleanup:
             try:
                 async with self._room.admitting(cleanup) as requests:
-                    job = await jobs.prepare(self.service, jobs.validated(kind, line.fields["body"]), seed)
+                    job = await jobs.prepare(self.service, validated(kind, line.fields["body"]), seed)
                     requests += job.requests
             except RequestError as error:
                 raise ApiError(str(error), status=413, code="request_too_large") from None

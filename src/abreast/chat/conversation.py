@@ -9,6 +9,7 @@ from abreast.core.notices import notice
 from abreast.engine import calls
 from abreast.engine.engine import Engine
 from abreast.engine.request import Request
+from abreast.text.chat.request import Chat
 from abreast.text.messages import alternating
 
 
@@ -45,5 +46,4 @@ class Conversation:
     def _request(self, question: str, turns: int) -> Request:
         messages = [{"role": "system", "content": self.system}] if self.system else []
         messages += alternating([*chain(*self.history[len(self.history) - turns :]), question])
-        to_prompt = calls.from_messages(self._engine, add_generation_prompt=True)
-        return calls.prepare(self._engine, [messages], self._params, to_prompt)[0][0]
+        return calls.prepare(self._engine, [Chat(messages)], self._params)[0][0]

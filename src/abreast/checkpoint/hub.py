@@ -3,6 +3,7 @@
 import contextlib
 import errno
 import os
+import re
 import shutil
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass, field
@@ -20,6 +21,8 @@ _TEMPLATES = "chat_template.jinja", "chat_template.json", "processor_config.json
 _TOKENIZER_SETTINGS = "tokenizer_config.json", "special_tokens_map.json", *_TEMPLATES
 # In the order of download. The last two are those that a start cannot do without.
 _SMALL_FILES = "generation_config.json", *_TOKENIZER_SETTINGS, *SIDE_FILES, INDEX, "tokenizer.json", "config.json"
+_TOOL_TEMPLATE = "additional_chat_templates/tool_use.jinja"
+_ASKED_FOR = *_SMALL_FILES, _TOOL_TEMPLATE
 TIMEOUT = 20.0
 GLANCE = 3.0
 """The time-out when the model may well start from the cache alone."""
@@ -64,19 +67,22 @@ class HubRepo:
             if "config.json" not in sizes and "config.json" in needed:
                 old_files.refuse_other_layouts(self.name, sizes)
             old = () if "tokenizer.json" in sizes else (*old_files.tokenizer_files(sizes), "added_tokens.json")
-            paths = [self.download(name, self.revision) for name in (*old, MODULES, *_SMALL_FILES) if name in sizes]
+            wanted = *old, *_named_templates(sizes), MODULES, *_SMALL_FILES
+            paths = [self.download(name, self.revision) for name in wanted if name in sizes]
         if not paths:
             raise CheckpointError(
                 f"{self.name} holds no config.json or tokenizer.json. Use a repository in the Hugging Face format, "
                 "with safetensors weights (for Meta's models, the one whose name ends in -hf)."
             )
-        _note_absent(paths[0].parent, sizes)
-        return paths[0].parent
+        _note_absent(paths[-1].parent, sizes)
+        return paths[-1].parent
 
     def _complete(self, folder: Path) -> None:
         """Another program may have fetched only the files that it needed, such as the tokenizer's."""
-        unknown = [name for name in _SMALL_FILES if not ((folder / name).exists() or _absent(folder, name).exists())]
-        if not set(unknown) - {"processor_config.json"}:  # it is too seldom needed to go to the network for
+        unknown = [name for name in _ASKED_FOR if not ((folder / name).exists() or _absent(folder, name).exists())]
+        # These are too seldom needed to go to the network for. Named templates come only beside a template's file.
+        seldom = {"processor_config.json", *(() if (folder / _TEMPLATES[0]).exists() else [_TOOL_TEMPLATE])}
+        if not set(unknown) - seldom:
             return
         try:
             with self.explained():
@@ -86,7 +92,7 @@ class HubRepo:
                 notice(f"the Hub cannot be asked for {self.name}'s generation_config.json, so it runs without one.")
             return
         with self.explained():
-            for name in sizes.keys() & unknown:
+            for name in (*sizes.keys() & unknown, *_named_templates(sizes)):
                 self.download(name, folder.name)
         _note_absent(folder, sizes)
 
@@ -215,6 +221,10 @@ def _adapter_files(present: Collection[str], needed: Collection[str]) -> list[st
     return [peft_config.CONFIG, *[name for name in peft_config.WEIGHT_FILES if name in present][:1]]
 
 
+def _named_templates(present: Collection[str]) -> list[str]:
+    return [name for name in present if re.fullmatch(r"additional_chat_templates/[\w.-]+\.jinja", name)]
+
+
 def _names_below(snapshot: Path) -> list[str]:
     return [str(path.relative_to(snapshot)) for path in snapshot.rglob("*")]
 
@@ -229,7 +239,7 @@ def _has_old_form(snapshot: Path, name: str) -> bool:
     return lacks_new_form and bool(old_files.tokenizer_files(os.listdir(snapshot)))
 
 
-def _note_absent(snapshot: Path, present: Collection[str], names: Collection[str] = _SMALL_FILES) -> None:
+def _note_absent(snapshot: Path, present: Collection[str], names: Collection[str] = _ASKED_FOR) -> None:
     with contextlib.suppress(OSError):
         for mark in (_absent(snapshot, name) for name in names if name not in present):
             mark.parent.mkdir(parents=True, exist_ok=True)

@@ -22,6 +22,7 @@ _SHAPING_OPTIONS = ("response_role", "tool_call_parser", "reasoning_parser", "ig
 """The server's options that change a reply."""
 _SERVER_OPTION_NAMES = (
     *_SHAPING_OPTIONS,
+    "default_chat_template_kwargs",
     *("served_model_name", "dyn_max_beam_size", "host", "port"),
     *("disable_log_stats", "enable_log_requests", "disable_log_requests", "max_log_len"),
 )
@@ -74,6 +75,8 @@ def run(args: argparse.Namespace) -> int:
     check_adapter_names(options, names)
     settings = {flags.flag_of(name): getattr(config, name) for name in _SHAPING_OPTIONS}
     settings |= {"the command": "run-batch", "--served-model-name": names}
+    if config.default_chat_template_kwargs:
+        settings["--default-chat-template-kwargs"] = config.default_chat_template_kwargs
     settings["--enable-prompt-tokens-details"] = cached_tokens
     with contextlib.ExitStack() as stack:
 

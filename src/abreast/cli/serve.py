@@ -8,10 +8,11 @@ from typing import Any
 from abreast.cli import flags
 from abreast.core.errors import ConfigError, brief
 from abreast.core.notices import notice
-from abreast.server.settings import MAX_LOGPROBS, SERVER_OPTIONS, ServerConfig, check_adapter_names
+from abreast.server.served import served_models
+from abreast.server.settings import MAX_LOGPROBS, SERVER_OPTIONS, ServerConfig
 from abreast.system.gpus import count_gpus
 
-SUMMARY = "Serve a model over an OpenAI-compatible API, with a chat page."
+SUMMARY = "Serve models over OpenAI's, Anthropic's and Ollama's APIs, with a chat page."
 _SERVER_OPTION_NAMES = [field.name for field in dataclasses.fields(ServerConfig)]
 _KEY_VARIABLES = ("ABREAST_API_KEY", "VLLM_API_KEY")
 _RANKS = "tensor_parallel_size"
@@ -25,6 +26,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--environ", "--env", action="append", default=[], metavar="A=1;B=2", help="set variables")
     flags.add_foreign_flags(parser, SERVER_OPTIONS)
     flags.add_engine_flags(parser, without=_SERVER_OPTION_NAMES)
+    parser.add_argument("others", nargs="*", default=[], metavar="MODEL", help="further models, on the same port")
 
 
 def run(args: argparse.Namespace) -> int:
@@ -44,12 +46,12 @@ def run(args: argparse.Namespace) -> int:
     if config.max_log_len is not None and not config.enable_log_requests:
         notice("--max-log-len has no effect: prompts are logged only with --enable-log-requests.")
     options = flags.engine_config(args, max_logprobs=MAX_LOGPROBS)
-    check_adapter_names(options, config.served_model_name or [options.model])
+    served = served_models(options, config, args.others)
     if config.allow_runtime_lora_updating and not options.enable_lora:
         notice("no adapter can be loaded while it runs: that needs --enable-lora too.")
     from abreast.server.run import serve
 
-    serve(options, config, options.model)
+    serve(served)
     return 0
 
 

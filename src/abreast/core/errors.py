@@ -8,6 +8,11 @@ from typing import Any
 class AbreastError(Exception):
     """The base of every error that Abreast raises on purpose."""
 
+    def within(self, what: str) -> "AbreastError":
+        """Itself, saying which of several things it is about."""
+        self.args = (f"{what}: {self}",)
+        return self
+
 
 class ConfigError(AbreastError, ValueError):
     """An option has a value that cannot work."""
@@ -47,6 +52,13 @@ class CollectiveError(AbreastError, RuntimeError):
 
 class RequestError(AbreastError, ValueError):
     """A prompt or its sampling parameters were refused. Nothing was queued."""
+
+
+class ContextOverflow(RequestError):
+    def __init__(self, message: str, context: int = 0, tokens: int | None = None) -> None:
+        """``tokens`` is None for a text that was too long to be tokenized whole."""
+        super().__init__(message)
+        self.context, self.tokens = context, tokens
 
 
 class GenerationError(AbreastError, RuntimeError):

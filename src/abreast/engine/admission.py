@@ -4,15 +4,17 @@ import itertools
 import random
 from array import array
 from collections.abc import Iterable, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from abreast.api.beam_params import BeamSearchParams
 from abreast.api.sampling_params import SamplingParams
-from abreast.core.errors import RequestError, brief
+from abreast.core.errors import ContextOverflow, RequestError, brief
+from abreast.core.sizes import ceil_div
 from abreast.engine.beams import BeamRequest
-from abreast.engine.request import Choice, Request
+from abreast.engine.chat import Chats
+from abreast.engine.request import Choice, Request, reply_text
 from abreast.engine.results import beam_bytes, request_bytes
 from abreast.options.config import EngineConfig
 from abreast.runner.model import Model
@@ -20,14 +22,26 @@ from abreast.runner.pooler import Task
 from abreast.scheduler.sampling import Sampling
 from abreast.scheduler.sequence import Sequence
 from abreast.system.reservations import account
+from abreast.text.chat.request import Chat
+from abreast.text.chat.shape import ReplyShape
+from abreast.text.chat.thinking import Budget
 from abreast.text.grammar import Grammars
-from abreast.text.guide import Guide, Thinking
-from abreast.text.reply import ReplyText
+from abreast.text.guide import Guide
 from abreast.text.tokenizer import Tokenizer
 
 _SPELLING_BYTES = 256
 _KEYS = ("prompt", "prompt_token_ids")
 _FORMS = "a string, {'prompt': text} or {'prompt_token_ids': ids}"
+_NO_TOKENIZER = "Text needs a tokenizer. Leave out skip_tokenizer_init, or work with token ids alone."
+
+
+class Ready(NamedTuple):
+    """A prompt that has passed every check."""
+
+    text: str | None
+    ids: "array[int]"
+    params: SamplingParams
+    shape: ReplyShape | None = None
 
 
 class Admission:
@@ -39,13 +53,21 @@ class Admission:
         self._seeds = random.Random(config.seed)
         self._ids = itertools.count()
         self._grammars = None if model.tokenizer is None else Grammars(model.tokenizer, model.sampleable, model.eos)
+        self._chats = model.tokenizer and self._grammars and Chats(model.tokenizer, self._grammars, model.eos)
         self._spelled: tuple[list[str], list[array[int]]] = [], []
 
     @property
     def tokenizer(self) -> Tokenizer:
         if self._model.tokenizer is None:
-            raise RequestError("Text needs a tokenizer. Leave out skip_tokenizer_init, or work with token ids alone.")
+            raise RequestError(_NO_TOKENIZER)
         return self._model.tokenizer
+
+    @property
+    def chats(self) -> Chats:
+        self.require("generate")
+        if not self._chats:
+            raise RequestError(_NO_TOKENIZER)
+        return self._chats
 
     def next_id(self) -> str:
         return str(next(self._ids))
@@ -83,6 +105,16 @@ class Admission:
             raise self._too_long(f"{len(text)} characters, more than {self._context} tokens")
         return self.tokenizer.encode(tail, add_special_tokens)
 
+    def ready(self, prompt: Any, params: SamplingParams, beams: bool = False) -> Ready:
+        """Of a prompt or a ``Chat``, with what ``check_params`` returned."""
+        if not isinstance(prompt, Chat):
+            if params.thinking_token_budget is not None:
+                raise RequestError("thinking_token_budget needs a chat, whose template marks the reasoning. Use that.")
+            return Ready(*self.prompt_ids(prompt, params), params)
+        text, start = self.chats.prompt(prompt)
+        given = {"prompt": text, "prompt_token_ids": self.encode(text, params, prompt.add_special_tokens)}
+        return Ready(*self.prompt_ids(given, params), *self.chats.shape(prompt, text, start, params, beams))
+
     def prompt_ids(self, prompt: Any, params: SamplingParams) -> tuple[str | None, "array[int]"]:
         self.require("generate")
         text, ids = self._read(prompt)
@@ -92,7 +124,7 @@ class Admission:
             ids = ids[-(self._context - 1 if params.truncate_prompt_tokens == -1 else params.truncate_prompt_tokens) :]
         # A prompt that fills the context can still be scored.
         if len(ids) > self._context - (params.prompt_logprobs is None):
-            raise self._too_long(f"{len(ids)} tokens")
+            raise self._too_long(f"{len(ids)} tokens", len(ids))
         if params.min_tokens > self._context - len(ids):
             raise RequestError(
                 f"min_tokens is {params.min_tokens}, but the prompt leaves room for {self._context - len(ids)} of the "
@@ -110,9 +142,9 @@ class Admission:
         return array("i", ids)
 
     def request(
-        self, text: str | None, ids: "array[int]", params: SamplingParams, thinking: Thinking | None = None
+        self, text: str | None, ids: "array[int]", params: SamplingParams, shape: ReplyShape | None = None
     ) -> Request:
-        """Takes what ``prompt_ids`` and ``check_params`` returned."""
+        """Takes what ``ready`` returned."""
         account().reserve(request_bytes(len(ids), params, self._context, self._strict))
         room = self._context - len(ids)
         tokenizer = self._model.tokenizer
@@ -124,22 +156,22 @@ class Admission:
         most = room if params.max_tokens is None else min(room, params.max_tokens)
         bad_words = self._spellings(params.bad_words or [])
         guides: list[Guide | None] = [None] * params.n
+        thinking, frame = (shape.thinking, shape.frame) if shape else (None, None)
         if self._grammars and params.structured_outputs:
-            guides, eos = [*self._grammars.guides(params.structured_outputs, params.n, most, thinking)], self._eos
+            guides = [*self._grammars.guides(params.structured_outputs, params.n, most, thinking, frame)]
+            eos = self._eos
         choices = []
         for index, guide in enumerate(guides):
-            sampling = Sampling(params, seed, index, endings, bad_words, self._sampleable, guide) if most else None
+            constraint = guide or (Budget(thinking, ceil_div(self._sampleable, 32)) if thinking else None)
+            sampling = Sampling(params, seed, index, endings, bad_words, self._sampleable, constraint) if most else None
             sequence = Sequence(ids, sampling, None if index else params.prompt_logprobs)
-            sequence.draft_limit = 0 if guide else len(ids) + most - 1  # a grammar cannot take back a token
-            text_options = params.stop or (), params.include_stop_str_in_output, params.skip_special_tokens
-            choices.append(Choice(sequence, ReplyText(pieces, *text_options) if pieces else None, guide))
-        return Request(self.next_id(), text, params, most, eos, pieces, choices)
+            sequence.draft_limit = 0 if constraint else len(ids) + most - 1  # it cannot take back a token
+            choices.append(Choice(sequence, reply_text(pieces, params, shape) if pieces else None, guide))
+        return Request(self.next_id(), text, params, most, eos, pieces, choices, shape=shape)
 
-    def beam_request(
-        self, text: str | None, ids: "array[int]", params: SamplingParams, search: BeamSearchParams
-    ) -> Request:
-        """Of ``params``, only n, the length, the endings and what shapes the output count."""
-        plain = self.request(text, ids, params)
+    def beam_request(self, ready: Ready, search: BeamSearchParams) -> Request:
+        """Of its ``params``, only n, the length, the endings and what shapes the output count."""
+        plain, ids, params = self.request(*ready), ready.ids, ready.params
         account().reserve(beam_bytes(len(ids), plain.max_tokens, search.beam_width, params.logprobs or 0))
         endings = len({*plain.eos, *(params.stop_token_ids or ())}) + bool(params.stop)
         # Each beam offers enough tokens that a full set of beams can go on, even if all that can end a reply do.
@@ -172,11 +204,13 @@ class Admission:
             spelled = self._spelled = words, [ids for ids, _ in itertools.groupby(found) if ids]
         return spelled[1]
 
-    def _too_long(self, size: str) -> RequestError:
+    def _too_long(self, size: str, tokens: int | None = None) -> RequestError:
         grow = ", raise max_model_len" if self._context < self._model.program.context else ""
-        return RequestError(
+        return ContextOverflow(
             f"The prompt has {size}, and with its reply must fit in a context of {self._context} (max_model_len). "
-            f"Shorten it{grow}, or set truncate_prompt_tokens."
+            f"Shorten it{grow}, or set truncate_prompt_tokens.",
+            self._context,
+            tokens,
         )
 
 

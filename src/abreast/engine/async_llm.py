@@ -4,7 +4,7 @@ import asyncio
 import math
 import os
 import weakref
-from collections.abc import AsyncGenerator, Callable, Mapping, Sequence
+from collections.abc import AsyncGenerator, Mapping, Sequence
 from typing import Any
 
 from abreast.api.beam_params import BeamSearchOutput, BeamSearchParams
@@ -58,7 +58,7 @@ class AsyncLLM:
 
         A lower ``priority`` is served first.
         """
-        return self._follow(prompt, sampling_params, request_id, None, priority, lora_request)
+        return self._follow(prompt, sampling_params, request_id, priority, lora_request)
 
     def chat(
         self,
@@ -67,14 +67,17 @@ class AsyncLLM:
         request_id: str | None = None,
         *,
         tools: Sequence[Mapping[str, Any]] | None = None,
+        tool_choice: str | Mapping[str, Any] | None = None,
+        parallel_tool_calls: bool = True,
+        reasoning_effort: str | None = None,
         chat_template_kwargs: Mapping[str, Any] | None = None,
         lora_request: LoRARequest | None = None,
         priority: int = 0,
     ) -> Outputs:
         """The same for a conversation."""
-        options = {"add_generation_prompt": True, "tools": tools, **(chat_template_kwargs or {})}
-        to_prompt = calls.from_messages(self._engine, **options)
-        return self._follow(messages, sampling_params, request_id, to_prompt, priority, lora_request)
+        calling = {"tools": tools, "tool_choice": tool_choice, "parallel_tool_calls": parallel_tool_calls}
+        chat = calls.chat_of(messages, chat_template_kwargs, reasoning_effort=reasoning_effort, **calling)
+        return self._follow(chat, sampling_params, request_id, priority, lora_request)
 
     async def beam_search(
         self, prompt: Prompt, params: BeamSearchParams, *, lora_request: LoRARequest | None = None
@@ -151,13 +154,12 @@ class AsyncLLM:
         prompt: Any,
         params: Any,
         name: str | None,
-        to_prompt: Callable[[Any, SamplingParams], Any] | None,
         priority: int,
         lora_request: LoRARequest | None,
     ) -> Outputs:
         priority = INTEGER.check("priority", priority, RequestError)
         (request,), compact = await asyncio.to_thread(
-            calls.prepare, self._engine, [prompt], params, to_prompt, lora_request=lora_request
+            calls.prepare, self._engine, [prompt], params, lora_request=lora_request
         )
         request.id = request.id if name is None else name
         if self._named.setdefault(request.id, request) is not request:
@@ -192,4 +194,6 @@ def _joined(request: Request, old: CompletionOutput, delta: Delta, keep: bool) -
         logprobs = [*(old.logprobs or () if keep else ()), *request.table(delta.records, False)]
     stop = request.choices[old.index].stop_reason if delta.finish_reason else None
     text, tokens = (old.text + delta.text, old.token_ids + delta.tokens) if keep else (delta.text, delta.tokens)
-    return CompletionOutput(old.index, text, tokens, total, logprobs, delta.finish_reason, stop)
+    output = CompletionOutput(old.index, text, tokens, total, logprobs, delta.finish_reason, stop)
+    output.message = request.message(request.choices[old.index]) if delta.finish_reason else None
+    return output

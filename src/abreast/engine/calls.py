@@ -1,7 +1,7 @@
 """Blocking calls on an engine: a batch of prompts, or one stream. Leaving either early aborts what is still open."""
 
 import dataclasses
-from collections.abc import Callable, Generator, Sequence
+from collections.abc import Generator, Sequence
 from typing import Any
 
 from abreast.api.beam_params import BeamSearchOutput, BeamSearchParams, BeamSearchSequence
@@ -13,18 +13,20 @@ from abreast.core.notices import progress
 from abreast.engine.engine import Engine
 from abreast.engine.request import Request
 from abreast.engine.results import Footprint, must_be_compact
+from abreast.options.kinds import MAPPING, TEXT
 from abreast.scheduler.sequence import Flow
+from abreast.text.chat.request import Chat
+from abreast.text.messages import RESERVED_VARIABLES
 
 
 def prepare(
     engine: Engine,
     prompts: Sequence[Any],
     params: Any,
-    to_prompt: Callable[[Any, SamplingParams], Any] | None = None,
     search: BeamSearchParams | None = None,
     lora_request: Any = None,
 ) -> tuple[list[Request], bool]:
-    """Checks every prompt before any runs. Also says whether their logprobs must stay compact."""
+    """Checks every prompt or ``Chat`` before any runs. Also says whether their logprobs must stay compact."""
     engine.check_open()
     admission = engine.admission
     admission.require("generate")
@@ -39,13 +41,12 @@ def prepare(
         try:
             if id(given) not in checked:
                 checked[id(given)] = admission.check_params(given)
-            own = checked[id(given)]
-            ready.append((*admission.prompt_ids(to_prompt(prompt, own) if to_prompt else prompt, own), own))
+            ready.append(admission.ready(prompt, checked[id(given)], beams=search is not None))
         except RequestError as error:
-            raise (RequestError(f"Prompt {index}: {error}") if len(prompts) > 1 else error) from None
-    footprints = (Footprint.of(len(ids), own, engine.plan.limits.context) for _, ids, own in ready)
+            raise (error.within(f"Prompt {index}") if len(prompts) > 1 else error) from None
+    footprints = (Footprint.of(len(it.ids), it.params, engine.plan.limits.context) for it in ready)
     compact = must_be_compact(footprints, engine.plan.results, strict=engine.config.max_memory is not None)
-    requests = [admission.beam_request(*one, search) if search else admission.request(*one) for one in ready]
+    requests = [admission.beam_request(one, search) if search else admission.request(*one) for one in ready]
     use_adapters(engine, requests, lora_request)
     return requests, compact
 
@@ -91,14 +92,16 @@ def beam_output(engine: Engine, output: RequestOutput) -> BeamSearchOutput:
     )
 
 
-def from_messages(engine: Engine, **options: Any) -> Callable[[Any, SamplingParams], Any]:
-    """A ``to_prompt`` for conversations. The template writes BOS if the model wants one."""
-
-    def to_prompt(messages: Any, params: SamplingParams) -> Any:
-        text = engine.admission.tokenizer.templates.render(messages, **options)
-        return {"prompt": text, "prompt_token_ids": engine.admission.encode(text, params, add_special_tokens=False)}
-
-    return to_prompt
+def chat_of(messages: Any, chat_template_kwargs: Any, **fields: Any) -> Chat:
+    """In the library, the template's keywords may also hold what ``apply_chat_template`` takes."""
+    variables = dict(MAPPING.check("chat_template_kwargs", chat_template_kwargs or {}, RequestError))
+    own = {name: variables.pop(name) for name in RESERVED_VARIABLES if name in variables}
+    if "messages" in own:
+        raise RequestError("chat_template_kwargs may not hold the messages. Leave them out.")
+    effort = fields.get("reasoning_effort")
+    if effort is not None:
+        TEXT.check("reasoning_effort", effort, RequestError)
+    return Chat(messages, variables=variables, **fields | own)
 
 
 def run_all(

@@ -6,15 +6,17 @@ import threading
 from collections import deque
 from collections.abc import Callable
 
-from abreast.backends.base import StateLost
+from abreast.backends.base import Executor, StateLost
 from abreast.backends.worst_step import worst_step
-from abreast.core.errors import BackendError
+from abreast.core.errors import AbreastError, BackendError, one_line
 from abreast.core.step import EDIT, NOT_FINITE, NOTHING_ALLOWED, SAMPLER_BYTES, Picked
 from abreast.engine.adapters import AdapterStore
 from abreast.engine.admission import Admission
 from abreast.engine.in_flight import StepsInFlight
 from abreast.engine.request import Request
 from abreast.options.config import EngineConfig
+from abreast.runner.model import Model
+from abreast.runner.plan import MemoryPlan
 from abreast.runner.start import BeforePlan, start
 from abreast.scheduler.batch import Plan
 from abreast.scheduler.overlap import Overlap
@@ -34,11 +36,23 @@ _IDLE_SECONDS = 0.005
 class Engine:
     """Any thread may submit, abort and wait. Requests that are open together share steps."""
 
-    def __init__(self, config: EngineConfig, for_chat: bool = False, before_plan: BeforePlan | None = None) -> None:
+    def __init__(
+        self,
+        config: EngineConfig,
+        for_chat: bool = False,
+        before_plan: BeforePlan | None = None,
+        started: tuple[Model, Executor, MemoryPlan] | None = None,
+    ) -> None:
         self.config = config
-        self.model, self.executor, self.plan = start(config, for_chat, before_plan)
+        self.model, self.executor, self.plan = started or start(config, for_chat, before_plan)
         self.adapters = AdapterStore(config, self.model.adapters, self.model.name)
         self.admission = Admission(config, self.model, self.plan.limits.context)
+        self._set_up()
+
+    def replace_executor(self, executor: Executor) -> None:
+        """While no request is open. The KV cache starts empty."""
+        self.executor = executor
+        self.adapters.slots_lost()
         self._set_up()
 
     def _set_up(self) -> None:
@@ -139,6 +153,18 @@ class Engine:
             self.executor.submit(worst_step(self.plan.limits, self.model.sampleable, all_drawn=True)).result()
         if self.executor.fault:
             raise BackendError(self.executor.fault)
+
+    def check_worst_step(self) -> None:
+        """Before serving."""
+        try:
+            self.run_worst_step()
+        except AbreastError:
+            raise
+        except Exception as error:
+            raise BackendError(
+                f"The worst-case step, which is run before serving, failed with {type(error).__name__}: "
+                f"{one_line(error)}. Run `abreast doctor` with the same options."
+            ) from error
 
     @property
     def busy(self) -> bool:

@@ -16,7 +16,8 @@ from abreast.engine.admission import is_token_list
 from abreast.engine.replicas import start_engine
 from abreast.options.config import EngineConfig
 from abreast.options.foreign import ENGINE_OPTIONS
-from abreast.options.kinds import INTEGER, MAPPING, choice, list_of
+from abreast.options.kinds import INTEGER, choice, list_of
+from abreast.text.chat.request import Chat
 from abreast.text.tokenizer import Tokenizer
 
 Params = SamplingParams | Sequence[SamplingParams] | None
@@ -69,21 +70,26 @@ class LLM:
         tools: Sequence[Mapping[str, Any]] | None = None,
         chat_template_kwargs: Mapping[str, Any] | None = None,
         mm_processor_kwargs: None = None,
+        *,
+        tool_choice: str | Mapping[str, Any] | None = None,
+        parallel_tool_calls: bool = True,
+        reasoning_effort: str | None = None,
     ) -> list[RequestOutput]:
-        """Replies to one conversation, or to each of a list."""
+        """Replies to one conversation, or to each of a list. Each output's ``message`` has its reasoning and calls."""
         ENGINE_OPTIONS["mm_processor_kwargs"].judge("mm_processor_kwargs", mm_processor_kwargs, RequestError)
         choice("auto", "string").check("chat_template_content_format", chat_template_content_format, RequestError)
-        options = {
+        options: dict[str, Any] = {
             "chat_template": chat_template,
             "add_generation_prompt": add_generation_prompt,
             "continue_final_message": continue_final_message,
             "tools": tools,
-            **MAPPING.check("chat_template_kwargs", chat_template_kwargs or {}, RequestError),
+            "tool_choice": tool_choice,
+            "parallel_tool_calls": parallel_tool_calls,
+            "reasoning_effort": reasoning_effort,
         }
         several = isinstance(messages, list | tuple) and messages and isinstance(messages[0], list | tuple)
-        to_prompt = calls.from_messages(self._engine, **options)
-        listed = messages if several else [messages]
-        requests, compact = calls.prepare(self._engine, listed, sampling_params, to_prompt, lora_request=lora_request)
+        chats = [calls.chat_of(it, chat_template_kwargs, **options) for it in (messages if several else [messages])]
+        requests, compact = calls.prepare(self._engine, chats, sampling_params, lora_request=lora_request)
         return calls.run_all(self._engine, requests, compact, bool(use_tqdm))
 
     def beam_search(
@@ -192,8 +198,9 @@ class LLM:
     ) -> Generator[str, None, None]:
         """Yields the reply to a prompt, or to a list of messages, as it is made. Closing the iterator stops it."""
         is_chat = isinstance(prompt, list | tuple) and any(isinstance(item, Mapping) for item in prompt[:1])
-        to_prompt = calls.from_messages(self._engine, add_generation_prompt=True) if is_chat else None
-        (request,), _ = calls.prepare(self._engine, [prompt], params, to_prompt, lora_request=lora_request)
+        (request,), _ = calls.prepare(
+            self._engine, [Chat(prompt) if is_chat else prompt], params, lora_request=lora_request
+        )
         return calls.stream(self._engine, request)
 
     def get_tokenizer(self) -> Tokenizer:

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from abreast.api.sampling_params import SamplingParams
-from abreast.core.errors import RequestError, brief, did_you_mean
+from abreast.core.errors import ContextOverflow, RequestError, brief, did_you_mean
 from abreast.core.sizes import format_size
 from abreast.engine.admission import is_token_list
 from abreast.engine.engine import Engine
@@ -175,7 +175,7 @@ class _Maker:
         try:
             yield
         except RequestError as error:
-            raise (RequestError(f"Input {index}: {error}") if self._count > 1 else error) from None
+            raise (error.within(f"Input {index}") if self._count > 1 else error) from None
 
     def head(self, text: str) -> str:
         """As much of a text as could be kept."""
@@ -226,7 +226,8 @@ class _Maker:
 
     def _too_long(self, size: str) -> RequestError:
         grow = ", raise max_model_len" if self._context < self._engine.model.program.context else ""
-        return RequestError(
+        return ContextOverflow(
             f"The input has {size}, and the model's maximum context length is {self._context} tokens. Split or shorten "
-            f"it{grow}, or set truncate_prompt_tokens=-1 to keep only its start."
+            f"it{grow}, or set truncate_prompt_tokens=-1 to keep only its start.",
+            self._context,
         )

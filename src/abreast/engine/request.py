@@ -15,9 +15,16 @@ from abreast.core.step import Array, record_type
 from abreast.engine.logprobs import LogprobTable
 from abreast.scheduler.scheduler import Scheduler, TokenRun
 from abreast.scheduler.sequence import AdapterId, Sequence, common_length
+from abreast.text.chat.shape import ReplyShape, ThinkBlock
 from abreast.text.guide import Guide
 from abreast.text.pieces import Pieces
 from abreast.text.reply import ReplyText
+
+
+def reply_text(pieces: Pieces, params: SamplingParams, shape: ReplyShape | None) -> ReplyText:
+    silent = (shape.silent if shape else pieces.silent) if params.skip_special_tokens else ()
+    rewrite = ThinkBlock(shape) if shape and shape.as_think_block else None
+    return ReplyText(pieces, params.stop or (), params.include_stop_str_in_output, silent, rewrite)
 
 
 @dataclass(eq=False)
@@ -59,6 +66,8 @@ class Request:
     arrived: float = field(default_factory=time.monotonic)
     lora_request: LoRARequest | None = None
     """As the caller gave it, for the output."""
+    shape: ReplyShape | None = None
+    """Of the reply to a chat."""
     saw_error: bool = False
     """It was running on a replica when a step raised."""
     pooled: Array | None = None
@@ -176,7 +185,13 @@ class Request:
             outputs.append(
                 CompletionOutput(index, text, tokens, total, logprobs, choice.finish_reason, choice.stop_reason)
             )
+            outputs[-1].message = self.message(choice)
         return self.around(outputs, self.finished, compact)
+
+    def message(self, choice: Choice) -> dict[str, Any] | None:
+        if not (self.shape and choice.text and choice.finish_reason):
+            return None
+        return self.shape.message("".join(choice.text.chunks), choice.finish_reason)
 
     def around(self, outputs: list[CompletionOutput], finished: bool, compact: bool) -> RequestOutput:
         first = self.first

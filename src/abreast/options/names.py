@@ -1,5 +1,7 @@
 """Short names for models on the Hub."""
 
+import os
+
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 SHORT_NAMES = {
     "chatglm2": "zai-org/chatglm2-6b",
@@ -59,3 +61,10 @@ REFUSED = {
     ),
 }
 """Models that people ask for by these names of JittorLLMs', and why each does not run."""
+
+
+def full_name(name: str) -> str:
+    """The same for every way to name one model."""
+    path = os.path.expanduser(name)
+    is_local = os.path.isdir(path) or (os.path.exists(path) and name.lower() not in SHORT_NAMES)
+    return os.path.realpath(path) if is_local else SHORT_NAMES.get(name.lower(), name).lower()

@@ -36,6 +36,8 @@ class Model:
     adapters: Adapters = field(default_factory=Adapters)
     pooler: Pooler | None = None
     """None for a model that generates."""
+    family: str = ""
+    """The ``model_type`` of its config."""
 
     @property
     def task(self) -> Task:
@@ -123,6 +125,7 @@ def _open_checkpoint(checkpoint: Checkpoint, config: EngineConfig, for_chat: boo
     own = functools.cache(lambda: _read_tokenizer(config, checkpoint if _has_own_tokenizer(config) else None))
     program, pooler = program_and_pooler(checkpoint, settings, config, own)
     check_sizes(config, program)
+    family = str(settings.raw("model_type"))
     defaults = read_generation_defaults(checkpoint, settings, config)
     stored_type = _STORED_TYPES.get(str(settings.raw("dtype") or settings.raw("torch_dtype")), "bf16")
     bits = bits_at_load(config, checkpoint.quantization(settings))
@@ -140,7 +143,9 @@ def _open_checkpoint(checkpoint: Checkpoint, config: EngineConfig, for_chat: boo
         faults.append(str(error))
     if config.load_format == "dummy":
         dummy = DummyWeights(stored_type, program.names.ties)
-        return Model(checkpoint, program, quantized(program, dummy, bits), tokenizer, defaults, pooler=pooler)
+        return Model(
+            checkpoint, program, quantized(program, dummy, bits), tokenizer, defaults, pooler=pooler, family=family
+        )
     wanted = (*program.weights(), *program.on_demand)
     if (fetched := checkpoint.fetch(settings, wanted, program.names, fetch)) is not checkpoint:
         return _open_checkpoint(fetched, config, for_chat, fetch)
@@ -152,7 +157,7 @@ def _open_checkpoint(checkpoint: Checkpoint, config: EngineConfig, for_chat: boo
         faults.append(str(error))
     if faults:
         raise CheckpointError(" ".join(faults))
-    return Model(checkpoint, program, source, tokenizer, defaults, pooler=pooler)
+    return Model(checkpoint, program, source, tokenizer, defaults, pooler=pooler, family=family)
 
 
 def _read_tokenizer(config: EngineConfig, checkpoint: Checkpoint | None) -> Tokenizer:

@@ -60,6 +60,9 @@ class Needs:
     """Of the host's memory, the KV cache leaves this much to requests, or else half of what is spare."""
     cached_adapters: int = 0
     """The bytes of those that the caller's process keeps."""
+    beside: Sequence[int] = ()
+    """Under each ceiling, what is kept for other models."""
+    whose: str = "the model"
 
     @classmethod
     def of(
@@ -116,10 +119,17 @@ class MemoryPlan:
         return ceiling.limit - ceiling.taken - self.needs(ceiling)
 
 
-def plan_memory(config: EngineConfig, needs: Needs) -> MemoryPlan:
-    """Fits the plan under every ceiling, and prints it."""
+def modest_plan(config: EngineConfig, needs: Needs) -> MemoryPlan:
+    """With all the weights, and one context of a usual length unless one is chosen. It need not fit."""
+    context = min(needs.program.context, config.max_model_len or _STREAMED_CONTEXT)
+    planner = _Planner(config, needs, _most_resident(config, needs.sites))
+    return planner._plan(needs.program.context if needs.program.is_encoder else context, planner._steps[0])
+
+
+def fitted_plan(config: EngineConfig, needs: Needs) -> MemoryPlan:
+    """Under every ceiling."""
     if config.max_model_len is not None and config.max_model_len > needs.program.context:
-        notice(f"max_model_len is {needs.program.context}, the model's own limit, and not {config.max_model_len}.")
+        notice(f"max_model_len is {needs.program.context}, {needs.whose}'s own limit, and not {config.max_model_len}.")
     needs = replace(needs, scratch=functools.cache(needs.scratch))
     planner = _Planner(config, needs, _most_resident(config, needs.sites))
     try:
@@ -129,14 +139,21 @@ def plan_memory(config: EngineConfig, needs: Needs) -> MemoryPlan:
             raise
         plan = _Planner(config, needs, 0.0).stream(planner)
     _check_offloaded(config, needs.sites, plan)
-    tightest = min((ceiling for ceiling in planner.ceilings if ceiling.ranks), key=plan.spare)
+    return plan
+
+
+def plan_memory(config: EngineConfig, needs: Needs) -> MemoryPlan:
+    """Of a model that has the process to itself. It prints the plan."""
+    limits = ceilings(config, needs.sites)
+    plan = fitted_plan(config, needs)
+    tightest = min((ceiling for ceiling in limits if ceiling.ranks), key=plan.spare)
     notice(
         f"memory plan for {needs.summary}: {_parts(plan, tightest)} = "
         f"{format_size(plan.needs(tightest) + tightest.taken)} of {format_size(tightest.limit)}{tightest.whose}; "
         f"{_holds(config, needs, plan.limits)}, and the context is {plan.limits.context}."
     )
     unplanned = max(0, host.memory().free - plan.on_host)
-    spare = min((plan.spare(ceiling) for ceiling in planner.ceilings if ceiling.on_host), default=unplanned)
+    spare = min((plan.spare(ceiling) for ceiling in limits if ceiling.on_host), default=unplanned)
     return replace(plan, results=plan.results + spare)
 
 
@@ -195,6 +212,8 @@ class _Planner:
     def __init__(self, config: EngineConfig, needs: Needs, resident: float) -> None:
         self._config, self._needs, self._resident = config, needs, resident
         self.ceilings = ceilings(config, needs.sites)
+        for index, size in enumerate(needs.beside):
+            self.ceilings[index] = replace(self.ceilings[index], taken=self.ceilings[index].taken + size)
         steps = _STEPS if needs.sites[0].device is None else (_GPU_STEP, *_STEPS)
         self._steps = [(config.max_num_batched_tokens or tokens, rows) for tokens, rows in steps]
         self._given, self._windows = config.kv_cache_memory_bytes, needs.program.windows
@@ -289,7 +308,7 @@ class _Planner:
             if self._config.max_model_len is not None or longest[-1] < least:
                 raise self._refusal(self._wanted if self._config.max_model_len else least)
             notice(
-                f"the model's context of {self._wanted} tokens does not fit, so max_model_len is {context}.",
+                f"{self._needs.whose}'s context of {self._wanted} tokens does not fit, so max_model_len is {context}.",
                 f"For all of it, {self._remedy(self._plan(self._wanted, self._steps[-1]))}.",
             )
         return self._plan(context, step)
@@ -379,7 +398,9 @@ class _Planner:
             needed = f"{format_size(self._setting(plan.limits.pages, plan.limits.states))} of KV cache"
             needed += " and recurrent state" if self._slot else ""
             free, limit = self._given or 0, "kv_cache_memory_bytes"
-        problem = f"With a context of {context} tokens the model needs {needed}, but {format_size(free)} is free"
+        problem = (
+            f"With a context of {context} tokens {self._needs.whose} needs {needed}, but {format_size(free)} is free"
+        )
         fixes = [self._remedy(plan)]
         margin = 16 * MIB  # the next start measures the process anew
         if shorter := self._longest(self._steps[-1], margin):

@@ -5,7 +5,7 @@ import sys
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 
-from abreast.backends.base import Executor, Shard
+from abreast.backends.base import Executor, LocalExecutor, Shard
 from abreast.core.errors import AbreastError, ConfigError, one_line
 from abreast.core.notices import notice
 from abreast.options.config import EngineConfig
@@ -29,8 +29,7 @@ BeforePlan = Callable[[Model], int]
 def start(
     config: EngineConfig, for_chat: bool, before_plan: BeforePlan | None = None
 ) -> tuple[Model, Executor, MemoryPlan]:
-    if config.device == "auto" and config.backend != "cpu" and (unused := unused_gpu()):
-        notice(f"the GPU is not used, which is many times slower. {unused[0]}", f"{unused[1]} Or pass device='cpu'.")
+    note_unused_gpu(config)
     with prepared(config, for_chat) as (model, executor, needs):
         if before_plan:
             needs = replace(needs, requests=before_plan(model))
@@ -40,6 +39,17 @@ def start(
         plan = plan_memory(config, needs)
         executor.load(plan.limits)
     return model, executor, plan
+
+
+def note_unused_gpu(config: EngineConfig) -> None:
+    if config.device == "auto" and config.backend != "cpu" and (unused := unused_gpu()):
+        notice(f"the GPU is not used, which is many times slower. {unused[0]}", f"{unused[1]} Or pass device='cpu'.")
+
+
+def executor_for(config: EngineConfig, model: Model, dry_run: bool = False) -> LocalExecutor:
+    """In this process. It is tested, and holds no weight yet."""
+    program = with_adapters(model.program, model.adapters.room)
+    return select_executor(config, Shard(program, model.source, model.sampleable, dry_run=dry_run))
 
 
 def prepared(
@@ -55,8 +65,7 @@ def prepared(
 @contextlib.contextmanager
 def _here(config: EngineConfig, for_chat: bool, dry_run: bool) -> Iterator[tuple[Model, Executor, Needs]]:
     model = open_model(config, for_chat)
-    program = with_adapters(model.program, model.adapters.room)
-    executor = select_executor(config, Shard(program, model.source, model.sampleable, dry_run=dry_run))
+    executor = executor_for(config, model, dry_run)
     try:
         sites, footprint = [Site.of(executor)], executor.footprint
         yield model, executor, Needs.of(model, executor.info.summary, sites, lambda it: [footprint.scratch(it)])

@@ -85,6 +85,12 @@ class Budget:
             self._caches.add(drop)
         weakref.finalize(owner, self._unshare, size)
 
+    def keep(self, size: int, owner: object) -> None:
+        """For what outlives its request, within a bound of its own. It counts for as long as ``owner`` lives."""
+        with self._lock:
+            self.used, self._shared = self.used + size, self._shared + size
+        weakref.finalize(owner, self._unshare, size)
+
     def _unshare(self, size: int) -> None:
         with self._lock:
             self.used, self._unswept, self._shared = self.used - size, self._unswept + size, self._shared - size

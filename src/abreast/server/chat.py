@@ -1,95 +1,71 @@
-"""``/v1/chat/completions``"""
+"""``/v1/chat/completions``. Its body is also the one request type, into which the other APIs translate theirs."""
 
-import uuid
 from dataclasses import dataclass
+from typing import Any
 
 from abreast.core.errors import brief
 from abreast.engine.cursor import Delta
-from abreast.server import conversation, logprobs, sampling
+from abreast.engine.request import Request
+from abreast.server import logprobs, sampling
 from abreast.server.errors import ApiError
-from abreast.server.protocol import ChatBody, Function, Json
+from abreast.server.protocol import ChatBody, Conversation, Json
 from abreast.server.replies import ChoiceFormatter, Job
 from abreast.server.service import Service
-from abreast.text import reasoning, tool_formats
-from abreast.text.guide import Thinking
-from abreast.text.tokenizer import Tokenizer
-from abreast.text.tool_calls import CallPart, ToolCalls
+from abreast.text.chat.request import Chat
+from abreast.text.messages import RESERVED_VARIABLES
+
+
+def chat_of(service: Service, body: Conversation, **more: Any) -> Chat:
+    config, variables = service.config, body.chat_template_kwargs or {}
+    for name in variables.keys() & {*RESERVED_VARIABLES, "self", "conversation"}:
+        raise ApiError(f"chat_template_kwargs may not set {brief(name)}. Leave it out.", "chat_template_kwargs")
+    defaults = dict(config.default_chat_template_kwargs or {})
+    for name in () if body.reasoning_effort is None else ("reasoning_effort", "enable_thinking", "thinking"):
+        defaults.pop(name, None)
+    continues = bool(body.continue_final_message)
+    return Chat(
+        [message.model_dump(exclude_none=True) for message in body.messages],
+        [tool.model_dump(exclude_none=True) for tool in body.tools or ()],
+        add_generation_prompt=not continues if body.add_generation_prompt is None else body.add_generation_prompt,
+        continue_final_message=continues,
+        variables=defaults | body.model_dump(include={"documents"}, exclude_none=True) | variables,
+        reasoning_effort=body.reasoning_effort,
+        tool_parser=config.tool_call_parser,
+        reasoning_parser=config.reasoning_parser,
+        in_parts=True,
+        **more,
+    )
+
+
+def request_of(service: Service, body: ChatBody) -> Request:
+    """Not for the event loop."""
+    admission, constraint = service.engine.admission, sampling.constraint(body)
+    admission.require("generate")
+    if body.top_logprobs and not body.logprobs:
+        raise ApiError("top_logprobs needs logprobs: true. Set that.", "top_logprobs")
+    calling: Json = {"tool_choice": body.tool_choice, "parallel_tool_calls": body.parallel_tool_calls is not False}
+    chat = chat_of(service, body, add_special_tokens=bool(body.add_special_tokens), **calling)
+    top = body.top_logprobs or 0 if body.logprobs else None
+    params = service.sampling_params(body, logprobs=top, structured_outputs=constraint and constraint[1])
+    ready = admission.ready(chat, params, beams=bool(body.use_beam_search))
+    search = sampling.beam_search(body, ready.params, service.config)
+    request = admission.beam_request(ready, search) if search else admission.request(*ready)
+    request.use_adapter(service.adapter_of(body.model))
+    return request
 
 
 async def prepare(service: Service, body: ChatBody) -> Job:
-    (model, adapter), constraint = service.check(body), sampling.constraint(body)
-    functions, forced = _offered_tools(body)
-    if body.top_logprobs and not body.logprobs:
-        raise ApiError("top_logprobs needs logprobs: true. Set that.", "top_logprobs")
-    if forced and constraint:
-        raise ApiError(f"tool_choice asks for a call, which rules out {constraint[0]}. Leave out one.", "tool_choice")
+    model, _ = service.check(body)
 
     def work() -> Job:
-        admission = service.engine.admission
-        tokenizer, text = admission.tokenizer, conversation.render(service, body, with_tools=bool(functions))
-        form = conversation.tool_format(service) if functions and not constraint else None
-        more: Json = {"logprobs": body.top_logprobs or 0 if body.logprobs else None}
-        more["structured_outputs"] = constraint and constraint[1]
-        if forced:
-            form, several = form or tool_formats.HERMES, forced == "required" and body.parallel_tool_calls is not False
-            listed = [function.model_dump() for function in functions if forced in ("required", function)]
-            more["structured_outputs"] = {"grammar": tool_formats.call_grammar(listed, form, several, tokenizer)}
-        elif functions and not constraint and form is None:
-            raise ApiError(
-                "This model writes tool calls in a form that cannot be read, so tool_choice cannot be auto. Use "
-                "required or a name, or start the server with a --chat-template for hermes or llama3_json.",
-                "tool_choice",
-            )
-        params = service.sampling_params(body, **more)
-        search = sampling.beam_search(body, params, service.config)
-        ids = admission.encode(text, params, bool(body.add_special_tokens))
-        ready = admission.prompt_ids({"prompt": text, "prompt_token_ids": ids}, params)
-        thinks = service.config.reasoning_parser == "think"
-        thinking = _thinking(tokenizer, text) if thinks and params.structured_outputs else None
-        request = (
-            admission.beam_request(*ready, params, search) if search else admission.request(*ready, params, thinking)
-        )
-        request.use_adapter(adapter)
-
-        last, thinks = body.messages[-1], thinks and (thinking is not None or not params.structured_outputs)
+        request, last = request_of(service, body), body.messages[-1]
         role = last.role if body.continue_final_message else service.config.response_role
         echo = last.content if body.echo and last.role == role and isinstance(last.content, str) else ""
-        formatters = []
-        for index, choice in enumerate(request.choices):
-            thoughts = reasoning.Reasoning(reasoning.is_open(text)) if thinks else None
-            calls = ToolCalls(form, [function.name for function in functions]) if form else None
-            formatters.append(_Formatter(index, request, choice, body, role, echo, thoughts, calls))
+        formatters = [_Formatter(index, request, it, body, role, echo) for index, it in enumerate(request.choices)]
         return Job("chat.completion", model, body, [request], formatters)
 
-    fields = sampling.field_names(body, ("tools", None) if forced else constraint) | {"logprobs": "top_logprobs"}
+    fields = sampling.field_names(body, sampling.constraint(body)) | {"logprobs": "top_logprobs"}
     return await service.prepare(work, "messages", fields)
-
-
-def _offered_tools(body: ChatBody) -> tuple[list[Function], Function | str | None]:
-    """The tools that the model is shown, and what it must call: one of them, any ("required"), or nothing."""
-    functions, choice = [tool.function for tool in body.tools or ()], body.tool_choice
-    if choice in (None, "auto", "none"):
-        return [] if choice == "none" else functions, None
-    if not functions:
-        raise ApiError("tool_choice asks for a call, and there are no tools. Add them.", "tool_choice")
-    match choice:
-        case "required":
-            return functions, "required"
-        case {"function": {"name": name}}:
-            for function in functions:
-                if function.name == name:
-                    return functions, function
-            raise ApiError(f"tool_choice names {brief(name)}, which is not among the tools. Add it.", "tool_choice")
-    form = '{"type": "function", "function": {"name": ...}}'
-    raise ApiError(f"tool_choice must be auto, none, required or {form}, not {brief(choice)}.", "tool_choice")
-
-
-def _thinking(tokenizer: Tokenizer, prompt: str) -> Thinking | None:
-    """Lets a model with <think> tokens reason before a grammar applies, unless its template has closed the block."""
-    ids = [tokenizer.encode(marker, False) for marker in (reasoning.OPENER, reasoning.CLOSER)]
-    if any(len(each) != 1 for each in ids) or prompt.rstrip().endswith(reasoning.CLOSER):
-        return None
-    return Thinking(ids[0][0], ids[1][0], reasoning.is_open(prompt))
 
 
 @dataclass
@@ -98,39 +74,47 @@ class _Formatter(ChoiceFormatter):
     role: str
     echo: str
     """The last message, if the reply is to repeat it."""
-    thoughts: reasoning.Reasoning | None
-    calls: ToolCalls | None
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        assert self.request.shape
+        self._shape, self._calls = self.request.shape, 0
+        self._parser = self._shape.parser(streams=bool(self.body.stream))
 
     def first_chunk(self) -> Json:
         delta = {"role": self.role, "content": self.echo}
         return {"index": self.index, "delta": delta, "logprobs": None, "finish_reason": None}
 
     def format(self, update: Delta) -> Json | None:
-        last, body = update.finish_reason is not None, self.body
-        thought, text = self.thoughts.feed(update.text, last) if self.thoughts else ("", update.text)
-        text, parts = self.calls.feed(text, last) if self.calls else (text, [])
-        calls = [self._call(part) for part in parts if part.call == 0 or body.parallel_tool_calls is not False]
-        delta: Json = {"content": text} if text else {}
-        if thought and body.include_reasoning is not False:
-            delta |= {"reasoning_content": thought, "reasoning": thought}
-        if calls:
-            delta["tool_calls"] = calls
-        if not (delta or last or update.records is not None or body.return_token_ids):
+        body, delta = self.body, self._delta(update)
+        if not (delta or update.finish_reason or update.records is not None or body.return_token_ids):
             return None
         if body.stream:
             entry = self._entry(update, delta=delta, logprobs=None)
         else:
-            content = self.echo + text or (None if calls else "")
+            content = self.echo + delta.get("content", "") or (None if self._calls else "")
             entry = self._entry(update, message={"role": self.role, **delta, "content": content}, logprobs=None)
         if update.records is not None:
             entry["logprobs"] = logprobs.for_chat(update.records, self.request.params.logprobs or 0, self._name_of)
-        if update.finish_reason == "stop" and self.calls and self.calls.count:
+        if update.finish_reason == "stop" and self._parser.has_called:
             entry["finish_reason"] = "tool_calls"
         return entry
 
-    def _call(self, part: CallPart) -> Json:
-        place: Json = {"index": part.call} if self.body.stream else {}
-        if part.name is None:
-            return place | {"function": {"arguments": part.arguments}}
-        function = {"name": part.name, "arguments": part.arguments}
-        return place | {"id": f"call_{uuid.uuid4().hex[:24]}", "type": "function", "function": function}
+    def _delta(self, update: Delta) -> Json:
+        delta, calls = Json(), list[Json]()
+        for kind, text in self._parser.feed(update.text, update.finish_reason):
+            if kind == "text":
+                delta["content"] = delta.get("content", "") + text
+            elif kind == "reasoning" and self.body.include_reasoning is not False:
+                delta |= dict.fromkeys(("reasoning_content", "reasoning"), delta.get("reasoning", "") + text)
+            elif kind == "call":
+                self._calls += 1
+                function = {"name": text, "arguments": ""}
+                calls.append(self._place() | {"id": self._shape.new_id(), "type": "function", "function": function})
+            elif kind == "arguments":
+                calls = calls or [self._place() | {"function": {"arguments": ""}}]
+                calls[-1]["function"]["arguments"] += text
+        return delta | {"tool_calls": calls} if calls else delta
+
+    def _place(self) -> Json:
+        return {"index": self._calls - 1} if self.body.stream else {}

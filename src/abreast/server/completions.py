@@ -43,12 +43,10 @@ async def prepare(service: Service, body: CompletionBody) -> Job:
                 if isinstance(prompt, str):
                     ids = admission.encode(prompt, params, body.add_special_tokens is not False)
                     given = {"prompt": prompt, "prompt_token_ids": ids}
-                ready = admission.prompt_ids(given, params)
+                ready = admission.ready(given, params)
             except RequestError as error:
-                raise (RequestError(f"Prompt {index}: {error}") if len(prompts) > 1 else error) from None
-            requests.append(
-                admission.beam_request(*ready, params, search) if search else admission.request(*ready, params)
-            )
+                raise (error.within(f"Prompt {index}") if len(prompts) > 1 else error) from None
+            requests.append(admission.beam_request(ready, search) if search else admission.request(*ready))
         formatters: list[ChoiceFormatter] = []
         for request in requests:
             request.use_adapter(adapter)

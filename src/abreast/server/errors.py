@@ -1,17 +1,21 @@
-"""Errors in OpenAI's shape."""
+"""Errors, in the shape of the API that was called."""
 
 import re
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Collection, Mapping
+from typing import Any, Literal, TypeVar
 
 from fastapi.exceptions import RequestValidationError
+from pydantic import BaseModel, ValidationError
 from starlette.exceptions import HTTPException
 from starlette.responses import Response
+from starlette.types import Scope
 
-from abreast.core.errors import AbreastError, RequestError, brief
+from abreast.core.errors import AbreastError, ContextOverflow, RequestError, brief
 from abreast.server.encoding import encode
+from abreast.server.missing_routes import hint_for
 from abreast.system.reservations import NoRoom
 
+Model = TypeVar("Model", bound=BaseModel)
 _TYPES = {401: "authentication_error", 403: "permission_error", 404: "not_found_error", 429: "rate_limit_error"}
 
 
@@ -28,9 +32,22 @@ class ApiError(AbreastError):
         kind = _TYPES.get(self.status, "server_error" if self.status >= 500 else "invalid_request_error")
         return {"error": {"message": str(self), "type": kind, "param": self.param, "code": self.code}}
 
-    def response(self) -> Response:
+    def anthropic_body(self) -> dict[str, Any]:
+        kind = "api_error" if self.status >= 500 else "request_too_large" if self.status == 413 else None
+        return {"type": "error", "error": {"type": kind or self.body()["error"]["type"], "message": str(self)}}
+
+    def response(self, scope: Scope) -> Response:
         headers = {429: {"Retry-After": "1"}, 401: {"WWW-Authenticate": "Bearer"}}.get(self.status)
-        return json_response(self.body(), self.status, headers)
+        bodies = {"openai": self.body(), "anthropic": self.anthropic_body(), "ollama": {"error": str(self)}}
+        return json_response(bodies[api_of(scope)], self.status, headers)
+
+
+def api_of(scope: Scope) -> Literal["openai", "anthropic", "ollama"]:
+    """The API whose client has sent the request, even if its URL has a prefix too many."""
+    path = scope["path"].removeprefix(scope.get("root_path", ""))
+    if "/v1/messages" in path or any(name == b"anthropic-version" for name, _ in scope["headers"]):
+        return "anthropic"
+    return "ollama" if re.search(r"/api/(?!check_health$|v1/)", path) else "openai"
 
 
 def from_no_room(error: NoRoom) -> ApiError:
@@ -41,11 +58,27 @@ def from_no_room(error: NoRoom) -> ApiError:
 def from_refusal(error: RequestError, fields: Mapping[str, str], default: str) -> ApiError:
     """Finds ``param`` by the option that the engine's message names. ``fields`` maps options to request fields."""
     message = str(error)
-    if "must fit in a context" in message:
+    if isinstance(error, ContextOverflow):
+        # LiteLLM, LangChain and Anthropic's clients know an overflow by these words.
+        counts = f": {error.tokens} tokens > {error.context - 1} maximum" if error.tokens else ""
+        lead = f"This model's maximum context length is {error.context} tokens, and the prompt is too long{counts}."
         message += " Or leave out older messages." if default == "messages" else ""
-        return ApiError(message, default, code="context_length_exceeded")
+        return ApiError(f"{lead} {message}", fields.get(default, default), code="context_length_exceeded")
+    if message.startswith("tools["):
+        return ApiError(message, "tools")
     cause = re.split(r"(?<=[.?]) (?=[A-Z])", message)[0]
-    return ApiError(message, next((fields[word] for word in re.findall(r"\w+", cause) if word in fields), default))
+    return ApiError(
+        message,
+        next((fields[word] for word in re.findall(r"\w+", cause) if word in fields), fields.get(default, default)),
+    )
+
+
+def validated(kind: type[Model], fields: Mapping[str, Any]) -> Model:
+    try:
+        return kind.model_validate(fields)
+    except ValidationError as error:
+        errors = [{**each, "loc": ("body", *each["loc"])} for each in error.errors()]
+        raise from_validation(RequestValidationError(errors)) from None
 
 
 def from_validation(error: RequestValidationError) -> ApiError:
@@ -70,10 +103,10 @@ def from_validation(error: RequestValidationError) -> ApiError:
     return ApiError(f"{param}: {first['msg'].replace(' after validation', '')}{shown}.", param)
 
 
-def from_http(error: HTTPException, path: str) -> ApiError:
+def from_http(error: HTTPException, path: str, routes: Collection[str]) -> ApiError:
     messages = {
         400: "The body is not JSON in UTF-8, or is nested too deeply. Fix it.",
-        404: f"There is no route {brief(path)}. An OpenAI client's base_url ends in /v1.",
+        404: f"There is no route {brief(path)}. {hint_for(path, routes)}",
         405: f"{brief(path)} does not take this method.",
     }
     return ApiError(messages.get(error.status_code, str(error.detail)), status=error.status_code)

@@ -13,7 +13,7 @@ from abreast.server import bodies
 from abreast.server.budget import Budget, RequestAccount
 from abreast.server.connections import ABORT
 from abreast.server.encoding import PIECE_BYTES
-from abreast.server.errors import ApiError, from_no_room
+from abreast.server.errors import ApiError, api_of, from_no_room
 from abreast.server.settings import ServerConfig
 from abreast.system.reservations import CURRENT, NoRoom
 
@@ -32,6 +32,7 @@ class Guard:
         if scope["type"] != "http":
             await self._app(scope, receive, send)
             return
+        scope["root_path"] = self._config.root_path  # routes then match with the prefix or without
         loop, abort = asyncio.get_running_loop(), scope["state"][ABORT]
         with contextlib.ExitStack() as scope[CLEANUP]:
             account = scope[CLEANUP].enter_context(
@@ -43,7 +44,6 @@ class Guard:
                 # Every body is JSON, whatever content type a plain `curl -d` sends.
                 others = [pair for pair in scope["headers"] if pair[0] != b"content-type"]
                 scope["headers"] = [*others, (b"content-type", b"application/json")]
-                scope["root_path"] = self._config.root_path  # routes then match with the prefix or without
                 await self._serve(scope, unread, receive, send, account)
 
     async def _admit(self, scope: Scope, receive: Receive, send: Send, account: RequestAccount) -> list[bytes]:
@@ -55,7 +55,7 @@ class Guard:
             body = await bodies.read(headers, receive, self._config.max_body_size, account)
             return [] if body is None else [body]
         except (ApiError, NoRoom) as error:
-            response = (from_no_room(error) if isinstance(error, NoRoom) else error).response()
+            response = (from_no_room(error) if isinstance(error, NoRoom) else error).response(scope)
         with account.waiting_for_client():
             await response(scope, receive, send)
         return []
@@ -75,10 +75,13 @@ class Guard:
         if not self._keys or (scope["method"] in ("GET", "HEAD") and (path in _OPEN or path.startswith("/static/"))):
             return
         scheme, _, key = headers.get("authorization", "").partition(" ")
-        given = hashlib.sha256(key.strip().encode("latin-1")).digest()  # digests hide the length of a key
-        if not (sum(hmac.compare_digest(given, own) for own in self._keys) and scheme.lower() == "bearer"):
-            message = "The API key is missing or wrong. Send the header `Authorization: Bearer KEY`."
-            raise ApiError(message, status=401, code="invalid_api_key")
+        keys = key if scheme.lower() == "bearer" else "", headers.get("x-api-key", "")
+        given = [hashlib.sha256(it.strip().encode("latin-1")).digest() for it in keys]  # digests hide a key's length
+        if not sum(hmac.compare_digest(one, own) for one in given for own in self._keys):
+            header = "x-api-key: KEY" if api_of(scope) == "anthropic" else "Authorization: Bearer KEY"
+            raise ApiError(
+                f"The API key is missing or wrong. Send the header `{header}`.", None, 401, "invalid_api_key"
+            )
 
     async def _serve(
         self, scope: Scope, unread: list[bytes], receive: Receive, send: Send, account: RequestAccount

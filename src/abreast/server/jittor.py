@@ -11,6 +11,7 @@ from abreast.server.errors import ApiError
 from abreast.server.protocol import JittorBody
 from abreast.server.replies import finish
 from abreast.server.service import Service
+from abreast.text.chat.request import Chat
 from abreast.text.messages import alternating
 
 
@@ -21,8 +22,8 @@ async def reply(service: Service, body: JittorBody, cleanup: contextlib.ExitStac
 
     def work() -> Request:
         params = service.sampling_params(body, n=1)
-        to_prompt = calls.from_messages(service.engine, add_generation_prompt=True)
-        (request,), _ = calls.prepare(service.engine, [messages], params, to_prompt)
+        chat = Chat(messages, variables=service.config.default_chat_template_kwargs or {})
+        (request,), _ = calls.prepare(service.engine, [chat], params)
         if body.max_length is not None:  # it counts the prompt too
             if body.max_length <= request.prompt_length:
                 raise ApiError(f"The prompt alone has {request.prompt_length} tokens. Raise max_length.", "max_length")
@@ -31,7 +32,7 @@ async def reply(service: Service, body: JittorBody, cleanup: contextlib.ExitStac
         return request
 
     request = await service.prepare(work, "prompt")
-    await finish([request], service.start([request], cleanup, Flow()))
+    await finish([request], await service.load_and_start([request], cleanup, Flow()))
     text = request.output(compact=True).outputs[0].text
     now = time.strftime("%Y-%m-%d %H:%M:%S")
     return {"response": text, "history": [*history, (body.prompt, text)], "status": 200, "time": now}

@@ -2,7 +2,7 @@
 
 import time
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,6 +13,7 @@ from abreast.core.step import PAGE
 from abreast.engine.engine import Engine
 from abreast.engine.replicas import Replicas, replicas_of, schedulers_of
 from abreast.engine.request import Request
+from abreast.scheduler.scheduler import Scheduler
 from abreast.server.replica_metrics import ReplicaMetrics
 
 _SECONDS = [round(digit * 10.0**power, 4) for power in range(-3, 4) for digit in (1, 1.5, 2, 3, 5, 7.5)]
@@ -54,25 +55,27 @@ class _Times:
 class Metrics:
     """Updated from the engine's thread, after each step."""
 
-    def __init__(self, engine: Engine, model: str, log: bool) -> None:
+    def __init__(self, engine: Engine, model: str, log: bool, beside: "Metrics | None" = None) -> None:
+        """It shares a page with the metrics that it is ``beside``."""
         self._engine, self._log, self._labels = engine, log, {"model_name": model, "engine": "0"}
-        self._registry, self._schedulers = CollectorRegistry(), schedulers_of(engine)
+        self._registry: CollectorRegistry = beside._registry if beside else CollectorRegistry()
+        self._families: dict[str, Any] = beside._families if beside else {}
+        self._title = f"{model}: " if beside else ""
         self._arrivals: deque[Request] = deque()
         self._waiting: list[Request] = []
         self._times: dict[Request, _Times] = {}
         self._preemptions = 0
         self._since, self._prompted, self._generated = 0.0, 0, 0
-        ProcessCollector(registry=self._registry)
+        if not beside:
+            ProcessCollector(registry=self._registry)
         self._counters = {name: self._make(Counter, name, doc) for name, doc in _COUNTERS.items()}
         self._histograms = {
             name: self._make(Histogram, name, doc, buckets=_SECONDS if name.endswith("seconds") else _COUNTS)
             for name, doc in _HISTOGRAMS.items()
         }
-        ends = Counter(
-            "vllm:request_success", "Choices that ended.", [*self._labels, "finished_reason"], registry=self._registry
-        )
         self._ends = {
-            it: ends.labels(finished_reason=it, **self._labels) for it in ("stop", "length", "abort", "error")
+            it: self._make(Counter, "request_success", "Choices that ended.", self._labels | {"finished_reason": it})
+            for it in ("stop", "length", "abort", "error")
         }
         self._gauge("num_requests_running", "Requests that have begun.", lambda: len(self._times))
         self._gauge("num_requests_waiting", "Requests in the queue.", lambda: len(self._waiting) + len(self._arrivals))
@@ -81,12 +84,19 @@ class Metrics:
         pages = len(self._schedulers) * (engine.plan.limits.pages[0] - 1)
         cache = {"block_size": PAGE, "num_gpu_blocks": pages, "engine": 0}
         cache["enable_prefix_caching"] = engine.config.enable_prefix_caching
-        Gauge("vllm:cache_config_info", "The KV cache.", list(cache), registry=self._registry).labels(**cache).set(1)
+        self._make(Gauge, "cache_config_info", "The KV cache.", cache).set(1)
         if isinstance(engine, Replicas):
             self._registry.register(ReplicaMetrics(engine, model))
 
-    def _make(self, kind: type, name: str, doc: str, **options: Any) -> Any:
-        return kind(f"vllm:{name}", doc, list(self._labels), registry=self._registry, **options).labels(**self._labels)
+    @property
+    def _schedulers(self) -> Sequence[Scheduler]:
+        return schedulers_of(self._engine)
+
+    def _make(self, kind: type, name: str, doc: str, labels: Mapping[str, Any] | None = None, **options: Any) -> Any:
+        labels = labels or self._labels
+        if name not in self._families:
+            self._families[name] = kind(f"vllm:{name}", doc, list(labels), registry=self._registry, **options)
+        return self._families[name].labels(**labels)
 
     def _gauge(self, name: str, doc: str, read: Callable[[], float]) -> None:
         self._make(Gauge, name, doc).set_function(read)
@@ -114,11 +124,12 @@ class Metrics:
         for tokens in filter(None, engine.step_sizes if isinstance(engine, Replicas) else [engine.stepped]):
             self._histograms["iteration_tokens_total"].observe(tokens)
         preemptions = sum(scheduler.preemptions for scheduler in self._schedulers)
-        self._counters["num_preemptions"].inc(preemptions - self._preemptions)
+        self._counters["num_preemptions"].inc(max(0, preemptions - self._preemptions))  # a load starts anew
         self._preemptions = preemptions
         if self._log and (span := now - self._since) > _LOG_SECONDS:
             notice(
-                f"{self._prompted / span:.0f} prompt tokens/s, {self._generated / span:.1f} generated tokens/s; "
+                f"{self._title}{self._prompted / span:.0f} prompt tokens/s, "
+                f"{self._generated / span:.1f} generated tokens/s; "
                 f"{len(self._times)} requests run and {len(self._waiting)} wait; "
                 f"{self._usage():.0%} of the KV cache is in use."
             )

@@ -66,6 +66,7 @@ class Sampled(ModelBody):
     logit_bias: Annotated[dict[str, float], WrapValidator(_in_parts)] | None = None
     allowed_token_ids: Ids | None = None
     bad_words: list[Stop] | None = Field(None, max_length=MAX_BAD_WORDS)
+    thinking_token_budget: int | None = None
     prompt_logprobs: int | None = None
     truncate_prompt_tokens: int | None = None
     skip_special_tokens: bool | None = None
@@ -120,6 +121,7 @@ class Function(Body):
     name: str = Field(min_length=1, max_length=256)
     description: str | None = None
     parameters: dict[str, Any] | None = None
+    strict: bool | None = None
 
 
 class Tool(Body):

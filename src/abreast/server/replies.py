@@ -74,7 +74,7 @@ class Job:
         return {"prompt_tokens": prompt, "completion_tokens": generated, "total_tokens": prompt + generated, **details}
 
 
-def _error(request: Request) -> ApiError:
+def failure(request: Request) -> ApiError:
     return ApiError(request.error or "", status=400 if request.own_fault else 500)
 
 
@@ -84,7 +84,7 @@ async def finish(requests: Sequence[Request], changed: asyncio.Event) -> None:
             await changed.wait()
             changed.clear()
         if request.error:
-            raise _error(request)
+            raise failure(request)
 
 
 async def answer(service: Service, job: Job, cleanup: contextlib.ExitStack) -> Response:
@@ -92,14 +92,25 @@ async def answer(service: Service, job: Job, cleanup: contextlib.ExitStack) -> R
     name = f"{'chatcmpl' if is_chat else 'cmpl'}-{uuid.uuid4().hex}"
     for request in job.requests:
         request.id = name
-    changed = service.start(job.requests, cleanup, Flow(job.body.priority or 0, streams=bool(job.body.stream)))
+    flow = Flow(job.body.priority or 0, streams=bool(job.body.stream))
+    changed = await service.load_and_start(job.requests, cleanup, flow)
     head: Json = {"id": name, "object": job.kind, "created": int(time.time()), "model": job.model}
     if job.body.stream:
         head["object"] += ".chunk" if is_chat else ""
-        headers = {"Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
-        return StreamingResponse(_events(service, job, head, changed), headers=headers, media_type="text/event-stream")
+        return streamed(_events(service, job, head, changed))
     await finish(job.requests, changed)
-    body = pieces(encode_lazily(whole_reply(job, head)))
+    return large_response(service, whole_reply(job, head))
+
+
+def streamed(chunks: AsyncIterator[bytes], media_type: str = "text/event-stream") -> Response:
+    return StreamingResponse(
+        chunks, headers={"Cache-Control": "no-cache", "X-Accel-Buffering": "no"}, media_type=media_type
+    )
+
+
+def large_response(service: Service, reply: Json) -> Response:
+    """Its iterators are read as the client takes the body."""
+    body = pieces(encode_lazily(reply))
     if len(first := next(body)) < PIECE_BYTES:
         return Response(first, media_type="application/json")
     return StreamingResponse(_in_turn(service, itertools.chain([first], body)), media_type="application/json")
@@ -143,7 +154,7 @@ async def _events(service: Service, job: Job, head: Json, changed: asyncio.Event
         async for piece in _in_turn(service, pieces(events(choices))):
             yield piece
         if failed := next((request for request in job.requests if request.error), None):
-            yield b"data: %b\n\ndata: [DONE]\n\n" % encode(_error(failed).body())
+            yield b"data: %b\n\ndata: [DONE]\n\n" % encode(failure(failed).body())
             return
         if all(formatter.cursor.done for formatter in job.formatters):
             break

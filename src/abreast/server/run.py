@@ -18,17 +18,14 @@ import uvicorn
 from starlette.middleware.cors import CORSMiddleware
 from starlette.types import ASGIApp
 
-from abreast.core.errors import AbreastError, BackendError, ConfigError, one_line
+from abreast.core.errors import ConfigError, one_line
 from abreast.core.notices import notice
 from abreast.distributed.network import show
-from abreast.engine.async_llm import AsyncLLM
-from abreast.engine.engine import Engine
-from abreast.engine.replicas import start_engine
-from abreast.options.config import EngineConfig
 from abreast.server.connections import bounded_protocol
 from abreast.server.guard import Guard
+from abreast.server.models import Models, start_models
 from abreast.server.routes import build_app
-from abreast.server.service import Service, before_plan
+from abreast.server.served import ServedModel
 from abreast.server.settings import ServerConfig
 from abreast.system import allocator
 
@@ -38,54 +35,37 @@ _KEEP_ALIVE_SECONDS = 75
 """Longer than that of clients and load balancers, which otherwise send on a connection that has just been closed."""
 
 
-def serve(options: EngineConfig, config: ServerConfig, name: str) -> None:
+def serve(served: Sequence[ServedModel]) -> None:
+    options, config = served[0]
     middleware = [_imported(path) for path in config.middleware or ()]
     _check_tls(config)
-    with contextlib.nullcontext(socket.socket()) if options.node_rank else bind(config) as listener:
+    with contextlib.ExitStack() as stack:
+        listener = socket.socket() if options.node_rank else stack.enter_context(bind(config))
         if options.max_memory is not None:
             allocator.keep_little()
-        engine = start_engine(options, before_plan=before_plan)
-        _run_worst_case_step(engine)
-        llm = AsyncLLM._over(engine)
-        try:
-            server = web_server(Service(llm, config, config.served_model_name or [name]), middleware)
-            _listen(listener, config)
-            gc.collect()
-            gc.freeze()  # the budget collects garbage often, and need not look through all that is loaded
-            sys.setswitchinterval(_SWITCH_SECONDS)
-            # uvicorn finishes open requests on these signals, and then raises them again.
-            for number in (signal.SIGTERM, signal.SIGINT):
-                signal.signal(number, lambda *_: setattr(server, "should_exit", True))
-            server.run([listener])
-        finally:
-            llm.close()
+        server = web_server(start_models(served, stack), middleware)
+        _listen(listener, config)
+        gc.collect()
+        gc.freeze()  # the budget collects garbage often, and need not look through all that is loaded
+        sys.setswitchinterval(_SWITCH_SECONDS)
+        # uvicorn finishes open requests on these signals, and then raises them again.
+        for number in (signal.SIGTERM, signal.SIGINT):
+            signal.signal(number, lambda *_: setattr(server, "should_exit", True))
+        server.run([listener])
 
 
-def web_server(service: Service, middleware: Sequence[Any] = ()) -> uvicorn.Server:
-    config, inner = service.config, build_app(service)
+def web_server(models: Models, middleware: Sequence[Any] = ()) -> uvicorn.Server:
+    config, budget, inner = models.first.config, models.first.budget, build_app(models)
     for each in middleware:
         inner.add_middleware(each) if inspect.isclass(each) else inner.middleware("http")(each)  # type: ignore[arg-type]
-    app: ASGIApp = Guard(inner, config, service.budget)
+    app: ASGIApp = Guard(inner, config, budget)
     if config.allowed_origins:
         methods, headers = config.allowed_methods or ["*"], config.allowed_headers or ["*"]
         app = CORSMiddleware(app, config.allowed_origins, methods, headers, config.allow_credentials)
     options: dict[str, Any] = {name: value for name, value in vars(config).items() if name.startswith("ssl_")}
     options |= {"log_level": config.uvicorn_log_level, "access_log": not config.disable_uvicorn_access_log}
     options |= {"timeout_keep_alive": _KEEP_ALIVE_SECONDS, "timeout_graceful_shutdown": config.drain_seconds}
-    return uvicorn.Server(uvicorn.Config(app, ws="none", http=bounded_protocol(service.budget.capacity), **options))
-
-
-def _run_worst_case_step(engine: Engine) -> None:
-    try:
-        engine.run_worst_step()
-    except Exception as error:
-        engine.close()
-        if isinstance(error, AbreastError):
-            raise
-        raise BackendError(
-            f"The worst-case step, which is run before serving, failed with {type(error).__name__}: {one_line(error)}. "
-            "Run `abreast doctor` with the same options."
-        ) from error
+    return uvicorn.Server(uvicorn.Config(app, ws="none", http=bounded_protocol(budget.capacity), **options))
 
 
 def _imported(path: str) -> Any:

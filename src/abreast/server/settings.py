@@ -1,7 +1,7 @@
 """The server's own options, and its limits."""
 
 import json
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,7 +10,22 @@ from abreast.core.errors import ConfigError
 from abreast.core.sizes import MIB
 from abreast.options.config import EngineConfig
 from abreast.options.foreign import Foreign
-from abreast.options.kinds import PATH, SIZE, SWITCH, TEXT, TEXTS, Kind, check_options, choice, option, real, whole
+from abreast.options.kinds import (
+    MAPPING,
+    PATH,
+    SIZE,
+    SWITCH,
+    TEXT,
+    TEXTS,
+    Kind,
+    check_options,
+    choice,
+    option,
+    real,
+    whole,
+)
+from abreast.text.chat import known
+from abreast.text.messages import RESERVED_VARIABLES
 
 MAX_CHOICES = 128
 MAX_SEQUENCES = 512
@@ -18,6 +33,8 @@ MAX_SEQUENCES = 512
 MAX_LOGPROBS = 20
 MAX_STOPS, MAX_STOP_LENGTH = 64, 256
 MAX_MESSAGES, MAX_TOOLS, MAX_BAD_WORDS = 4096, 128, 1024
+MAX_INPUTS = 2048
+"""The texts to embed, or the documents to rerank, in one request."""
 
 
 def _listed(text: str) -> Any:
@@ -28,7 +45,8 @@ def _listed(text: str) -> Any:
 _LIST = Kind('a JSON list, such as ["https://example.com"]', TEXTS.convert, _listed)
 _KEYS = Kind("a string", lambda keys: [key.strip() for key in keys if key.strip()])
 _ROOT = Kind("a path such as /llm", lambda path: f"/{path.strip('/')}".rstrip("/"))
-_THINK = choice("think", "none", **dict.fromkeys(("deepseek-r1", "deepseek_r1", "qwen3"), "think"))
+_CALLS = choice("auto", *known.CALLS, **known.CALL_ALIASES)
+_REASONING = choice(*known.REASONING, "none", **known.REASONING_ALIASES)
 
 
 @dataclass(frozen=True)
@@ -55,9 +73,18 @@ class ServerConfig:
     ssl_cert_reqs: int = option(0, whole(0, 2), "A client's certificate is ignored (0), optional (1) or required (2).")
 
     tool_call_parser: str = option(
-        "auto", choice("auto", "hermes", "llama3_json"), "The format of tool calls. auto follows the chat template."
+        "auto", _CALLS, "The format of tool calls, by vLLM's names. auto reads it off the chat template."
     )
-    reasoning_parser: str = option("think", _THINK, "none leaves a <think> block in the reply's content.")
+    reasoning_parser: str = option(
+        "think",
+        _REASONING,
+        "The markers of reasoning. think reads them off the template; none leaves them in the text.",
+    )
+    default_chat_template_kwargs: Mapping[str, Any] | None = option(
+        None,
+        MAPPING,
+        'Variables of the chat template, such as {"enable_thinking": false}. A request may override them.',
+    )
     ignore_eos: bool = option(False, SWITCH, "For every request, go on past the end-of-sequence tokens.")
     allow_runtime_lora_updating: bool = option(
         False,
@@ -84,6 +111,8 @@ class ServerConfig:
 
     def __post_init__(self) -> None:
         check_options(self, ConfigError)
+        for name in sorted((self.default_chat_template_kwargs or {}).keys() & set(RESERVED_VARIABLES)):
+            raise ConfigError(f"--default-chat-template-kwargs may not set {name}. Leave it out.")
         if not self.ssl_certfile and (self.ssl_keyfile or self.ssl_ca_certs or self.ssl_cert_reqs):
             raise ConfigError("The other ssl flags need --ssl-certfile. Give it, or leave them out.")
         if self.ssl_cert_reqs and not self.ssl_ca_certs:
@@ -99,7 +128,7 @@ def check_adapter_names(options: EngineConfig, names: Collection[str]) -> None:
 _NO_PIP = "a server that installs packages as it starts cannot be reproduced; run pip yourself, beforehand"
 SERVER_OPTIONS: dict[str, Foreign] = {
     "enable_auto_tool_choice": Foreign("tool calls are always found", switch=True),
-    "enable_reasoning": Foreign("a <think> block is always split out", switch=True),
+    "enable_reasoning": Foreign("reasoning is always split out", switch=True),
     "enable_prompt_tokens_details": Foreign("usage always counts cached tokens", switch=True),
     "enable_request_id_headers": Foreign("a reply's id is in its body", switch=True),
     "disable_fastapi_docs": Foreign("there is only /openapi.json", switch=True),

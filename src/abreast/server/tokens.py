@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from abreast.server import conversation
+from abreast.server.chat import chat_of
 from abreast.server.errors import ApiError
 from abreast.server.protocol import DetokenizeBody, TokenizeBody
 from abreast.server.service import Service
@@ -24,16 +24,20 @@ def _text_bytes(service: Service, ids: list[int]) -> int:
     return sum(_STRING_BYTES + _TEXT_BYTES * len(pieces[token]) for token in ids)
 
 
+def encoded(service: Service, text: str, add_special_tokens: bool, field: str) -> list[int]:
+    tokenizer = service.engine.admission.tokenizer
+    if len(tokenizer.tail(text, _limit(service))) < len(text):
+        raise ApiError(f"The text has over {_limit(service)} tokens. Send it in parts.", field)
+    return tokenizer.encode(text, add_special_tokens)
+
+
 def tokenize(service: Service, body: TokenizeBody) -> dict[str, Any]:
     if (body.prompt is None) == (not body.messages):
         raise ApiError("Give either a prompt or messages.", "prompt")
     tokenizer, is_chat = service.engine.admission.tokenizer, body.prompt is None
-    text = conversation.render(service, body) if body.prompt is None else body.prompt
-    if len(tokenizer.tail(text, _limit(service))) < len(text):
-        raise ApiError(
-            f"The text has over {_limit(service)} tokens. Send it in parts.", "messages" if is_chat else "prompt"
-        )
-    ids = tokenizer.encode(text, not is_chat if body.add_special_tokens is None else body.add_special_tokens)
+    text = service.engine.admission.chats.prompt(chat_of(service, body))[0] if body.prompt is None else body.prompt
+    special = not is_chat if body.add_special_tokens is None else body.add_special_tokens
+    ids = encoded(service, text, special, "messages" if is_chat else "prompt")
     account().reserve(len(ids) * _ID_BYTES + (_text_bytes(service, ids) if body.return_token_strs else 0))
     strings = tokenizer.convert_ids_to_tokens(ids) if body.return_token_strs else None
     context = service.engine.plan.limits.context

@@ -5,7 +5,7 @@ import json
 import threading
 import weakref
 from collections import OrderedDict
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
@@ -14,9 +14,10 @@ from abreast.core.errors import RequestError, one_line
 from abreast.core.sizes import MIB, ceil_div
 from abreast.core.step import Array
 from abreast.system.reservations import account
+from abreast.text.chat.thinking import Thinking
 from abreast.text.grammar_source import matcher_of, source_of
 from abreast.text.grammar_trial import Trial, try_grammar
-from abreast.text.guide import Compiled, Guide, Thinking, mask_of, short_error
+from abreast.text.guide import Compiled, Guide, mask_of, short_error
 from abreast.text.tokenizer import Tokenizer
 
 _MAX_CACHED, _MAX_CACHED_BYTES = 16, 64 * MIB
@@ -35,6 +36,12 @@ _STACK_BYTES = 128 << 20
 _STACK_LOCK = threading.Lock()
 _VOCABULARIES: "weakref.WeakKeyDictionary[Tokenizer, Any]" = weakref.WeakKeyDictionary()
 _VOCABULARY_LOCK = threading.Lock()
+
+
+class Unenforceable(RequestError):
+    def __init__(self, what: str, reason: str) -> None:
+        super().__init__(f"{what} cannot be enforced: {reason}. Fix or simplify it.")
+        self.reason = reason
 
 
 class _Entry:
@@ -59,17 +66,22 @@ class Grammars:
         self._lock = threading.Lock()
 
     def guides(
-        self, wanted: StructuredOutputsParams, count: int, tokens: int, thinking: Thinking | None
+        self, wanted: StructuredOutputsParams, count: int, tokens: int, thinking: Thinking | None, frame: str | None
     ) -> list[Guide]:
         """For ``count`` replies of up to ``tokens`` tokens."""
-        compiled = self.compile(wanted)
+        compiled = self.compile(wanted, frame)
         growth = compiled.trial.growth * min(tokens, _GROWING_TOKENS) * (1 + count // 16)  # mostly the shared lexer's
         account().reserve(count * (_GUIDE_BYTES + compiled.first.nbytes + compiled.trial.copy) + growth)
         return [Guide(compiled, self._eos, thinking, self._guides) for _ in range(count)]
 
-    def compile(self, wanted: StructuredOutputsParams) -> Compiled:
-        """The result is kept at least for as long as ``wanted`` lives."""
-        key = json.dumps(vars(wanted))
+    def special_tokens(self, tokens: Mapping[str, int]) -> dict[str, int]:
+        """Those of them that a grammar has to name by their ids."""
+        vocabulary = read_vocabulary(self._tokenizer, self._sampleable, self._eos)
+        return {text: token for text, token in tokens.items() if vocabulary.is_special_token(token)}
+
+    def compile(self, wanted: StructuredOutputsParams, frame: str | None = None) -> Compiled:
+        """The result is kept at least for as long as ``wanted`` lives. ``frame`` is as in ``source_of``."""
+        key = json.dumps(vars(wanted) | ({"frame": frame} if frame else {}))
         with self._lock:
             entry = self._entries.setdefault(key, _Entry())
         if not (entry.compiled or entry.fault):
@@ -78,7 +90,7 @@ class Grammars:
                     self._fill(entry, key, wanted)
         if entry.compiled is None:
             form = next((name for name in ("regex", "choice", "grammar") if getattr(wanted, name)), "JSON schema")
-            raise RequestError(f"The {form} cannot be enforced: {entry.fault}. Fix or simplify it.")
+            raise Unenforceable(f"The {form}", entry.fault or "")
         weakref.finalize(wanted, lambda held: None, entry)
         self._remember(entry, entry.compiled.trial.kept)
         return entry.compiled
@@ -86,10 +98,11 @@ class Grammars:
     def _fill(self, entry: _Entry, key: str, wanted: StructuredOutputsParams) -> None:
         """If there is no room for it, the entry stays empty, and the next request that waits goes on from there."""
         vocabulary = read_vocabulary(self._tokenizer, self._sampleable, self._eos)
+        fields = json.loads(key) if len(key) < _PLAIN_CHARACTERS else {}
         is_plain = (wanted.choice or wanted.json_object) and not wanted.whitespace_pattern
         try:
-            if is_plain and len(key) < _PLAIN_CHARACTERS:
-                entry.trial = Trial(source_of(vars(wanted)))
+            if is_plain and fields and "frame" not in fields:
+                entry.trial = Trial(source_of(fields))
             trial = entry.trial = entry.trial or try_grammar(key)
         except ValueError as error:
             entry.fault = short_error(str(error))

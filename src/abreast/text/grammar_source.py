@@ -5,6 +5,8 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
+from abreast.text.schemas import simplified
+
 FIXED_SPACES = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
 """Given the freedom, a small model writes whitespace until its tokens run out."""
 MAX_STATES = 250_000
@@ -12,7 +14,15 @@ MAX_STATES = 250_000
 
 
 def source_of(wanted: Mapping[str, Any]) -> str:
-    """Takes the fields of a StructuredOutputsParams."""
+    """Takes the fields of a StructuredOutputsParams. A ``frame`` is a grammar in which that one is ``@reply``."""
+    source = _own_source(wanted)
+    if not wanted.get("frame"):
+        return source
+    inner = json.loads(source)["grammars"][0] if source.startswith('{"grammars"') else {"lark_grammar": source}
+    return json.dumps({"grammars": [{"lark_grammar": wanted["frame"]}, inner | {"name": "reply"}]})
+
+
+def _own_source(wanted: Mapping[str, Any]) -> str:
     from llguidance import LLMatcher, gbnf_to_lark
 
     if wanted["regex"]:
@@ -25,7 +35,7 @@ def source_of(wanted: Mapping[str, Any]) -> str:
         return str(LLMatcher.grammar_from_lark(gbnf_to_lark.gbnf_to_lark(grammar) if is_gbnf else grammar))
     schema = json.loads(wanted["json"]) if wanted["json"] else {"type": "object"}
     spaces = {"whitespace_pattern": wanted["whitespace_pattern"]} if wanted["whitespace_pattern"] else FIXED_SPACES
-    return json.dumps({"grammars": [{"json_schema": strict(schema, spaces)}]})
+    return json.dumps({"grammars": [{"json_schema": strict(simplified(schema), spaces)}]})
 
 
 def strict(schema: Any, spaces: Any = None) -> Any:

@@ -8,13 +8,14 @@ import time
 from array import array
 from collections.abc import Callable, Collection, MutableSet
 from concurrent.futures import Future, ThreadPoolExecutor
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
 from abreast.core.errors import one_line
 from abreast.core.step import Array
 from abreast.system.reservations import account
+from abreast.text.chat.thinking import Thinking, Thought, allow
 from abreast.text.grammar_source import matcher_of
 from abreast.text.grammar_trial import Trial
 
@@ -27,15 +28,6 @@ _GROWTH_PER_SECOND, _STATE_BYTES = 256 << 20, 512
 _RENEWALS = 2
 """The lexer that another guide has renewed may be full again."""
 _STACK_BYTES = 16 << 20
-
-
-class Thinking(NamedTuple):
-    """A model may think freely between these tokens, before the grammar begins."""
-
-    opener: int
-    closer: int
-    opened: bool
-    """The prompt has written the opener."""
 
 
 class Compiled:
@@ -88,11 +80,11 @@ class Guide:
         self, compiled: Compiled, endings: Collection[int], thinking: Thinking | None, peers: "MutableSet[Guide]"
     ) -> None:
         """``peers`` are all the guides that are open. It joins them."""
-        self._compiled, self._endings, self._thinking, self._peers = compiled, endings, thinking, peers
+        self._compiled, self._endings, self._peers = compiled, endings, peers
         self._generation, self._matcher = compiled.generation, compiled.matcher.deep_copy()
         self._seen, self._matched = 0, array("i")
         self._account = account()
-        self._inside = bool(thinking and thinking.opened)
+        self._thought = Thought(thinking, before_grammar=True) if thinking else None
         self._complete = False
         self._pending: Future[None] | None = None
         self._token_seconds = 0.0
@@ -141,12 +133,7 @@ class Guide:
             return
         matched = len(self._matched)
         for token in reply[self._seen :]:
-            if self._inside:
-                self._inside = token != (self._thinking and self._thinking.closer)
-            elif self._thinking and self._seen == 0 and token == self._thinking.opener:
-                self._inside = True
-            else:
-                self._matched.append(token)
+            self._matched.extend(self._thought.take(token) if self._thought else (token,))
             self._seen += 1
         self._consume(matcher, self._matched[matched:], worker)
         for _ in range(_RENEWALS):
@@ -167,28 +154,28 @@ class Guide:
     def _consume(self, matcher: Any, tokens: "array[int]", worker: _Worker | None) -> None:
         for token in tokens:
             worker.consume(matcher, token) if worker else matcher.consume_token(token)
-        self._complete = not self._inside and matcher.is_stopped() and not matcher.is_error()
+        has_begun = self._thought is None or self._thought.is_over
+        self._complete = has_begun and matcher.is_stopped() and not matcher.is_error()
         self._mask = self._next_mask(matcher)
 
     def _next_mask(self, matcher: Any) -> Array:
-        first = self._compiled.first
-        if self._inside:
-            words = np.full_like(first, 0xFFFFFFFF)
+        first, thought = self._compiled.first, self._thought
+        if thought and thought.has_begun and not thought.is_over:
+            return thought.mask(len(first), banned=self._endings)
+        undecided = thought.undecided if thought else []
+        if undecided:
+            matcher = matcher.deep_copy()
+            fits = matcher.try_consume_tokens(undecided) == len(undecided)
+            words = mask_of(matcher, len(first)) if fits and not matcher.is_stopped() else np.zeros_like(first)
         else:
+            fits = True
             words = mask_of(matcher, len(first)) if self._matched and not self._complete else first.copy()
         self.error = short_error(matcher.get_error()) if matcher.is_error() else None
         if matcher.is_error():
             return np.zeros(len(words), np.int32)
-        may_end = not self._inside and matcher.is_accepting()
-        for token in self._endings:
-            _set(words, token, may_end)
-        if self._thinking and self._seen == 0:
-            _set(words, self._thinking.opener, True)
+        allow(words, self._endings, fits and matcher.is_accepting())
+        allow(words, thought.next_of_opener() if thought else (), True)
         return words.view(np.int32)
-
-
-def _set(words: Array, token: int, allowed: bool) -> None:
-    words[token // 32] = int(words[token // 32]) & ~(1 << token % 32) | allowed << token % 32
 
 
 def mask_of(matcher: Any, words: int) -> Array:

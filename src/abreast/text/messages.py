@@ -1,5 +1,6 @@
 """Checks a conversation, and brings it to the form that templates expect."""
 
+import contextlib
 import json
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -12,12 +13,20 @@ _EXAMPLE = "{'role': 'user', 'content': 'Hello'}"
 _ROLES = ("system", "user", "assistant", "tool", "developer", "function", "ipython", "observation")
 _MEDIA = {"image", "images", "audio", "audios", "video", "videos"}
 """Some clients put these beside the content. A template would drop them without a word."""
-_ONLY_TEXT = "but Abreast reads only text, even with a model that could take images, sound or video."
+RESERVED_VARIABLES = ("messages", "chat_template", "add_generation_prompt", "continue_final_message", "tools")
+"""A chat has fields of its own for these."""
+REASONING_FIELDS = ("reasoning_content", "thinking", "reasoning", "tool_plan")
+"""Each template reads one of these, and each client sends one."""
+ONLY_TEXT = "but Abreast reads only text, even with a model that could take images, sound or video."
 
 
 def alternating(texts: Sequence[str]) -> list[dict[str, str]]:
     """The messages of a conversation in which the user and the assistant alternate. The user begins."""
     return [{"role": ("user", "assistant")[index % 2], "content": text} for index, text in enumerate(texts)]
+
+
+def with_reasoning(message: dict[str, Any], reasoning: str) -> dict[str, Any]:
+    return message | dict.fromkeys(REASONING_FIELDS, reasoning) if reasoning else message
 
 
 def normalise(conversation: Any, template: str) -> list[dict[str, Any]]:
@@ -27,6 +36,7 @@ def normalise(conversation: Any, template: str) -> list[dict[str, Any]]:
 
 
 def _message(message: Any, name: str, template: str) -> dict[str, Any]:
+    message = message.model_dump() if hasattr(message, "model_dump") else message  # as the openai package gives it
     if not isinstance(message, Mapping) or not isinstance(message.get("role"), str):
         raise RequestError(f"{name} must be a dict with a role, such as {_EXAMPLE}, not {brief(message)}.")
     role = message["role"]
@@ -37,36 +47,60 @@ def _message(message: Any, name: str, template: str) -> dict[str, Any]:
         )
     result = {key: value for key, value in message.items() if value is not None and value != []}
     for key in result.keys() & _MEDIA:
-        raise RequestError(f"{name} has {key!r}, {_ONLY_TEXT} Remove it.")
+        raise RequestError(f"{name} has {key!r}, {ONLY_TEXT} Remove it.")
     if role == "developer" and "developer" not in template:
         result["role"] = "system"
     content = message.get("content")
+    thoughts = [it for key in REASONING_FIELDS if isinstance(it := result.get(key), str) and it][:1]
     if isinstance(content, list | tuple):
-        content = "\n".join(_text_of(part, name) for part in content)
+        parts = [(role == "assistant" and _is_thinking(part), part) for part in content]
+        thoughts = thoughts or [part["thinking"] for is_thinking, part in parts if is_thinking]
+        content = "\n".join(_text_of(part, name) for is_thinking, part in parts if not is_thinking)
     elif content is None and role == "assistant":
         content = ""
     if not isinstance(content, str):
         raise RequestError(f"The content of {name} must be a string or a list of text parts, not {brief(content)}.")
-    if isinstance(message.get("tool_calls"), list):
-        result["tool_calls"] = [_tool_call(call, name) for call in message["tool_calls"]]
-    return result | {"content": content}
+    if not isinstance(calls := result.pop("tool_calls", []), list | tuple):
+        raise RequestError(f"The tool_calls of {name} must be a list, not {brief(calls)}.")
+    if calls:
+        result["tool_calls"] = [_tool_call(call, name) for call in calls]
+    return with_reasoning(result | {"content": content}, "\n".join(thoughts))
+
+
+def _is_thinking(part: Any) -> bool:
+    return isinstance(part, Mapping) and part.get("type") == "thinking" and isinstance(part.get("thinking"), str)
 
 
 def _text_of(part: Any, name: str) -> str:
     text = part.get("text") if isinstance(part, Mapping) and part.get("type", "text") == "text" else part
     if not isinstance(text, str):
         kind = (part.get("type") or next(iter(part), None)) if isinstance(part, Mapping) else part
-        raise RequestError(f"{name} has the part {brief(kind)}, {_ONLY_TEXT} Remove that part.")
+        raise RequestError(f"{name} has the part {brief(kind)}, {ONLY_TEXT} Remove that part.")
     return text
 
 
-def _tool_call(call: Any, name: str) -> Any:
+def _tool_call(call: Any, name: str) -> dict[str, Any]:
     """OpenAI's clients give the arguments as a JSON string, and templates expect them parsed."""
-    function = call.get("function") if isinstance(call, Mapping) else None
-    if not isinstance(function, Mapping) or not isinstance(function.get("arguments"), str):
-        return call
-    account().reserve(structure_bytes(function["arguments"].encode(errors="replace")))
-    try:
-        return {**call, "function": {**function, "arguments": json.loads(function["arguments"] or "{}")}}
-    except (ValueError, RecursionError):
-        raise RequestError(f"The arguments of a tool call in {name} must be JSON.") from None
+    function = call.get("function", call) if isinstance(call, Mapping) else None
+    if not isinstance(function, Mapping) or not isinstance(function.get("name"), str):
+        raise RequestError(f"A tool call in {name} must have a function with a name, not {brief(call)}.")
+    arguments = function.get("arguments")
+    for _ in range(2):  # some clients encode them twice
+        arguments = _parsed(arguments, name) if isinstance(arguments, str) else arguments
+    if not isinstance(arguments := arguments or {}, Mapping):
+        raise RequestError(f"The arguments of a tool call in {name} must be a JSON object, not {brief(arguments)}.")
+    flat = {"arguments": arguments} if function is call else {}
+    return {"type": "function", **call, **flat, "function": {**function, "arguments": arguments}}
+
+
+def _parsed(arguments: str, name: str) -> Any:
+    """Of a call that the token limit has cut, as much as is there."""
+    data = arguments.encode(errors="replace")
+    account().reserve(structure_bytes(data))
+    with contextlib.suppress(ValueError, RecursionError):
+        return json.loads(arguments.strip() or "{}", strict=False)
+    with contextlib.suppress(ValueError):
+        from pydantic_core import from_json
+
+        return from_json(data, allow_partial="trailing-strings")
+    raise RequestError(f"The arguments of a tool call in {name} must be JSON.")

@@ -41,6 +41,10 @@ class Pieces:
     def text(self, token: int) -> str:
         return self[token].decode(errors="replace")
 
+    def added_in(self, markup: str) -> dict[str, int]:
+        """The added tokens that occur in it."""
+        return {text: index for index, text in self._added.items() if text.strip() and text in markup}
+
     def _find(self, token: int) -> bytes:
         spelling = self._core.id_to_token(token)
         if spelling is None:

@@ -1,7 +1,7 @@
 """The one incremental decoder. A plain reply is the joined stream."""
 
 import codecs
-from collections.abc import Sequence
+from collections.abc import Callable, Collection, Sequence
 
 from abreast.text.pieces import Pieces
 
@@ -9,12 +9,20 @@ from abreast.text.pieces import Pieces
 class ReplyText:
     """Holds back partial characters, and text that may be the start of a stop string. ``chunks`` only grows."""
 
-    def __init__(self, pieces: Pieces, stops: Sequence[str], keep_stop: bool, skip_special: bool) -> None:
+    def __init__(
+        self,
+        pieces: Pieces,
+        stops: Sequence[str],
+        keep_stop: bool,
+        skipped: Collection[int],
+        rewrite: Callable[[str, bool], str] | None = None,
+    ) -> None:
+        """``skipped`` tokens are left out. ``rewrite`` gets each chunk, and whether it is the last."""
         self.chunks: list[str] = []
         self._pieces = pieces
         self._stops = stops
         self._keep_stop = keep_stop
-        self._skipped = pieces.silent if skip_special else frozenset()
+        self._skipped, self._rewrite = skipped, rewrite
         self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
         self._held = ""
 
@@ -26,8 +34,7 @@ class ReplyText:
         if token in self._skipped and not (may_stop and self._pieces.text(token) in self._stops):
             return None
         if not self._stops:
-            if text := self._decoder.decode(self._pieces[token]):
-                self.chunks.append(text)
+            self._release(self._decoder.decode(self._pieces[token]), "")
             return None
         fresh = len(self._held)
         text = self._held + self._decoder.decode(self._pieces[token])
@@ -44,9 +51,9 @@ class ReplyText:
         return None
 
     def finish(self) -> None:
-        self._release(self._held + self._decoder.decode(b"", final=True), "")
+        self._release(self._held + self._decoder.decode(b"", final=True), "", last=True)
 
-    def _release(self, chunk: str, held: str) -> None:
+    def _release(self, chunk: str, held: str, last: bool = False) -> None:
         self._held = held
-        if chunk:
+        if chunk := self._rewrite(chunk, last) if self._rewrite else chunk:
             self.chunks.append(chunk)

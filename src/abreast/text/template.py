@@ -3,7 +3,7 @@
 import functools
 import json
 import os
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from datetime import datetime
 from pathlib import Path
 from typing import Any, NoReturn
@@ -42,9 +42,10 @@ def _refuse(message: str) -> NoReturn:
     raise _Rejected(message)
 
 
-def _to_json(value: Any, **options: Any) -> str:
+def _to_json(value: Any, ensure_ascii: bool = False, indent: Any = None, **options: Any) -> str:
     """Indentation can make deeply nested values hundreds of times longer."""
-    encoder = json.JSONEncoder(**{"ensure_ascii": False, **options})
+    value = list(value) if isinstance(value, Iterator) else value  # from a filter such as map
+    encoder = json.JSONEncoder(ensure_ascii=ensure_ascii, indent=indent, **options)
     if encoder.indent is not None and account().limit:
         account().reserve(sum(_JSON_PART_BYTES + 4 * len(part) for part in encoder.iterencode(value)))
     return encoder.encode(value)
@@ -71,15 +72,16 @@ def _source(template: Any, error: type[AbreastError]) -> str:
 
 
 def _stored(folder: Path, in_settings: Any) -> dict[str, str]:
+    files = {path.stem: read_text(path) for path in sorted((folder / "additional_chat_templates").glob("*.jinja"))}
     if (folder / "chat_template.jinja").exists():
-        return {"default": read_text(folder / "chat_template.jinja")}
+        return files | {"default": read_text(folder / "chat_template.jinja")}
     stored = in_settings
     for name in ("chat_template.json", "processor_config.json"):  # where a model with a vision tower may have it
         stored = stored or read_json(folder / name, optional=True).get("chat_template")
     if isinstance(stored, list):
         stored = {entry.get("name"): entry.get("template") for entry in stored if isinstance(entry, dict)}
     named = stored if isinstance(stored, dict) else {"default": stored}
-    return {name: source for name, source in named.items() if isinstance(source, str)}
+    return {name: source for name, source in named.items() if isinstance(source, str)} | files
 
 
 class ChatTemplates:
@@ -113,27 +115,34 @@ class ChatTemplates:
     def replace(self, template: Any) -> None:
         self._named, self.fault = {"default": _source(template, RequestError)}, None
 
-    def render(
+    def chosen(self, chat_template: Any, with_tools: bool) -> str:
+        """``chat_template`` may be the name of one of the model's, a template's text, or its file."""
+        if chat_template is not None:
+            return self._named.get(str(chat_template)) or _source(chat_template, RequestError)
+        if self.fault:
+            raise RequestError(self.fault)
+        return self.source(with_tools)
+
+    def render(self, conversation: Any, *, chat_template: Any = None, **options: Any) -> str:
+        source = self.chosen(chat_template, bool(options.get("tools")))
+        return self.render_source(source, normalise(conversation, source), **options)
+
+    def render_source(
         self,
-        conversation: Any,
+        source: str,
+        messages: list[dict[str, Any]],
+        /,
         *,
-        chat_template: Any = None,
         add_generation_prompt: bool = False,
         continue_final_message: bool = False,
         tools: Any = None,
         **variables: Any,
     ) -> str:
-        if chat_template is not None:
-            source = self._named.get(str(chat_template)) or _source(chat_template, RequestError)
-        elif self.fault:
-            raise RequestError(self.fault)
-        else:
-            source = self.source(bool(tools))
-        messages = normalise(conversation, source)
+        """For messages that are already in the template's form."""
         if continue_final_message:
             if add_generation_prompt:
                 raise RequestError("continue_final_message needs add_generation_prompt=False.")
-            messages[-1]["content"] += _END_MARK
+            messages = [*messages[:-1], _with_end_mark(messages[-1])]
         given = {"messages": messages, "add_generation_prompt": add_generation_prompt, "tools": tools}
         try:
             text = _compile(source).render({**self._special_tokens, "documents": None, **variables, **given})
@@ -148,3 +157,10 @@ class ChatTemplates:
         if continue_final_message and _END_MARK not in text:
             raise RequestError("The chat template leaves out the final message, so it cannot be continued.")
         return text.rpartition(_END_MARK)[0] if continue_final_message else text
+
+
+def _with_end_mark(message: dict[str, Any]) -> dict[str, Any]:
+    content = message["content"] or ""
+    if isinstance(content, str):
+        return message | {"content": content + _END_MARK}
+    return message | {"content": [*content[:-1], content[-1] | {"text": content[-1]["text"] + _END_MARK}]}

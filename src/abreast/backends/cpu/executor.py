@@ -49,6 +49,8 @@ class CpuExecutor(LocalExecutor):
         super().__init__(shard)
         program, source, _, transport, _ = shard
         self._threads, self._target, self._lowered = threads, target, with_quantized_rows(program, source)
+        self.workers = pool.Workers(threads)
+        """Before ``load``, it may be replaced by those of another executor with as many threads."""
         compressed = any(op.compress for op in program.ops if isinstance(op, Gather))
         self._shared = transport if isinstance(transport, SharedMemory) and not compressed else None
         self._exchange: exchange.Exchange | None = None
@@ -93,7 +95,7 @@ class CpuExecutor(LocalExecutor):
         frame = np.zeros(1, abi.FRAME.dtype)
         self._frame, self._partial_results = frame[0], partial_results(limits, threads)
         self._frame["scratch"], self._frame["scratch_row"] = at.rows(scratch=SCRATCH).values()
-        self._pool = pool.Pool(threads, kernels, self._tables.stages, self._tables.calls, frame)
+        self._pool = pool.Pool(self.workers, kernels, self._tables.stages, self._tables.calls, frame)
         self._stop_pool = weakref.finalize(self, self._pool.close)
         self._streamed = self._weights.stream and StreamedOps(self._weights.stream, at, self._tables, self._pool)
 

@@ -26,7 +26,8 @@ async function call(path, body, signal) {
 }
 
 export async function fetchModel() {
-  return (await (await call("v1/models")).json()).data[0];
+  const { data } = await (await call("v1/models")).json();
+  return data.find((model) => model.task === "generate") ?? data[0];
 }
 
 /** Yields the chunks of a reply. It throws unless the server marks the end. */

@@ -2,9 +2,11 @@
 
 import contextlib
 import ctypes
+import functools
 import sys
 import threading
 from collections.abc import Callable, Mapping
+from typing import NamedTuple
 
 import numpy as np
 
@@ -27,44 +29,98 @@ def yield_function() -> int:
 
 
 class Pool:
-    """The caller is thread 0. Work is claimed, not assigned, so a worker that is late or gone only costs speed."""
+    """One program's tables. The caller is thread 0. Work is claimed, so a worker that is late only costs speed."""
 
-    def __init__(self, threads: int, kernels: Mapping[str, int], stages: Array, calls: Array, frame: Array) -> None:
+    def __init__(
+        self, workers: "Workers", kernels: Mapping[str, int], stages: Array, calls: Array, frame: Array
+    ) -> None:
+        self._workers, threads = workers, workers.threads
         self._words = allocate(abi.CLAIMS + threads * abi.LINE).view(np.int64)
         self._tables = stages, calls, frame
         self._record = np.zeros(1, abi.POOL.dtype)
         self._record[0] = (threads, *map(address, self._tables), address(self._words), yield_function(), 0, 0)
-        self._address = address(self._record)
+        self._address, self._closed = address(self._record), False
         self._run = native_function(kernels["walk.run"], 3)
-        self._serve = native_function(kernels["walk.serve"], 2)
-        self._workers: list[tuple[threading.Thread, threading.Lock]] = []
-        try:
-            for index in range(1, threads):
-                wake = threading.Lock()
-                worker = threading.Thread(target=self._work, args=(index, wake), name=f"abreast-{index}", daemon=True)
-                worker.start()
-                self._workers.append((worker, wake))
-        except RuntimeError:
-            self.close()
-            raise BackendError(f"The system refused to start {threads} threads. Lower num_threads.") from None
+        self.serve = functools.partial(native_function(kernels["walk.serve"], 2), self._address)
+        workers.join(self)
 
     def run(self, first_stage: int, last_stage: int) -> None:
-        self._wake_workers()
-        self._run(self._address, first_stage, last_stage)
+        with self._workers.lock:
+            self._workers.wake(self)
+            self._run(self._address, first_stage, last_stage)
+
+    def dismiss(self, workers: bool) -> None:
+        """While this is set, no stage begins and no worker spins."""
+        self._words[abi.ABORT // 8] = workers or self._closed
 
     def close(self) -> None:
-        self._words[abi.ABORT // 8] = 1
-        self._wake_workers()
-        for worker, _ in self._workers:
-            if worker is not threading.current_thread():
-                worker.join()
+        self._closed = True
+        self.dismiss(True)
+        self._workers.leave(self)
 
-    def _wake_workers(self) -> None:
-        for _, wake in self._workers:
-            if wake.locked():
+
+class _Worker(NamedTuple):
+    thread: threading.Thread
+    wake: "threading.Lock"
+    serving: "threading.Lock"
+
+
+class Workers:
+    """The threads. The models of one process may share them, and their native calls then take turns."""
+
+    def __init__(self, threads: int) -> None:
+        self.threads, self.lock = threads, threading.RLock()
+        self._pools: set[Pool] = set()
+        self._current: Pool | None = None
+        self._workers: list[_Worker] = []
+
+    def join(self, pool: Pool) -> None:
+        with self.lock:
+            self._pools.add(pool)
+            try:
+                for index in range(1 + len(self._workers), self.threads):
+                    locks = threading.Lock(), threading.Lock()
+                    thread = threading.Thread(None, self._work, f"abreast-{index}", (index, *locks), daemon=True)
+                    thread.start()
+                    self._workers.append(_Worker(thread, *locks))
+            except RuntimeError:
+                pool.close()
+                raise BackendError(f"The system refused to start {self.threads} threads. Lower num_threads.") from None
+
+    def leave(self, pool: Pool) -> None:
+        """The threads end with the last pool."""
+        with self.lock:
+            self._pools.discard(pool)
+            if self._current is pool:
+                self.wake(None)
+            if not self._pools:
+                self.wake(None)
+                workers, self._workers = self._workers, []
+                for worker in workers:
+                    if worker.thread is not threading.current_thread():
+                        worker.thread.join()
+
+    def wake(self, pool: Pool | None) -> None:
+        """With the lock held. The workers first leave the pool that they spin for."""
+        if (old := self._current) and old is not pool:
+            self._current = None
+            old.dismiss(True)
+            try:
+                for worker in self._workers:
+                    if worker.thread is not threading.current_thread():  # a finalizer may run in a worker
+                        with worker.serving:
+                            pass
+            finally:
+                old.dismiss(False)
+        self._current = pool
+        for worker in self._workers:
+            if worker.wake.locked():
                 with contextlib.suppress(RuntimeError):
-                    wake.release()
+                    worker.wake.release()
 
-    def _work(self, index: int, wake: threading.Lock) -> None:
-        while wake.acquire() and not self._words[abi.ABORT // 8]:
-            self._serve(self._address, index)
+    def _work(self, index: int, wake: "threading.Lock", serving: "threading.Lock") -> None:
+        while wake.acquire() and self._pools:
+            with serving:
+                if pool := self._current:
+                    pool.serve(index)
+                pool = None

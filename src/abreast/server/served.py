@@ -1,0 +1,78 @@
+"""The models on the command line of ``abreast serve``, each with its names and options."""
+
+import dataclasses
+import json
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from abreast.core.errors import ConfigError, brief, did_you_mean
+from abreast.options.config import EngineConfig
+from abreast.options.names import full_name
+from abreast.server.settings import ServerConfig, check_adapter_names
+
+_OF_ONE_MODEL = (
+    *("tokenizer", "revision", "tokenizer_revision", "hf_overrides", "chat_template", "skip_tokenizer_init", "task"),
+    *("quantization", "override_generation_config", "speculative_config", "kv_cache_memory_bytes", "lora_path"),
+)
+"""As flags, these describe the first model. So do the adapters, which only the first can have."""
+_ADAPTERS = ("enable_lora", "lora_modules", "max_loras", "max_lora_rank", "max_cpu_loras")
+_OF_ITS_REPLIES = ("served_model_name", "tool_call_parser", "reasoning_parser", "default_chat_template_kwargs")
+_OF_ITS_ENGINE = (*_OF_ONE_MODEL, "model", "max_model_len", "max_num_seqs", "dtype", "load_format")
+
+
+class ServedModel(NamedTuple):
+    options: EngineConfig
+    config: ServerConfig
+
+    @property
+    def names(self) -> Sequence[str]:
+        return self.config.served_model_name or [self.options.model]
+
+
+def served_models(options: EngineConfig, config: ServerConfig, others: Sequence[str]) -> list[ServedModel]:
+    """Each of the ``others`` is a model, or a JSON object with a model and options of its own."""
+    for name in options.parallel_sizes if others else ():
+        raise ConfigError(f"Several models share one process, which rules out {name}. Run a server for each model.")
+    if others and options.distributed_executor_backend == "ray":
+        raise ConfigError("Several models share one process, which rules out Ray. Run a server for each model.")
+    served = [ServedModel(options, config)]
+    shared = ServedModel(_without(options, *_OF_ONE_MODEL, *_ADAPTERS), _without(config, *_OF_ITS_REPLIES[:3]))
+    for given in others:
+        own = _own_options(given)
+        replies = {name: own.pop(name) for name in _OF_ITS_REPLIES if name in own}
+        added = ServedModel(dataclasses.replace(shared.options, **own), dataclasses.replace(shared.config, **replies))
+        for earlier in served:
+            is_named = earlier.config.served_model_name or added.config.served_model_name
+            if set(earlier.names) & set(added.names) or (not is_named and _is_same(earlier, added)):
+                raise ConfigError(
+                    f"{added.options.model} and {earlier.options.model} would answer to the same name. Leave out one, "
+                    f"""or name it apart: '{{"model": "{added.options.model}", "served_model_name": "other"}}'."""
+                )
+        served.append(added)
+    check_adapter_names(options, [name for it in served for name in it.names])
+    return served
+
+
+def _is_same(one: ServedModel, other: ServedModel) -> bool:
+    return full_name(one.options.model) == full_name(other.options.model)
+
+
+def _without(config: Any, *names: str) -> Any:
+    return dataclasses.replace(config, **{it.name: it.default for it in dataclasses.fields(config) if it.name in names})
+
+
+def _own_options(given: str) -> dict[str, Any]:
+    if not given.lstrip().startswith("{"):
+        return {"model": given}
+    try:
+        own = {name.replace("-", "_"): value for name, value in json.loads(given).items()}
+    except ValueError:
+        own = {}
+    if "model" not in own:
+        raise ConfigError(f"""{brief(given)} is no JSON object with a model. Give '{{"model": "NAME", ...}}'.""")
+    for name in sorted(own.keys() - {*_OF_ITS_ENGINE, *_OF_ITS_REPLIES}):
+        hint = did_you_mean(name, [*_OF_ITS_ENGINE, *_OF_ITS_REPLIES])
+        raise ConfigError(
+            f"{brief(name)} cannot be set for one of several models.{hint} If it is a flag, give it as one."
+        )
+    return own

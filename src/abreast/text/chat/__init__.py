@@ -1,0 +1,1 @@
+"""What a chat model reads and writes beyond plain text: tools, calls and reasoning."""
