@@ -3,6 +3,7 @@
 ``python -m support.templates FOLDER`` does so for each .jinja file there, such as llama.cpp's models/templates.
 """
 
+import dataclasses
 import json
 import os
 import random
@@ -79,6 +80,7 @@ class Model:
         core.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False)
         core.decoder = tokenizers.decoders.ByteLevel()
         ends = ["</s>", *(it for it in ENDS[1:] if it.strip() in template)]
+        ends += ["<|end|>"] if "<|end|>" in template and "<|assistant|>" in template else []
         found = re.findall(r"""<\|"\|>|｜DSML｜|<[|｜/\w][\w|｜▁:/]+>|\[/?[A-Z_]{4,}\]""", template) if tags else []
         core.add_special_tokens(list(dict.fromkeys([*ends, "<s>", *found])))
         settings = {"bos_token": "<s>", "eos_token": "</s>", "chat_template": template}
@@ -159,27 +161,28 @@ def results(message):
 
 
 def written(model, message):
-    """The tokens that the model would write for the template to hold this message, and the keywords of that chat."""
+    """The text that the model would write for the template to hold this message, and the shape of that reply."""
     for switch in (True, False):
         fields = {"variables": {"enable_thinking": switch}}
-        prompt = model.prompt(QUESTION, **fields).rstrip()
+        prompt, (_, shape) = model.prompt(QUESTION, **fields), model.shape(**fields)
         whole = model.prompt([*QUESTION, message], add_generation_prompt=False, **fields)
-        if whole.startswith(prompt):
-            return model.tokenizer.encode(whole[len(prompt) :], False), fields
-    # The prompt ends in something that the finished turn does not have. The turn then begins where a plain one does.
-    plain = model.prompt([*QUESTION, {"role": "assistant", "content": "~"}], add_generation_prompt=False, **fields)
-    start = os.path.commonprefix([model.tokenizer.encode(it, False) for it in (whole, plain)])  # noqa: RUF071
-    return model.tokenizer.encode(whole, False)[len(start) :], {"add_generation_prompt": False}
+        rest = whole.removeprefix(prompt if whole.startswith(prompt) else prompt.rstrip())
+        if rest != whole and (shape.start == "reply" or shape.form.reasoning.closer in rest):
+            tokens = model.tokenizer.encode(rest, False)
+            break
+    else:  # the prompt ends in something that the finished turn lacks, so the turn begins where a plain one does
+        plain = model.prompt([*QUESTION, {"role": "assistant", "content": "~"}], add_generation_prompt=False, **fields)
+        tokens, others = (model.tokenizer.encode(it, False) for it in (whole, plain))
+        tokens = tokens[next(index for index, token in enumerate(others) if token != tokens[index]) :]
+        shape = dataclasses.replace(shape, start="reasoning" if model.text(tokens, shape)[:2] == "I " else "reply")
+    return model.text(tokens[1:] if tokens[0] in model.eos else tokens, shape), shape
 
 
 def check_reading(model, step=1):
     several = model.chats.style(model.chat()).traits.several_calls
     calls = CALLS if several else CALLS[:1]
     for message in (assistant(calls), assistant(calls, reasoning="I think."), assistant([], "Here.", "I think.")):
-        tokens, fields = written(model, message)
-        tokens = tokens[1:] if tokens[0] in model.eos else tokens
-        _, shape = model.shape(**fields)
-        text = model.text(tokens, shape)
+        text, shape = written(model, message)
         whole = parse(shape, [text])
         assert calls_of(whole) == (calls if message["tool_calls"] else []), (text, whole)
         assert whole.text.strip() == message["content"], (text, whole)
@@ -198,7 +201,7 @@ def check_sending_back(model):
         for more in ([], QUESTION, [{"role": "assistant", "content": "There."}, *QUESTION]):
             prompt = model.prompt([*QUESTION, message, *results(message), *more])
             after = prompt.partition("Where?")[2]
-            assert all(it in after for it in ("007", "Result0", "Result1")) or more, prompt
+            assert all(it in after for it in ("007", "Result0", "Result1")), prompt
             assert "Finds." in prompt
 
 
@@ -214,7 +217,7 @@ def check_enforcing(model, seeds=range(3)):
 
 def main():
     counts = {"pass": [], "fail": [], "render no call": []}
-    for path in sorted(Path(sys.argv[1]).glob("*.jinja")):
+    for path in (it for given in map(Path, sys.argv[1:]) for it in sorted(given.glob("*.jinja")) or [given]):
         model, outcome = Model(path.read_text()), "pass"
         try:
             if model.tokenizer.templates.fault or not model.chats.style(model.chat()).traits.shows_calls:

@@ -61,6 +61,15 @@ def _compile(source: str) -> jinja2.Template:
     return environment.from_string(source)
 
 
+def _rendered(source: str, variables: dict[str, Any]) -> str:
+    try:
+        return _compile(source).render(variables)
+    except TypeError:
+        if variables["tools"] is not None:
+            raise
+        return _compile(source).render(variables | {"tools": []})  # it was written only for chats with tools
+
+
 def _source(template: Any, error: type[AbreastError]) -> str:
     """A template as the user gave it: its text, or its file."""
     name = os.fspath(template) if isinstance(template, os.PathLike) else template
@@ -145,7 +154,7 @@ class ChatTemplates:
             messages = [*messages[:-1], _with_end_mark(messages[-1])]
         given = {"messages": messages, "add_generation_prompt": add_generation_prompt, "tools": tools}
         try:
-            text = _compile(source).render({**self._special_tokens, "documents": None, **variables, **given})
+            text = _rendered(source, {**self._special_tokens, "documents": None, **variables, **given})
         except jinja2.TemplateSyntaxError as error:
             raise RequestError(f"The chat template has an error on line {error.lineno}: {one_line(error)}.") from None
         except _Rejected as error:

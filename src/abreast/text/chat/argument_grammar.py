@@ -4,6 +4,7 @@ llguidance knows only JSON, so it is left the values that are the same in both.
 """
 
 import json
+import re
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -31,6 +32,8 @@ _FORMATS = {
     "uuid": r"[0-9a-fA-F]{8}(-[0-9a-fA-F]{4}){3}-[0-9a-fA-F]{12}",
     "uri": r"[a-z][a-z0-9+.-]*:([A-Za-z0-9._~!$&'()*+,;=:@\x2f?-]|%[0-9A-Fa-f]{2})*(#[A-Za-z0-9._~\x2f-]*)?",
 }
+_FOR_RUST = {r"\d": "[0-9]", r"\w": "[A-Za-z0-9_]", "/": r"\x2f", r"\/": r"\x2f", "\n": r"\n", "$|^": "|"}
+"""A schema's pattern is JavaScript's, whose classes are ASCII."""
 _FREE_KEY = "[A-Za-z_][A-Za-z0-9_]{0,63}"
 _WRITTEN = {
     "array": {"items", "prefixItems", "minItems", "maxItems"},
@@ -248,6 +251,6 @@ def _string_regex(schema: Schema) -> str:
         inner = pattern.removeprefix("^")
         inner = inner.removesuffix("$") if not inner.endswith("\\$") else inner
         before, after = ("" if it else "(?s:.*)" for it in (pattern.startswith("^"), pattern.endswith(inner + "$")))
-        one_line = inner.replace("\\/", "/").replace("/", "\\x2f").replace("\n", "\\n")
-        parts.append(f"/{before}(?:{one_line.replace('$|^', '|')}){after}/")
+        inner = re.sub(r"\\.|[/\n]|\$\|\^", lambda found: _FOR_RUST.get(found[0], found[0]), inner)
+        parts.append(f"/{before}(?:{inner}){after}/")
     return f"({' & '.join(parts)})" if parts else ANY_TEXT

@@ -8,7 +8,7 @@ from typing import Any, Literal
 from abreast.text.chat.arguments import LiteralReader, Malformed, TagReader, expect
 from abreast.text.chat.events import Event, Kind
 from abreast.text.chat.formats import JSON, CallFormat, ReplyFormat, Tags
-from abreast.text.chat.patterns import NAME, SLOTS, atoms, first_atom
+from abreast.text.chat.patterns import NAME, SLOTS, atoms, first_atom, is_tag
 from abreast.text.chat.scanner import SPACE, Reader, Scanner
 
 Start = Literal["reply", "reasoning", "mid-reasoning", "mid-text"]
@@ -35,7 +35,7 @@ class ReplyParser:
         """``schemas`` has the parameters of each tool. ``forced`` says that a grammar allows nothing but calls."""
         self._form, self._schemas, self._forced, self._parallel = form, schemas, forced, parallel
         self._patience = 0 if forced else HELD_CHARACTERS if streams else math.inf
-        self._dropped = [it for it in (form.resume, *form.text, *form.ignored) if it.strip()]
+        self._dropped = [it for it in (form.resume, *form.text, *form.ignored) if any(map(is_tag, atoms(it)))]
         self._scanner, self._cut = Scanner(), False
         self._events: list[tuple[Kind, list[str]]] = []
         self._held: list[Event] = []
@@ -75,6 +75,8 @@ class ReplyParser:
             after_markup = True
         markers = [*self._dropped, *(it.head(True) for it in form.calls if not it.is_bare)]
         plain = _all_but(markers) if markers or form.calls else _ANY
+        if at_boundary and form.text.opener not in self._dropped:  # a plain word, which counts only here
+            yield from scanner.take(form.text.opener)
         while True:
             space = yield from scanner.run(SPACE)
             scanner.forget()

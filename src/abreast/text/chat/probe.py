@@ -216,7 +216,7 @@ class _Probe:
 
     def _with_text_markers(self, form: ReplyFormat) -> ReplyFormat:
         opener, found, rest = self._turn(_reply(), replace(form, resume="")).partition(_ANSWER)
-        if not (found and any(map(is_tag, atoms(opener)))):
+        if not (found and (any(map(is_tag, atoms(opener))) or re.fullmatch(r"\w+\n", opener))):
             return form
         closer = next(iter(atoms(rest)), "")
         markers = Markers(opener.lstrip("\n"), closer if is_tag(closer) and closer not in self._ends else "")

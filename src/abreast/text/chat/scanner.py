@@ -13,7 +13,7 @@ T = TypeVar("T")
 Reader = Generator[None, None, T]
 Emit = Callable[[str], object]
 SPACE = re.compile(r"\s*")
-_NAME, _WORD, _KEY = re.compile(r"[\w./-]*"), re.compile(r"[\w-]*"), re.compile(r'[^<>"\n]*')
+_NAME, _WORD, _KEY = re.compile(r"[\w./-]*"), re.compile(r"[\w-]*"), re.compile(r"""[^<>"'\n]*""")
 
 
 class Scanner:
