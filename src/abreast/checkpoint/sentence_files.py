@@ -4,7 +4,7 @@ import json
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path, PurePosixPath
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
@@ -48,7 +48,8 @@ def normalize(x: Array) -> Array:
     return np.asarray(x / max(np.sqrt(np.square(x).sum()), 1e-12))
 
 
-class Dense(NamedTuple):
+@dataclass(frozen=True, eq=False)
+class Dense:
     weight: Array
     bias: Array | float
     activation: Module

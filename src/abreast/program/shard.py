@@ -142,6 +142,7 @@ class _Sharder:
     def _emit(self, op: Op) -> None:
         terms = [value for value in op.inputs if value in self._partial]
         if isinstance(op, Embed):
+            assert op.by != "types" and not op.offset, "an encoder is not split"
             ids, some = _even(len(op.table.rows), self._size), Value(next(self._ids), op.out.width)
             table = op.table.part(ids[self._rank].start, ids[self._rank].stop)
             self._ops += [Embed(some, table, op.by), Gather(op.out, some, ids, by=op.by)]

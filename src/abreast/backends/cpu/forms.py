@@ -28,6 +28,8 @@ class Rounding:
     """The steps that share an offset. The header of the last has the sum of their inputs."""
     lift: int = 0
     narrow: bool = False
+    copies: int = 1
+    """Of the codes. q16 has room for a second, as the bytes that AMX takes."""
 
     def codes_start(self, width: int) -> int:
         """In bytes. Floats have no headers."""
@@ -35,7 +37,7 @@ class Rounding:
         return round_up(steps * STEP_HEADER, 4 * LANES)
 
     def row_bytes(self, width: int) -> int:
-        return self.codes_start(width) + round_up(width, self.group) * self.code_bytes
+        return self.codes_start(width) + round_up(width, self.group) * self.code_bytes * self.copies
 
 
 @dataclass(frozen=True)
@@ -83,7 +85,7 @@ class Form:
         if self.rotated:
             return Rounding(f"fixed.to_rotated_bytes.{'n4' if self.by_length else 'q8'}", 1, group, step)
         if self.by_length:
-            return Rounding("fixed.to_shorts", 2, group, step)
+            return Rounding("fixed.to_shorts", 2, group, step, copies=2)
         summed = group // step if self.kind.step is None else 1
         kernel = f"quantized.to_integers.{self.input_bytes}"
         return Rounding(kernel, self.input_bytes, group, step, summed, self.lift, self.narrow)

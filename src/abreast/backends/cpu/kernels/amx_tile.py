@@ -48,11 +48,11 @@ def takes(form: Form) -> bool:
     return TARGET.has("amx-int8") and form.input_bytes == 1 and bool(form.kind.group) and (form.step or 0) > 16
 
 
-def _amx(b: Any, name: str, *arguments: Any) -> None:
+def amx(b: Any, name: str, *arguments: Any) -> None:
     call(b, f"llvm.x86.{name}", ir.VoidType(), *(I8(it) if isinstance(it, int) else it for it in arguments))
 
 
-def _on_stack(b: Any, size: int) -> Any:
+def on_stack(b: Any, size: int) -> Any:
     """Numba's ``alloca_once`` would clear it, a byte at a time, which takes LLVM minutes to compile."""
     with b.goto_entry_block():
         room = b.alloca(ir.ArrayType(I8, size))
@@ -71,10 +71,10 @@ class _AmxTile:
         assert kind.group and self.form.step
         self._group, self._step = kind.group, self.form.step
         self._steps = b.mul(self.given.groups, I64(self._group // self._step))
-        self._codes = _on_stack(b, BLOCK_INPUTS * LANES)
-        self._scales = _on_stack(b, BLOCK_INPUTS // self._step * 2 * LINE)
+        self._codes = on_stack(b, BLOCK_INPUTS * LANES)
+        self._scales = on_stack(b, BLOCK_INPUTS // self._step * 2 * LINE)
         """For each step, a line of scales and one of offsets."""
-        self._ring = _on_stack(b, _RING * ROWS * LINE)
+        self._ring = on_stack(b, _RING * ROWS * LINE)
 
     def emit(self, tiles: Any, out: Any, out_row: Any, resume: Any) -> None:
         b, given = self.b, self.given
@@ -87,14 +87,14 @@ class _AmxTile:
                 ahead = offset(b, given.ahead, b.mul(tile.index, self._steps), given.pace)
                 with resumed_sums(b, ROWS, range(1), place, out_row, resume) as self._results:
                     self._sum(offset(b, given.x, first, given.x_row), offset(b, ahead, panel.index, given.w_panel))
-        _amx(b, "tilerelease")
+        amx(b, "tilerelease")
 
     def _configure(self) -> None:
         """The palette, then each register's bytes a row, then its rows."""
-        b, place = self.b, _on_stack(self.b, LINE)
+        b, place = self.b, on_stack(self.b, LINE)
         config = struct.pack("<B15x3H26x3B13x", 1, LINE, self._step, LINE, ROWS, ROWS, self._step // 4)
         b.store(WORDS(list(struct.unpack(f"<{LANES}i", config))), at(b, place, WORDS))
-        _amx(b, "ldtilecfg", at(b, place, I8))
+        amx(b, "ldtilecfg", at(b, place, I8))
 
     def _unpack(self, panel: Any) -> None:
         """Into signed bytes, whose order is already AMX's, and floats."""
@@ -119,13 +119,13 @@ class _AmxTile:
         b, given = self.b, self.given
         with cgutils.for_range(b, b.add(self._steps, I64(_LAG))) as loop:
             with b.if_then(self._is_step(before := b.sub(loop.index, I64(1)))):
-                _amx(b, "tilestored64", _SUMS, at(b, self._sums_of(before), I8), I64(LINE))
+                amx(b, "tilestored64", _SUMS, at(b, self._sums_of(before), I8), I64(LINE))
             with b.if_then(self._is_step(step := loop.index)):
                 inputs = offset(b, b.add(x, given.x_codes), step, self._step)
-                _amx(b, "tilezero", _SUMS)
-                _amx(b, "tileloadd64", _X, at(b, inputs, I8), given.x_row)
-                _amx(b, "tileloadd64", _W, at(b, offset(b, self._codes, step, self._step * LANES), I8), I64(LINE))
-                _amx(b, "tdpbssd", _SUMS, _X, _W)
+                amx(b, "tilezero", _SUMS)
+                amx(b, "tileloadd64", _X, at(b, inputs, I8), given.x_row)
+                amx(b, "tileloadd64", _W, at(b, offset(b, self._codes, step, self._step * LANES), I8), I64(LINE))
+                amx(b, "tdpbssd", _SUMS, _X, _W)
                 for line in range(self._step * LANES * self.form.kind.bits // 8 // LINE + 1):
                     ask_for(b, offset(b, offset(b, ahead, step, given.pace), line, LINE))
             with b.if_then(self._is_step(done := b.sub(loop.index, I64(_LAG)))):

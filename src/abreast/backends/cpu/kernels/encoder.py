@@ -2,9 +2,11 @@
 
 from typing import Any
 
+from numpy import float32
+
 from abreast.backends.cpu.abi import LANES, UNIT
 from abreast.backends.cpu.kernels.attention_chunks import divide, weigh
-from abreast.backends.cpu.kernels.intrinsics import floats, fma, inline, ints, load, maximum, record, splat, sqrt, store
+from abreast.backends.cpu.kernels.intrinsics import floats, fma, inline, ints, load, maximum, prefetch, record, splat, sqrt, store
 from abreast.backends.cpu.kernels.maths import store_first
 from abreast.backends.cpu.kernels.records import as_frame
 from abreast.backends.cpu.kernels.tile import INPUT_BYTES, TILE_ROWS, cached_product
@@ -19,17 +21,28 @@ _INPUT = INPUT_BYTES["f32"]
 @inline
 def _pack(op: Any, first: int, count: int, head: int, keys: int, values: int) -> None:
     """Keys become panels of head_dim inputs by LANES tokens, and values panels of all tokens by LANES columns."""
-    dim, scale = op.head_dim, splat(op.scale)
+    dim, scale = op.head_dim, float32(op.scale)
+    # Lanes past the last token are ignored, but what they held could be subnormal, which is slow.
+    for j in range(count // LANES * LANES * dim, (count + UNIT - 1) // UNIT * UNIT * dim, LANES):
+        store(floats(keys), j, splat(0.0))
     for token in range(count):
         k = floats(op.k + (first + token) * op.k_row + 4 * dim * head)
         v = floats(op.v + (first + token) * op.v_row + 4 * dim * head)
         lane = floats(keys + token // LANES * dim * _INPUT + 4 * (token % LANES))
         for j in range(dim):
-            lane[j * LANES] = k[j]
+            lane[j * LANES] = k[j] * scale
         for j in range(0, (dim + UNIT - 1) // UNIT * UNIT, LANES):
             store(floats(values), j * count + token * LANES, load(v, min(j, dim - 1)))
-    for j in range(0, (count + LANES - 1) // LANES * LANES * dim, LANES):
-        store(floats(keys), j, load(floats(keys), j) * scale)
+
+
+@inline
+def _ask_for_next_head(op: Any, row: int, head: int) -> None:
+    """A head's few lines in each row are no stream that the CPU could foresee."""
+    for column in range(4 * op.head_dim * (head + 1), 4 * op.head_dim * (head + 2), _INPUT):
+        prefetch(op.q + row * op.q_row + column)
+        prefetch(op.k + row * op.k_row + column)
+        prefetch(op.v + row * op.v_row + column)
+        prefetch(op.out + row * op.out_row + column)
 
 
 def attend(op_at: int, frame_at: int, lo: int, hi: int, thread: int) -> None:
@@ -55,6 +68,7 @@ def attend(op_at: int, frame_at: int, lo: int, hi: int, thread: int) -> None:
                     rows, scores + 4 * j, score_row, queries, op.q_row, keys + 4 * j * dim, dim * _INPUT, dim
                 )
             for r in range(rows):
+                _ask_for_next_head(op, row + r, head)
                 weigh(floats(scores + r * score_row), 0, count, count, floats(sums + r * sum_row + 4 * width))
             for j in range(0, dim, UNIT):
                 panel = values + 4 * j * count

@@ -7,7 +7,7 @@ import numpy as np
 
 from abreast.backends.cpu.abi import FLIPS, HADAMARD, HALF_LENGTH, INPUT_LENGTH, LANES, STEP_HEADER, UNIT
 from abreast.backends.cpu.forms import FORMS, Form
-from abreast.backends.cpu.kernels import amx_tile
+from abreast.backends.cpu.kernels import amx_shorts, amx_tile
 from abreast.backends.cpu.kernels.fixed_tile import fixed_product, most_rows
 from abreast.backends.cpu.kernels.intrinsics import (
     floats,
@@ -27,6 +27,7 @@ from abreast.backends.cpu.kernels.intrinsics import (
     store,
     store_low_bytes,
     store_low_shorts,
+    store_second_bytes,
     total,
     where,
 )
@@ -118,8 +119,10 @@ def to_shorts(op_at: int, frame_at: int, lo: int, hi: int, thread: int) -> None:
     """A group's header is just its scale, in which a NaN or an infinity goes on."""
     op = as_quantize(op_at)
     n, size = op.depth, op.group
+    for_amx = amx_shorts.AVAILABLE and size % amx_shorts.STEP == 0 and as_frame(frame_at).rows >= amx_tile.ROWS
     for row in range(lo, hi):
         x, out = floats(op.x + row * op.x_row), op.out + row * op.out_row
+        codes, planes = out + op.codes, out + op.codes + 2 * size * op.groups
         for group in range(op.groups):
             highest = squares = splat(0.0)
             for j in range(group * size, min(n, (group + 1) * size), LANES):
@@ -130,7 +133,12 @@ def to_shorts(op_at: int, frame_at: int, lo: int, hi: int, thread: int) -> None:
         for group in range(op.groups):
             gain = splat(1.0 / floats(out + group * STEP_HEADER)[0])
             for j in range(group * size, (group + 1) * size, LANES):
-                store_low_shorts(out + op.codes + 2 * j, fma(load_first(x, min(j, n), n - j, 0.0), gain, ROUNDER))
+                rounded = fma(load_first(x, min(j, n), n - j, 0.0), gain, ROUNDER)
+                store_low_shorts(codes + 2 * j, rounded)
+                if for_amx:
+                    place = planes + 2 * j - j % amx_shorts.STEP
+                    store_second_bytes(place, rounded)
+                    store_low_bytes(place + amx_shorts.STEP, rounded)
 
 
 def _adder(form: Form, tile: Callable[..., None]) -> Callable[..., None]:
@@ -151,6 +159,8 @@ def _adder(form: Form, tile: Callable[..., None]) -> Callable[..., None]:
 
 def _amx_sweep(form: Form) -> Callable[[Any, int, int], int]:
     """Multiplies as many of a unit's rows as fill AMX's tiles, and counts them."""
+    if amx_shorts.AVAILABLE and form == FORMS["q16"]:
+        return amx_shorts.multiply
     if not amx_tile.takes(form):
         return inline(lambda op, rows, unit: 0)
     add_groups, input_bytes = _adder(form, amx_tile.amx_product(form)), LANES * form.kind.bits // 8

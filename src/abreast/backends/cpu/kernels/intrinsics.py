@@ -180,12 +180,14 @@ def _pointer(element: Any, layout: Any) -> Any:
     return primitive(types.CPointer(element), _INT)(lambda b, address: at(b, address, layout))
 
 
-def _low_storer(element: Any) -> Any:
-    """Stores the low bits of each lane."""
+def _low_storer(element: Any, shift: int = 0) -> Any:
+    """Stores the low bits of each lane, from bit ``shift`` on."""
     layout = ir.VectorType(element, LANES)
-    return primitive(types.void, _INT, VECTOR)(
-        lambda b, address, values: b.store(b.trunc(b.bitcast(values, WORDS), layout), at(b, address, layout), align=1)
-    )
+
+    def emit(b: Any, address: Any, values: Any) -> None:
+        b.store(b.trunc(b.lshr(b.bitcast(values, WORDS), words(shift)), layout), at(b, address, layout), align=1)
+
+    return primitive(types.void, _INT, VECTOR)(emit)
 
 
 def record(dtype: np.dtype[Any]) -> Any:
@@ -203,10 +205,11 @@ store = primitive(types.void, _POINTER, _INT, VECTOR)(
 store_halves = primitive(types.void, _INT, VECTOR)(
     lambda b, address, values: b.store(_narrow_half(b, values), at(b, address, SHORTS), align=2)
 )
-store_low_bytes, store_low_shorts = _low_storer(I8), _low_storer(I16)
+store_low_bytes, store_second_bytes, store_low_shorts = _low_storer(I8), _low_storer(I8, 8), _low_storer(I16)
 store_halves_strided = primitive(types.void, _INT, _INT, VECTOR, _INT)(_store_strided)
 touch = primitive(types.void, _INT)(lambda b, address: b.load_atomic(at(b, address, I8), "monotonic", 1))
 """A real load, whose value is dropped. A CPU drops most of a long run of mere prefetches."""
+prefetch = primitive(types.void, _INT)(ask_for)
 from_half = primitive(_FLOAT, types.uint16)(
     lambda b, bits: b.extract_element(widen_half(b, broadcast(b, bits)), I32(0))
 )

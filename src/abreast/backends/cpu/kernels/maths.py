@@ -26,7 +26,6 @@ _LN2_LOW = math.log(2) - _LN2_HIGH
 _LOG2_E = 1 / math.log(2)
 _LN2 = math.log(2)
 _TANH_SLOPE = 2 * math.sqrt(2 / math.pi)
-_ROOT_HALF = math.sqrt(0.5)
 
 
 @inline
@@ -61,13 +60,19 @@ def softplus(x: Vector) -> Vector:
 
 
 @inline
-def erf(x: Vector) -> Vector:
-    """Abramowitz and Stegun's formula 7.1.26, within 1.5e-7."""
+def gelu(x: Vector) -> Vector:
+    """max(x, 0) - |x| p, where p is the normal distribution's tail beyond |x|. It is within 2e-7, before rounding.
+
+    The first polynomial is fitted to log2 p from 0 to 6, and falls on up to 10. The second is 2 ** f from -1/2 to 1/2.
+    """
     size = maximum(x, 0.0 - x)
-    t = 1.0 / fma(size, 0.3275911, 1.0)
-    series = fma(fma(fma(fma(t, 1.061405429, -1.453152027), t, 1.421413741), t, -0.284496736), t, 0.254829592)
-    value = 1.0 - series * t * exp(0.0 - size * size)
-    return where(x < 0.0, 0.0 - value, value)
+    t = where(size < 10.0, size, 10.0)
+    power = fma(fma(fma(t, 2.5032787e-05, -0.000699154685), t, 0.00785377855), t, -0.053070292)
+    power = fma(fma(fma(power, t, -0.45901407), t, -1.15112884), t, -0.999999548)
+    rounded = power + ROUNDER
+    f = power - (rounded - ROUNDER)
+    series = fma(fma(fma(fma(f, 0.00133908634, 0.00967603192), f, 0.0555035711), f, 0.240221075), f, 0.693147188)
+    return maximum(0.0, x) - t * fma(series, f, 1.00000008) * two_to_low_bits(rounded)
 
 
 @inline
@@ -86,7 +91,6 @@ def log(x: float) -> float:
 _FUNCTIONS: dict[str, Callable[..., Vector]] = {
     "sigmoid": lambda x: 1.0 / (1.0 + exp(0.0 - x)),
     "silu": lambda x: x / (1.0 + exp(0.0 - x)),
-    "gelu": lambda x: 0.5 * x * (1.0 + erf(x * _ROOT_HALF)),
     # (1 + tanh z) / 2 is the sigmoid of 2z.
     "gelu_tanh": lambda x: x / (1.0 + exp(x * fma(x * x, -0.044715 * _TANH_SLOPE, -_TANH_SLOPE))),
     "relu": lambda x: maximum(0.0, x),
@@ -97,5 +101,6 @@ _FUNCTIONS: dict[str, Callable[..., Vector]] = {
     "maximum": lambda x, y: where(x < y, y, where(x >= y, x, x + y)),
     "clamp": lambda x, low, high: where(x > high, high, maximum(low, x)),
 }
-FUNCTIONS = {name: inline(function) for name, function in _FUNCTIONS.items()} | {"exp": exp, "softplus": softplus}
+FUNCTIONS = {name: inline(function) for name, function in _FUNCTIONS.items()}
 """Those of the elementwise op's formulas."""
+FUNCTIONS |= {"exp": exp, "softplus": softplus, "gelu": gelu}
