@@ -46,7 +46,8 @@ def test_values_come_in_the_forms_that_programs_use():
         ("hf_overrides", print),
         ("kv_cache_dtype", "fp8"),
         ("quantization", "bitsandbytes"),
-        ("task", "embed"),
+        ("task", "reward"),
+        ("convert", "reward"),
     ],
 )
 def test_a_value_that_cannot_be_honoured_is_refused_by_name(name, value):

@@ -36,7 +36,7 @@ def audit(folder: Path, weights: Iterable[Weight], names: TensorNames, scheme: S
         held = [bound[name] for name in pair if name in bound]
         # Two copies that differ were trained apart, whatever the config says. transformers keeps both too.
         if len(held) == 1 or (held and same_contents(*held)):
-            bound |= dict.fromkeys(pair, held[0])
+            bound |= dict.fromkeys(shapes.keys() & set(pair), held[0])
 
     missing = [name for name in shapes if name not in bound]
     missing += [misfit.problem for misfit in misfits.values() if misfit.tensor is None]

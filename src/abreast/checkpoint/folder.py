@@ -23,7 +23,7 @@ from abreast.weights.view import TensorNames, Weight
 class Folder(Checkpoint):
     def __init__(self, path: Path, repo: HubRepo | None = None) -> None:
         self.path, self.revision, self.is_remote = path, path.name if repo else None, repo is not None
-        self._repo = repo
+        self._repo, self._fetch_optional = repo, repo.optional_files(path) if repo else None
         self._scheme: Scheme | None = None
 
     def config(self, overrides: Mapping[str, Any] | None) -> ModelConfig:
@@ -43,9 +43,9 @@ class Folder(Checkpoint):
 
     def find(self, name: str) -> Path | None:
         """A file that only some models have."""
+        if self._fetch_optional:
+            self._fetch_optional(name)
         path = self.path / name
-        if self._repo and not path.exists():
-            self._repo.fetch_if_present(self.path, name)
         return path if path.exists() or path.is_symlink() else None
 
     def quantization(self, config: ModelConfig) -> Scheme | None:

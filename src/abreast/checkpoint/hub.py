@@ -4,7 +4,7 @@ import contextlib
 import errno
 import os
 import shutil
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -90,20 +90,27 @@ class HubRepo:
                 self.download(name, folder.name)
         _note_absent(folder, sizes)
 
-    def fetch_if_present(self, folder: Path, name: str) -> None:
-        if _absent(folder, name).exists():
-            return
-        try:
-            with self.explained():
-                sizes = self.sizes(folder.name, GLANCE)
-        except CheckpointError:
-            if name == MODULES:
-                notice(f"the Hub cannot be asked for {self.name}'s {name}, so it runs as a model that has none.")
-            return
-        if name in sizes:
-            with self.explained():
-                self.download(name, folder.name)
-        _note_absent(folder, sizes, [name])
+    def optional_files(self, folder: Path) -> Callable[[str], None]:
+        """A function that downloads a file if the model has it. It asks the Hub for the list of files at most once."""
+        listed: list[Collection[str] | None] = []
+
+        def fetch(name: str) -> None:
+            if (folder / name).exists() or _absent(folder, name).exists():
+                return
+            if not listed:
+                try:
+                    with self.explained():
+                        listed.append(self.sizes(folder.name, GLANCE))
+                except CheckpointError:
+                    listed.append(None)
+                    notice(f"the Hub cannot be asked for {self.name}'s {name}, so it runs with the files in the cache.")
+            if (present := listed[0]) is not None:
+                if name in present:
+                    with self.explained():
+                        self.download(name, folder.name)
+                _note_absent(folder, present, [name])
+
+        return fetch
 
     def fetch_weights(self, folder: Path, download: bool = True) -> None:
         wanted = choose_files(folder, os.listdir(folder))

@@ -19,7 +19,12 @@ from abreast.system.children import python_command
 from abreast.system.files import file_stamp, refuse_pointer, unreadable
 
 BIN, BIN_INDEX = "pytorch_model.bin", "pytorch_model.bin.index.json"
-_TOKENIZERS: tuple[tuple[str, ...], ...] = (("tokenizer.model",), ("vocab.json", "merges.txt"), ("tiktoken.model",), ("tekken.json",))
+_TOKENIZERS: tuple[tuple[str, ...], ...] = (
+    ("tokenizer.model",),
+    ("vocab.json", "merges.txt"),
+    ("tiktoken.model",),
+    ("tekken.json",),
+)
 _TOKENIZERS += (("vocab.txt",), ("sentencepiece.bpe.model",))  # of BERT and XLM-RoBERTa
 
 

@@ -13,7 +13,7 @@ from abreast.doctor.assumed import Assumed
 from abreast.doctor.findings import Finding, failure, notices_as
 from abreast.options.config import EngineConfig
 from abreast.runner.ceilings import name_sites
-from abreast.runner.model import Model, open_model
+from abreast.runner.model import DOES, Model, open_model
 from abreast.runner.plan import Needs, plan_memory
 from abreast.runner.start import prepared
 
@@ -60,6 +60,7 @@ def _look(config: EngineConfig, findings: list[Finding]) -> tuple[EngineConfig, 
         model, state = open_model(config), f"{error} So they are not checked, and their size is taken from the config."
     weights = {model.source.identity(it): len(it.rows) * it.columns for it in model.program.weights()}
     shape = f"{sum(weights.values()) / 1e9:.3g} billion weights and a context of {model.program.context}"
+    state += f" It {DOES[model.task]}." if model.pooler else ""
     findings.append(Finding("checkpoint", "ok", f"{config.model} has {shape}. {state}"))
     return config, model
 

@@ -1,6 +1,7 @@
 """Turns texts, or pairs of them, into requests that end in a vector. All are checked before any runs."""
 
 import contextlib
+import sys
 from array import array
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
@@ -59,6 +60,7 @@ def prepare_embeddings(
         with maker.checking(index):
             if isinstance(given, str):
                 texts.append(maker.head(prompt + given))
+                account().reserve(0 if texts[-1] is given else sys.getsizeof(texts[-1]))
             elif not is_token_list(given):
                 raise RequestError(f"An input must be a string or a list of token ids, not {brief(given)}.")
             elif prompt_name is not None:

@@ -22,6 +22,8 @@ from abreast.text.tokenizer import Tokenizer
 from abreast.weights.source import WeightSource
 
 _STORED_TYPES = {"float16": "f16", "float32": "f32"}
+DOES = {"generate": "generates text", "embed": "makes embeddings", "rerank": "reranks documents"}
+_MODEL_FOR = {"generate": "a chat model", "embed": "an embedding model", "rerank": "a cross-encoder or a reranker"}
 
 
 @dataclass(frozen=True)
@@ -50,10 +52,8 @@ class Model:
         """Why it cannot do that, and what to do."""
         if task == self.task:
             return None
-        does = {"generate": "generates text", "embed": "makes embeddings", "rerank": "reranks documents"}
-        use = {"generate": "a chat model", "embed": "an embedding model", "rerank": "a cross-encoder or a reranker"}
         other = "" if self.program.is_encoder else f" If it was trained for that too, start it with task={task!r}."
-        return f"{self.name} {does[self.task]}, and cannot {task}. Use {use[task]}.{other}"
+        return f"{self.name} {DOES[self.task]}, and cannot {task}. Use {_MODEL_FOR[task]}.{other}"
 
     @property
     def folder(self) -> Path:

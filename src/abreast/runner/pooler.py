@@ -10,6 +10,7 @@ from abreast.checkpoint.base import Checkpoint
 from abreast.checkpoint.folder import Folder
 from abreast.checkpoint.model_config import ModelConfig
 from abreast.checkpoint.sentence_files import (
+    MODULES,
     Dense,
     SentenceFiles,
     cross_encoder_activation,
@@ -42,7 +43,7 @@ class Pooler:
     """Of a whole result."""
 
     def finish(self, vector: Array, dimensions: int | None) -> Array:
-        """From the program's result. A vector of length 1 still has that length once it is cut short."""
+        """From the program's result. A normalized vector is normalized again once it is cut short."""
         modules, x = self.files.modules, vector.astype(np.float64)
         for module in modules:
             x = module(x)
@@ -59,10 +60,12 @@ def program_and_pooler(
     if config.task == "generate" and is_encoder:
         raise ConfigError(f"{config.model} is an encoder, which cannot generate. Leave out task and runner.")
     if isinstance(checkpoint, Folder) and config.task != "generate":
+        # The Hub is asked for files that are not in the cache only where they can be expected.
         likely = is_encoder or config.task != "auto" or any(it in config.model.lower() for it in ("embed", "rerank"))
-        if likely or (checkpoint.path / "modules.json").exists():
+        if likely or (checkpoint.path / MODULES).exists():
             files = read_sentence_files(checkpoint.find)
-    classifies = str(settings.raw("architectures")).endswith("ForSequenceClassification']")
+    classes = settings.raw("architectures")
+    classifies = isinstance(classes, list) and any(str(it).endswith("ForSequenceClassification") for it in classes)
     task = _task(config, is_encoder or bool(files.modes), not files.modes and (classifies or bool(files.score_tokens)))
     if task == "generate":
         return build_program(settings), None

@@ -35,7 +35,7 @@ class PoolingScheduler(Scheduler):
         if plan := super().plan():
             ends = [stop == len(sequence.tokens) for sequence, _, stop, _ in plan.spans]
             plan.step = replace(plan.step, picks=_picks((plan.step.starts[1:][ends] - 1).tolist()))
-            plan.first_picks = [0, *itertools.accumulate(ends)]
+            plan.first_picks = [0, *itertools.accumulate(map(int, ends))]
         return plan
 
     def commit(self, plan: Plan, picked: Picked) -> list[TokenRun]:

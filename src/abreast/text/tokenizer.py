@@ -17,7 +17,8 @@ from abreast.text.template import ChatTemplates
 
 _ROLES = ("bos_token", "eos_token", "unk_token", "pad_token")
 _SAMPLE_CHARACTERS = 8192
-_BATCH_BYTES = 16384
+_BATCH_BYTES = 4 << 20
+"""The working memory at which a batch is full: some 12,000 bytes of text."""
 _CUT_SLACK = 32
 """An upper bound on the tokens that cutting a text in two can add."""
 _BYTES_PER_BYTE, _BYTES_PER_TOKEN, _BYTES_PER_BYTE_OF_ONE_WORD = 64, 288, 112
@@ -118,13 +119,13 @@ class Tokenizer:
         batch, size = list[str](), 0
         for text in texts:
             batch.append(text)
-            if (size := size + _utf8_size(text) + _CUT_SLACK) > _BATCH_BYTES:
+            if (size := size + self._working_bytes(text, _utf8_size(text) + 1)) > _BATCH_BYTES:
                 yield from self._encode_batch(batch, size)
                 batch, size = [], 0
         yield from self._encode_batch(batch, size)
 
     def _encode_batch(self, texts: list[str], size: int) -> list[list[int]]:
-        with account().borrowed(size * (_BYTES_PER_BYTE + _BYTES_PER_TOKEN)):
+        with account().borrowed(size):
             return [each.ids for each in self._core.encode_batch_fast(texts, add_special_tokens=False)]
 
     def special_tokens(self, pair: bool) -> SpecialTokens:
@@ -145,6 +146,7 @@ class Tokenizer:
         self._core.normalizer = tokenizers.normalizers.Sequence([step for step in steps if step is not None])
 
     def token_id(self, token: str) -> int | None:
+        """None for one that it lacks, and never the unknown token's."""
         return self._id(token)
 
     def _working_bytes(self, text: str, size: int) -> int:

@@ -15,6 +15,8 @@ QUERY_BLOCK = 16
 KEY_CHUNK = 256
 """Keys are taken in chunks that begin at multiples of this, so a token's sums depend on its position alone."""
 MOST_TILE_ROWS = 8
+MOST_CACHED_ROWS = 12
+"""Of the float32 tile that asks for no weights, and so has registers for more."""
 LINE = 128
 """Words that different threads write lie this far apart."""
 

@@ -6,10 +6,22 @@ from numpy import float32
 
 from abreast.backends.cpu.abi import LANES, UNIT
 from abreast.backends.cpu.kernels.attention_chunks import divide, weigh
-from abreast.backends.cpu.kernels.intrinsics import floats, fma, inline, ints, load, maximum, prefetch, record, splat, sqrt, store
+from abreast.backends.cpu.kernels.intrinsics import (
+    floats,
+    fma,
+    inline,
+    ints,
+    load,
+    maximum,
+    prefetch,
+    record,
+    splat,
+    sqrt,
+    store,
+)
 from abreast.backends.cpu.kernels.maths import store_first
 from abreast.backends.cpu.kernels.records import as_frame
-from abreast.backends.cpu.kernels.tile import INPUT_BYTES, TILE_ROWS, cached_product
+from abreast.backends.cpu.kernels.tile import CACHED_ROWS, INPUT_BYTES, cached_product
 from abreast.backends.cpu.registry.encoder import ATTEND_WHOLE, POOL
 from abreast.program.ops.encoder import POOL_MODES
 
@@ -56,13 +68,13 @@ def attend(op_at: int, frame_at: int, lo: int, hi: int, thread: int) -> None:
         padded = (count + UNIT - 1) // UNIT * UNIT
         values, score_row, sum_row = keys + 4 * padded * width, 4 * (padded + LANES), 4 * (width + LANES)
         scores = values + 4 * padded * width
-        sums = scores + TILE_ROWS * score_row
+        sums = scores + CACHED_ROWS * score_row
         if packed != unit // op.shares:
             packed = unit // op.shares
             _pack(op, first, count, head, keys, values)
         stop = first + count * (share + 1) // op.shares
-        for row in range(first + count * share // op.shares, stop, TILE_ROWS):
-            rows, queries = min(TILE_ROWS, stop - row), op.q + row * op.q_row + 4 * dim * head
+        for row in range(first + count * share // op.shares, stop, CACHED_ROWS):
+            rows, queries = min(CACHED_ROWS, stop - row), op.q + row * op.q_row + 4 * dim * head
             for j in range(0, count, UNIT):
                 cached_product(
                     rows, scores + 4 * j, score_row, queries, op.q_row, keys + 4 * j * dim, dim * _INPUT, dim

@@ -13,7 +13,7 @@ from llvmlite import ir
 from numba import types
 from numba.core import cgutils
 
-from abreast.backends.cpu.abi import LANES, MOST_TILE_ROWS
+from abreast.backends.cpu.abi import LANES, MOST_CACHED_ROWS, MOST_TILE_ROWS
 from abreast.backends.cpu.kernels.intrinsics import (
     F32,
     FLOATS,
@@ -34,6 +34,7 @@ from abreast.core.step import PAGE
 
 Cells = dict[tuple[int, int], Any]
 TILE_ROWS = min(MOST_TILE_ROWS, TARGET.accumulators)
+CACHED_ROWS = min(MOST_CACHED_ROWS, TARGET.accumulators)
 INPUT_BYTES = {"bf16": 2 * LANES, "f16": 2 * LANES, "f32": 4 * LANES}
 """What a panel holds for one input."""
 
@@ -138,13 +139,15 @@ def each_shape(b: Any, rows: Any, widens: bool, emit: Callable[[int, range], Non
     b.position_at_end(done)
 
 
-def _float_tiles(b: Any, dtype: str, rows: Any, out: Any, out_row: Any, resume: Any, fill: Callable[..., None]) -> None:
+def _float_tiles(
+    b: Any, dtype: str, rows: Any, out: Any, out_row: Any, resume: Any, fill: Callable[..., None], most: int = TILE_ROWS
+) -> None:
 
     def emit(count: int, panels: range) -> None:
         with resumed_sums(b, count, panels, out, out_row, resume) as sums:
             fill(_Tile(b, dtype, count, panels, sums))
 
-    each_shape(b, rows, dtype == "bf16", emit)
+    each_shape(b, rows, dtype == "bf16", emit, most)
 
 
 def product(dtype: str) -> Any:
@@ -159,7 +162,7 @@ def product(dtype: str) -> Any:
 @primitive(types.void, *[types.int64] * 8)
 def cached_product(b: Any, rows: Any, out: Any, out_row: Any, *operands: Any) -> None:
     """``(rows, out, out_row, x, x_row, w, w_panel, depth)``, for f32 panels that are in the cache already."""
-    _float_tiles(b, "f32", rows, out, out_row, I64(0), lambda tile: tile.sum(*operands, None, None, None))
+    _float_tiles(b, "f32", rows, out, out_row, I64(0), lambda tile: tile.sum(*operands, None, None, None), CACHED_ROWS)
 
 
 @primitive(types.void, *[types.int64] * 12)

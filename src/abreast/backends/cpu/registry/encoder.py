@@ -22,7 +22,7 @@ ATTEND_WHOLE = Record("q q_row k k_row v v_row out out_row head_dim shares parts
 def _attention_scratch(op: ops.AttendWhole) -> int:
     """One head's keys and values, and a tile's scores and results."""
     panels = 2 * round_up(op.longest, abi.UNIT) * round_up(op.head_dim, abi.UNIT)
-    return panels + abi.MOST_TILE_ROWS * (row_floats(op.longest) + row_floats(op.head_dim))
+    return panels + abi.MOST_CACHED_ROWS * (row_floats(op.longest) + row_floats(op.head_dim))
 
 
 @lowers(ops.AttendWhole, "encoder.attend", scratch=_attention_scratch, case=lambda op, _: replace(op, longest=TOKENS))
