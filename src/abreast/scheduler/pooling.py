@@ -35,7 +35,7 @@ class PoolingScheduler(Scheduler):
         if plan := super().plan():
             ends = [stop == len(sequence.tokens) for sequence, _, stop, _ in plan.spans]
             plan.step = replace(plan.step, picks=_picks((plan.step.starts[1:][ends] - 1).tolist()))
-            plan.first_picks = [0, *itertools.accumulate(ends)]
+            plan.first_picks = [0, *itertools.accumulate(map(int, ends))]
         return plan
 
     def commit(self, plan: Plan, picked: Picked) -> list[TokenRun]:
@@ -44,7 +44,7 @@ class PoolingScheduler(Scheduler):
             return []
         self.overlap.plans.remove(plan)
         runs, vectors = [], picked.words.view(np.float32).reshape(max(1, len(plan.step.picks)), -1)
-        finite = np.isfinite(vectors).all(1).tolist()
+        finite = np.isfinite(vectors).all(1, keepdims=True)[:, 0]
         for (sequence, start, stop, _), pick in zip(plan.spans, plan.first_picks, strict=False):
             if sequence not in plan.live:
                 continue
