@@ -1,11 +1,15 @@
 """Bad requests get a quick 4xx in OpenAI's shape, which names the field."""
 
+from unittest import mock
+
 import hypothesis
 import pytest
 import schemathesis
 
+from abreast.server.routes import build_app
+
 from support.checkpoints import edit_tensors
-from support.server import CHAT, COMPLETE, HELLO, assert_released, serving
+from support.server import CHAT, COMPLETE, HELLO, assert_released, serving, serving_several
 
 IMAGE = [{"role": "user", "content": [{"type": "image_url", "image_url": {"url": "data:image/png;base64,AAAA"}}]}]
 
@@ -84,29 +88,43 @@ def test_numbers_that_overflow_are_an_error_and_not_a_reply(folder):
         assert server.call("/health").status == 200
 
 
-@pytest.mark.parametrize("path", [CHAT, COMPLETE, "/", "/tokenize", "/detokenize"])
-def test_schemathesis_finds_no_5xx(tiny, path):
-    with serving(tiny, {"max_model_len": 48}) as server:
-        operation, statuses = schemathesis.openapi.from_url(f"{server.url}/openapi.json")[path]["POST"], set()
+@pytest.fixture(scope="module")
+def described(three):
+    with serving_several(three, {"max_model_len": 48}) as server:
+        yield server, schemathesis.openapi.from_url(f"{server.url}/openapi.json")
 
-        @hypothesis.settings(
-            max_examples=40,
-            derandomize=True,
-            deadline=None,
-            database=None,
-            suppress_health_check=list(hypothesis.HealthCheck),
-        )
-        @hypothesis.given(
-            hypothesis.strategies.one_of(
-                *(operation.as_strategy(generation_mode=it) for it in schemathesis.GenerationMode)
-            )
-        )
-        def check(case):
-            if isinstance(case.body, dict):
-                case.body.pop("model", None)  # or nearly all would end at 404
-            statuses.add(case.call().status_code)
-            assert max(statuses) < 500
 
-        check()
-        assert 400 in statuses
-        assert_released(server)
+ROUTES = [
+    (path, method.upper())
+    for path, methods in build_app(mock.MagicMock(**{"first.budget.capacity": 0})).openapi()["paths"].items()
+    for method, operation in methods.items()
+    if operation.keys() & {"requestBody", "parameters"} and "lora" not in path
+]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("path", "method"), ROUTES)
+def test_schemathesis_finds_no_5xx(described, path, method):
+    (server, schema), statuses = described, set()
+
+    @hypothesis.settings(
+        max_examples=40,
+        derandomize=True,
+        deadline=None,
+        database=None,
+        suppress_health_check=list(hypothesis.HealthCheck),
+    )
+    @hypothesis.given(
+        hypothesis.strategies.one_of(
+            *(schema[path][method].as_strategy(generation_mode=it) for it in schemathesis.GenerationMode)
+        )
+    )
+    def check(case):
+        if isinstance(case.body, dict):
+            case.body.pop("model", None)  # or nearly all would end at 404
+        statuses.add(case.call().status_code)
+        assert max(statuses) < 500
+
+    check()
+    assert statuses & {400, 404}
+    assert_released(server)

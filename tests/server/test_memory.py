@@ -91,6 +91,33 @@ MIX = {
         lambda rng: {"lora_name": "x" * BODY, "lora_path": "."},
         lambda rng: {"lora_name": "x", "lora_path": "/" + "x" * BODY},
     ],
+    "/v1/responses": [
+        lambda rng: {"input": [{"role": "user", "content": [{"type": "input_text", "text": ""}] * 100_000}]},
+        lambda rng: {"input": "x", "max_output_tokens": 2, "metadata": {"a": "x" * (BODY // rng.choice([16, 2]))}},
+        lambda rng: {"input": [{"role": "user", "content": "x" * 2000}] * settings.MAX_MESSAGES},
+    ],
+    **{
+        path: [
+            lambda rng: said(content=[{"type": "text"}] * rng.choice([20_000, BODY // 20])),
+            lambda rng: said(content="x" * BODY),
+        ]
+        for path in ("/v1/messages", "/v1/messages/count_tokens")
+    },
+    "/api/chat": [lambda rng: {"messages": [{"role": "user", "content": "x" * 2000}] * settings.MAX_MESSAGES}],
+    "/api/generate": [lambda rng: {"prompt": "x" * BODY}],
+    "/api/show": [lambda rng: {"model": "x" * BODY}],
+    "/api/embed": [lambda rng: {"input": ["x " * 1000] * settings.MAX_INPUTS}],
+    "/api/embeddings": [lambda rng: {"prompt": "x" * BODY}],
+    "/v1/embeddings": [
+        lambda rng: {"input": [letters(rng, 40) for _ in range(settings.MAX_INPUTS)]},
+        lambda rng: {"input": "x " * (BODY // 2), "truncate_prompt_tokens": -1},
+        lambda rng: {"input": [[0, *[5] * 1000, 2]] * settings.MAX_INPUTS, "truncate_prompt_tokens": 9},
+    ],
+    **{
+        path: [lambda rng: {"query": "x " * 9999, "documents": ["y " * 999] * 512, "truncate_prompt_tokens": -1}]
+        for path in ("/v1/rerank", "/v2/rerank", "/rerank")
+    },
+    **{path: [lambda rng: {"text_1": "x", "text_2": ["y"] * settings.MAX_INPUTS}] for path in ("/score", "/v1/score")},
     "/v1/unload_lora_adapter": [lambda rng: {"lora_name": "x" * BODY}],
 }
 """For each route that takes a body, requests just under its limits."""
@@ -98,12 +125,13 @@ MIX = {
 
 
 def test_every_route_with_a_body_is_in_the_mix():
-    assert {route.path for route in build_app(mock.MagicMock()).routes if "POST" in route.methods} == MIX.keys()
+    routes = build_app(mock.MagicMock(**{"first.budget.capacity": 0})).routes
+    assert {route.path for route in routes if "POST" in route.methods} == MIX.keys()
 
 
 @pytest.mark.slow
 @pytest.mark.skipif(sys.platform != "linux", reason="it reads the peak from /proc")
-def test_requests_just_under_every_limit_stay_under_the_ceiling(tiny, tmp_path):
+def test_requests_just_under_every_limit_stay_under_the_ceiling(three, tmp_path):
     rng, ceiling = random.Random(0), 360
     kinds = [(path, make) for path, makers in MIX.items() for make in makers]
     rng.shuffle(kinds)
@@ -121,7 +149,7 @@ def test_requests_just_under_every_limit_stay_under_the_ceiling(tiny, tmp_path):
         return None
 
     adapters = "--enable-lora", "--allow-runtime-lora-updating"
-    with command(tmp_path / "log", tiny, "--max-memory", f"{ceiling}MiB", *adapters) as server:
+    with command(tmp_path / "log", *three.values(), "--max-memory", f"{ceiling}MiB", *adapters) as server:
         cache = int(re.search(r"holds (\d+) tokens", (tmp_path / "log").read_text())[1])
         for start in range(0, cache // 256, 128):
             server.json(COMPLETE, prompt=[random_ids(256, start + each) for each in range(128)], max_tokens=1)
@@ -130,7 +158,7 @@ def test_requests_just_under_every_limit_stay_under_the_ceiling(tiny, tmp_path):
         peak = int(re.search(r"VmHWM:\s*(\d+)", Path(f"/proc/{server.process.pid}/status").read_text())[1]) / 1024
         print(f"peak {peak:.0f} MiB, {statuses}")
         assert peak <= ceiling
-        assert statuses.keys() <= {200, 400, 413, 429, None} and statuses[200] > len(requests) / 4
+        assert statuses.keys() <= {200, 400, 404, 413, 429, None} and statuses[200] > len(requests) / 4
         assert server.json(CHAT, messages=HELLO, max_tokens=2)
     assert "Traceback" not in (tmp_path / "log").read_text()
 

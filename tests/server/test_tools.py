@@ -5,9 +5,12 @@ import json
 import jsonschema
 import pytest
 
+from abreast import SamplingParams
+
 from support.checkpoints import EOS, TEMPLATE, edit_json
 from support.engines import script
 from support.server import CHAT, HELLO, serving
+from support.template_shapes import SHAPES
 
 CITY = {
     "type": "object",
@@ -80,7 +83,7 @@ def test_a_random_model_is_made_to_call(tool_server, choice, seed):
 
 
 def test_a_form_that_cannot_be_read_is_refused_for_auto(tiny):
-    with serving(tiny, {"chat_template": "{{ tools }}[TOOL_CALLS]" + TEMPLATE}) as server:
+    with serving(tiny, {"chat_template": "{{ tools }}[CALLS]" + TEMPLATE}) as server:
         assert server.error(CHAT, {"messages": HELLO, "tools": TOOLS})["param"] == "tool_choice"
 
 
@@ -112,3 +115,48 @@ def test_thinking_is_split_out_and_comes_before_a_grammar(folder, monkeypatch):
             "name": "time",
             "arguments": "{}",
         }
+
+
+def test_a_call_that_is_cut_leaks_nothing_and_is_taken_back(tool_server):
+    server, _ = tool_server
+    for most in (5, 30, 46):
+        asked = {"tools": TOOLS, "tool_choice": {"function": {"name": "weather"}}, "max_tokens": most}
+        (choice,) = server.json(CHAT, messages=HELLO, **asked)["choices"]
+        assert choice["finish_reason"] == "length" and not choice["message"]["content"]
+        assert server.json(CHAT, messages=[*HELLO, choice["message"], *HELLO], tools=TOOLS, max_tokens=1)
+    assert choice["message"]["tool_calls"][0]["function"]["arguments"].startswith("{")
+
+
+def test_the_library_does_what_the_server_does(server, llm):
+    asked = {"tools": TOOLS, "tool_choice": "required", "parallel_tool_calls": False}
+    reply = server.json(CHAT, messages=HELLO, seed=1, return_token_ids=True, **asked)
+    (output,) = llm.chat(HELLO, SamplingParams(seed=1, max_tokens=None), **asked)
+    assert output.prompt_token_ids == reply["prompt_token_ids"] and '"weather"' in output.prompt
+    (call,) = output.outputs[0].tool_calls
+    assert call["function"] == reply["choices"][0]["message"]["tool_calls"][0]["function"]
+    assert call["function"]["name"] in llm.chat([*HELLO, output.outputs[0].message, *HELLO])[0].prompt
+
+
+def test_the_named_template_for_tools_is_used(folder):
+    (folder / "additional_chat_templates").mkdir()
+    (folder / "additional_chat_templates" / "tool_use.jinja").write_text(SHAPES["gemma4"][0])
+    with serving(folder) as server:
+        for tools, start in ((TOOLS, "[tools]"), (None, "<s>[user]")):
+            tokens = server.json("/tokenize", messages=HELLO, tools=tools)["tokens"]
+            assert server.json("/detokenize", tokens=tokens)["prompt"].startswith(start)
+
+
+def test_effort_defaults_and_the_budget_of_thinking(tiny):
+    template = "{{ reasoning_effort }}|{{ mood }}" + TEMPLATE + "<think>{{ '' if enable_thinking else '</think>' }}"
+    defaults = {"enable_thinking": False, "mood": "calm"}
+    with serving(tiny, {"chat_template": template}, default_chat_template_kwargs=defaults) as server:
+
+        def prompt(**asked):
+            return server.json("/detokenize", **server.json("/tokenize", messages=HELLO, **asked))["prompt"]
+
+        assert prompt().startswith("|calm") and prompt().endswith("</think>")
+        assert prompt(reasoning_effort="high").startswith("high|calm") and prompt(reasoning_effort="high")[-8] != "/"
+        assert prompt(chat_template_kwargs={"mood": "wild"}).startswith("|wild")
+        asked = {"reasoning_effort": "low", "max_tokens": 20, "logit_bias": {97: 100}, "thinking_token_budget": 5}
+        message = server.json(CHAT, messages=HELLO, **asked)["choices"][0]["message"]
+        assert (message["reasoning"], message["content"]) == ("a" * 5, "a" * (20 - 5 - len("</think>")))

@@ -13,9 +13,11 @@ import types
 from unittest import mock
 
 from abreast import AsyncLLM
+from abreast.options.config import EngineConfig
 from abreast.server.budget import Budget
-from abreast.server.models import Models
+from abreast.server.models import Models, start_models
 from abreast.server.run import bind, web_server
+from abreast.server.served import served_models
 from abreast.server.service import Service
 from abreast.server.settings import MAX_LOGPROBS, ServerConfig
 
@@ -77,6 +79,16 @@ class Client:
 
         return getattr(openai, kind)(base_url=f"{self.url}/v1", api_key=key, max_retries=0)
 
+    def anthropic(self, key="none"):
+        import anthropic
+
+        return anthropic.Anthropic(base_url=self.url, api_key=key, max_retries=0)
+
+    def ollama(self, **options):
+        import ollama
+
+        return ollama.Client(self.url, **options)
+
 
 @contextlib.contextmanager
 def serving(folder, engine=None, middleware=(), budget=None, **options):
@@ -85,12 +97,29 @@ def serving(folder, engine=None, middleware=(), budget=None, **options):
     llm = AsyncLLM(folder, **{"device": "cpu", "max_logprobs": MAX_LOGPROBS} | (engine or {}))
     service = Service(llm, config, config.served_model_name or ["tiny"])
     service.budget = Budget(budget, None) if budget else service.budget
-    server = web_server(Models([service]), middleware)
-    with bind(config) as listener:
+    with contextlib.closing(llm), _listening(Models([service]), middleware, freeze=budget) as client:
+        yield client
+
+
+@contextlib.contextmanager
+def serving_several(folders, engine=None, **options):
+    """``folders`` has each model by its name. The Client's ``models`` are the server's."""
+    (name, first), *others = folders.items()
+    config = ServerConfig(port=0, uvicorn_log_level="warning", drain_seconds=1, served_model_name=[name], **options)
+    others = [json.dumps({"model": str(folder), "served_model_name": name}) for name, folder in others]
+    served = served_models(EngineConfig(first, device="cpu", **engine or {}), config, others)
+    with contextlib.ExitStack() as stack, _listening(start_models(served, stack)) as client:
+        yield client
+
+
+@contextlib.contextmanager
+def _listening(models, middleware=(), freeze=False):
+    server = web_server(models, middleware)
+    with bind(models.first.config) as listener:
         listener.listen(1024)
         client, thread = Client(listener.getsockname()[1]), threading.Thread(target=server.run, args=([listener],))
-        client.llm, client.budget = llm, service.budget
-        if budget:  # as the command does, since a small budget collects garbage often
+        client.llm, client.budget, client.models = models.first.llm, models.first.budget, models
+        if freeze:  # as the command does, since a small budget collects garbage often
             gc.freeze()
         thread.start()
         try:
@@ -99,7 +128,6 @@ def serving(folder, engine=None, middleware=(), budget=None, **options):
             server.should_exit = True
             thread.join()
             gc.unfreeze()
-            llm.close()
 
 
 @contextlib.contextmanager

@@ -9,6 +9,7 @@ from abreast.backends.cpu.runtime.pool import Workers
 from abreast.core.errors import AbreastError
 from abreast.core.notices import each_once, notice
 from abreast.core.sizes import format_size
+from abreast.core.step import PAGE
 from abreast.options.config import EngineConfig
 from abreast.runner.ceilings import Site, ceilings
 from abreast.runner.model import Model, open_model
@@ -121,15 +122,20 @@ class SharedPlan:
         spare = self._spare(self.members)
         index = min((it for it, ceiling in enumerate(self._ceilings) if ceiling.ranks), key=spare.__getitem__)
         ceiling = self._ceilings[index]
-        parts = [
-            f"{it.config.model} {format_size(it.plan.needs(ceiling))} (context {it.plan.limits.context})"
-            for it in self.members
-        ]
+        parts = [f"{it.config.model} {format_size(it.plan.needs(ceiling))} ({_holds(it)})" for it in self.members]
         outcome = "all stay loaded" if self.all_fit else "they do not all fit at once, so they load on demand"
         notice(
             f"memory plan for {self.members[0].needs.summary}: {' + '.join(parts)}, with "
             f"{format_size(self._room[index])} of {format_size(ceiling.limit)} for models; {outcome}."
         )
+
+
+def _holds(member: Member) -> str:
+    limits = member.plan.limits
+    has_cache = any(member.needs.sites[0].pages)
+    return f"context {limits.context}" + (
+        f", KV cache holds {(limits.pages[0] - 1) * PAGE} tokens" if has_cache else ""
+    )
 
 
 def _opened(config: EngineConfig) -> Member:

@@ -7,6 +7,7 @@ import uuid
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Annotated, Any, Literal
 
+import numpy as np
 from pydantic import AliasChoices, Field
 from starlette.responses import Response
 
@@ -151,7 +152,7 @@ async def score(service: Service, body: ScoreBody, cleanup: contextlib.ExitStack
 
 
 async def ollama_embed(service: Service, body: OllamaEmbedBody, cleanup: contextlib.ExitStack) -> Response:
-    """In this API, ``truncate`` is true unless it is given."""
+    """In this API, ``truncate`` is true unless it is given, and every vector has a length of 1."""
     (model, _), began = service.check(body), time.monotonic()
     inputs = ([body.input] if isinstance(body.input, str) else body.input) if body.input else []
     options: Json = {"dimensions": body.dimensions or None, "truncate": None if body.truncate is False else -1}
@@ -159,7 +160,8 @@ async def ollama_embed(service: Service, body: OllamaEmbedBody, cleanup: context
         service, lambda: pooling.prepare_embeddings(service.engine, inputs, **options), "input", cleanup
     )
     counts = {"total_duration": nanoseconds(began, time.monotonic()), "prompt_eval_count": usage["prompt_tokens"]}
-    return large_response(service, {"model": model, "embeddings": (it.tolist() for it in vectors), **counts})
+    units = ((it / (np.linalg.norm(it) or np.float32(1))).tolist() for it in vectors)
+    return large_response(service, {"model": model, "embeddings": units, **counts})
 
 
 async def ollama_embeddings(service: Service, body: OllamaEmbeddingsBody, cleanup: contextlib.ExitStack) -> Response:

@@ -55,7 +55,7 @@ class ResponseWriter:
             "total_tokens": request.prompt_length + request.generated,
         }
 
-    def _event(self, name: str, **fields: object) -> Json:
+    def _event(self, name: str, /, **fields: object) -> Json:
         return {"type": f"response.{name}", "output_index": len(self._output), **fields}
 
     def _about_text(self, item: Json, stage: str, **fields: object) -> Json:

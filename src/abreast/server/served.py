@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from abreast.core.errors import ConfigError, brief, did_you_mean
+from abreast.core.notices import notice
 from abreast.options.config import EngineConfig
 from abreast.options.names import full_name
 from abreast.server.settings import ServerConfig, check_adapter_names
@@ -41,20 +42,21 @@ def served_models(options: EngineConfig, config: ServerConfig, others: Sequence[
         own = _own_options(given)
         replies = {name: own.pop(name) for name in _OF_ITS_REPLIES if name in own}
         added = ServedModel(dataclasses.replace(shared.options, **own), dataclasses.replace(shared.config, **replies))
-        for earlier in served:
-            is_named = earlier.config.served_model_name or added.config.served_model_name
-            if set(earlier.names) & set(added.names) or (not is_named and _is_same(earlier, added)):
-                raise ConfigError(
-                    f"{added.options.model} and {earlier.options.model} would answer to the same name. Leave out one, "
-                    f"""or name it apart: '{{"model": "{added.options.model}", "served_model_name": "other"}}'."""
-                )
+        if given == added.options.model and any(_answers_to(earlier, given) for earlier in served):
+            notice(f"{given} is named twice, and is served once.")
+            continue
+        if taken := sorted({name for earlier in served for name in earlier.names} & set(added.names)):
+            raise ConfigError(
+                f"Two models would answer to the same name, {taken[0]}. Leave out one, or name it apart: "
+                f"""'{{"model": "{added.options.model}", "served_model_name": "other"}}'."""
+            )
         served.append(added)
     check_adapter_names(options, [name for it in served for name in it.names])
     return served
 
 
-def _is_same(one: ServedModel, other: ServedModel) -> bool:
-    return full_name(one.options.model) == full_name(other.options.model)
+def _answers_to(model: ServedModel, name: str) -> bool:
+    return not model.config.served_model_name and full_name(model.options.model) == full_name(name)
 
 
 def _without(config: Any, *names: str) -> Any:

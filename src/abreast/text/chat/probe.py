@@ -28,6 +28,7 @@ _LONG_ID = "call_" + "0" * 24
 class Traits:
     """What a template shows, and the form in which it takes it. ``history.py`` makes up for the rest."""
 
+    takes_tools: bool = True
     lists_tools: bool = False
     needs_whole_tools: bool = False
     """It fails on a tool without a description or parameters."""
@@ -85,6 +86,7 @@ class _Probe:
         self._note(lists_tools=NAMES[0] in self._whole([_USER]))
         if not self._whole([_USER]):
             self._tools = None
+            self._note(takes_tools=False)
         self._note(needs_reasoning=not self._after(_reply()))
 
     def _whole(self, messages: list[Json], **options: Any) -> str:

@@ -80,13 +80,15 @@ def render(chat: Chat, style: Style, templates: ChatTemplates) -> tuple[str, Sta
         messages[-1] = messages[-1] | {"content": last["content"]}  # as it is, even with markup or no text
     tools = [_shown(tool, traits.needs_whole_tools) for tool in chat.offered]
     if tools and not traits.lists_tools:
-        messages, tools = history.with_tools_as_text(messages, tools, traits, calls), []
+        messages = history.with_tools_as_text(messages, tools, traits, calls)
+    # The library's callers may give a bare function, as some templates expect.
+    tools = [it if "function" in given else it["function"] for it, given in zip(tools, chat.tools or (), strict=False)]
     prompt = templates.render_source(
         style.source,
         messages,
         add_generation_prompt=chat.add_generation_prompt or bool(unfinished),
         continue_final_message=continues and (chat.add_generation_prompt or not unfinished),
-        tools=tools or None,
+        tools=tools if tools and traits.takes_tools else None,
         **_variables(chat, style),
     )
     if markers is None:
