@@ -53,13 +53,15 @@ def say(server, monkeypatch):
 
 
 def test_all_four_give_the_same_prompt_and_text(server, prompts):
-    system, off = {"role": "system", "content": "Be brief."}, {"temperature": 0}
-    chat = server.json(CHAT, messages=[system, *HELLO], tools=CHAT_TOOLS, max_tokens=3, **off)["choices"][0]["message"]
-    response = server.responses.create(instructions="Be brief.", input="Hello", tools=TOOLS, max_output_tokens=3, **off)
-    message = server.messages.create(
-        model="tiny", system="Be brief.", messages=HELLO, tools=CLAUDE_TOOLS, max_tokens=3, extra_body=off
+    system, off = {"role": "system", "content": "Be brief."}, {"temperature": 1, "seed": 3}
+    chat = server.json(CHAT, messages=[system, *HELLO], tools=CHAT_TOOLS, max_tokens=9, **off)["choices"][0]["message"]
+    response = server.responses.create(
+        instructions="Be brief.", input="Hello", tools=TOOLS, max_output_tokens=9, extra_body=off
     )
-    llama = server.llama.chat("tiny:latest", [system, *HELLO], tools=CHAT_TOOLS, options={"num_predict": 3, **off})
+    message = server.messages.create(
+        model="tiny", system="Be brief.", messages=HELLO, tools=CLAUDE_TOOLS, max_tokens=9, extra_body=off
+    )
+    llama = server.llama.chat("tiny:latest", [system, *HELLO], tools=CHAT_TOOLS, options={"num_predict": 9, **off})
     texts = {chat["reasoning"], response.output[0].content[0].text, message.content[0].thinking, llama.message.thinking}
     assert len(texts) == len(set(prompts)) == 1
     assert (response.status, message.stop_reason, llama.done_reason) == ("incomplete", "max_tokens", "length")

@@ -132,7 +132,7 @@ def test_every_route_with_a_body_is_in_the_mix():
 @pytest.mark.slow
 @pytest.mark.skipif(sys.platform != "linux", reason="it reads the peak from /proc")
 def test_requests_just_under_every_limit_stay_under_the_ceiling(three, tmp_path):
-    rng, ceiling = random.Random(0), 360
+    rng, ceiling = random.Random(0), 360 + 2 * 32  # each further model plans 32 MiB for the process
     kinds = [(path, make) for path, makers in MIX.items() for make in makers]
     rng.shuffle(kinds)
     requests = [(path, json.dumps(make(rng) | {"stream": rng.random() < 0.3}).encode()) for path, make in kinds]

@@ -78,8 +78,8 @@ SHAPES = {
     ),
     "deepseek_v3": (
         template(_calls(_CALL, "\n", "<｜tool▁calls▁begin｜>", "<｜tool▁calls▁end｜>")),
-        '<｜tool▁calls▁begin｜><｜tool▁call▁begin｜>function<｜tool▁sep｜>find\n```json\n{"agent": "007", "count": 7}\n```'
-        "<｜tool▁call▁end｜><｜tool▁calls▁end｜>",
+        "<｜tool▁calls▁begin｜><｜tool▁call▁begin｜>function<｜tool▁sep｜>find\n```json\n"
+        '{"agent": "007", "count": 7}\n```<｜tool▁call▁end｜><｜tool▁calls▁end｜>',
     ),
     "dsml": (
         template(

@@ -94,7 +94,8 @@ def read(text, name="hermes", ending="stop", start="reply", **options):
         ("glm4", "f is a letter", SAME, []),
         (
             "openai",
-            f"<|channel|>commentary<|message|>Hm<|end|><|start|>assistant to=functions.f<|channel|>commentary json<|message|>{CITY}",
+            f"<|channel|>commentary<|message|>Hm<|end|><|start|>assistant"
+            f" to=functions.f<|channel|>commentary json<|message|>{CITY}",
             "Hm",
             [CITY],
         ),
