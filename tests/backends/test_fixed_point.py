@@ -95,6 +95,14 @@ def test_a_layer_has_the_same_bits_in_every_shape_of_tile(form, depth, width, tr
             assert_array_equal(outputs(backend, prompt_step(rows)), whole[:rows])
 
 
+@pytest.mark.parametrize("depth", [64, 380, 1100])
+def test_q16_has_the_same_bits_with_rows_enough_for_amx(depth):
+    with running(layer(100, depth, 70, bias=True), "q16") as (backend, _):
+        whole = outputs(backend, prompt_step(100))
+        for rows in (63, 64, 81):
+            assert_array_equal(outputs(backend, prompt_step(rows)), whole[:rows])
+
+
 @pytest.mark.parametrize("form", ROUNDED)
 def test_the_largest_sums_do_not_wrap_round(form):
     """A row meets itself and its opposite, at every place between two powers of two."""

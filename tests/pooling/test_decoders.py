@@ -138,7 +138,7 @@ def test_a_decoder_is_pooled_only_by_its_last_token(causal, tmp_path):
 
 
 @pytest.mark.slow
-def test_quantized_on_ranks_and_on_the_path_of_a_gpu(embedding, causal, gpu):
+def test_quantized_streamed_on_ranks_and_on_the_path_of_a_gpu(embedding, causal, gpu, keep):
     for folder, task, run, inputs in ((embedding, "embed", embedded, TEXTS), (causal, "rerank", scored, PAIRS)):
         with LLM(folder, device="cpu", task=task) as llm:
             expected = run(llm, inputs)
@@ -146,5 +146,11 @@ def test_quantized_on_ranks_and_on_the_path_of_a_gpu(embedding, causal, gpu):
             assert_allclose(run(llm, inputs), expected, atol=0.05)
         with LLM(folder, device="cpu", task=task, tensor_parallel_size=2) as llm:
             assert_array_equal(run(llm, inputs), expected)
+        with LLM(folder, device="cpu", task=task, data_parallel_size=2) as llm:
+            assert_array_equal(run(llm, inputs), expected)
+        keep(0.0)
+        with LLM(folder, device="cpu", task=task) as llm:
+            assert_array_equal(run(llm, inputs), expected)
+        keep(1.0)
     with on_gpu(embedding, gpu) as llm:
         assert_allclose(embedded(llm, TEXTS[:2]), last_states(embedding, TEXTS[:2]), atol=1e-4)

@@ -90,6 +90,18 @@ def test_a_pair_is_cut_as_transformers_cuts_it(cross_encoder, reranker):
     assert_allclose([it.outputs.score for it in outputs], sigmoid(oracle_logits(cross_encoder, pairs, 17)), atol=1e-5)
 
 
+@pytest.mark.parametrize("family", ["bert", "roberta"])
+def test_weights_that_stream_from_disk_give_the_same_bits(tmp_path, keep, family):
+    pairs, results = [*PAIRS, ("a" * 14, "b" * 14)], []  # RoBERTa's last position is in the second unit of its table
+    write_cross_encoder(tmp_path, family)
+    for share in (1.0, 0.0):
+        keep(share)
+        with LLM(tmp_path, device="cpu", max_num_seqs=1) as llm:
+            assert bool(llm._engine.executor._weights.stream) == (share == 0)
+            results.append(scored(llm, pairs[::-1]))
+    assert_array_equal(*results)
+
+
 def test_the_names_of_the_first_berts(copy, embedder):
     def rename(tensors):
         for name in list(tensors):

@@ -7,7 +7,7 @@ from typing import Any, overload
 from abreast.api.beam_params import BeamSearchOutput, BeamSearchParams
 from abreast.api.lora import LoRARequest
 from abreast.api.outputs import RequestOutput, ScoreOutput
-from abreast.api.pooling import EmbeddingRequestOutput, PoolingParams, RerankOutput
+from abreast.api.pooling import EmbeddingRequestOutput, PoolingParams, RerankOutput, ScoringRequestOutput
 from abreast.api.prompts import Message, Prompt
 from abreast.api.sampling_params import SamplingParams
 from abreast.core.errors import RequestError, brief
@@ -151,6 +151,16 @@ class LLM:
         lora_request: Adapters = ...,
     ) -> list[list[ScoreOutput]]: ...
 
+    @overload
+    def score(
+        self,
+        context: str | Sequence[str],
+        continuations: str | Sequence[str],
+        *,
+        use_tqdm: bool = ...,
+        truncate_prompt_tokens: int | None = ...,
+    ) -> list[ScoringRequestOutput]: ...
+
     def score(
         self,
         context: Any,
@@ -168,6 +178,8 @@ class LLM:
         On a reranker it is vLLM's ``score``: of one query with each document, or of a list of queries with one each.
         """
         if self._engine.model.task == "rerank":
+            if include_context or lora_request:
+                raise RequestError("include_context and lora_request are for a model that generates. Leave them out.")
             pairs = pooling_calls.pair_requests(self._engine, context, continuations, truncate_prompt_tokens, None)
             calls.finish_all(self._engine, pairs, bool(use_tqdm))
             return pooling_calls.scores(pairs)

@@ -37,6 +37,8 @@ from abreast.backends.cpu.kernels.products import QUADS
 from abreast.backends.cpu.kernels.tile import offset
 
 AVAILABLE = TARGET.has("amx-int8")
+FEWEST_ROWS = 64
+"""With fewer, as in decoding, the layer waits for memory, and the plain tile reads that faster."""
 STEP = LINE
 """The inputs of one product. A row of x has their high bytes in one line, and their low bytes in the next."""
 _TILE = ROWS * LINE
@@ -118,7 +120,7 @@ def _scale_and_add(op: Any, unit: int, group: int, block: int, sums: int) -> Non
 def multiply(op: Any, rows: int, unit: int) -> int:
     """Multiplies as many of a unit's rows as fill AMX's tiles, and counts them."""
     blocks, steps = rows // ROWS * 2, op.group // STEP
-    if blocks == 0 or op.group % STEP:
+    if rows < FEWEST_ROWS or op.group % STEP:
         return 0
     weights, size, x_row, out_row = _begin(), 2 * LANES * op.group, op.x_row, op.out_row
     ring, pace = weights + 2 * _PANEL, (size // LINE * 2 + blocks - 1) // blocks * LINE
@@ -130,6 +132,7 @@ def multiply(op: Any, rows: int, unit: int) -> int:
                 _split(place, codes + panel * op.half + 2 * LINE * four)
         planes = op.x + op.codes + 2 * op.group * (op.groups + group)
         for block in range(blocks):
+            # Each of a tile's two blocks asks for half of the next tile's rows, in x and in the result.
             coming = (block // 2 + 1) * ROWS + block % 2 * ROWS // 2
             out = op.out + coming * out_row + 4 * UNIT * unit
             for step in range(steps):

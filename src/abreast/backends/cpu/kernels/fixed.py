@@ -119,7 +119,7 @@ def to_shorts(op_at: int, frame_at: int, lo: int, hi: int, thread: int) -> None:
     """A group's header is just its scale, in which a NaN or an infinity goes on."""
     op = as_quantize(op_at)
     n, size = op.depth, op.group
-    for_amx = amx_shorts.AVAILABLE and size % amx_shorts.STEP == 0 and as_frame(frame_at).rows >= amx_tile.ROWS
+    for_amx = amx_shorts.AVAILABLE and size % amx_shorts.STEP == 0 and as_frame(frame_at).rows >= amx_shorts.FEWEST_ROWS
     for row in range(lo, hi):
         x, out = floats(op.x + row * op.x_row), op.out + row * op.out_row
         codes, planes = out + op.codes, out + op.codes + 2 * size * op.groups

@@ -126,7 +126,10 @@ def embed(dtype: str) -> Kernel:
 
     def kernel(op_at: int, frame_at: int, lo: int, hi: int, thread: int) -> None:
         op, frame = as_embed(op_at), as_frame(frame_at)
-        ids, size = ints(frame.positions if op.by_position else frame.types if op.by_type else frame.tokens), step or op.group
+        ids, size = (
+            ints(frame.positions if op.by_position else frame.types if op.by_type else frame.tokens),
+            step or op.group,
+        )
         for row in range(lo, hi):
             index = ids[row] - op.first
             if not 0 <= index < op.count:

@@ -62,7 +62,8 @@ class StreamedOps:
             busy = np.flatnonzero(np.diff(starts)).tolist()
             return [(expert, piece) for expert in busy for piece in self._weights.pieces(op.experts[expert])]
         if isinstance(op, Embed):
-            rows = (step.positions if op.by == "positions" else step.tokens) - op.table.rows.start
+            ids = {"tokens": step.tokens, "positions": step.positions, "types": np.arange(2)}[op.by]
+            rows = ids + op.offset - op.table.rows.start
             units = np.unique(rows[(rows >= 0) & (rows < len(op.table.rows))] // UNIT)
             some = self._weights.pieces(op.table)[0]
             return [(0, some._replace(units=range(unit, unit + 1))) for unit in units.tolist()]
