@@ -73,7 +73,11 @@ def _target(config: EngineConfig) -> Target:
 
 def _forms(config: EngineConfig, program: Program, target: Target) -> dict[str, str]:
     """Encoders are published in float32. Any of them takes 16-bit products if ``dtype`` asks for 16 bits."""
-    return forms(target, config.dtype, program.rounds_float32 or (program.is_encoder and config.dtype != "auto"))
+    found, rounds = (
+        forms(target, config.dtype),
+        program.rounds_float32 or (program.is_encoder and config.dtype != "auto"),
+    )
+    return found | {"f32": found["f16"]} if rounds and "f16" in found else found
 
 
 def _cpu_executor(config: EngineConfig, shard: Shard) -> LocalExecutor:

@@ -44,7 +44,7 @@ class PoolingScheduler(Scheduler):
             return []
         self.overlap.plans.remove(plan)
         runs, vectors = [], picked.words.view(np.float32).reshape(max(1, len(plan.step.picks)), -1)
-        finite = np.isfinite(vectors).all(1, keepdims=True)[:, 0]
+        finite = np.asarray(np.isfinite(vectors).all(1))
         for (sequence, start, stop, _), pick in zip(plan.spans, plan.first_picks, strict=False):
             if sequence not in plan.live:
                 continue

@@ -101,6 +101,6 @@ _FUNCTIONS: dict[str, Callable[..., Vector]] = {
     "maximum": lambda x, y: where(x < y, y, where(x >= y, x, x + y)),
     "clamp": lambda x, low, high: where(x > high, high, maximum(low, x)),
 }
-FUNCTIONS = {name: inline(function) for name, function in _FUNCTIONS.items()}
+FUNCTIONS: dict[str, Callable[..., Vector]] = {name: inline(function) for name, function in _FUNCTIONS.items()}
 """Those of the elementwise op's formulas."""
 FUNCTIONS |= {"exp": exp, "softplus": softplus, "gelu": gelu}

@@ -34,15 +34,14 @@ _SIGNS = np.array([[-1 if FLIPS >> index & 1 else 1] for index in range(HADAMARD
 _FITS = 3
 
 
-def forms(target: Target, dtype: str = "auto", rounds_float32: bool = False) -> dict[str, str]:
+def forms(target: Target, dtype: str = "auto") -> dict[str, str]:
     """For each type of weight, the form that is faster on this CPU, if there is one. ``dtype`` is the option.
 
     A checkpoint's own codes are under "stored" and their type.
     """
     if dtype == "float32":
         return {}
-    floats = ("bf16", "f16", "f32") if rounds_float32 else ("bf16", "f16")
-    pairs = dict.fromkeys(floats, "q16") if target.has("avx2") else {}
+    pairs = {"bf16": "q16", "f16": "q16"} if target.has("avx2") else {}
     if not (target.multiplies_bytes or target.has("avx2")):
         return pairs
     at_load = {"i8": "q8", "i4": "q4"} if target.multiplies_bytes else {"i4": "n4"}
