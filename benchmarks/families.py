@@ -22,6 +22,7 @@ import random_checkpoints
 from comparison import peers
 from families_llama_cpp import CELLS, DEPTH, PROMPT, STEPS
 from family_shapes import SHAPES
+from speeds import seconds_of_steps
 
 from abreast import LLM, SamplingParams
 from abreast.backends.cpu.compiler.target import Target
@@ -62,27 +63,17 @@ def load(model, threads, quantization="int4"):
 
 def our_speed(llm, streams):
     """Decoding is timed step by step, once all streams have begun. They share all of a prompt but its last token."""
-    engine, times = llm._engine, []
 
     def tokens(count):
-        return random.choices(range(engine.model.sampleable), k=count)
-
-    def step():
-        began = time.perf_counter()
-        type(engine).step(engine)
-        times.extend([time.perf_counter() - began] if engine.stepped == streams else [])
+        return random.choices(range(llm._engine.model.sampleable), k=count)
 
     if not streams:
         began = time.perf_counter()
         llm.generate([tokens(PROMPT)], SamplingParams(max_tokens=1), use_tqdm=False)
         return PROMPT / (time.perf_counter() - began)
-    shared, engine.step = tokens(DEPTH), step
     # Drawn, since greedy streams of a random model soon repeat one token, and so use the same few experts.
-    params = SamplingParams(temperature=4, max_tokens=STEPS + 4, ignore_eos=True)
-    llm.generate([shared + tokens(1) for _ in range(streams)], params, use_tqdm=False)
-    del engine.step
-    assert len(times) >= STEPS, "the streams did not decode together"
-    return streams * STEPS / sum(times[-STEPS:])
+    shared, params = tokens(DEPTH), SamplingParams(temperature=4, max_tokens=STEPS + 4, ignore_eos=True)
+    return streams * STEPS / seconds_of_steps(llm, [shared + tokens(1) for _ in range(streams)], params, STEPS)
 
 
 def measure(python, load_ours, small, args):

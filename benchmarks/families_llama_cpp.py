@@ -53,7 +53,7 @@ def quantize(source, target, name, experts):
 
 
 class LlamaCpp:
-    """Its bare llama_decode, with no sampling. Recurrent state cannot be rewound, so every run starts from nothing."""
+    """Its bare llama_decode, with no sampling. Recurrent state cannot be rewound, so a run starts from nothing."""
 
     def __init__(self, path, threads):
         import llama_cpp
@@ -65,15 +65,14 @@ class LlamaCpp:
         self.vocabulary = llama_cpp.llama_vocab_n_tokens(llama_cpp.llama_model_get_vocab(self.model))
         self.batch, self.contexts = llama_cpp.llama_batch_init(PROMPT, 0, 1), {}
 
-    def context(self, streams, flash):
-        if (streams, flash) not in self.contexts:
+    def context(self, streams, flash, depth=DEPTH):
+        if (key := (streams, flash, depth)) not in self.contexts:
             params = self.c.llama_context_default_params()
             params.n_threads = params.n_threads_batch = self.threads
-            params.n_ctx, params.n_seq_max = streams * 256 or PROMPT, max(streams, 1)
+            params.n_ctx, params.n_seq_max = streams * (depth + 128) or PROMPT, max(streams, 1)
             params.flash_attn_type, params.swa_full = flash, False
-            self.contexts[streams, flash] = self.c.llama_init_from_model(self.model, params)
-        self.c.llama_memory_clear(self.c.llama_get_memory(self.contexts[streams, flash]), False)
-        return self.contexts[streams, flash]
+            self.contexts[key] = self.c.llama_init_from_model(self.model, params)
+        return self.contexts[key]
 
     def run(self, context, places, all_logits):
         batch = self.batch
@@ -87,16 +86,26 @@ class LlamaCpp:
         self.c.llama_synchronize(context)
         return time.perf_counter() - began
 
-    def speed(self, streams, flash):
-        context = self.context(streams, flash)
-        if not streams:
-            return PROMPT / self.run(context, [(0, position) for position in range(PROMPT)], False)
-        self.run(context, [(0, position) for position in range(DEPTH)], False)
+    def seconds(self, streams, flash, depth, steps):
+        """Of the steps; or with no streams, of a prompt of ``depth`` tokens. A long context is kept."""
+        is_kept = depth > PROMPT and (streams, flash, depth) in self.contexts
+        memory = self.c.llama_get_memory(context := self.context(streams, flash, depth))
+        if is_kept:
+            assert self.c.llama_memory_seq_rm(memory, 0, depth, -1)
+        else:
+            self.c.llama_memory_clear(memory, False)
+            chunks = (range(start, min(depth, start + PROMPT)) for start in range(0, depth, PROMPT))
+            prefill = sum(self.run(context, [(0, position) for position in chunk], False) for chunk in chunks)
+            if not streams:
+                return prefill
         for stream in range(1, streams):
-            self.c.llama_memory_seq_cp(self.c.llama_get_memory(context), 0, stream, -1, -1)
+            self.c.llama_memory_seq_cp(memory, 0, stream, -1, -1)
         # The first step copies the shared state, and builds the graph.
-        times = [self.run(context, [(it, DEPTH + step) for it in range(streams)], True) for step in range(1 + STEPS)]
-        return streams * STEPS / sum(times[1:])
+        times = [self.run(context, [(it, depth + step) for it in range(streams)], True) for step in range(1 + steps)]
+        return sum(times[1:])
+
+    def speed(self, streams, flash):
+        return (streams * STEPS or PROMPT) / self.seconds(streams, flash, DEPTH if streams else PROMPT, STEPS)
 
 
 def load(path):

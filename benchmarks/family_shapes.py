@@ -63,6 +63,13 @@ QWEN3_1_7B = {
     "vocab_size": 151936, "max_position_embeddings": 40960, "rms_norm_eps": 1e-6, "rope_theta": 1e6,
     "tie_word_embeddings": True, "torch_dtype": "bfloat16",
 }  # fmt: skip
+QWEN3_0_6B = QWEN3_1_7B | {"hidden_size": 1024, "intermediate_size": 3072}
+QWEN_0_8B = QWEN_2B | {"hidden_size": 1024, "intermediate_size": 3584}
+QWEN3_30B = QWEN3_1_7B | {
+    "architectures": ["Qwen3MoeForCausalLM"], "model_type": "qwen3_moe", "num_hidden_layers": 48,
+    "num_attention_heads": 32, "num_key_value_heads": 4, "num_experts": 128, "num_experts_per_tok": 8,
+    "moe_intermediate_size": 768, "norm_topk_prob": True, "tie_word_embeddings": False,
+}  # fmt: skip
 
 
 class Shape(NamedTuple):

@@ -23,6 +23,23 @@ def decode_speed(llm, streams):
     return streams * REPLY / (seconds(llm, streams, REPLY + 1) - seconds(llm, streams, 1))
 
 
+def seconds_of_steps(llm, prompts, params, steps):
+    """Of the last so many steps in which all the prompts decode."""
+    engine, times = llm._engine, []
+
+    def step():
+        began = time.perf_counter()
+        type(engine).step(engine)
+        decodes = engine.stepped == len(prompts) and all(it.generated > 1 for it in engine._changed)
+        times.extend([time.perf_counter() - began] if decodes else [])
+
+    engine.step = step
+    llm.generate(prompts, params, use_tqdm=False)
+    del engine.step
+    assert len(times) >= steps, "the streams did not decode together"
+    return sum(times[-steps:])
+
+
 def speeds(llm):
     return PROMPT / seconds(llm, 1, 1), decode_speed(llm, 1), decode_speed(llm, STREAMS)
 

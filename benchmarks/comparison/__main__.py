@@ -1,52 +1,38 @@
-"""Runs Abreast and its peers in turn, and writes the table and chart of the docs. Run nothing else meanwhile."""
+"""Runs Abreast and its peers in turn, and writes the tables and chart of the docs. Run nothing else meanwhile."""
 
 import argparse
 import contextlib
 import json
 import os
-import shutil
-import statistics
 import subprocess
 import sys
 import time
 from pathlib import Path
 
-import random_checkpoints
-
 from abreast.backends.cpu.compiler.target import Target
-from abreast.options.config import EngineConfig
-from abreast.options.names import DEFAULT_MODEL
-from abreast.runner.model import open_model
 from abreast.system import host
-from comparison import limits, peers, report
-from comparison.cells import CELLS, PRECISIONS
+from comparison import limits, peers, report, serving
+from comparison.cells import CELLS, PRECISIONS, QUICK, ROWS, SMALL
 from comparison.engines import ENGINES
+from comparison.models import model_folder
 
 LACKS = {("CTranslate2", "int4"), ("transformers", "int8"), ("transformers", "int4")}
 
 
-def model_folder(scratch, name):
-    """The larger model has random weights, and the smaller one's tokenizer, which the converters know."""
-    small, folder = open_model(EngineConfig(DEFAULT_MODEL)).folder, scratch / name
-    if not folder.exists():
-        shutil.rmtree(part := scratch / f"{name}.part", ignore_errors=True)
-        if name == "1B":
-            config = json.loads((small / "config.json").read_text()) | random_checkpoints.LLAMA_1B
-            random_checkpoints.write(part, config)
-        others = shutil.ignore_patterns("config.json", "*.safetensors") if name == "1B" else None
-        shutil.copytree(small, part, ignore=others, dirs_exist_ok=True)
-        part.rename(folder)
-    return folder
+def files(args, python, model, precision):
+    """For each engine that takes part. The other peers' converters need a real tokenizer, so they run one model."""
+    names = ["Abreast", "llama.cpp", *(it for it in args.peers if model == SMALL and (it, precision) not in LACKS)]
+    folder = model_folder(args.scratch, model)
+    return {name: peers.converted(python, args.scratch, folder, name, precision) for name in names}
 
 
-def measure(args, python, folder, precision, machine, peaks):
-    """The first round computes each cell's context, and does not count."""
+def measure(args, python, paths, precision, cells, machine):
+    """For each cell, each engine's speed in each round; and the most that the machine allowed."""
+    allowance = limits.Allowance(paths["Abreast"], precision)
     with contextlib.ExitStack() as stack:
         log, workers = stack.enter_context((args.scratch / "engines.log").open("a")), {}
-        names = [name for name in args.engines if (name, precision) not in LACKS]
-        paths = {name: peers.converted(python, args.scratch, folder, name, precision) for name in names}
         for name, path in paths.items():
-            command = [sys.executable if name == "Abreast" else python, "-m", "comparison.engines", "serve"]
+            command = [sys.executable if name == "Abreast" else python, "-m", "comparison.engines"]
             command += [name, path, precision, str(args.threads)]
             pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": log, "text": True}
             workers[name] = stack.enter_context(
@@ -59,54 +45,70 @@ def measure(args, python, folder, precision, machine, peaks):
             if not (answer := workers[name].stdout.readline()):
                 raise SystemExit(f"{name} failed. See {log.name}.")
             took = f"{time.perf_counter() - began:.1f} s"
-            print(f"{folder.name}, {precision}, {cell}: {name} {float(answer):.1f} ({took})", file=sys.stderr)
+            print(f"{paths['Abreast'].name}, {precision}, {cell}: {name} {float(answer):.1f} ({took})", file=sys.stderr)
             return float(answer)
 
-        def turn_of(cell, order):
-            """A shared machine's bandwidth can double within seconds, so the limit is taken on both sides of us."""
-            speeds = {}
-            for name in order:
-                peaks.extend([machine.peaks()] if name == "Abreast" else [])
-                speeds[name] = ask(name, cell)
-                peaks.extend([machine.peaks()] if name == "Abreast" else [])
-            limit = allowed([*map(statistics.mean, zip(*peaks[-2:], strict=True))])[cell]
-            return speeds | {"share": speeds["Abreast"] / limit}
+        for worker in workers.values():
+            worker.stdout.readline()  # none is timed while another loads
+        names, speeds, peaks = list(paths), {cell: {name: [] for name in paths} for cell in cells}, []
+        for turn in range(args.rounds):
+            for cell in reversed(cells):  # decoding first, so that no timed prefill is the first to touch the weights
+                peaks.append(machine.peaks(allowance.held))
+                for name in names[turn % len(names) :] + names[: turn % len(names)]:
+                    speeds[cell][name].append(ask(name, cell))
+    best = limits.Peaks(*map(max, zip(*peaks, strict=True)))
+    cells = {cell: {"speeds": speeds[cell], "limit": allowance.speed(CELLS[cell], best)} for cell in cells}
+    return {"cells": cells, "peaks": best._asdict()}
 
-        rounds, allowed = [], limits.allowance(folder, precision)
-        for turn in range(1 + args.rounds):
-            order = names[turn % len(names) :] + names[: turn % len(names)]
-            rounds.append({cell: turn_of(cell, order) for cell in CELLS})
-    return {
-        cell: {name: statistics.median(each[cell][name] for each in rounds[1:]) for name in (*names, "share")}
-        for cell in CELLS
-    }
+
+def parse_arguments():
+    parser = argparse.ArgumentParser(description=__doc__)
+    add = parser.add_argument
+    add("--scratch", type=lambda text: Path(text).absolute(), default=".bench", help="takes 40 GB")
+    add("--quick", action="store_true", help="four rows against llama.cpp, in under ten minutes once that is built")
+    add("--models", nargs="+", choices=list(dict(ROWS.keys())), help="only these")
+    add("--precisions", nargs="+", choices=PRECISIONS, help="only these")
+    add("--peers", nargs="*", choices=list(ENGINES)[2:], help="beside llama.cpp (default: all)")
+    add("--rounds", type=int, default=3)
+    add("--threads", type=int, default=host.default_threads())
+    add("--prepare", action="store_true", help="only install, convert and pack")
+    add("--torch", default="torch", help="the requirement for the peers' torch")
+    args = parser.parse_args()
+    args.is_whole = not (args.quick or args.models or args.precisions or args.peers is not None)
+    if args.peers is None:
+        args.peers = [] if args.quick else list(ENGINES)[2:]
+    return args
 
 
 def main():
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--scratch", type=lambda text: Path(text).absolute(), default=".bench", help="takes 20 GB")
-    parser.add_argument("--models", nargs="+", choices=report.TARGETS, default=list(report.TARGETS))
-    parser.add_argument("--precisions", nargs="+", choices=PRECISIONS, default=list(PRECISIONS))
-    parser.add_argument(
-        "--peers", nargs="*", choices=list(ENGINES)[2:], default=list(ENGINES)[2:], help="and llama.cpp"
-    )
-    parser.add_argument("--rounds", type=int, default=3)
-    parser.add_argument("--threads", type=int, default=host.default_threads())
-    parser.add_argument("--torch", default="torch", help="the requirement for the peers' torch")
-    args = parser.parse_args()
-    args.engines = [*list(ENGINES)[:2], *args.peers]
+    args = parse_arguments()
     args.scratch.mkdir(parents=True, exist_ok=True)
-    python, machine, peaks = peers.install(args.scratch, args.torch), limits.Machine(args.threads), []
-    folders = {name: model_folder(args.scratch, name) for name in args.models}
-    run = {"machine": f"{args.threads} threads of {Target.host().name} ({Target.host().label})", "rounds": args.rounds}
-    run["speeds"] = {
-        name: {precision: measure(args, python, folder, precision, machine, peaks) for precision in args.precisions}
-        for name, folder in folders.items()
+    os.environ["ABREAST_CACHE_DIR"] = str(args.scratch / "cache")
+    python = peers.install(args.scratch, args.torch, args.peers)
+    rows = {
+        (model, precision): cells
+        for (model, precision), cells in (QUICK if args.quick else ROWS).items()
+        if model in (args.models or [model]) and precision in (args.precisions or [precision])
     }
-    run |= {"peaks": [*map(statistics.median, zip(*peaks, strict=True))], "versions": peers.versions(python)}
+    paths = {row: files(args, python, *row) for row in rows}
+    if args.prepare:
+        for (_, precision), path in paths.items():
+            ENGINES["Abreast"](str(path["Abreast"]), precision, args.threads).llm.close()
+        return
+    machine = limits.Machine(args.threads)
+    run = {"machine": f"{args.threads} threads of {Target.host().name} ({Target.host().label})", "rounds": args.rounds}
+    run |= {"versions": peers.versions(python, args.peers), "rows": []}
+    for (model, precision), cells in rows.items():
+        measured = measure(args, python, paths[model, precision], precision, cells, machine)
+        run["rows"].append({"model": model, "precision": precision, **measured})
+        (args.scratch / "run.json").write_text(json.dumps(run, indent=1))
+    if served := paths.get((SMALL, "int8")):
+        run["serving"] = serving.measure(
+            args.scratch, served["llama.cpp"], args.threads, 1 if args.quick else args.rounds
+        )
     (args.scratch / "run.json").write_text(json.dumps(run, indent=1))
-    print(report.table(run))
-    if all(getattr(args, name) == parser.get_default(name) for name in ("models", "precisions", "peers")):
+    print(report.tables(run))
+    if args.is_whole:
         report.write_docs(run, peers.ROOT.parent / "docs")
 
 

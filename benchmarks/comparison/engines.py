@@ -1,17 +1,18 @@
-"""One engine in a process of its own, which measures a cell whenever its name comes on stdin.
+"""One engine in a process of its own, which measures a cell whenever its name comes on stdin."""
 
-Each keeps the context of its decoding cells, so that only the first round computes it.
-"""
-
-import ctypes
 import json
 import os
 import random
 import statistics
 import sys
 import time
+from pathlib import Path
 
-from comparison.cells import CACHED, DECODES, DEPTH, PREFILL, PROMPT, REPLY
+from comparison.cells import CELLS, DEEP, DENSE, SMALL
+
+_LEAST_SECONDS = 0.7
+"""A cell that is quicker is repeated."""
+_WARM_UP_STEPS, _WARM_UP_TOKENS = 4, 128
 
 
 def tokens(count):
@@ -24,47 +25,67 @@ def timed(action, *arguments):
     return time.perf_counter() - began
 
 
+class Abreast:
+    """With the model's default sampling. Decoding is timed step by step, and its context stays in the prefix cache."""
+
+    def __init__(self, path, precision, threads):
+        import abreast
+
+        options = {"device": "cpu", "num_threads": threads, "speculative_config": False, "max_num_seqs": 16}
+        options |= {"max_model_len": 1024 if path.endswith(SMALL) else CELLS[DEEP].tokens + 128}
+        options |= {"quantization": precision if precision.startswith("int") else None}
+        if os.path.isfile(path):  # the file has no tokenizer and no generation config, and its folder has both
+            options |= {"tokenizer": (folder := Path(path).parents[1] / DENSE)}
+            options["override_generation_config"] = json.loads((folder / "generation_config.json").read_text())
+        self.llm, self.contexts = abreast.LLM(path, **options), {}
+
+    def seconds(self, streams, depth, steps):
+        from speeds import seconds_of_steps
+
+        params = self.llm.get_default_sampling_params()
+        params.max_tokens, params.ignore_eos = steps + 4 if streams else 1, True
+        if not streams:
+            return timed(lambda: self.llm.generate([tokens(depth)], params, use_tqdm=False))
+        if (streams, depth) not in self.contexts:
+            self.contexts[streams, depth] = [tokens(depth) for _ in range(streams)]
+        contexts, first = self.contexts[streams, depth], params.clone()
+        first.max_tokens = 1
+        self.llm.generate(contexts, first, use_tqdm=False)  # so that all streams begin in one step
+        return seconds_of_steps(self.llm, [it + tokens(1) for it in contexts], params, steps)
+
+
+class LlamaCpp:
+    """Its bare llama_decode, with no sampling, and the better of flash attention on and off."""
+
+    def __init__(self, path, precision, threads):
+        import families_llama_cpp
+
+        self.engine, self.flash = families_llama_cpp.LlamaCpp(path, threads), {}
+
+    def seconds(self, streams, depth, steps):
+        if (streams, depth) not in self.flash:
+            trial = min(depth, 1024) if streams else _WARM_UP_TOKENS, min(steps, 2 * _WARM_UP_STEPS)
+            self.flash[streams, depth] = min((0, 1), key=lambda it: self.engine.seconds(streams, it, *trial))
+        return self.engine.seconds(streams, self.flash[streams, depth], depth, steps)
+
+
 class ByCalls:
-    """An engine with a prefix cache. Decoding is the time that the reply adds to a call."""
+    """A greedy engine with a prefix cache. Decoding is the time that the reply adds to a call."""
 
     def __init__(self):
         self.contexts = {}
 
-    def prefill(self):
-        return timed(self.generate, [tokens(PROMPT)], 1)
-
-    def decode(self, streams, depth):
+    def seconds(self, streams, depth, steps):
         def call(reply):
             return timed(self.generate, [context + tokens(1) for context in self.contexts[streams, depth]], reply)
 
+        if not streams:
+            return timed(self.generate, [tokens(depth)], 1)
         if (streams, depth) not in self.contexts:
             self.contexts[streams, depth] = [tokens(depth) for _ in range(streams)]
             call(1)
-        before, whole, after = call(1), call(REPLY + 1), call(1)
+        before, whole, after = call(1), call(steps + 1), call(1)
         return whole - min(before, after)  # a stall in a short call would flatter the engine
-
-
-class Abreast(ByCalls):
-    def __init__(self, path, precision, threads):
-        import abreast
-
-        super().__init__()
-        with open(f"{path}/config.json") as file:
-            shape = json.load(file)
-        kv_width = shape["hidden_size"] // shape["num_attention_heads"] * shape["num_key_value_heads"]
-        self.params = abreast.SamplingParams
-        self.llm = abreast.LLM(
-            path,
-            device="cpu",
-            num_threads=threads,
-            quantization=None if precision == "16-bit" else precision,
-            speculative_config=False,
-            max_model_len=2 * DEPTH,
-            kv_cache_memory_bytes=4 * kv_width * shape["num_hidden_layers"] * CACHED,
-        )
-
-    def generate(self, prompts, reply):
-        self.llm.generate(prompts, self.params(temperature=0, max_tokens=reply, ignore_eos=True), use_tqdm=False)
 
 
 class OpenVino(ByCalls):
@@ -102,7 +123,7 @@ class CTranslate2(ByCalls):
     def generate(self, prompts, reply):
         """It caches one prefix for a whole batch, and gives each stream a copy."""
         texts = [[self.words[token] for token in prompt] for prompt in prompts]
-        static = texts[0][:-1] if len(texts[0]) > PROMPT else []
+        static = texts[0][:-1] if len(texts[0]) < CELLS["prefill"].tokens else []
         lengths = {"max_length": reply, "min_length": reply, "include_prompt_in_result": False}
         results = self.generator.generate_batch([it[len(static) :] for it in texts], static_prompt=static, **lengths)
         assert all(len(result.sequences[0]) == reply for result in results)
@@ -124,62 +145,15 @@ class Transformers:
     def forward(self, rows, cache=None):
         return self.model(self.tensor(rows), past_key_values=cache, use_cache=True, logits_to_keep=1).past_key_values
 
-    def prefill(self):
-        return timed(self.forward, [tokens(PROMPT)])
-
-    def decode(self, streams, depth):
+    def seconds(self, streams, depth, steps):
+        if not streams:
+            return timed(self.forward, [tokens(depth)])
         if (streams, depth) not in self.caches:
             self.caches[streams, depth] = self.forward([tokens(depth)])
             self.caches[streams, depth].batch_repeat_interleave(streams)
         cache = self.caches[streams, depth]
         cache.crop(depth)
-        return sum(timed(self.forward, [tokens(1)] * streams, cache) for _ in range(REPLY))
-
-
-class LlamaCpp:
-    """Its bare llama_decode, with no sampling, and the better of flash attention on and off."""
-
-    def __init__(self, path, precision, threads):
-        import llama_cpp
-
-        self.c, self.threads, self.contexts = llama_cpp, threads, {}
-        llama_cpp.llama_backend_init()
-        self.model = llama_cpp.llama_model_load_from_file(path.encode(), llama_cpp.llama_model_default_params())
-        self.batch = llama_cpp.llama_batch_init(4096, 0, 1)
-
-    def context(self, flash, streams, depth):
-        if (key := (flash, streams, depth)) not in self.contexts:
-            params = self.c.llama_context_default_params()
-            params.n_threads = params.n_threads_batch = self.threads
-            params.n_ctx, params.n_seq_max, params.flash_attn_type = streams * (depth + 256), streams, flash
-            self.contexts[key] = context = self.c.llama_init_from_model(self.model, params)
-            if depth:
-                self.run(context, [(0, position) for position in range(depth)], False)
-            for stream in range(1, streams):
-                self.c.llama_memory_seq_cp(self.c.llama_get_memory(context), 0, stream, -1, -1)
-        for stream in range(streams):
-            self.c.llama_memory_seq_rm(self.c.llama_get_memory(self.contexts[key]), stream, depth, -1)
-        return self.contexts[key]
-
-    def run(self, context, places, all_logits):
-        batch = self.batch
-        batch.n_tokens = len(places)
-        for row, ((stream, position), token) in enumerate(zip(places, tokens(len(places)), strict=True)):
-            batch.token[row], batch.pos[row], batch.n_seq_id[row], batch.seq_id[row][0] = token, position, 1, stream
-            batch.logits[row] = all_logits or row == len(places) - 1
-        began = time.perf_counter()
-        assert self.c.llama_decode(context, batch) == 0
-        self.c.llama_synchronize(context)
-        return time.perf_counter() - began
-
-    def prefill(self):
-        return min(self.run(self.context(flash, 1, 0), [(0, at) for at in range(PROMPT)], False) for flash in (0, 1))
-
-    def decode(self, streams, depth):
-        return min(
-            sum(self.run(context, [(it, depth + step) for it in range(streams)], True) for step in range(REPLY))
-            for context in [self.context(flash, streams, depth) for flash in (0, 1)]
-        )
+        return sum(timed(self.forward, [tokens(1)] * streams, cache) for _ in range(steps))
 
 
 ENGINES = {
@@ -191,28 +165,22 @@ ENGINES = {
 }
 
 
-def quantize(source, target, precision):
-    import llama_cpp
-
-    params = llama_cpp.llama_model_quantize_default_params()
-    params.ftype = getattr(llama_cpp, f"LLAMA_FTYPE_MOSTLY_Q{precision[-1]}_0")
-    assert llama_cpp.llama_model_quantize(source.encode(), target.encode(), ctypes.byref(params)) == 0
-
-
 def serve(name, path, precision, threads):
     answers = os.fdopen(os.dup(1), "w")
     os.dup2(2, 1)  # some engines print
-    engine = ENGINES[name](path, precision, int(threads))
+    engine, warm = ENGINES[name](path, precision, int(threads)), set()
+    print("ready", file=answers, flush=True)
     for line in sys.stdin:
-        cell, speeds, began = line.strip(), [], time.perf_counter()
-        while time.perf_counter() < began + 0.7:
-            if cell == PREFILL:
-                speeds.append(PROMPT / engine.prefill())
-            else:
-                speeds.append(DECODES[cell][0] * REPLY / engine.decode(*DECODES[cell]))
+        streams, depth, steps = cell = CELLS[line.strip()]
+        if cell not in warm and name != "llama.cpp":  # which warms up as it chooses its attention
+            engine.seconds(streams, depth, min(steps, _WARM_UP_STEPS))
+            warm.add(cell)
+        times = []
+        while sum(times) < _LEAST_SECONDS:
+            times.append(engine.seconds(*cell))
         time.sleep(0.2)  # its threads stop spinning
-        print(statistics.median(speeds), file=answers, flush=True)
+        print((streams * steps or depth) / statistics.median(times), file=answers, flush=True)
 
 
 if __name__ == "__main__":
-    {"quantize": quantize, "serve": serve}[sys.argv[1]](*sys.argv[2:])
+    serve(*sys.argv[1:])
