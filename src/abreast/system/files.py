@@ -1,9 +1,9 @@
 """Reads a checkpoint's or a user's text files, and says what is wrong with a file that cannot be read or written."""
 
-import codecs
 import contextlib
 import errno
 import json
+import math
 import os
 import sys
 from collections.abc import Iterator
@@ -36,11 +36,8 @@ def unreadable(path: Path, error: OSError) -> CheckpointError:
 
 def unicode_encoding(start: bytes) -> str:
     """UTF-8, unless the first bytes say otherwise, as they do in files from Windows editors."""
-    if start.startswith((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE)):
-        return "utf-32"
-    if start.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        return "utf-16"
-    return "utf-16-be" if start[:1] == b"\0" else "utf-16-le" if start[1:2] == b"\0" else "utf-8-sig"
+    encoding = json.detect_encoding(start)
+    return "utf-8-sig" if encoding == "utf-8" else encoding
 
 
 def read_user_bytes(path: Path) -> bytes:
@@ -57,24 +54,25 @@ def read_user_text(path: Path) -> str:
 
 def decode_user_text(data: bytes, path: str) -> str:
     """The text may also be in GBK, as Chinese Windows saves it."""
-    try:
-        text = data.decode(unicode_encoding(data))
-    except UnicodeDecodeError as error:
-        line = data.count(b"\n", 0, error.start) + 1
-        if not _looks_like_gbk(data):
-            raise ConfigError(f"{path} is not UTF-8 text (see line {line}). Save it as UTF-8.") from None
+    from charset_normalizer import from_bytes
+
+    # The library's ranking is a guess, which is often wrong for a short file. So it drops nothing, and Unicode wins.
+    allowed = [unicode_encoding(data).removesuffix("-sig"), "gb18030"]
+    readings = from_bytes(data, cp_isolation=allowed, threshold=math.inf, preemptive_behaviour=False)
+    reading = min(readings, key=lambda it: it.encoding == "gb18030", default=None)
+    is_gbk = reading is not None and reading.encoding == "gb18030"
+    if reading is None or (is_gbk and _is_garbled(str(reading))):
+        line = data.decode(allowed[0], "replace").partition("\ufffd")[0].count("\n") + 1
+        raise ConfigError(f"{path} is not UTF-8 text (see line {line}). Save it as UTF-8.")
+    if is_gbk:
         notice(f"{path} is not UTF-8, and was read as GBK.")
-        text = data.decode("gb18030")
-    return text.replace("\r\n", "\n").replace("\r", "\n")
+    return str(reading).replace("\r\n", "\n").replace("\r", "\n")
 
 
-def _looks_like_gbk(data: bytes) -> bool:
+def _is_garbled(text: str) -> bool:
     """Western code pages and damaged UTF-8 often decode as GBK too, but then mostly to characters that are rare."""
-    try:
-        wide = "".join(character for character in data.decode("gb18030") if not character.isascii())
-    except UnicodeDecodeError:
-        return False
-    return len(wide.encode("gb2312", "ignore")) >= 2 * 0.95 * len(wide)
+    wide = "".join(character for character in text if not character.isascii())
+    return len(wide.encode("gb2312", "ignore")) < 2 * 0.95 * len(wide)
 
 
 def check_destination(path: Path | None, source: Path | None = None) -> None:
