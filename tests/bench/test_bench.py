@@ -6,7 +6,7 @@ import re
 
 import pytest
 
-from abreast.bench.workloads import random_jobs
+from abreast.bench.workloads import random_jobs, read_sharegpt
 from abreast.cli.main import main
 
 OLD_FLAGS = (
@@ -64,6 +64,20 @@ def test_sharegpt_takes_the_first_two_turns_of_what_fits(bench, tmp_path):
     for flag in ("--dataset", "--dataset-name sharegpt --dataset-path"):
         out, figures = bench("throughput", f"{flag} {tmp_path}/share.json --num-prompts 9")
         assert figures["num_requests"] == 2 and "prompt tokens:  14" in out and "output tokens:  12" in out
+
+
+def test_turns_are_taken_by_role(tmp_path):
+    def entry(*roles, key="conversations", role="from", text="value"):
+        return {key: [{role: name, text: f"{name} {place}"} for place, name in enumerate(roles)]}
+
+    entries = [
+        entry("system", "human", "gpt"),
+        entry("gpt", "human", "gpt"),
+        entry("human", "human"),
+        entry("system", "User", "assistant", key="messages", role="role", text="content"),
+    ]
+    (path := tmp_path / "share.json").write_text(json.dumps(entries))
+    assert read_sharegpt(path) == [("human 1", "gpt 2"), ("human 1", "gpt 2"), ("User 1", "assistant 2")]
 
 
 def test_random_prompts_differ_after_their_shared_prefix():

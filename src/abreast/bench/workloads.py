@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 from abreast.core.errors import ConfigError
 from abreast.core.notices import notice
 from abreast.system.files import read_user_text
+from abreast.text import conversations
 from abreast.text.tokenizer import Tokenizer
 
 # vLLM's filter on ShareGPT, so that the figures are comparable.
@@ -49,7 +50,7 @@ def random_jobs(
 
 
 def read_sharegpt(path: Path) -> list[tuple[str, str]]:
-    """The first two turns of each conversation, from a JSON list or from JSON lines."""
+    """The user's first question that has an answer, and that answer, from a JSON list or from JSON lines."""
     text = read_user_text(path)
     try:
         if text.lstrip().startswith("["):
@@ -62,16 +63,17 @@ def read_sharegpt(path: Path) -> list[tuple[str, str]]:
     if not pairs:
         raise ConfigError(
             f"{path} holds no conversation of two turns. Give a ShareGPT file, whose entries look like "
-            '{"conversations": [{"value": "question"}, {"value": "answer"}]}.'
+            '{"conversations": [{"from": "human", "value": "question"}, {"from": "gpt", "value": "answer"}]}.'
         )
     return pairs
 
 
 def _first_turns(entry: Any) -> tuple[str, str] | None:
-    match entry:
-        case {"conversations": [{"value": str(question)}, {"value": str(answer)}, *_]}:
-            return question, answer
-    return None
+    """Where no role is known, the speakers are taken to alternate."""
+    turns = conversations.turns_of(entry)
+    if not any(turn.role for turn in turns):
+        return (turns[0].text, turns[1].text) if len(turns) > 1 else None
+    return next(iter(conversations.exchanges(turns)), None)
 
 
 def sharegpt_jobs(
