@@ -62,6 +62,7 @@ def run_command(parser: Parser, arguments: Sequence[str]) -> int:
     if isinstance(sys.stdout, io.TextIOWrapper):  # a terminal keeps its own encoding, and a pipe gets UTF-8
         sys.stdout.reconfigure(encoding=None if sys.stdout.isatty() else "utf-8", errors="replace")
     args = parser.parse_args(arguments or ["--help"])
+    args.command_line = list(arguments)
     try:
         status = int(args.run(args))
         sys.stdout.flush()

@@ -134,10 +134,8 @@ EVAL_OPTIONS: dict[str, Foreign] = {
     "mode": Foreign("a run does what is left to do, and then reports", neutral=("all",), flags=("-m",)),
     **ignored("every item, group and overall score is reported", "summarizer", "dump_eval_details dump_extract_rate"),
     **ignored("a file's columns tell its type", "custom_dataset_data_type"),
-    **ignored("--reuse tries failed items again", "retry"),
     **dict.fromkeys(("slurm", "dlc"), refused(_NO_LAUNCHER, switch=True)),
     "custom_dataset_meta_path": refused("put the prompt into a .toml definition, and give that to --datasets"),
-    "dataset_num_runs": refused("run it once for each --seed", 1),
 }
 
 
