@@ -6,7 +6,7 @@ import pytest
 from abreast.cli.main import main
 
 from support.checkpoints import write_checkpoint
-from support.datasets import write_data
+from support.datasets import write, write_data
 
 
 @pytest.fixture(scope="session")
@@ -45,3 +45,17 @@ def evaluate(tmp_path, capsys, monkeypatch):
         )
 
     return run
+
+
+@pytest.fixture(autouse=True)
+def endpoints_of_this_test(monkeypatch):
+    """No key or address comes from the environment, and a retry does not wait long."""
+    monkeypatch.delenv("OPENAI_API_KEY", raising=False)
+    monkeypatch.delenv("OPENAI_BASE_URL", raising=False)
+    monkeypatch.setattr("abreast.evaluate.endpoints.client.FIRST_WAIT", 0.002)
+
+
+@pytest.fixture
+def sums(tmp_path):
+    """A user's own file, in which the question "n?" has the answer n."""
+    return write(tmp_path / "sums.csv", "question,answer\n" + "".join(f"{it}?,{it}\n" for it in range(100, 140)))

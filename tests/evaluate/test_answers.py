@@ -1,7 +1,7 @@
 import pytest
 
-from abreast.evaluate.data import Item
 from abreast.evaluate.grading import grade_reply
+from abreast.evaluate.items import Item
 
 CITIES = {"A": "Rome", "B": "Paris", "C": "北京", "D": "Oslo"}
 
@@ -44,6 +44,47 @@ def test_other_numbers_are_wrong_and_none_is_unparsed(reply, found):
         ("Rome or Paris", None),
         ("DNA", None),
         ("E", None),
+        ("A 不对。答案应该是C", "C"),
+        (r"A is wrong, so \boxed{\text{C}}", "C"),
+        ("Answer: A\nNo, that was a slip. Answer: C", "C"),
+        ("A\nWait, no. The answer is C.", "C"),
+        ("Answer: A\nHmm, actually C is the correct answer.", "C"),
+        ("答案：A。不对，应该是C。", "C"),
+        ("答案：C\n解析：A正确，B正确，D正确。", "C"),
+        ("The answer is C. Answer A is wrong.", "C"),
+        ("The answer is not A. It is C.", "C"),
+        ("Answer: C\n\nQuestion: and this?\nAnswer: B", "C"),
+        ("C\n\nAnd this?\nA. x\nB. y\nAnswer: B", "C"),
+        ("Question: which?\nA. Rome\nB. Paris\nAnswer: B", "B"),
+        ("A. Rome is in Italy\nB. Paris is in", None),
+        ("I would say B", "B"),
+        *(
+            (f"A and B are close. {ending}", "C")
+            for ending in (
+                *("**Answer:** C", "ANSWER: $C", "answer: c", "The answer is (c).", "The correct option is **C**"),
+                *("The answer would be C", "Final answer:\n\nC", r"$\boxed{\textbf{(C)}}$", r"\boxed{\mathrm{C}}"),
+                *("<answer>C</answer>", '{"answer": "C"}', "I choose C", "I'd go with option C.", "C is correct."),
+                *("The answer to the question is: (C)", "The answer is therefore C", "Correct option: C", "So C."),
+                *(
+                    "答案选项应该为C",
+                    "答案应选Ｃ",
+                    "【答案】C",
+                    "正确答案是：「C」",
+                    "所以选择C",
+                    "故答案为C",
+                    "本题选C",
+                ),
+                *(
+                    "C是正确答案",
+                    "选项C正确",
+                    "说法错误的是C",
+                    "只有选项C是对的",
+                    "因此C。",
+                    "不选A，选C",
+                    "正确选项：C",
+                ),
+            )
+        ),
         ("", None),
     ],
 )
@@ -65,6 +106,68 @@ def test_a_letter_must_stand_alone(reply, found):
 )
 def test_exact_match(reply, gold, right):
     assert grade_reply("exact", Item({}, {}, gold), reply)["scores"] == {"accuracy": right}
+
+
+@pytest.mark.parametrize(
+    ("reply", "found"),
+    [
+        (r"\boxed{18} eggs over 2 days", "18"),
+        (r"\boxed{7}, or rather $\boxed{\$1{,}800 \text{ in 2 days}}$", "1800"),
+        ("The answer is 18 eggs over 2 days.", "18"),
+        ("The answer is 9 * 2 = 18. That took 2 steps.", "18"),
+        ("**Final Answer:** $18\n(Checked in 2 ways.)", "18"),
+        ("答案是１８个，用了2天", "18"),
+        ("#### 18\nIn 2 days", "18"),
+        ("Answer: 18 eggs\nIt took 2 days", "18"),
+        ("Answer: 16 - 7 = 9 eggs.\nShe makes $18.", "18"),
+        ("Answer:\n1. She has 9.\n2. She makes 18", "18"),
+        ("#### 1. Eggs\nShe makes 18", "18"),
+        ("The answer is 9.\nNo, the answer is 18, after 2 tries", "18"),
+        (r"\boxed{-\frac{1}{2}}", "-0.5"),
+    ],
+)
+def test_an_announced_number_wins_over_the_last(reply, found):
+    assert grade_reply("number", Item({}, {}, "18"), reply)["prediction"] == found
+
+
+@pytest.mark.parametrize(
+    ("scoring", "reply", "gold", "right"),
+    [
+        ("contains", "The capital of France is Paris.", "Paris", 1),
+        ("contains", "Let me see.\n\nIt is **PARIS**!", "Paris", 1),
+        ("contains", "中国的首都是北京。", "北京", 1),
+        ("contains", "它成立于 1949 年。", "1949年", 1),
+        ("contains", "It is not Paris.", "Paris", 0),
+        ("contains", "这个说法不对", "对", 0),
+        ("contains", "A Parisian suburb", "Paris", 0),
+        ("contains", "<think>Paris?</think>Rome", "Paris", 0),
+        ("contains", "There are 7 days in 1 week.", "7", 1),
+        ("contains", "It costs $1,000.00", "1000", 1),
+        ("contains", "A spider has eight legs.", "8", 1),
+        ("contains", "十八条", "8", 0),
+        ("contains", "It is 18, or 8.5", "8", 0),
+        ("contains", "8 and 1 make nine, so the answer is 9", "8", 0),
+        ("numeric", "About 0.50 of it", "1/2", 1),
+        ("numeric", "12 or 13", "12 kg", 0),
+        ("regex", "It is grey.", "gr[ae]y", 1),
+        ("regex", "It is green.", "gr[ae]y", 0),
+        ("math", r"So it is $\boxed{0.5}$ after 2 steps.", r"\frac{1}{2}", 1),
+        ("math", r"\boxed{(3, \pi/2)}", r"\left( 3, \frac{\pi}{2} \right)", 1),
+        ("math", r"\boxed{25}", "025", 1),
+        ("math", r"\boxed{\text{Evelyn}}", r"\text{Evelyn}", 1),
+        ("math", r"\boxed{2\sqrt{3}}", r"3\sqrt{2}", 0),
+    ],
+)
+def test_scorers_of_open_answers(scoring, reply, gold, right):
+    assert grade_reply(scoring, Item({}, {}, gold), reply)["scores"] == {"accuracy": right}
+
+
+def test_a_pattern_finds_the_answer():
+    def found(reply):
+        return grade_reply("regex", Item({}, {}, "Paris"), reply, r"City: (\w+)")
+
+    assert found("City: Rome\nCity: paris") == {"prediction": "paris", "scores": {"accuracy": 1}}
+    assert found("Paris") == {"prediction": None, "scores": {"accuracy": 0}}
 
 
 def test_rouge_is_of_the_first_line_without_stemming():

@@ -66,7 +66,19 @@ def test_loops_imports_of_other_files_and_transformers_spellings(read, tmp_path)
     ("text", "message"),
     [
         ("x = 1\nopen('ran', 'w')\nmodels = []", r"m.py, line 2: .*open.* cannot be read.*never run"),
-        ("import os\nmodels = [dict(path=os.getenv('P'))]", "line 2: .*getenv"),
+        ("import os\nmodels = [dict(path=os.system('touch ran'))]", r"line 2: .*os.system\('...'\)"),
+        ("models = [dict(path='a')]\nfor it in models:\n    it['path'] = other()", "line 3: .*other"),
+        ("models = [dict(path='a')]\nfirst = models[0]\nfirst['kwargs']['x'] = other()", "line 3: .*other"),
+        ("models = [dict(path='a')]\nchange(models)", "line 2: .*change"),
+        ("models = [dict(path='a')]\nif other():\n    models += [dict(path='b')]", "line 2: .*other"),
+        ("size = other()\nmodels = [dict(path=f'a/{size}')]", "line 1: .*other"),
+        ("size = other()\nmodels = [dict(path='a', max_out_len=size)]", "line 1: .*other"),
+        (
+            "with read_base():\n from .gone import *\nmodels = [v for k, v in locals().items() if '_model' in k]",
+            "gone.py",
+        ),
+        ("models = [dict(type=Claude, path='a', key='k')]", "line 1: Claude is not defined"),
+        ("from opencompass.models import Claude\nmodels = [dict(type=Claude, path='a', key='k')]", "API of its own"),
         ("x = 'ab'\nfor i in [0] + [1,2,3,4,5,6,7,8]:\n for j in 'abcdefgh':\n  x += x", "too large"),
         ("models = [", "line 1: "),
         ("model = []", "defines no models"),
@@ -84,6 +96,22 @@ def test_a_file_that_cannot_work_is_refused_and_never_run(read, tmp_path, text, 
     with pytest.raises(AbreastError, match=message):
         read(text)
     assert not (tmp_path / "ran").exists()
+
+
+def test_lines_that_the_models_do_not_depend_on_may_be_anything(read):
+    (spec,) = read(
+        "import os.path as osp\nfrom mmengine.config import read_base\n"
+        "with read_base():\n    from opencompass.configs.datasets.x import x_datasets\n    from .gone import groups\n"
+        "datasets = sum((v for k, v in locals().items() if k.endswith('_datasets')), [])\n"
+        "def helper(text):\n    return text\n"
+        "one_model = [dict(path='a/b', max_out_len=64 // 2 if 'b' in 'a/b' else 1, concurrency=8,\n"
+        "    engine_config=dict(cache_max_entry_count=0.5, tp=1), gen_config=dict(top_k=1, enable_thinking=False),\n"
+        "    model_kwargs=dict(max_memory={i: '75GB' for i in range(8)}))]\n"
+        "models = sum((v for k, v in locals().items() if k.endswith('_model')), [])\n"
+        "for each in datasets:\n    each['eval_cfg']['judge'] = models[0]\n"
+        "infer = dict(runner=helper(models), work_dir=osp.abspath('x'))\n"
+    )
+    assert (spec.name, spec.default_max_tokens, spec.template_options) == ("a/b", 32, {"enable_thinking": False})
 
 
 def test_a_bare_name_is_looked_up_in_turn(tmp_path, monkeypatch):

@@ -1,5 +1,6 @@
 """Resuming a run."""
 
+import json
 import random
 import re
 import shutil
@@ -15,7 +16,7 @@ from abreast.core.errors import BackendError
 from abreast.runner import select
 
 from support.checkpoints import edit_json, edit_tensors, write_config_only
-from support.datasets import write_data
+from support.datasets import write, write_data
 from support.processes import COMMAND
 
 STORED = Path(__file__).parent.parent / "fixtures" / "work_folder_1"
@@ -23,6 +24,11 @@ STORED = Path(__file__).parent.parent / "fixtures" / "work_folder_1"
 
 def contents(folder):
     return {path.relative_to(folder): path.read_bytes() for path in folder.rglob("*") if path.is_file()}
+
+
+def results(folder):
+    """Without the two files that give the run's date and command."""
+    return {path: data for path, data in contents(folder).items() if path.name not in ("run.json", "report.html")}
 
 
 @pytest.mark.slow
@@ -48,7 +54,7 @@ def test_a_run_that_is_killed_again_and_again_gives_the_files_of_an_unbroken_one
     done = evaluate(*command, "-w", broken, "--reuse", "--debug", "--num-threads", 1)
     assert done.err.count('"prediction"') == 600 - kept < 301
     (resumed,) = broken.iterdir()
-    assert contents(resumed) == contents(unbroken)
+    assert results(resumed) == results(unbroken)
 
 
 @pytest.mark.skipif(not Target.host().multiplies_bytes, reason="this CPU has one way to quantize")
@@ -111,7 +117,7 @@ def test_a_run_can_grow_and_a_finished_one_loads_no_model(evaluate, tiny, data):
     evaluate(*command, "--limit", 1)
     grown = evaluate(*command, "--datasets", "hellaswag", "--reuse").folder
     assert evaluate(*command, "--datasets", "hellaswag", "--reuse", grown.name).loads == 0
-    assert contents(grown) == contents(evaluate(*command, "--datasets", "hellaswag").folder)
+    assert results(grown) == results(evaluate(*command, "--datasets", "hellaswag").folder)
 
 
 @pytest.mark.parametrize(("change", "message"), [({"format": 2}, "Upgrade"), ({"tasks": [{}]}, "damaged")])
@@ -129,7 +135,30 @@ def test_a_folder_of_format_1_opens_whole(evaluate, data, tmp_path):
         *("--datasets", "mmlu_ppl", "hellaswag", "Xsum_gen", "wikitext2_ppl", "--reuse"),
     )
     assert (done.status, done.loads) == (0, 0), done.err
-    assert len(before) == 6 and before.items() <= contents(done.folder).items()
+    after, items = contents(done.folder), {path for path in before if path.suffix == ".jsonl"}
+    assert len(items) == 4 and all(after[path] == before[path] for path in items)
+    for old, new in zip(*(json.loads(it[Path("summary.json")]) for it in (before, after)), strict=True):
+        assert old.items() <= new.items()
+    old, new = (json.loads(it[Path("run.json")]) for it in (before, after))
+    assert (old["format"], old["models"]) == (new["format"], new["models"])
+    assert all(one.items() <= other.items() for one, other in zip(old["tasks"], new["tasks"], strict=True))
+
+
+def test_the_replies_of_format_1_to_a_users_own_file_are_kept_and_scored_again(evaluate, tmp_path):
+    write_config_only(tmp_path / "model")
+    write(
+        tmp_path / "own.csv", "question,answer\nThe capital of France?,Paris\nHow many legs has a spider?,8\nAnd?,x\n"
+    )
+    shutil.copytree(STORED.with_name("work_folder_1_own"), tmp_path / "outputs/default/run")
+    command = "--models", "model", "--load-format", "dummy", "--datasets", "own.csv", "--max-out-len", 12, "--reuse"
+    command += "--generation-kwargs", 'structured_outputs={"choice":["In Paris"]}'
+    done = evaluate(*command, "--limit", 2)
+    assert (done.status, done.loads) == (0, 0) and "changed 1 of their scores" in done.err, done.err
+    assert [(it["reply"], it["scores"]["accuracy"]) for it in done.records] == [("In Paris", 1), ("In Paris", 0)]
+    strict = evaluate(*command, "--limit", 2, "--scorer", "exact")
+    assert (strict.loads, strict.scores[0]["value"], strict.scores[0]["scorer"]) == (0, 0, "exact")
+    assert "1 of 2 replies hold the right answer among other words" in strict.err
+    assert evaluate(*command, "--debug").err.count('"reply"') == 1
 
 
 @pytest.mark.skipif(not Path("/dev/full").exists(), reason="needs /dev/full")
@@ -150,4 +179,4 @@ def test_a_full_disk_names_the_path_and_the_fix_and_loses_nothing(evaluate, tiny
         named = re.escape(f"{tmp_path}/") + r"\S*" + re.escape(name.removesuffix(".part"))
         assert done.status == 1 and re.search(f"{named} cannot be written .*Free some space.*--reuse", done.err)
     done = evaluate(*command, "-w", work)
-    assert (done.status, done.loads) == (0, 0) and contents(max(work.iterdir())) == contents(unbroken)
+    assert (done.status, done.loads) == (0, 0) and results(max(work.iterdir())) == results(unbroken)

@@ -2,18 +2,21 @@
 
 import csv
 import html.parser
+import json
 import math
 
 import numpy as np
 import pytest
 
+from abreast import __version__
 from abreast.core.step import NOT_FINITE
 from abreast.engine.engine import Engine
 from abreast.evaluate.definition import built_in
 from abreast.evaluate.summary import summarise
 
 from support.checkpoints import BOS, own_logprobs
-from support.datasets import as_csv, task, write
+from support.datasets import as_csv, task, write, write_newer_data
+from support.endpoints import stand_in
 
 
 def loss(llm, ids, start=1):
@@ -21,10 +24,20 @@ def loss(llm, ids, start=1):
 
 
 def test_every_dataset_runs_and_has_its_row(evaluate, roomy, data):
-    done = evaluate("--models", roomy, "--datasets", *built_in(), "--data-dir", data, "--max-out-len", 3)
+    write_newer_data(data)
+    with stand_in(lambda _: "[[7]]") as judge:
+        more = "--max-out-len", 3, "--limit", 1, "--allow-code-execution", "--judge", judge.url, "--seed", 5
+        done = evaluate("--models", roomy, "--datasets", *built_in(), "--data-dir", data, *more)
     assert (done.status, done.loads) == (0, 1), done.err
     assert {row["dataset"] for row in done.scores} > set(built_in())
-    assert all(list(row) == ["model", "dataset", "metric", "value", "items"] for row in done.scores)
+    assert all(list(row)[:6] == ["model", "dataset", "metric", "value", "items", "stderr"] for row in done.scores)
+    partial = {row["dataset"]: row["partial"] for row in done.scores}
+    assert (partial["mmlu_ppl"], partial["needle"]) == (
+        "1 of 57 subjects, 1 of 4 items",
+        "1 of 6 subjects, 1 of 20 items",
+    )
+    run = json.loads((done.folder / "run.json").read_text())
+    assert (run["version"], run["seed"], run["limit"]) == (__version__, 5, 1) and "--max-out-len 3" in run["command"]
     assert "2 of 52 subjects" in done.out and "ceval_ppl/stem" not in done.out
 
 
@@ -66,6 +79,7 @@ def test_subjects_count_alike_and_a_group_needs_all_its_own(tiny, tmp_path):
     made = task(tiny, write(tmp_path / "set.toml", text + 'c = ["C", "h"]'))
     marks = [("a", 1, "a"), ("a", 0, None), ("b", 1, "a"), ("b", 0, "x"), ("b", 0, "x"), ("b", 0, "x")]
     records = [{"subject": it[0], "scores": {"accuracy": it[1]}, "prediction": it[2], "truncated": []} for it in marks]
+    records = [record | {"index": index} for index, record in enumerate(records)]
     records[-1]["truncated"] = ["reply"]
     scores = {score.part: score for score in summarise(made, records)}
     assert {part: round(score.value, 1) for part, score in scores.items()} == {
@@ -138,4 +152,5 @@ def test_text_stays_text_in_the_reports(evaluate, tiny, tmp_path):
     page, tags, texts = html.parser.HTMLParser(), [], []
     page.handle_starttag, page.handle_data = lambda tag, _: tags.append(tag), texts.append
     page.feed((done.folder / "report.html").read_text())
-    assert not {"script", "img", "link"} & set(tags) and tags.count("rect") == 2 and texts.count(nasty) == 4
+    assert not {"img", "link"} & set(tags) and tags.count("script") == 1  # the page's own
+    assert tags.count("rect") == 2 and texts.count(nasty) == 4 and done.loads == 2

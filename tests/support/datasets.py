@@ -4,16 +4,52 @@ import csv
 import io
 import json
 
-from abreast.evaluate.data import DataLocations, open_dataset
+from abreast.evaluate.data import Choices, DataLocations, open_dataset
 from abreast.evaluate.model_specs import Overrides, find_model_specs
 from abreast.evaluate.run import plan_tasks
 
 SUBJECTS = ("computer_network", "law")
+_PRO = {"question": "Which?", "options": [*"qrstuvwxy", " z "], "answer": "J", "category": "computer science"}
+NEWER = {
+    "mmlu_pro": [_PRO | {"cot_content": "", "category": name} for name in ("law", "computer science", "law")],
+    "mmlu_pro_shots": [
+        _PRO | {"cot_content": "A: Let's think step by step. The answer is (J).", "category": name}
+        for name in ("law", "computer science") * 5
+    ],
+    "gpqa": [
+        ["Pre-Revision Question", "Question", "Correct Answer", *(f"Incorrect Answer {it}" for it in "123")],
+        *[["old", "Why?", "right", "w1", "w2", "w3"]] * 4,
+    ],
+    "math": [{"problem": "Halve 1.", "solution": "It is $\\boxed{\\frac{1}{2}}$.", "answer": "\\frac{1}{2}"}],
+    "ifeval": [
+        {
+            "prompt": "No commas, and be brief.",
+            "instruction_id_list": ["punctuation:no_comma", "length_constraints:number_words"],
+            "kwargs": [{"relation": None}, {"relation": "less than", "num_words": 3}],
+        },
+        {"prompt": "Quote it.", "instruction_id_list": ["startend:quotation"], "kwargs": [{}]},
+    ],
+    "humaneval": [
+        {
+            "prompt": 'def twice(x):\n    """Doubles x."""\n',
+            "entry_point": "twice",
+            "test": "def check(candidate):\n    assert candidate(4) == 8\n",
+        }
+    ],
+    "mt_bench": [
+        {"category": "writing", "turns": ["Write.", "Again."], "reference": ["unused", "unused"]},
+        {"category": "math", "turns": ["Add.", "Double it."], "reference": ["three", "six"]},
+    ],
+}
 
 
 def as_csv(rows, **dialect):
     csv.writer(text := io.StringIO(), lineterminator="\n", **dialect).writerows(rows)
     return text.getvalue()
+
+
+def as_lines(records):
+    return "".join(json.dumps(record) + "\n" for record in records)
 
 
 def write(path, text):
@@ -23,7 +59,7 @@ def write(path, text):
 
 
 def write_lines(path, records):
-    return write(path, "".join(json.dumps(record) + "\n" for record in records))
+    return write(path, as_lines(records))
 
 
 def questions(count, mark):
@@ -47,6 +83,24 @@ def write_data(folder, items=4):
     return folder
 
 
-def task(model, name, data_dir=None, limit=None, chat=None, engine=None, **keys):
+def write_newer_data(folder):
+    write_lines(folder / "mmlu_pro/test.jsonl", NEWER["mmlu_pro"])
+    write_lines(folder / "mmlu_pro/validation.jsonl", NEWER["mmlu_pro_shots"])
+    choices = [{"text": text, "label": label} for label, text in zip("ABC", ("ice", "steam", "rock"), strict=True)]
+    for name in ("c/ARC-Challenge-Test", "c/ARC-Challenge-Train", "e/ARC-Easy-Test"):
+        write_lines(
+            folder / f"ARC/ARC-{name}.jsonl", [{"question": {"stem": "Hot?", "choices": choices}, "answerKey": "B"}]
+        )
+    write(folder / "gpqa/gpqa_diamond.csv", as_csv(NEWER["gpqa"]))
+    write_lines(folder / "math/test_prm800k_500.jsonl", NEWER["math"])
+    write_lines(folder / "aime.jsonl", [{"origin_prompt": "Find n.", "gold_answer": "025"}])
+    write_lines(folder / "aime2025/aime2025.jsonl", [{"question": "Find m.", "answer": "70"}])
+    write_lines(folder / "ifeval/input_data.jsonl", NEWER["ifeval"])
+    write_lines(folder / "humaneval/HumanEval.jsonl", NEWER["humaneval"])
+    write_lines(folder / "mt_bench/question.jsonl", NEWER["mt_bench"])
+    return folder
+
+
+def task(model, name, data_dir=None, limit=None, chat=None, engine=None, choices=None, **keys):
     specs = find_model_specs([str(model)], None, Overrides(keys, engine or {}, chat))
-    return plan_tasks(specs, [open_dataset(str(name), DataLocations(data_dir))], limit)[0]
+    return plan_tasks(specs, [open_dataset(str(name), DataLocations(data_dir), Choices(**choices or {}))], limit)[0]

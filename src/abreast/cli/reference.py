@@ -75,7 +75,7 @@ Flags of `abreast serve`, besides the engine's. There, `max_logprobs` is {MAX_LO
 
 ## Dataset definitions
 
-Keys of a definition's `.toml` file, besides `extends`. See [Evaluation](evaluation.md#definitions).
+Keys of a definition's `.toml` file, besides `extends`. See [Evaluation](evaluation-datasets.md#definitions).
 
 {_own(Definition)}
 
@@ -103,6 +103,10 @@ Flags of `abreast serve` and `abreast run-batch`.
 Flags, keys of a model file, and entries of `model_kwargs` and `generation_kwargs`.
 
 {_foreign(foreign.EVAL_OPTIONS | opencompass.MODEL_KEYS | opencompass.ENGINE_KEYS | opencompass.SAMPLING_KEYS)}
+
+Keys of an API model's file.
+
+{_foreign(opencompass.API_KEYS)}
 
 ### Benchmarks
 

@@ -1,33 +1,31 @@
-"""From a dataset's name to its items. Every row is checked here, before any model loads."""
+"""From a dataset's name to its subjects and their items."""
 
-import re
-import unicodedata
-from collections.abc import Mapping
+import dataclasses
+import sys
 from dataclasses import dataclass
-from itertools import takewhile
 from pathlib import Path
-from string import ascii_uppercase
 from typing import NamedTuple
 
-from abreast.core.errors import ConfigError, brief, did_you_mean
+from abreast.core.errors import ConfigError, brief
 from abreast.core.notices import notice
-from abreast.evaluate import answers, readers
-from abreast.evaluate.definition import BUILT_IN, PLACEHOLDER, Definition, find_built_in, read_definition, unknown
+from abreast.evaluate import needle, readers
+from abreast.evaluate.definition import (
+    BUILT_IN,
+    BY_JUDGE,
+    BY_REPLY,
+    OPEN_ANSWER,
+    Definition,
+    find_built_in,
+    read_definition,
+    unknown,
+)
 from abreast.evaluate.extras import need
+from abreast.evaluate.items import Item, columns, items_of
+from abreast.evaluate.own_data import read_own
 from abreast.evaluate.sources import Folders, Hub, local_source
-from abreast.evaluate.tables import Row, column_name, read_rows
+from abreast.evaluate.tables import Row, column_name
 
-_COMPUTED = ("title", "option", "options")
-"""Placeholders that are computed, and not read from a column."""
-_LISTS = ("choices", "options")
-_MAX_SHOWN = 5
-
-
-class Item(NamedTuple):
-    fields: Mapping[str, str]
-    options: Mapping[str, str]
-    """By letter."""
-    gold: str
+_PACKAGES = {"rouge": ("rouge_score.rouge_scorer",), "math": ("math_verify",), "instructions": ("nltk", "langdetect")}
 
 
 class Subject(NamedTuple):
@@ -44,6 +42,8 @@ class Dataset:
     definition: Definition
     subjects: list[Subject]
     """Those that were found."""
+    limit: int | None = None
+    """A limit of its own, beside the command's."""
 
 
 class DataLocations(NamedTuple):
@@ -52,23 +52,36 @@ class DataLocations(NamedTuple):
     download_dir: str | None = None
 
 
-def open_dataset(asked: str, locations: DataLocations, custom_method: str = "gen") -> Dataset:
+class Choices(NamedTuple):
+    """What the command line says. It wins over a definition."""
+
+    method: str = "gen"
+    scorer: str | None = None
+    pattern: str | None = None
+    shots: int | None = None
+    system: str | None = None
+    samples: int | None = None
+    has_judge: bool = False
+    runs_code: bool = False
+
+
+def open_dataset(asked: str, locations: DataLocations, choices: Choices | None = None) -> Dataset:
+    choices = choices or Choices()
     path = find_built_in(asked) or Path(asked).expanduser()
     if not path.exists() and locations.data_dir and (locations.data_dir / asked).is_file():
         path = locations.data_dir / asked
     if not path.is_file():
         raise unknown(asked)
     if path.suffix.lower() != ".toml":
-        return _custom(asked, path, custom_method)
-    definition = read_definition(path)
-    if definition.scoring == "rouge":
-        need("rouge_score.rouge_scorer", f"Scoring {asked}")
+        return _own(asked, path, choices)
+    definition = _with_shots(_adjusted(asked, read_definition(path), choices, path.parent != BUILT_IN), choices.shots)
     roots = [root for root in (locations.data_dir, None if path.parent == BUILT_IN else path.parent) if root]
     store: Folders | Hub = Folders(definition, roots)
     names = list(definition.subjects or [""])
     if definition.hub and not locations.data_dir and not any(store.find(name, False) for name in names):
         store = Hub(definition, locations.token, locations.download_dir)
-    subjects = [subject for name in names if (subject := _subject(definition, store, name))]
+    files = _Files(definition, store)
+    subjects = [subject for name in names if (subject := files.subject(name))]
     if not subjects:
         raise store.missing(names[0], False)
     if len(subjects) < len(names):
@@ -76,103 +89,106 @@ def open_dataset(asked: str, locations: DataLocations, custom_method: str = "gen
     return Dataset(asked, definition, subjects)
 
 
-def _subject(definition: Definition, store: Folders | Hub, name: str) -> Subject | None:
-    if (source := store.find(name, False)) is None:
-        return None
-    title, wanted = definition.subjects[name][0] if definition.subjects else "", _columns(definition)
-    shots = []
-    if definition.shots:
-        if (shot_source := store.find(name, True)) is None:
-            raise store.missing(name, True)
-        rows = readers.read(shot_source, definition, wanted, tidy=False)[: definition.shots]
-        if len(shots := _items(rows, definition, title)) < definition.shots:
-            raise ConfigError(f"{shot_source.name} has {len(shots)} rows for {definition.shots} shots. Add the rest.")
-    if not (items := _items(readers.read(source, definition, wanted, tidy=False), definition, title)):
-        raise ConfigError(f"{source.name} holds no whole row. Check that it is the right file.")
-    return Subject(name, shots, items)
+def open_text(asked: str) -> Dataset:
+    """A user's plain text, for its perplexity."""
+    path = Path(asked).expanduser()
+    definition = Definition(path.stem, "perplexity", files=[path.name], reader="text")
+    rows = readers.read(local_source(path), definition, ())
+    return Dataset(asked, definition, [Subject("", [], items_of(rows, definition))])
 
 
-def _custom(asked: str, path: Path, method: str) -> Dataset:
-    """The prompts are those of OpenCompass's custom datasets."""
-    source, wanted = local_source(path), ("question", "answer")
-    rows = read_rows(source, wanted, tidy=True)
-    columns = {name for row in rows for name in row.cells}
-    if unused := sorted(columns - {*wanted, *ascii_uppercase, *_LISTS, "id", "index", ""}):
-        notice(f"the prompts of {asked} leave out {brief(unused, 120)}. To use a column, write a .toml definition.")
-    settings: dict[str, str] = {"scoring": "exact"}
-    listed = any(isinstance(row.cells.get(name), list) for row in rows for name in _LISTS)
-    if listed or len(columns & set(ascii_uppercase)) > 1:
-        scoring = "whole_loss" if method == "ppl" else "letter"
-        settings = {"scoring": scoring, "human": "Question: {question}\n{options}", "bot": "Answer: {answer}"}
-    elif columns - {*wanted, "id", ""} and all(row.cells.get("answer") in [*"ABCDE"] for row in rows):
+def _own(asked: str, path: Path, choices: Choices) -> Dataset:
+    definition, rows = read_own(path, choices.method, choices.scorer, choices.has_judge)
+    definition = _adjusted(asked, definition, choices, True)
+    items, shots = items_of(rows, definition), choices.shots or 0
+    if shots >= len(items):
+        raise ConfigError(f"{asked} has {len(items)} rows, so {shots} shots would leave none to score. Use fewer.")
+    if shots:
+        notice(f"the first {shots} rows of {asked} are its shots, and are not scored.")
+    return Dataset(asked, definition, [Subject("", items_of(rows[:shots], definition, shots=True), items[shots:])])
+
+
+def _adjusted(asked: str, definition: Definition, choices: Choices, is_own: bool) -> Definition:
+    """Also checks that its scorer can run."""
+    swaps = is_own and definition.scoring in OPEN_ANSWER
+    definition = dataclasses.replace(
+        definition,
+        scoring=(swaps and choices.scorer) or definition.scoring,
+        pattern=(swaps and choices.pattern) or definition.pattern,
+        system=definition.system if choices.system is None else choices.system,
+        samples=(choices.samples or definition.samples) if definition.scoring in BY_REPLY else 1,
+    )
+    if choices.scorer and not swaps:
+        notice(f"--scorer is for your own open answers. {asked} keeps its scorer, {definition.scoring}.")
+    if definition.scoring in BY_JUDGE and not choices.has_judge:
+        raise ConfigError(f"{asked} is scored by a judge model. Name one, as in --judge MODEL or --judge URL.")
+    if definition.scoring == "code" and sys.platform == "win32":
+        raise ConfigError(f"{asked} runs code under limits that Windows does not have. Use WSL.")
+    if definition.scoring == "code" and not choices.runs_code:
         raise ConfigError(
-            f"{rows[0].where}: the answers are letters, but no columns A, B, ... hold options. Name them so."
+            f"Scoring {asked} runs code that the model writes, with your rights and your network. Run it in a "
+            "container or on a spare machine, and add --allow-code-execution."
         )
-    elif method == "ppl":
-        raise ConfigError(f"{source.name} has no options A, B, ... whose loss could be compared. Use the method gen.")
-    definition = Definition(path.stem, files=[path.name], stop=["\nQuestion:"], **settings)  # type: ignore[arg-type]
-    items = _items(readers.read(source, definition, wanted, tidy=True), definition, "")
-    return Dataset(asked, definition, [Subject("", [], items)])
+    for module in _PACKAGES.get(definition.scoring, ()):
+        need(module, f"Scoring {asked}")
+    return definition
 
 
-def _columns(definition: Definition) -> list[str]:
-    if definition.scoring == "perplexity":
-        return ["text"]
-    used = PLACEHOLDER.findall(definition.header + definition.human + definition.bot)
-    return list(dict.fromkeys([*(column_name(name) for name in used if name not in _COMPUTED), "answer"]))
+def _with_shots(definition: Definition, shots: int | None) -> Definition:
+    """The written examples if there are enough, and otherwise rows of the shot files."""
+    if shots is None or definition.scoring == "perplexity":
+        return definition
+    if shots <= len(definition.examples):
+        return dataclasses.replace(definition, examples=definition.examples[:shots], shots=0)
+    if not (definition.shot_files or definition.hub_shot_files):
+        raise ConfigError(
+            f"{definition.name} has {len(definition.examples) or 'no'} examples to use as shots, and --num-fewshot is "
+            f"{shots}. Run it in a command of its own."
+        )
+    return dataclasses.replace(definition, examples=[], shots=shots)
 
 
-class _EmptyField(ValueError):
-    pass
+class _Files:
+    """Reads a file that holds all the subjects only once."""
 
+    def __init__(self, definition: Definition, store: Folders | Hub) -> None:
+        self._definition, self._store = definition, store
+        self._whole: dict[bool, tuple[str, list[Row]]] = {}
 
-def _items(rows: list[Row], definition: Definition, title: str) -> list[Item]:
-    wanted, items, faults = _columns(definition), [], []
-    present = list(dict.fromkeys(name for row in rows for name in row.cells if name))
-    for name in wanted:
-        if rows and name not in present:
-            raise ConfigError(
-                f"{rows[0].where}: there is no column {name!r}, only {brief(present, 120)}."
-                f"{did_you_mean(name, present).replace('Did you mean', 'Is it')} Add it, or rename the one that it is."
-            )
-    for row in rows:
-        try:
-            items.append(_item(row, definition, wanted, title))
-        except ValueError as error:
-            if not (definition.skip_incomplete and isinstance(error, _EmptyField)):
-                faults.append(f"{row.where}: {error}.")
-    if faults:
-        rest = f" {len(faults) - _MAX_SHOWN} more rows are wrong." if len(faults) > _MAX_SHOWN else ""
-        raise ConfigError(f"{' '.join(faults[:_MAX_SHOWN])}{rest} Fix {'them' if faults[1:] else 'it'}, and run again.")
-    return items
+    def subject(self, name: str) -> Subject | None:
+        own = self._definition
+        title = own.subjects[name][0] if own.subjects else ""
+        if own.reader == "needle":
+            return Subject(name, [], items_of(needle.rows(int(title)), own, title))
+        if (found := self._rows(name, False)) is None or (own.subject_column and not found[1]):
+            return None
+        shots = []
+        if own.shots:
+            if (given := self._rows(name, True)) is None:
+                raise self._store.missing(name, True)
+            if len(shots := items_of(given[1][: own.shots], own, title, shots=True)) < own.shots:
+                raise ConfigError(
+                    f"{given[0]} has {len(shots)} rows for {own.shots} shots. Add the rest, or use fewer."
+                )
+        if not (items := items_of(found[1], own, title)):
+            raise ConfigError(f"{found[0]} holds no whole row. Check that it is the right file.")
+        return Subject(name, shots, items)
 
-
-def _item(row: Row, definition: Definition, wanted: list[str], title: str) -> Item:
-    fields = {"title": title} | {name: cell for name, cell in row.cells.items() if isinstance(cell, str)}
-    for name in wanted:
-        if isinstance(row.cells.get(name), list):
-            raise ValueError(f"{name} is a list, and must be one text")
-        if name not in fields or not (fields[name].strip() or name in ascii_uppercase or name == "text"):
-            raise _EmptyField(f"{name} is empty")
-    gold = fields.get("answer", "")
-    if not definition.has_options:
-        if definition.scoring == "number" and (gold := answers.last_number(gold.rpartition("####")[2]) or "") == "":
-            raise ValueError(f"the answer {brief(fields['answer'])} holds no number")
-        return Item(fields, {}, gold)
-    filled = [letter for letter in ascii_uppercase if letter in wanted or fields.get(letter)]
-    letters = list(takewhile(filled.__contains__, ascii_uppercase))
-    if len(letters) < 2 or any(it in takewhile(fields.__contains__, ascii_uppercase) for it in filled[len(letters) :]):
-        raise _EmptyField(f"option {ascii_uppercase[len(letters)]} is empty")
-    options = {letter: fields[letter] for letter in letters}
-    fields["options"] = "\n".join(f"{letter}. {text}" for letter, text in options.items())
-    return Item(fields, options, _gold_letter(gold, options))
-
-
-def _gold_letter(answer: str, options: Mapping[str, str]) -> str:
-    letter = re.sub(r"^\(|[.)。]$", "", unicodedata.normalize("NFKC", answer).strip()).upper()
-    if letter in options:
-        return letter
-    named = [letter for letter, text in options.items() if text.strip() == answer.strip()]
-    if len(named) == 1 and answer.strip() not in map(str, range(len(options) + 1)):
-        return named[0]  # 2 could be an option's text or its place
-    raise ValueError(f"the answer {brief(answer)} is not one of the letters {', '.join(options)}")
+    def _rows(self, name: str, shots: bool) -> tuple[str, list[Row]] | None:
+        """The file's name, and the subject's rows."""
+        own = self._definition
+        column = column_name(own.subject_column or "")
+        if shots not in self._whole:
+            if (source := self._store.find(name, shots)) is None:
+                return None
+            rows = readers.read(source, own, columns(own, shots))
+            if not column:
+                return source.name, rows
+            for row in rows:
+                if str(value := row.cells.get(column)) not in (own.subjects or ()):
+                    raise ConfigError(
+                        f"{row.where}: its {column} is {brief(value)}, which is no subject of {own.name}."
+                    )
+            self._whole[shots] = source.name, rows
+        where, rows = self._whole[shots]
+        return where, [row for row in rows if row.cells[column] == name]

@@ -9,7 +9,8 @@ from pathlib import Path
 from typing import Any
 
 from abreast.core.errors import ConfigError, UnknownOptionError, did_you_mean, one_line
-from abreast.evaluate.answers import ROUGE
+from abreast.evaluate.scorers import instructions
+from abreast.evaluate.scorers.texts import ROUGE
 from abreast.options.kinds import MAPPING, SWITCH, TEXT, TEXTS, Kind, check_options, choice, list_of, option, whole
 from abreast.system.files import read_user_text
 
@@ -21,8 +22,34 @@ else:
 BUILT_IN = Path(__file__).with_name("datasets")
 PLACEHOLDER = re.compile(r"\{(\w+)\}")
 BY_LIKELIHOOD = ("whole_loss", "ending_logprob")
-BY_REPLY = ("letter", "number", "exact", "rouge")
-_METRICS = {"ending_logprob": ("acc_norm", "acc"), "rouge": ROUGE, "perplexity": ("perplexity",)}
+BY_JUDGE = ("judge", "rating")
+OPEN_ANSWER = ("contains", "exact", "numeric", "regex", "math", *BY_JUDGE)
+"""Scorers that can take each other's place, on the same replies."""
+BY_REPLY = ("letter", "number", *OPEN_ANSWER, "rouge", "instructions", "code")
+_METRICS = {
+    "ending_logprob": ("acc_norm", "acc"),
+    "rouge": ROUGE,
+    "perplexity": ("perplexity",),
+    "instructions": instructions.METRICS,
+    "code": ("pass@1",),
+    "rating": ("rating",),
+}
+_READERS = (
+    "table",
+    "lines",
+    "text",
+    "hellaswag",
+    "arc",
+    "gpqa",
+    "mmlu_pro",
+    "ifeval",
+    "humaneval",
+    "mt_bench",
+    "needle",
+)
+_PASS_AT = (10, 100)
+MAX_SAMPLES = 1024
+_MAX_NEEDLE = 1 << 21
 _MAX_DEPTH = 8
 
 
@@ -33,6 +60,7 @@ def _pair(value: Any) -> tuple[str, str]:
 
 _STRING = Kind("a string", lambda value: value if value == "" else TEXT.convert(value))
 _PAIRS = list_of(Kind("", _pair), "a list of [question, answer] pairs")
+_LENGTHS = list_of(whole(256, _MAX_NEEDLE), f"a list of whole numbers from 256 to {_MAX_NEEDLE}")
 _NAMES = Kind("a table of names", lambda it: {key: TEXT.convert(name) for key, name in MAPPING.convert(it).items()})
 _SUBJECTS = Kind(
     "a table of [title, group, ...] lists",
@@ -51,7 +79,9 @@ class Definition:
     hub: str | None = option(None, TEXT, "The Hugging Face dataset that is used without `--data-dir`.")
     hub_files: list[str] = option((), TEXTS, "Where the rows may be in it: `[revision@]path[!member of a zip]`.")
     hub_shot_files: list[str] = option((), TEXTS, "The same for the shots.")
-    reader: str = option("table", choice("table", "hellaswag", "lines"), "What the files hold.")
+    reader: str = option(
+        "table", choice(*_READERS), "What the files hold. `needle` needs none, and makes its own rows."
+    )
     columns: list[str] = option((), TEXTS, "The columns of a CSV file that has no header.")
     rename: Mapping[str, str] | None = option(None, _NAMES, "Columns that go by another name in the prompt.")
     first_rows: int | None = option(None, whole(1), "Read only this many rows.")
@@ -59,8 +89,13 @@ class Definition:
     subjects: Mapping[str, list[str]] | None = option(
         None, _SUBJECTS, "For each `{subject}` of the files, its `{title}` and then its groups."
     )
+    subject_column: str | None = option(None, TEXT, "The column that names the subject, where one file holds all.")
+    lengths: list[int] = option((), _LENGTHS, "For `needle`, the contexts to test, in tokens. Each is a subject.")
+    pooled: bool = option(False, SWITCH, "The overall score is the mean over items, and not over subjects.")
     weighted: bool = option(False, SWITCH, "Also report the mean over items, beside the mean over subjects.")
 
+    system: str = option("", _STRING, "The system prompt. For a base model it goes before the header.")
+    chat: bool = option(True, SWITCH, "If false, a chat model too gets plain text to continue.")
     header: str = option("", _STRING, "Text before the first shot.")
     human: str = option("{question}", TEXT, "The question. `{column}` is a row's cell, and `{options}` lists them all.")
     bot: str = option("{answer}", TEXT, "The answer. `{option}` is the text of the option whose letter is `{answer}`.")
@@ -69,21 +104,39 @@ class Definition:
     examples: list[tuple[str, str]] = option((), _PAIRS, "Shots that are written out, as [question, answer] pairs.")
     stop: list[str] = option((), TEXTS, "Text that ends a reply.")
     max_tokens: int | None = option(None, whole(1), "The most tokens in a reply.")
+    samples: int = option(1, whole(1, MAX_SAMPLES), "How many replies are drawn for each item.")
+    pattern: str | None = option(
+        None, TEXT, "For `regex`, what finds the answer in a reply. Without it, each row's answer is a pattern."
+    )
     window: int = option(1024, whole(2), "The tokens in a window of perplexity.")
 
     def __post_init__(self) -> None:
         check_options(self, ConfigError)
-        if not self.files and not (self.hub and self.hub_files):
+        if self.reader == "needle":
+            if not self.lengths:
+                raise ConfigError("the reader needle needs lengths. List them, as in lengths = [4096].")
+            names = {f"{it // 1024}k" if it % 1024 == 0 else str(it): [str(it)] for it in self.lengths}
+            object.__setattr__(self, "subjects", names)
+        elif not self.files and not (self.hub and self.hub_files):
             raise ConfigError("it names no data. Set files, or hub and hub_files.")
         if self.shots and not (self.shot_files or self.hub_shot_files):
             raise ConfigError("shots needs shot_files. Name them, or leave it out.")
+        if self.subject_column and not self.subjects:
+            raise ConfigError("subject_column needs subjects. List the values that the column has.")
+        try:
+            re.compile(self.pattern or "")
+        except re.error as error:
+            raise ConfigError(f"pattern is no regular expression ({error}). Fix it.") from None
         if self.scoring in BY_LIKELIHOOD and not {"answer", "option"} & set(PLACEHOLDER.findall(self.bot)):
             raise ConfigError("bot must hold {answer} or {option}, or all the options would be one string.")
 
     @property
     def metrics(self) -> tuple[str, ...]:
         """The main one is first."""
-        return _METRICS.get(self.scoring, ("accuracy",))
+        own = _METRICS.get(self.scoring, ("accuracy",))
+        if self.samples == 1 or self.scoring not in BY_REPLY or own[0] not in ("accuracy", "pass@1"):
+            return own
+        return (*own, *(f"pass@{k}" for k in (*(it for it in _PASS_AT if it < self.samples), self.samples)))
 
     @property
     def has_options(self) -> bool:
@@ -98,15 +151,16 @@ def find_built_in(name: str) -> Path | None:
     """By its name in any case, or by that of the OpenCompass config that it follows."""
     known = built_in()
     for stem, path in known.items():
-        if name.lower() == stem.lower() or name in _read(path).get("aliases", ()):
+        if name.lower() == stem.lower() or name in read_toml(path).get("aliases", ()):
             return path
     return None
 
 
 def unknown(name: str) -> ConfigError:
+    near = did_you_mean(name, [known for known in built_in() if known.startswith(name)] or built_in())
     return ConfigError(
-        f"There is no dataset {name!r}, and no file {Path(name).absolute()}.{did_you_mean(name, built_in())} "
-        f"Give one of {', '.join(built_in())}, a CSV, TSV or JSONL file, or a definition's .toml file."
+        f"There is no dataset {name!r}, and no file {Path(name).absolute()}.{near} "
+        f"Give one of {', '.join(built_in())}, a CSV, TSV, JSONL or .xlsx file, or a definition's .toml file."
     )
 
 
@@ -122,7 +176,7 @@ def read_definition(path: Path) -> Definition:
 
 
 def _with_parents(path: Path, depth: int) -> dict[str, Any]:
-    settings = _read(path)
+    settings = read_toml(path)
     settings.pop("aliases", None)
     if (name := settings.pop("extends", None)) is None:
         return settings
@@ -132,7 +186,7 @@ def _with_parents(path: Path, depth: int) -> dict[str, Any]:
     return _with_parents(parent, depth - 1) | settings
 
 
-def _read(path: Path) -> dict[str, Any]:
+def read_toml(path: Path) -> dict[str, Any]:
     try:
         return tomllib.loads(read_user_text(path))
     except (tomllib.TOMLDecodeError, RecursionError) as error:

@@ -10,7 +10,8 @@ def need(module: str, purpose: str) -> Any:
     try:
         return importlib.import_module(module)
     except ImportError as error:
+        package = module.partition(".")[0].replace("_", "-")
         raise ConfigError(
             f"{purpose} needs a package that cannot be imported ({one_line(error)}). Install Abreast with its [eval] "
-            "extra, or run `pip install pyarrow rouge-score`."
+            f"extra, or run `pip install {package}`."
         ) from None

@@ -1,6 +1,7 @@
-"""The work folder. docs/evaluation.md gives its format, which later versions must go on reading."""
+"""The work folder. docs/evaluation-results.md gives its format, which later versions must go on reading."""
 
 import contextlib
+import datetime
 import json
 import os
 import re
@@ -13,8 +14,8 @@ import filelock
 
 from abreast.core.errors import ConfigError, brief
 from abreast.core.notices import notice
-from abreast.evaluate.grading import Record
-from abreast.evaluate.tasks import Task, digest
+from abreast.evaluate.grading import Record, key_of
+from abreast.evaluate.tasks import Job, JobKey, Task, digest
 from abreast.system.files import close_quietly, writing
 from abreast.system.interrupts import interrupts_deferred
 
@@ -77,9 +78,24 @@ def _as_bytes(value: Any, **style: Any) -> bytes:
     return json.dumps(value, ensure_ascii=False, **style).encode(errors="backslashreplace") + b"\n"
 
 
+def _started(manifest: Path) -> str:
+    """A manifest of the first release has no date, but was written when its run last started."""
+    when = datetime.datetime.fromtimestamp(manifest.stat().st_mtime if manifest.exists() else time.time())
+    return when.astimezone().isoformat(timespec="seconds")
+
+
+def _settings(task: Task) -> dict[str, Any]:
+    own = task.definition
+    shots = len(own.examples) + len(task.data.subjects[0].shots)
+    replies = {"samples": own.samples, "chat": task.chat, "sampling": task.sampling} if task.replies else {}
+    return {"scorer": own.scoring, "shots": shots, "system": own.system, **replies}
+
+
 class WorkFolder:
     def __init__(self, path: Path) -> None:
         self.path = path
+        self.about: dict[str, Any] = {}
+        """When the run started, and how it was last asked for."""
         self._files: dict[tuple[str, str], Path] = {}
 
     @contextlib.contextmanager
@@ -96,7 +112,9 @@ class WorkFolder:
                     raise
             yield
 
-    def claim(self, tasks: Sequence[Task], identities: Mapping[str, Mapping[str, Any]]) -> dict[Task, set[Any]]:
+    def claim(
+        self, tasks: Sequence[Task], identities: Mapping[str, Mapping[str, Any]], about: Mapping[str, Any]
+    ) -> dict[Task, set[Any]]:
         """Returns each task's finished items. Raises, and changes nothing, if the folder holds another run's work."""
         stored = self._manifest()
         wanted = json.loads(json.dumps(identities, default=repr))
@@ -113,13 +131,15 @@ class WorkFolder:
         for key in by_key:
             self._files.setdefault(key, self.path / "items" / _file_name(key[0]) / f"{_file_name(key[1])}.jsonl")
         done = {task: self._done(task) for task in tasks}
-        listed = [
+        listed: list[dict[str, Any]] = [
             {"model": model, "dataset": dataset, "items": self._files[model, dataset].relative_to(self.path).as_posix()}
             for model, dataset in by_key
         ]
-        write_atomically(
-            self.path / MANIFEST, [_as_bytes({"format": FORMAT, "models": wanted, "tasks": listed}, indent=2)]
-        )
+        for entry, task in zip(listed, by_key.values(), strict=True):
+            entry |= _settings(task)
+        self.about = {"started": stored.get("started") or _started(self.path / MANIFEST), **about}
+        manifest = {"format": FORMAT, **self.about, "models": wanted, "tasks": listed}
+        write_atomically(self.path / MANIFEST, [_as_bytes(manifest, indent=2, default=repr)])
         return done
 
     def _manifest(self) -> dict[str, Any]:
@@ -141,10 +161,12 @@ class WorkFolder:
 
     def _done(self, task: Task) -> set[Any]:
         jobs, done = {job.key: job for job in task.jobs}, set()
-        for key, (record, _) in self._index(task, lambda it: (it["digest"], "error" in it)).items():
+        for key, (record, _) in self._index(
+            task, lambda it: (it["digest"], "error" in it and "reply" not in it)
+        ).items():
             item = f"item {key[1]} of {task.data.asked} {key[0]}".rstrip()
             if key not in jobs:
-                raise ConfigError(f"{self.path} holds {item}, which this --limit or data leaves out. {_FIX}")
+                raise ConfigError(f"{self.path} holds {item}, which this --limit, --samples or data leaves out. {_FIX}")
             if record[0] != task.digest(jobs[key]):
                 raise ConfigError(
                     f"{self.path} holds {item} for {task.spec.name} with another prompt, answer or setting (a "
@@ -157,16 +179,16 @@ class WorkFolder:
     def _file(self, task: Task) -> Path:
         return self._files[task.spec.name, task.data.asked]
 
-    def _index(self, task: Task, keep: Callable[[Record], Any]) -> dict[tuple[str, int], tuple[Any, int]]:
+    def _index(self, task: Task, keep: Callable[[Record], Any]) -> dict[JobKey, tuple[Any, int]]:
         """For each item, ``keep(record)`` and the file offset of its last record. A truncated line is skipped."""
-        found: dict[tuple[str, int], tuple[Any, int]] = {}
+        found: dict[JobKey, tuple[Any, int]] = {}
         with contextlib.suppress(FileNotFoundError), self._file(task).open("rb") as file:
             offset = 0
             for line in file:
                 with contextlib.suppress(ValueError, KeyError, TypeError, RecursionError):
                     record = json.loads(line)
-                    if record["digest"] and record.keys() & {"scores", "losses", "error"}:
-                        found[record["subject"], record["index"]] = keep(record), offset
+                    if record["digest"] and record.keys() & {"scores", "losses", "reply", "error"}:
+                        found[key_of(record)] = keep(record), offset
                 offset += len(line)
         return found
 
@@ -174,6 +196,14 @@ class WorkFolder:
         """In the order of the jobs, without the prompts."""
         found = self._index(task, lambda record: {key: value for key, value in record.items() if key != "prompt"})
         return [found[job.key][0] for job in task.jobs]
+
+    def stored(self, task: Task) -> Iterator[tuple[Job, Record]]:
+        """The whole records that are there so far, read one at a time."""
+        if found := self._index(task, lambda record: None):
+            with self._file(task).open("rb") as file:
+                for job in (job for job in task.jobs if job.key in found):
+                    file.seek(found[job.key][1])
+                    yield job, json.loads(file.readline())
 
     @contextlib.contextmanager
     def appending(self, task: Task) -> Iterator[Callable[[Record], None]]:

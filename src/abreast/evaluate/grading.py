@@ -1,49 +1,62 @@
-"""From a job to the engine's request, and from the finished request to the item's record."""
+"""From a job's outcome to its record, and from a reply to its scores."""
 
+import json
+import re
 from typing import Any
 
-from abreast.engine import calls
-from abreast.engine.engine import Engine
-from abreast.engine.request import Request
-from abreast.engine.scoring import ScoreRequest, score_request
-from abreast.evaluate import answers
-from abreast.evaluate.data import Item
-from abreast.evaluate.tasks import Job, Task
+from abreast.evaluate.definition import BY_JUDGE
+from abreast.evaluate.items import Item
+from abreast.evaluate.queries import Failure, Losses, Outcome
+from abreast.evaluate.scorers import code, instructions, letters, maths, numbers, texts
+from abreast.evaluate.tasks import Job, JobKey, Task
 from abreast.text import reasoning
 
 Record = dict[str, Any]
+_GRADES = ("prediction", "scores", "result", "followed", "judge", "judge_digest", "judgement", "error")
+"""The fields that follow from the reply."""
 
 
-def request_for(engine: Engine, task: Task, job: Job) -> Request:
-    if task.definition.scoring == "perplexity":
-        ids = task.window(job)
-        return score_request(engine, ids[:1], [ids[1:]], include_context=True)
-    text, endings = task.prompt(job)
-    if endings:
-        return score_request(engine, text, endings, include_context=task.definition.scoring == "whole_loss")
-    return calls.prepare(engine, [task.encode(text)], task.params(job))[0][0]
+def key_of(record: Record) -> JobKey:
+    return record["subject"], record["index"], record.get("sample", 0), record.get("turn", 0)
 
 
-def record_of(task: Task, job: Job, outcome: Request | str) -> Record:
-    """``outcome`` is the reason, if the request was refused."""
-    record: Record = {"subject": job.subject.name, "index": job.number, "digest": task.digest(job)}
-    scoring = task.definition.scoring
+def record_of(task: Task, job: Job, outcome: Outcome) -> Record:
+    record: Record = {"subject": job.subject.name, "index": job.number}
+    record |= {name: place for name, place in (("sample", job.sample), ("turn", job.turn)) if place}
+    record["digest"], scoring = task.digest(job), task.definition.scoring
     if scoring != "perplexity":
         text, endings = task.prompt(job)
         record |= {"prompt": text, **({"endings": endings} if endings else {}), "gold": job.item.gold}
     record["truncated"] = ["prompt"] if task.is_cut(job) else []
-    if isinstance(outcome, str) or outcome.error:
-        return record | {"error": outcome if isinstance(outcome, str) else outcome.error}
-    if isinstance(outcome, ScoreRequest):
-        scores = outcome.scores()
-        totals, counts = [-score.logprob for score in scores], [len(score.logprobs) for score in scores]
-        losses = [total / max(count, 1) for total, count in zip(totals, counts, strict=True)]
-        record |= {"losses": losses, "tokens": counts}
-        return record if scoring == "perplexity" else record | _choose(scoring, job.item, totals, losses)
-    (reply,) = outcome.output().outputs
-    record["truncated"] += ["reply"] if reply.finish_reason == "length" else []
-    opened = reasoning.OPENER if reasoning.is_open(record["prompt"]) else ""  # a chat template may open the block
-    return record | {"reply": reply.text} | grade_reply(scoring, job.item, opened + reply.text)
+    if isinstance(outcome, Failure):
+        return record | {"error": outcome.cause}
+    if isinstance(outcome, Losses):
+        losses = [total / max(count, 1) for total, count in zip(outcome.totals, outcome.counts, strict=True)]
+        record |= {"losses": losses, "tokens": outcome.counts}
+        return record if scoring == "perplexity" else record | _choose(scoring, job.item, outcome.totals, losses)
+    record["truncated"] += ["reply"] if outcome.is_cut else []
+    return graded(task, job, record | {"reply": outcome.text})
+
+
+def final_reply(record: Record) -> str:
+    """Without its thinking, which a chat template may have opened."""
+    opened = reasoning.OPENER if reasoning.is_open(record["prompt"]) else ""
+    return texts.without_thinking(opened + record["reply"])
+
+
+def ungraded(record: Record) -> Record:
+    return {key: value for key, value in record.items() if key not in _GRADES}
+
+
+def graded(task: Task, job: Job, record: Record) -> Record:
+    """A record with a reply, scored by today's rules. Code is not run twice, and a judge comes later."""
+    own = task.definition
+    if own.scoring in BY_JUDGE or (own.scoring == "code" and "scores" in record):
+        return record
+    reply = final_reply(record)
+    if own.scoring == "code" and own.chat:
+        reply = "\n" + code.from_chat(reply, job.item.fields["entry_point"]) if reply.strip() else ""
+    return ungraded(record) | grade_reply(own.scoring, job.item, reply, own.pattern)
 
 
 def _choose(scoring: str, item: Item, totals: list[float], means: list[float]) -> Record:
@@ -57,17 +70,41 @@ def _choose(scoring: str, item: Item, totals: list[float], means: list[float]) -
     return {"prediction": by_length, "scores": scores}
 
 
-def grade_reply(scoring: str, item: Item, reply: str) -> Record:
-    reply = answers.without_thinking(reply)
-    if scoring == "letter":
-        found = answers.letter(reply, item.options)
-        right = found == item.gold
-    elif scoring == "number":
-        found = answers.last_number(reply)
-        right = found is not None and answers.same_number(found, item.gold)
-    else:
-        found = answers.first_line(reply)
-        if scoring == "rouge":
-            return {"prediction": found, "scores": answers.rouge(found or "", item.gold)}
-        right = found is not None and any(answers.same_text(text, item.gold) for text in (found, reply))
+def grade_reply(scoring: str, item: Item, reply: str, pattern: str | None = None) -> Record:
+    reply = texts.without_thinking(reply)
+    line = texts.first_line(reply)
+    if scoring == "rouge":
+        return {"prediction": line, "scores": texts.rouge(line or "", item.gold)}
+    if scoring == "instructions":
+        strict, loose = (instructions.followed(reply, json.loads(item.gold), it) for it in (False, True))
+        values = [value for each in (strict, loose) for value in (int(all(each)), sum(each) / len(each))]
+        return {"prediction": line, "scores": dict(zip(instructions.METRICS, values, strict=True)), "followed": strict}
+    if scoring == "code":
+        result = code.run(f"{item.fields['prompt']}{reply}\n{item.gold}")
+        return {"prediction": line, "scores": {"pass@1": int(result == "passed")}, "result": result}
+    found, right = _check(scoring, item, reply, pattern) if line else (None, False)
     return {"prediction": found, "scores": {"accuracy": int(right)}}
+
+
+def _check(scoring: str, item: Item, reply: str, pattern: str | None) -> tuple[str | None, bool]:
+    """The answer that a reply gives, and whether it is right."""
+    line = texts.first_line(reply) or ""
+    exact = any(texts.same_text(text, item.gold) for text in (line, reply))
+    match scoring:
+        case "letter":
+            found = letters.letter(reply, item.options)
+            return found, found == item.gold
+        case "number" | "numeric":
+            found, gold = numbers.answer(reply), numbers.of_gold(item.gold)
+            return found, found is not None and gold is not None and numbers.same_number(found, gold)
+        case "math":
+            return maths.check(reply, item.gold)
+        case "regex" if pattern:
+            found = texts.captured(reply, pattern)
+            return found, found is not None and texts.same_text(found, item.gold)
+        case "regex":
+            matched = re.search(item.gold, reply.strip())
+            return (matched and matched[0]) or line, matched is not None
+        case "contains":
+            return line, exact or texts.contains(reply, item.gold)
+    return line, exact

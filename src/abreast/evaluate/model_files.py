@@ -3,10 +3,12 @@
 import ast
 import copy
 import importlib.util
+import operator
+import os
 import warnings
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NoReturn
 
 from abreast.core.errors import ConfigError, brief, one_line
 from abreast.system.files import read_user_text
@@ -15,11 +17,26 @@ _MAX_STEPS = 100_000
 _MAX_VALUES = 1_000_000
 _MAX_IMPORTS = 8
 _METHODS: dict[type, tuple[str, ...]] = {
-    list: ("append", "extend", "copy"),
-    dict: ("update", "items", "keys", "values", "get", "copy"),
-    str: ("split", "replace", "lower", "endswith"),
+    list: ("append", "extend", "insert", "pop", "copy"),
+    dict: ("update", "items", "keys", "values", "get", "pop", "setdefault", "copy"),
+    str: ("split", "replace", "lower", "upper", "strip", "lstrip", "rstrip", "startswith", "endswith", "join"),
 }
-_FUNCTIONS = {
+_CHANGING = ("append", "extend", "insert", "pop", "update", "setdefault", "remove", "clear", "sort", "reverse")
+_COMPARISONS: dict[type, Callable[[Any, Any], Any]] = {
+    **{ast.Eq: operator.eq, ast.NotEq: operator.ne, ast.Is: operator.is_, ast.IsNot: operator.is_not},
+    **{ast.Lt: operator.lt, ast.LtE: operator.le, ast.Gt: operator.gt, ast.GtE: operator.ge},
+    **{ast.In: lambda part, whole: part in whole, ast.NotIn: lambda part, whole: part not in whole},
+}
+_ARITHMETIC: dict[type, Callable[[Any, Any], Any]] = {
+    **{ast.Mult: operator.mul, ast.Sub: operator.sub, ast.Div: operator.truediv, ast.FloorDiv: operator.floordiv},
+}
+_IMPORTED: dict[str, Any] = {
+    "os.getenv": os.environ.get,
+    "os.environ.get": os.environ.get,
+    "os.path.join": os.path.join,
+}
+_FUNCTIONS: dict[str, Any] = {
+    **{function.__name__: function for function in (len, int, float, str, min, max, range, sorted, enumerate)},
     "dict": dict,
     "list": list,
     "tuple": tuple,
@@ -46,10 +63,72 @@ def config_files(folder: Path) -> list[Path]:
 
 
 def read_models(path: Path, folders: Sequence[Path]) -> list[dict[str, Any]]:
-    models = _Reader(path, folders, _MAX_IMPORTS).read().get("models")
+    """A line that cannot be read matters only if the models depend on it."""
+    reader = _Reader(path, folders, _MAX_IMPORTS)
+    models = reader.read().get("models")
+    if (unknown := next(_unknowns(models, set()), None)) is not None:
+        raise unknown.fault
     if not isinstance(models, list | tuple) or not models or not all(isinstance(model, dict) for model in models):
+        if reader.faults:
+            raise reader.faults[0]
         raise ConfigError(f"{path.absolute()} defines no models. It needs `models = [dict(type=..., path=...)]`.")
     return list(models)
+
+
+class _Unknown:
+    """Stands for what an unreadable line made. It is also put into any list or dict that the line may have changed."""
+
+    def __init__(self, fault: ConfigError) -> None:
+        self.fault = fault
+
+    def __deepcopy__(self, _: Any) -> "_Unknown":
+        return self
+
+    def _fail(self, *_: Any) -> NoReturn:
+        raise self.fault
+
+    __bool__ = __iter__ = __len__ = __getitem__ = __setitem__ = __contains__ = __repr__ = __add__ = __radd__ = _fail
+    __eq__ = _fail
+    __hash__ = object.__hash__
+
+
+def _unknowns(value: Any, seen: set[int]) -> Iterator[_Unknown]:
+    waiting = [value]
+    while waiting:
+        if isinstance(each := waiting.pop(), _Unknown):
+            yield each
+        elif isinstance(each, list | tuple | dict) and id(each) not in seen:
+            seen.add(id(each))
+            waiting += each.values() if isinstance(each, dict) else each
+
+
+def _root(node: ast.AST) -> Iterator[str]:
+    """The names whose contents an expression may be."""
+    while isinstance(node, ast.Subscript | ast.Attribute):
+        node = node.value
+    return (each.id for each in ast.walk(node) if isinstance(each, ast.Name))
+
+
+def _touched(statement: ast.stmt) -> tuple[set[str], set[str]]:
+    """The names that a statement may bind, and those whose contents it may change."""
+    bound, changed = set[str](), set[str]()
+    if isinstance(statement, ast.FunctionDef | ast.ClassDef):
+        return {statement.name}, changed
+    for node in ast.walk(statement):
+        match node:
+            case ast.alias():
+                bound.add(node.asname or node.name)
+            case ast.Name(ctx=ast.Store()):
+                bound.add(node.id)
+            case ast.Subscript(ctx=ast.Store() | ast.Del()) | ast.Attribute(ctx=ast.Store() | ast.Del()):
+                changed.update(_root(node))
+            case ast.For(iter=target) | ast.AugAssign(target=target):
+                changed.update(_root(target))
+            case ast.Call(func=ast.Attribute(attr=name, value=owner)) if name in _CHANGING:
+                changed.update(_root(owner))
+            case ast.Expr(value=ast.Call(func=ast.Name(id=name)) as call) if name != "print":
+                changed.update(_root(call))
+    return bound, changed
 
 
 class _Reader:
@@ -57,6 +136,7 @@ class _Reader:
         self._path, self._folders, self._depth = path.absolute(), folders, depth
         self._names: dict[str, Any] = {}
         self._steps, self._line = 0, 1
+        self.faults: list[ConfigError] = []
 
     def read(self) -> dict[str, Any]:
         text = read_user_text(self._path)
@@ -64,14 +144,41 @@ class _Reader:
             with warnings.catch_warnings():
                 warnings.simplefilter("ignore")
                 body = ast.parse(text).body
-            self._block(body, False)
-        except ConfigError:
-            raise
         except SyntaxError as error:
             raise ConfigError(f"{self._path}, line {error.lineno}: {one_line(error.msg)}. Fix it.") from None
-        except (TypeError, ValueError, LookupError, AttributeError, RecursionError, MemoryError) as error:
+        except (ValueError, RecursionError, MemoryError) as error:
             raise self._fault(f"{type(error).__name__}: {one_line(error)}") from None
+        self._each_alone(body, False)
         return self._names
+
+    def _each_alone(self, body: list[ast.stmt], reads_base: bool) -> None:
+        """Goes on past a statement that cannot be read."""
+        for statement in body:
+            try:
+                self._block([statement], reads_base)
+            except ConfigError as error:
+                self._spoil(statement, error)
+            except (
+                TypeError,
+                ValueError,
+                LookupError,
+                AttributeError,
+                ArithmeticError,
+                RecursionError,
+                MemoryError,
+            ) as error:
+                self._spoil(statement, self._fault(f"{type(error).__name__}: {one_line(error)}"))
+
+    def _spoil(self, statement: ast.stmt, fault: ConfigError) -> None:
+        self.faults.append(fault)
+        unknown, (bound, changed) = _Unknown(fault), _touched(statement)
+        for value in (self._names.get(name) for name in changed):
+            if isinstance(value, list):
+                value.append(unknown)
+            elif isinstance(value, dict):
+                value[unknown] = unknown
+        # `import *` may have brought any of the names that are later summed into the models.
+        self._names |= dict.fromkeys(("models", "_model") if "*" in bound else bound, unknown)
 
     def _fault(self, cause: str) -> ConfigError:
         return ConfigError(
@@ -80,7 +187,12 @@ class _Reader:
         )
 
     def _unreadable(self, node: ast.AST) -> ConfigError:
-        return self._fault(f"{brief(ast.unparse(node))} cannot be read")
+        """Without the text of its strings, one of which may be a key."""
+        shown = copy.deepcopy(node)
+        for each in ast.walk(shown):
+            if isinstance(each, ast.Constant) and isinstance(each.value, str):
+                each.value = "..."
+        return self._fault(f"{brief(ast.unparse(shown))} cannot be read")
 
     def _block(self, body: list[ast.stmt], reads_base: bool) -> None:
         for node in body:
@@ -92,7 +204,7 @@ class _Reader:
                     module = f"{node.module}." if isinstance(node, ast.ImportFrom) else ""
                     self._names |= {it.asname or it.name.split(".")[0]: Symbol(module + it.name) for it in node.names}
                 case ast.With(items=[ast.withitem(context_expr=ast.Call(func=ast.Name(id="read_base")))]):
-                    self._block(node.body, True)
+                    self._each_alone(node.body, True)
                 case ast.Assign():
                     value = self._value(node.value)
                     for target in node.targets:
@@ -102,9 +214,13 @@ class _Reader:
                 case ast.AugAssign():
                     self._assign(node.target, self._value(ast.BinOp(node.target, node.op, node.value)))
                 case ast.For(orelse=[]):
-                    for each in list(self._value(node.iter)):
+                    for each in self._each(node.iter):
                         self._assign(node.target, each)
                         self._block(node.body, False)
+                case ast.If():
+                    self._block(node.body if self._value(node.test) else node.orelse, reads_base)
+                case ast.Expr(value=ast.Call(func=ast.Name(id="print"))) | ast.Pass():
+                    pass
                 case ast.Expr():
                     self._value(node.value)
                 case ast.Delete() if all(isinstance(target, ast.Name) for target in node.targets):
@@ -114,7 +230,7 @@ class _Reader:
 
     def _import_config(self, node: ast.ImportFrom) -> None:
         parts = (node.module or "").split(".")
-        roots = self._path.parents[node.level - 1 : node.level] if node.level else self._folders
+        roots = self._path.parents[node.level - 1 : node.level] if node.level else [*self._folders, Path.cwd()]
         relative = Path(*(parts[2:] if parts[:2] == ["opencompass", "configs"] else parts)).with_suffix(".py")
         path = next((root / relative for root in roots if (root / relative).is_file()), None)
         if path is None or self._depth == 0:
@@ -144,7 +260,11 @@ class _Reader:
     def _value(self, node: ast.expr) -> Any:
         self._step()
         value = self._evaluate(node)
-        if abs(value) > 2**128 if isinstance(value, int) else hasattr(value, "__len__") and len(value) > _MAX_VALUES:
+        if (
+            abs(value) > 2**128
+            if isinstance(value, int)
+            else isinstance(value, str | list | dict | range) and len(value) > _MAX_VALUES
+        ):
             raise self._fault("a value is too large")
         return value
 
@@ -169,29 +289,64 @@ class _Reader:
             case ast.Attribute() if isinstance(owner := self._value(node.value), Symbol):
                 return Symbol(f"{owner}.{node.attr}")
             case ast.Subscript():
-                return self._value(node.value)[self._value(node.slice)]
+                owner, key = self._value(node.value), self._value(node.slice)
+                if not isinstance(owner, Symbol):
+                    return owner[key]
+                if owner == "os.environ":
+                    return os.environ[key]
+            case ast.Slice():
+                return slice(*(part and self._value(part) for part in (node.lower, node.upper, node.step)))
+            case ast.IfExp():
+                return self._value(node.body if self._value(node.test) else node.orelse)
+            case ast.Compare(ops=[how], comparators=[other]):
+                return _COMPARISONS[type(how)](self._value(node.left), self._value(other))
+            case ast.BoolOp():
+                for part in node.values:
+                    if bool(value := self._value(part)) == isinstance(node.op, ast.Or):
+                        break
+                return value
+            case ast.UnaryOp(op=ast.Not()):
+                return not self._value(node.operand)
             case ast.UnaryOp(op=ast.USub()):
                 return -self._value(node.operand)
             case ast.BinOp(op=ast.Add()):
-                return self._value(node.left) + self._value(node.right)
-            case ast.BinOp(op=ast.Mult()):
+                left, right = self._value(node.left), self._value(node.right)
+                if not isinstance(left, Symbol) and not isinstance(right, Symbol):
+                    return left + right
+            case ast.BinOp() if type(node.op) in _ARITHMETIC:
                 factors = self._value(node.left), self._value(node.right)
                 if all(isinstance(factor, int | float) for factor in factors):
-                    return factors[0] * factors[1]
+                    return _ARITHMETIC[type(node.op)](*factors)
             case ast.JoinedStr():
                 return "".join(str(self._value(part)) for part in node.values)
             case ast.FormattedValue(conversion=-1, format_spec=None):
                 return self._value(node.value)
-            case ast.ListComp(generators=[loop]):
-                made = []
-                for each in list(self._value(loop.iter)):
-                    self._assign(loop.target, each)
-                    if all(map(self._value, loop.ifs)):
-                        made.append(self._value(node.elt))
-                return made
+            case ast.ListComp() | ast.GeneratorExp():
+                return self._loops(node.generators, lambda: self._value(node.elt))
+            case ast.DictComp():
+                return dict(self._loops(node.generators, lambda: (self._value(node.key), self._value(node.value))))
             case ast.Call():
                 return self._call(node)
         raise self._unreadable(node)
+
+    def _loops(self, loops: list[ast.comprehension], make: Callable[[], Any]) -> list[Any]:
+        if not loops:
+            return [make()]
+        made = []
+        for each in self._each(loops[0].iter):
+            self._assign(loops[0].target, each)
+            if all(map(self._value, loops[0].ifs)):
+                made += self._loops(loops[1:], make)
+        return made
+
+    def _each(self, node: ast.expr) -> list[Any]:
+        if isinstance(values := self._value(node), Symbol):  # such as a list of datasets, whose file is not read
+            raise self._unreadable(node)
+        return list(values)
+
+    def _imported(self, node: ast.expr) -> Any:
+        first, dot, rest = ast.unparse(node).partition(".")
+        return _IMPORTED.get(f"{module}{dot}{rest}") if isinstance(module := self._names.get(first), Symbol) else None
 
     def _call(self, node: ast.Call) -> Any:
         function: Any = None
@@ -202,8 +357,12 @@ class _Reader:
                 function = self._names.copy
             case ast.Name(id="deepcopy") | ast.Attribute(attr="deepcopy"):
                 function = copy.deepcopy
+            case ast.Attribute() | ast.Name() if (imported := self._imported(node.func)) is not None:
+                function = imported
             case ast.Attribute(attr=name) if any(name in names for names in _METHODS.values()):
                 owner = self._value(node.func.value)
+                if isinstance(owner, _Unknown):
+                    raise owner.fault
                 function = getattr(owner, name) if name in _METHODS.get(type(owner), ()) else None
         if function is None:
             raise self._unreadable(node)

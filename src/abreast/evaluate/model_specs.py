@@ -3,7 +3,7 @@
 import dataclasses
 import os
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -11,6 +11,7 @@ from abreast.api.sampling_params import SamplingParams
 from abreast.core.errors import AbreastError, ConfigError, UnknownOptionError, brief, did_you_mean
 from abreast.core.notices import notice
 from abreast.evaluate import opencompass
+from abreast.evaluate.endpoints import settings as endpoints
 from abreast.evaluate.model_files import config_files, config_folders, read_models
 from abreast.evaluate.prompt_formats import MetaTemplate
 from abreast.options.config import EngineConfig
@@ -20,12 +21,16 @@ from abreast.options.names import SHORT_NAMES
 from abreast.runner.select import choose_device
 
 _CONFIG_PREFIXES = ("hf_", "vllm_", "lmdeploy_", "ms_")
-_ENGINE_KEYS = {field.name for field in dataclasses.fields(EngineConfig)} | ENGINE_OPTIONS.keys()
+_ENGINE_KEYS = {it.name for it in dataclasses.fields(EngineConfig)} | ENGINE_OPTIONS.keys()
 _KEYS = (
     *("type", "abbr", "path", "tokenizer_path", "model_kwargs", "engine_config", "generation_kwargs", "gen_config"),
     *("meta_template", "chat_template_kwargs", "max_out_len", "min_out_len", "max_seq_len", "stop_words", "end_str"),
     *("run_cfg", "peft_path"),
 )
+_SAMPLING_KEYS = (
+    *("generation_kwargs", "gen_config", "max_out_len", "min_out_len", "stop_words", "end_str", "pred_postprocessor"),
+)
+_CHANGE_A_MODEL = ("quantization", "dtype", "lora_path", "lora_modules", "peft_path", "chat_template", "max_seq_len")
 _FILTERS = ("top_p", "top_k", "min_p")
 
 
@@ -45,6 +50,10 @@ class ModelSpec:
     """Keywords of SamplingParams, and ``do_sample``."""
     hint: str = ""
     """Appended to the error if the model cannot be found."""
+    endpoint: endpoints.EndpointSettings | None = None
+    """If there is one, only the seed of ``config`` counts."""
+    base: str | None = None
+    """The name of the model that this one is a variant of."""
 
     def sampling(self, model_defaults: Mapping[str, Any]) -> dict[str, Any]:
         """Greedy unless asked otherwise. ``do_sample`` brings in the model's own settings, as in transformers."""
@@ -66,21 +75,29 @@ class Overrides:
     """In the spelling of a model's file."""
     engine: Mapping[str, Any]
     chat: bool | None = None
+    endpoint: Mapping[str, Any] = field(default_factory=dict, repr=False)
+    """In the spelling of an API model's file."""
 
 
 def find_model_specs(names: Sequence[str], config_dir: Path | None, overrides: Overrides) -> list[ModelSpec]:
     folders, specs = config_folders(config_dir), []
     for name in dict.fromkeys(names):
+        if endpoints.is_url(name):
+            specs.append(_remote_spec(endpoints.entry_of(name), overrides))
+            continue
         file, hint = _find_file(name, folders)
         if file is None:
             specs.append(dataclasses.replace(_model_spec({"path": name, "abbr": name}, overrides), hint=hint))
             continue
         for entry in read_models(file, folders):
             try:
-                specs.append(_model_spec(entry, overrides))
+                specs.append((_remote_spec if endpoints.is_remote(entry) else _model_spec)(entry, overrides))
             except AbreastError as error:
                 raise ConfigError(f"In {file.absolute()}, {error}") from None
-    specs = [each for spec in specs for each in _with_adapters(spec, alone=len(specs) == 1)]
+    return distinct([each for spec in specs for each in _with_adapters(spec, alone=len(specs) == 1)])
+
+
+def distinct(specs: list[ModelSpec]) -> list[ModelSpec]:
     for spec in specs:
         if [other.name for other in specs].count(spec.name) > 1:
             raise ConfigError(f"Two models are called {spec.name}. Give each an abbr of its own.")
@@ -93,7 +110,8 @@ def _with_adapters(spec: ModelSpec, alone: bool) -> list[ModelSpec]:
     specs = [dataclasses.replace(spec, config=base)]
     for name, path, _ in spec.config.lora_modules or ():
         config = dataclasses.replace(base, lora_path=path)
-        specs.append(dataclasses.replace(spec, name=name if alone else f"{spec.name} + {name}", config=config))
+        called = name if alone else f"{spec.name} + {name}"
+        specs.append(dataclasses.replace(spec, name=called, config=config, base=spec.name))
     return specs
 
 
@@ -115,6 +133,27 @@ def _find_file(name: str, folders: list[Path]) -> tuple[Path | None, str]:
     return None, "" if name.lower() in SHORT_NAMES else f" There is also {where}"
 
 
+def _remote_spec(entry: Mapping[str, Any], overrides: Overrides) -> ModelSpec:
+    """Its sampling and lengths are read as a local model's are."""
+    endpoint = endpoints.read_settings(entry, overrides.endpoint)
+    name = entry.get("abbr") or endpoint.model or endpoint.url
+    if unused := [key for key in _CHANGE_A_MODEL if overrides.engine.get(key) or overrides.keys.get(key)]:
+        notice(f"{', '.join(unused)} has no effect on {name}: the server decides that.")
+    shared = {key: entry[key] for key in _SAMPLING_KEYS if key in entry}
+    if entry.get("temperature") is not None:
+        given = MAPPING.check("generation_kwargs", shared.get("generation_kwargs") or {}, ConfigError)
+        shared["generation_kwargs"] = given | {"temperature": entry["temperature"]}
+    keys = {key: value for key, value in overrides.keys.items() if key in _SAMPLING_KEYS}
+    if entry.get("max_completion_tokens"):  # as in OpenCompass it wins over the dataset's, since it must hold reasoning
+        keys.setdefault("max_out_len", entry["max_completion_tokens"])
+    flags = Overrides(keys, {"seed": overrides.engine.get("seed")}, overrides.chat)
+    spec = _model_spec({**shared, "path": "endpoint", "abbr": name}, flags)
+    if spec.template_options:
+        options = {**endpoint.extra_body.get("chat_template_kwargs", {}), **spec.template_options}
+        endpoint = dataclasses.replace(endpoint, extra_body={**endpoint.extra_body, "chat_template_kwargs": options})
+    return dataclasses.replace(spec, endpoint=endpoint)
+
+
 def _model_spec(entry: Mapping[str, Any], overrides: Overrides) -> ModelSpec:
     def get(name: str, kind: Kind, layer: Mapping[str, Any] | None = None) -> Any:
         value = ({**entry, **overrides.keys} if layer is None else layer).get(name)
@@ -134,6 +173,7 @@ def _model_spec(entry: Mapping[str, Any], overrides: Overrides) -> ModelSpec:
                 raise UnknownOptionError.among(str(key), [*_KEYS, *_ENGINE_KEYS], "a key of a local model")
         engine |= {"tokenizer": layer["tokenizer_path"]} if layer.get("tokenizer_path") else {}
         engine |= {"lora_path": layer["peft_path"]} if layer.get("peft_path") else {}
+        engine |= {"chat_template": opencompass.VICUNA} if layer.get("fastchat_template") else {}
         for key in ("engine_config", "model_kwargs"):
             engine |= opencompass.engine_options(get(key, MAPPING, layer) or {})
         for key in ("gen_config", "generation_kwargs"):
@@ -147,6 +187,7 @@ def _model_spec(entry: Mapping[str, Any], overrides: Overrides) -> ModelSpec:
     if config.skip_tokenizer_init:
         raise ConfigError("Datasets are text, and need a tokenizer. Leave out skip_tokenizer_init.")
 
+    thinking = {"enable_thinking": generation.pop("enable_thinking")} if "enable_thinking" in generation else {}
     stops = [word for key in ("stop_words", "end_str") for word in get(key, TEXTS) or ()]
     generation["stop"] = (get("stop", TEXTS, generation) or []) + stops
     generation |= {"min_tokens": least} if (least := get("min_out_len", whole(0))) else {}
@@ -161,7 +202,7 @@ def _model_spec(entry: Mapping[str, Any], overrides: Overrides) -> ModelSpec:
         config=config,
         chat=overrides.chat if overrides.chat is not None or not kind else "chattemplate" in kind.lower(),
         meta=MetaTemplate.read(meta) if (meta := get("meta_template", MAPPING)) else None,
-        template_options=get("chat_template_kwargs", MAPPING) or {},
+        template_options=thinking | (get("chat_template_kwargs", MAPPING) or {}),
         max_seq_len=get("max_seq_len", whole(2)),
         max_tokens=get("max_out_len", whole(1), overrides.keys) or flagged,
         default_max_tokens=get("max_out_len", whole(1)) or most,

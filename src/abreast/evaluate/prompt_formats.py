@@ -32,13 +32,15 @@ def plain(layout: str, header: str, shots: Shots, question: str) -> Frame:
     return Frame("\n".join(piece for piece in pieces if piece), "\n")
 
 
-def chat(
-    tokenizer: Tokenizer, options: Mapping[str, Any], layout: str, header: str, shots: Shots, question: str
-) -> Frame:
+def messages(system: str, layout: str, header: str, shots: Shots, question: str) -> list[dict[str, str]]:
     texts = [*(text for shot in shots for text in shot), question]
     texts = [plain(layout, header, shots, question).prompt] if layout == "text" else [header + texts[0], *texts[1:]]
+    return [*([{"role": "system", "content": system}] if system else []), *alternating(texts)]
+
+
+def render(tokenizer: Tokenizer, options: Mapping[str, Any], conversation: list[dict[str, str]]) -> str:
     variables: dict[str, Any] = {"strftime_now": _TODAY.strftime, **options, "add_generation_prompt": True}
-    return Frame(tokenizer.templates.render(alternating(texts), **variables))
+    return tokenizer.templates.render(conversation, **variables)
 
 
 class Role(NamedTuple):

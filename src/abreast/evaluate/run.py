@@ -1,132 +1,137 @@
 """Runs an evaluation. Everything is checked first; then each model loads once, and runs its unfinished items."""
 
 import contextlib
-import dataclasses
 import itertools
-from collections import deque
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from typing import Any
 
-from abreast.core.errors import BackendError, CheckpointError, ConfigError, NotAtHand, RequestError
-from abreast.core.notices import progress
-from abreast.engine.engine import Engine
-from abreast.engine.replicas import start_engine
-from abreast.engine.request import Request
-from abreast.engine.results import Footprint
-from abreast.evaluate import identity
+from abreast.core.errors import ConfigError
+from abreast.core.notices import notice, progress
+from abreast.evaluate import judging
 from abreast.evaluate.data import Dataset
+from abreast.evaluate.definition import BY_JUDGE
+from abreast.evaluate.divergence import Divergences
 from abreast.evaluate.folder import WorkFolder
-from abreast.evaluate.grading import Record, record_of, request_for
+from abreast.evaluate.grading import Record, final_reply, graded, record_of
+from abreast.evaluate.hosts import Host, host_of
+from abreast.evaluate.items import Item
 from abreast.evaluate.model_specs import ModelSpec
-from abreast.evaluate.tasks import Job, Task
-from abreast.options.config import EngineConfig
-from abreast.runner.model import open_model
-from abreast.runner.plan import plan_memory
-from abreast.runner.select import intended_method
-from abreast.runner.start import prepared
+from abreast.evaluate.queries import Losses, Runner
+from abreast.evaluate.tasks import Job, Task, digest
 
-_QUEUE_FACTOR = 2
-"""This many times ``max_num_seqs`` sequences are open at once for each replica."""
+_BAR: dict[str, Any] = {"unit": "item", "smoothing": 0, "miniters": 0}
 
 
 def plan_tasks(specs: Sequence[ModelSpec], datasets: Sequence[Dataset], limit: int | None) -> list[Task]:
-    """Downloads no weights."""
-    if len(specs) > 1 and any(spec.config.nnodes > 1 for spec in specs):
+    """Downloads no weights, and calls no endpoint."""
+    return [task for host in hosts_of(specs, connect=False) for task in host.tasks(datasets, limit)]
+
+
+def hosts_of(specs: Sequence[ModelSpec], connect: bool) -> Iterator[Host]:
+    local = [spec for spec in specs if not spec.endpoint]
+    if len(local) > 1 and any(spec.config.nnodes > 1 for spec in local):
         raise ConfigError("With nnodes, the hosts join for one model. Run the command once for each, or use Ray.")
-    tasks = []
-    for spec in specs:
-        try:
-            model = open_model(spec.config, fetch=False)
-        except NotAtHand:
-            model = open_model(dataclasses.replace(spec.config, load_format="dummy"))
-        except CheckpointError as error:
-            raise CheckpointError(f"{error}{spec.hint}") from None
-        tasks += [Task(spec, model, data, limit) for data in datasets]
-    return tasks
+    return (host_of(spec, connect) for spec in specs)
 
 
 class Evaluation:
-    def __init__(self, tasks: Sequence[Task], show: Callable[[Task, Record], None] | None = None) -> None:
+    def __init__(
+        self, specs: Sequence[ModelSpec], judge: ModelSpec | None, datasets: Sequence[Dataset], limit: int | None
+    ) -> None:
+        judge = judge if any(data.definition.scoring in BY_JUDGE for data in datasets) else None
+        hosts = list(hosts_of([*specs, *([judge] if judge else [])], connect=True))
+        self._judge = hosts.pop() if judge else None
+        self._hosts = {host: host.tasks(datasets, limit) for host in hosts}
+        self.tasks = [task for own in self._hosts.values() for task in own]
+        self._judged = [task for task in self.tasks if task.definition.scoring in BY_JUDGE]
+        self._show: Callable[[Task, Record], None] = lambda *_: None
+        if self._judge:
+            self._judge.tasks([judging.as_dataset("a trial", [Item({"question": "?"}, {}, "", system="?")])], None)
+
+    def audit(self) -> None:
         """Fetches and audits every checkpoint."""
-        self._tasks, self._show = tasks, show
-        self._configs: dict[str, EngineConfig] = {}
-        self._identities = {}
-        for name, group in itertools.groupby(tasks, lambda task: task.spec.name):
-            own = list(group)
-            config = own[0].spec.config
-            model = open_model(config)
-            method = intended_method(config, model.program, model.source)
-            self._identities[name] = identity.of_files(config, model) | identity.of_arithmetic(config, method)
-            # An explicit max_model_len is refused if it does not fit. The default would shrink to suit the machine.
-            longest = max(2, *(job.tokens for task in own for job in task.jobs))
-            self._configs[name] = dataclasses.replace(config, max_model_len=longest)
+        self._identities = {host.spec.name: host.identity() for host in self._hosts}
+        self._judge_identity = self._judge and self._judge.identity()
 
-    def run(self, folder: WorkFolder) -> None:
-        done = folder.claim(self._tasks, self._identities)
-        left = {task.spec.name: None for task in self._tasks if len(done[task]) < len(task.jobs)}
-        for name in list(left)[1:]:
-            with prepared(self._configs[name], for_chat=False) as (_, backend, needs):
-                self._confirm(name, backend.info.method)
-                plan_memory(self._configs[name], needs)
-                backend.close()
-        for name, config in self._configs.items():
-            with contextlib.closing(start_engine(config)) if name in left else contextlib.nullcontext() as engine:
-                if engine:
-                    self._confirm(name, engine.executor.info.method)
-                for task in self._tasks:
-                    if task.spec.name == name:
-                        self._run_task(engine, task, done[task], folder)
+    def run(self, folder: WorkFolder, about: Mapping[str, Any], show: Callable[[Task, Record], None] | None) -> None:
+        self._show = show or self._show
+        judge = {"judge": {"name": self._judge.spec.name, **(self._judge_identity or {})}} if self._judge else {}
+        done = folder.claim(self.tasks, self._identities, {**about, **judge})
+        divergences = Divergences(self.tasks, folder.path)
+        measured = {it: {job.key for job, record in folder.stored(it) if "kl" in record} for it in divergences.variants}
+        divergences.reopen(done, measured)
+        left = [host for host, own in self._hosts.items() if any(len(done[task]) < len(task.jobs) for task in own)]
+        for host in left[1:]:
+            host.check_memory(_longest(self._hosts[host]))
+        if self._judge and left:
+            self._judge.check_memory(_longest(self._judged) + judging.TEMPLATE_TOKENS + judging.JUDGEMENT_TOKENS)
+        for host, own in self._hosts.items():
+            with host.running(_longest(own)) if host in left else contextlib.nullcontext() as runner:
+                for task in own:
+                    self._run_task(runner, task, done[task], folder, divergences)
+        divergences.discard()
+        if self._judge:
+            self._run_judge(self._judge, folder)
 
-    def _confirm(self, name: str, method: str) -> None:
-        """Checks the recorded arithmetic, since a backend may have fallen back, or run on other machines."""
-        recorded = self._identities[name]["arithmetic"]
-        found = identity.of_arithmetic(self._configs[name], method)["arithmetic"]
-        if found != recorded:
-            on_torch, device = method.startswith("torch"), method.split()[-1]
-            named = f"--backend torch --device {device}" if on_torch else "--dtype float32"
-            raise BackendError(
-                f"{name} started as {found!r}, but its results would be recorded as {recorded!r}. Fix what a notice "
-                f"above names, if one does. Or add {named}, and leave out --reuse."
-            )
-
-    def _run_task(self, engine: Engine | None, task: Task, done: Collection[Any], folder: WorkFolder) -> None:
-        jobs = [job for job in task.jobs if job.key not in done]
-        style: dict[str, Any] = {"initial": len(done), "unit": "item", "smoothing": 0, "miniters": 0}
-        with folder.appending(task) as append, progress(task.data.asked, len(task.jobs), **style) as bar:
-            for job, outcome in _outcomes(engine, task, jobs) if engine else ():
-                append(record := record_of(task, job, outcome))
-                if self._show:
+    def _run_task(
+        self, runner: Runner | None, task: Task, done: Collection[Any], folder: WorkFolder, divergences: Divergences
+    ) -> None:
+        """Turn by turn, since a turn's prompt holds the reply before it."""
+        last_turn = max(job.turn for job in task.jobs)
+        label = task.data.asked if len(self._hosts) == 1 else f"{task.spec.name} on {task.data.asked}"
+        with folder.appending(task) as append, progress(label, len(task.jobs), initial=len(done), **_BAR) as bar:
+            _score_again(task, folder, append)
+            for turn in range(last_turn + 1):
+                jobs = (job for job in task.jobs if job.turn == turn and job.key not in done)
+                queries = ((job, divergences.query(task, job) or task.query(job)) for job in jobs)
+                for job, outcome in runner.run(queries) if runner else ():
+                    record = record_of(task, job, outcome)
+                    if isinstance(outcome, Losses) and outcome.likeliest is not None:
+                        record |= divergences.take(task, job, outcome.likeliest)
+                    append(record)
                     self._show(task, record)
-                bar.update()
+                    bar.update()
+                if turn < last_turn:
+                    task.said = {job.key: final_reply(it).strip() for job, it in folder.stored(task) if "reply" in it}
+
+    def _run_judge(self, judge: Host, folder: WorkFolder) -> None:
+        """Only on the replies that this judge has not marked with this prompt."""
+        setting = self._judge_identity, judge.spec.generation, judge.spec.max_tokens, judge.spec.default_max_tokens
+        waiting: list[tuple[Task, Job, Record, Item, str]] = []
+        for task in self._judged:
+            for job, record in folder.stored(task):
+                if "reply" in record:
+                    question = judging.question_for(task, job, final_reply(record).strip())
+                    if record.get("judge_digest") != (stamp := digest(setting, question.system, question.fields)):
+                        waiting.append((task, job, record, question, stamp))
+        if not waiting:
+            return
+        (marking,) = judge.tasks([judging.as_dataset("the replies", [entry[3] for entry in waiting])], None)
+        with judge.running(_longest([marking])) as runner, progress("judging", len(waiting), **_BAR) as bar:
+            for task, jobs in itertools.groupby(marking.jobs, lambda job: waiting[job.number][0]):
+                with folder.appending(task) as append:
+                    for job, outcome in runner.run((job, marking.query(job)) for job in jobs):
+                        _, _, record, _, stamp = waiting[job.number]
+                        append(
+                            record := judging.judged(task.definition.scoring, record, judge.spec.name, stamp, outcome)
+                        )
+                        self._show(task, record)
+                        bar.update()
 
 
-def _outcomes(engine: Engine, task: Task, jobs: Sequence[Job]) -> Iterator[tuple[Job, Request | str]]:
-    """Yields jobs as they finish. Enough are open to fill every step, and few enough to fit in the memory plan."""
-    open_jobs: dict[Request, tuple[Job, int]] = {}
-    finished: deque[Request] = deque()
-    sequences, used, limit = 0, 0, _QUEUE_FACTOR * engine.config.max_num_seqs * engine.config.data_parallel_size
+def _longest(tasks: Sequence[Task]) -> int:
+    return max(2, *(job.tokens for task in tasks for job in task.jobs))
 
-    def take() -> tuple[Job, Request]:
-        nonlocal sequences, used
-        engine.wait(lambda: finished)
-        request = finished.popleft()
-        if request.error and engine.executor.fault:
-            raise BackendError(f"{request.error} What was finished is kept: add --reuse to go on.")
-        job, size = open_jobs.pop(request)
-        sequences, used = sequences - request.width, used - size
-        return job, request
 
-    for job in jobs:
-        try:
-            request = request_for(engine, task, job)
-        except RequestError as error:
-            yield job, str(error)
-            continue
-        size = request.width * sum(Footprint.of(request.prompt_length, request.params, job.tokens)[:2])
-        while open_jobs and (sequences >= limit or used + size > engine.plan.results):
-            yield take()
-        request.on_finish = finished.append
-        open_jobs[request], sequences, used = (job, size), sequences + request.width, used + size
-        engine.submit(request)
-    while open_jobs:
-        yield take()
+def _score_again(task: Task, folder: WorkFolder, append: Callable[[Record], None]) -> None:
+    """Stored replies may have been scored by another scorer, or by an earlier version."""
+    changed = 0
+    for job, record in folder.stored(task) if task.replies else ():
+        if "reply" in record and (fresh := graded(task, job, record)) != record:
+            changed += fresh["scores"] != record.get("scores")
+            append(fresh)
+    if changed:
+        notice(
+            f"{task.spec.name}'s stored replies to {task.data.asked} were scored again by {task.definition.scoring}, "
+            f"which changed {changed} of their scores."
+        )

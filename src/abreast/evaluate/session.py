@@ -8,17 +8,18 @@ from typing import NamedTuple
 
 from tqdm import tqdm
 
+from abreast import __version__
 from abreast.core.errors import GenerationError
 from abreast.core.notices import notice
 from abreast.engine.engine import Engine
-from abreast.evaluate import report
+from abreast.evaluate import provenance, report
 from abreast.evaluate.data import Dataset
 from abreast.evaluate.folder import RESUME, WorkFolder, find_run, new_run, write_atomically
 from abreast.evaluate.grading import Record
 from abreast.evaluate.model_specs import ModelSpec
 from abreast.evaluate.page import as_html
+from abreast.evaluate.results import results_of
 from abreast.evaluate.run import Evaluation, plan_tasks
-from abreast.evaluate.summary import summarise
 from abreast.evaluate.tasks import Task
 from abreast.system.files import writing, writing_stdout
 
@@ -31,15 +32,23 @@ class Settings(NamedTuple):
     limit: int | None
     debug: bool
     output_json: Path | None
+    arguments: Sequence[str]
+    """The command line, after the program's name."""
 
 
-def preview(specs: Sequence[ModelSpec], datasets: Sequence[Dataset], limit: int | None) -> None:
+def preview(
+    specs: Sequence[ModelSpec], judge: ModelSpec | None, datasets: Sequence[Dataset], limit: int | None
+) -> None:
+    plan_tasks([judge] if judge else [], [], None)
     for task in plan_tasks(specs, datasets, limit):
         ranks = task.spec.config.world_size * task.spec.config.data_parallel_size
         longest = max(job.tokens for job in task.jobs)
-        title = f"{task.spec.name} on {task.data.asked}: {len(task.jobs)} items of up to {longest} tokens"
-        print(f"=== {report.visible(title)}{f', on {ranks} ranks' if ranks > 1 else ''}")
-        for job in task.jobs[:_PREVIEWED]:
+        firsts = [job for job in task.jobs if not job.sample and not job.turn]
+        size = f"at {task.spec.endpoint.url}" if task.spec.endpoint else f"of up to {longest} tokens"
+        title = f"{task.spec.name} on {task.data.asked}: {len(firsts)} items {size}"
+        title += f"{f', on {ranks} ranks' if ranks > 1 else ''}, scored by {task.definition.scoring}"
+        print(f"=== {report.visible(title)}")
+        for job in firsts[:_PREVIEWED]:
             print(f"--- item {job.number} {job.subject.name}".rstrip())
             text, endings = task.prompt(job)
             print("\n".join(map(report.visible, text.split("\n"))))
@@ -47,26 +56,32 @@ def preview(specs: Sequence[ModelSpec], datasets: Sequence[Dataset], limit: int 
                 print(f"--- then each of {report.visible(json.dumps(endings, ensure_ascii=False))}")
 
 
-def evaluate(specs: Sequence[ModelSpec], datasets: Sequence[Dataset], settings: Settings) -> None:
-    tasks = plan_tasks(specs, datasets, settings.limit)
+def evaluate(
+    specs: Sequence[ModelSpec], judge: ModelSpec | None, datasets: Sequence[Dataset], settings: Settings
+) -> None:
+    evaluation = Evaluation(specs, judge, datasets, settings.limit)
+    tasks = evaluation.tasks
     if specs[0].config.node_rank > 0:
         Engine(specs[0].config)  # serves node 0, and exits with it
     resumed = find_run(settings.work_dir, settings.reuse)
-    evaluation = Evaluation(tasks, _show if settings.debug else None)
+    evaluation.audit()
+    command = provenance.command_of(settings.arguments, [*specs, *([judge] if judge else [])])
+    about = {"version": __version__, "command": command, "seed": specs[0].config.seed or 0, "limit": settings.limit}
     folder = WorkFolder(resumed or new_run(settings.work_dir))
     with folder.locked():
         try:
-            evaluation.run(folder)
+            evaluation.run(folder, about, _show if settings.debug else None)
         except KeyboardInterrupt:
             notice(f"stopped. What was finished is in {folder.path}; add --reuse to go on.")
             raise
         records = {task: folder.records(task) for task in tasks}
-        scores = [score for task in tasks for score in summarise(task, records[task])]
+        results = results_of(records)
         reports = {
-            "summary.csv": report.as_csv(scores),
-            "summary.md": report.as_markdown(scores),
-            "summary.json": report.as_json(scores),
-            "report.html": as_html(scores, records),
+            "summary.csv": report.as_csv(results.scores),
+            "summary.md": report.as_markdown(results),
+            "summary.json": report.as_json(results.scores),
+            **({"comparison.json": report.comparison_json(results)} if len(specs) > 1 else {}),
+            "report.html": as_html(folder.path.resolve().name, folder.about, results, records),
         }
         for name, text in reports.items():
             write_atomically(folder.path / name, [text.encode(errors="backslashreplace")])
@@ -74,7 +89,9 @@ def evaluate(specs: Sequence[ModelSpec], datasets: Sequence[Dataset], settings: 
         with writing(settings.output_json, RESUME):
             settings.output_json.write_bytes((folder.path / "summary.json").read_bytes())
     with writing_stdout(RESUME):
-        print(report.as_text(scores), end="")
+        print(report.as_text(results), end="")
+    for caveat in results.caveats:
+        notice(report.visible(f"{caveat.model} on {caveat.dataset}: {caveat.text}"), caveat.fix)
     notice(f"the reports are in {folder.path}: {', '.join(reports)}")
     if failed := [(task, record) for task in tasks for record in records[task] if "error" in record]:
         raise GenerationError(
@@ -88,5 +105,7 @@ def _label(task: Task, record: Record) -> str:
 
 
 def _show(task: Task, record: Record) -> None:
-    shown = {key: record[key] for key in ("reply", "losses", "prediction", "gold", "error") if key in record}
+    shown = {
+        key: record[key] for key in ("reply", "losses", "prediction", "gold", "result", "kl", "error") if key in record
+    }
     tqdm.write(report.visible(f"{_label(task, record)}: {json.dumps(shown, ensure_ascii=False)}"), sys.stderr)

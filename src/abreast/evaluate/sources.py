@@ -1,7 +1,9 @@
 """Finds a dataset's files: in folders, or in its official repository on the Hugging Face Hub."""
 
 import bz2
+import gzip
 import zipfile
+import zlib
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -13,10 +15,10 @@ from abreast.system.files import read_user_bytes
 
 def local_source(path: Path) -> Source:
     data = read_user_bytes(path)
-    if path.suffix == ".bz2":
+    if path.suffix in (".bz2", ".gz"):
         try:
-            data = bz2.decompress(data)
-        except (OSError, ValueError) as error:
+            data = bz2.decompress(data) if path.suffix == ".bz2" else gzip.decompress(data)
+        except (OSError, ValueError, EOFError, zlib.error) as error:
             raise ConfigError(f"{path.absolute()} is damaged ({one_line(error)}). Fetch it again.") from None
     return Source(str(path.absolute()), data)
 

@@ -1,19 +1,21 @@
 """Scores by subject, group and dataset. As in OpenCompass, subjects have equal weight, however many items they have."""
 
-import math
-import statistics
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from abreast.evaluate import intervals, metrics
+from abreast.evaluate.definition import BY_JUDGE
 from abreast.evaluate.grading import Record
 from abreast.evaluate.tasks import Task
 
 
 class Estimate(NamedTuple):
-    value: float | None
-    error: float | None
+    value: float | None = None
+    error: float | None = None
     """The standard error. One item gives none."""
+    low: float | None = None
+    high: float | None = None
 
 
 @dataclass(frozen=True)
@@ -26,76 +28,70 @@ class Score:
     metric: str
     value: float | None
     error: float | None
+    low: float | None
+    high: float | None
     items: int
+    replies: int
+    """More than the items, where an item has several samples or turns. The next three count replies."""
     unparsed: int
     truncated: int
     failed: int
     partial: str
     """Why the score is not that of the whole benchmark. Empty if it is."""
+    scorer: str
 
     @property
     def label(self) -> str:
         return f"{self.dataset}/{self.part}" if self.part else self.dataset
 
 
-def _mean(values: Sequence[float]) -> Estimate:
-    error = statistics.stdev(values) / math.sqrt(len(values)) if len(values) > 1 else None
-    return Estimate(statistics.fmean(values), error)
+def _estimate(strata: intervals.Strata, metric: str) -> Estimate:
+    low, high = None, None
+    if metrics.is_percentage(metric) and all(value in (0, 1) for values in strata for value in values):
+        low, high = intervals.wilson(strata)
+    elif found := intervals.student(strata):
+        least, most = (0, 1) if metrics.is_percentage(metric) else (1, 10 if metric == "rating" else float("inf"))
+        low, high = max(least, found[0].low), min(most, found[0].high)
+    figures = intervals.mean(strata), intervals.standard_error(strata), low, high
+    return Estimate(*(it if it is None or not metrics.is_percentage(metric) else 100 * it for it in figures))
 
 
-def _perplexity(records: Sequence[Record]) -> Estimate:
-    """Over all tokens. The error is that of a ratio of sums over windows."""
-    windows = [(record["losses"][0], record["tokens"][0]) for record in records if "error" not in record]
-    if not windows:
-        return Estimate(None, None)
-    tokens = sum(count for _, count in windows)
-    mean = math.fsum(loss * count for loss, count in windows) / tokens
-    value = math.exp(min(mean, 700))
-    spread = _mean([(loss - mean) * count * len(windows) / tokens for loss, count in windows]).error
-    return Estimate(value, None if spread is None else value * spread)
+def strata_of(task: Task, subjects: Sequence[metrics.Items], metric: str, pooled: bool) -> list[list[float]]:
+    groups = [list(metrics.scored(task, items).values()) for items in subjects]
+    groups = [[item for group in groups for item in group]] if pooled else groups
+    return [metrics.values(task, group, metric) for group in groups if group]
 
 
-def _estimate(records: Sequence[Record], metric: str) -> Estimate:
-    """A failed item scores nothing."""
-    if metric == "perplexity":
-        return _perplexity(records)
-    if all("error" in record for record in records):
-        return Estimate(None, None)
-    return _mean([100.0 * record.get("scores", {}).get(metric, 0) for record in records])
-
-
-def _over_subjects(subjects: Sequence[Sequence[Record]], metric: str) -> Estimate:
-    each = [_estimate(records, metric) for records in subjects]
-    values = [it.value for it in each if it.value is not None]
-    errors = [it.error for it in each if it.error is not None]
-    error = math.hypot(*errors) / len(each) if len(errors) == len(each) else None
-    if not values or (metric == "perplexity" and len(values) < len(each)):
-        return Estimate(None, None)
-    return Estimate(math.fsum(values) / len(each), error)
+def scorer_of(task: Task, records: Sequence[Record]) -> str:
+    if task.definition.scoring not in BY_JUDGE:
+        return task.definition.scoring
+    return "model-labelled by " + next((record["judge"] for record in records if "judge" in record), "a judge")
 
 
 def summarise(task: Task, records: Sequence[Record]) -> Iterator[Score]:
     """A group is withheld unless all its subjects are there."""
-    definition, by_subject = task.definition, dict[str, list[Record]]()
-    for record in records:
-        by_subject.setdefault(record["subject"], []).append(record)
-    known = definition.subjects or {}
+    definition, by_subject = task.definition, metrics.by_subject(records)
+    known, scorer = definition.subjects or {}, scorer_of(task, records)
 
     def score(level: str, part: str, metric: str, names: Sequence[str], pooled: bool = False) -> Score:
-        own = [record for name in names for record in by_subject[name]]
-        estimate = _estimate(own, metric) if pooled else _over_subjects([by_subject[name] for name in names], metric)
-        failed, whole = sum("error" in record for record in own), sum(task.sizes[name] for name in names)
+        subjects = [by_subject[name] for name in names]
+        own = [record for items in subjects for each in items.values() for record in each]
+        failed, unparsed = sum("error" in it for it in own), sum(it.get("prediction", "") is None for it in own)
+        strata = strata_of(task, subjects, metric, pooled)
+        lacks_a_subject = metric == "perplexity" and not pooled and len(strata) < len(names)
+        estimate = _estimate(strata, metric) if strata and failed < len(own) and not lacks_a_subject else Estimate()
+        items, whole = sum(map(len, subjects)), sum(task.sizes[name] for name in names)
         short_windows = metric == "perplexity" and task.window_size < definition.window
         gaps = {
             f"{len(names)} of {len(known)} subjects": level == "overall" and len(names) < len(known),
-            f"{len(own)} of {whole} items": len(own) < whole,
+            f"{items} of {whole} items": items < whole,
             f"{failed} failed": failed > 0,
+            f"{unparsed} not marked by the judge": unparsed > 0 and definition.scoring in BY_JUDGE,
             f"windows of {task.window_size}, not {definition.window}": short_windows,
         }
         partial = ", ".join(gap for gap, applies in gaps.items() if applies)
-        unparsed = sum(record.get("prediction", "") is None for record in own)
-        counts = len(own), unparsed, sum(bool(record["truncated"]) for record in own), failed
-        return Score(task.spec.name, task.data.asked, level, part, metric, *estimate, *counts, partial)
+        counts = items, len(own), unparsed, sum(bool(record["truncated"]) for record in own), failed
+        return Score(task.spec.name, task.data.asked, level, part, metric, *estimate, *counts, partial, scorer)
 
     groups: dict[str, list[str]] = {}
     for name, (_, *memberships) in known.items():
@@ -106,4 +102,4 @@ def summarise(task: Task, records: Sequence[Record]) -> Iterator[Score]:
         yield from (score("group", it, metric, names) for it, names in groups.items() if by_subject.keys() >= {*names})
         if definition.weighted:
             yield score("overall", "weighted", metric, list(by_subject), pooled=True)
-        yield score("overall", "", metric, list(by_subject))
+        yield score("overall", "", metric, list(by_subject), definition.pooled)

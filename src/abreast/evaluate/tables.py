@@ -1,4 +1,4 @@
-"""Rows from CSV, TSV, JSON lines and Parquet, however they were saved. Every cell stays text."""
+"""Rows from CSV, TSV, JSON lines, Parquet and Excel, however they were saved. Every cell stays text."""
 
 import csv
 import io
@@ -11,14 +11,16 @@ from string import ascii_uppercase
 from typing import Any, NamedTuple
 
 from abreast.core.errors import ConfigError, brief, one_line
+from abreast.core.notices import notice
 from abreast.evaluate.extras import need
+from abreast.evaluate.workbooks import Records, read_sheets
 from abreast.system.files import decode_user_text
 
 _DELIMITERS = ",\t;|"
 _TITLE_ROWS = 20
 _SAMPLE = 1 << 16
 _MAX_CELL_LENGTH = 2**31 - 1
-_WORKBOOKS = (b"PK\x03\x04", b"\xd0\xcf\x11\xe0")
+_XLSX, _XLS = b"PK\x03\x04", b"\xd0\xcf\x11\xe0"
 _INVISIBLE = dict.fromkeys(map(ord, "\ufeff\u200b"))
 _CHINESE = {"问题": "question", "题目": "question", "题干": "question", "答案": "answer", "正确答案": "answer"}
 _OPTION = re.compile(r"(?:选项 ?|(?:option|choice|answer)(?:[ _]|(?=[a-j1-9]$)))?\(?([a-z]|(?<=.)[1-9])[.)]?(?:选项)?")
@@ -30,8 +32,11 @@ class Source(NamedTuple):
     data: bytes
 
     def text(self) -> str:
-        if self.data.startswith(_WORKBOOKS):
-            raise ConfigError(f"{self.name} is a workbook or an archive, not text. Save its sheet as CSV UTF-8.")
+        if self.data.startswith((_XLSX, _XLS)):
+            raise ConfigError(
+                f"{self.name} is an archive, or an old or encrypted workbook. Save it as .xlsx without a password, or "
+                "as CSV UTF-8."
+            )
         return decode_user_text(self.data, self.name)
 
 
@@ -53,6 +58,8 @@ def read_rows(source: Source, wanted: Collection[str], columns: Sequence[str] = 
     """The header is the first row with a ``wanted`` column. ``tidy`` strips cells; a benchmark's stay as they are."""
     if source.data.startswith(b"PAR1"):
         rows = list(_parquet(source))
+    elif source.data.startswith(_XLSX):
+        rows = list(_workbook(source, wanted, columns))
     else:
         text = source.text()
         is_json = Path(source.name).suffix.lower() in (".json", ".jsonl", ".ndjson")
@@ -168,16 +175,34 @@ def _delimited(name: str, text: str, wanted: Collection[str], columns: Sequence[
         raise ConfigError(
             f'{name}, line {error}: a quotation mark is not closed, or text follows it. Inside quotes, write " as "".'
         ) from None
-    names = [column_name(cell) for cell in columns or records.pop(0)[1]]
+    yield from _table(f"{name}, line", records, columns, f"Put quotes around a cell that holds {delimiter!r}.")
+
+
+def _workbook(source: Source, wanted: Collection[str], columns: Sequence[str]) -> Iterator[Row]:
+    """The first sheet that has the most of the ``wanted`` columns."""
+    found = []
+    for title, records in read_sheets(source.name, source.data).items():
+        counts = [len({*map(column_name, cells)} & {*wanted}) for _, cells in records[:_TITLE_ROWS]]
+        if counts and (columns or max(counts)):
+            found.append((0, title, records) if columns else (max(counts), title, records[counts.index(max(counts)) :]))
+    if not found:
+        raise ConfigError(f"In {source.name}, no row names the columns. Add a header with {', '.join(wanted)}.")
+    most, title, records = max(found, key=lambda sheet: sheet[0])
+    if others := [other for count, other, _ in found if count == most and other != title]:
+        notice(f"only the sheet {title!r} of {source.name} is read, not {brief(others)}. Give each a file of its own.")
+    return _table(f"{source.name}, sheet {title!r}, row", records, columns, "Name the column, or empty the cell.")
+
+
+def _table(place: str, records: Records, columns: Sequence[str], fix: str) -> Iterator[Row]:
+    """Without ``columns``, the first record is the header."""
+    first, header = (1, columns) if columns else records.pop(0)
+    names = [column_name(cell) for cell in header]
     if twice := [each for each in names if each and names.count(each) > 1]:
-        raise ConfigError(f"{name}, line {first}: the column {twice[0]!r} is there twice. Rename one.")
+        raise ConfigError(f"{place} {first}: the column {twice[0]!r} is there twice. Rename one.")
     while names and not names[-1]:
         names.pop()
     for line, cells in records:
         if any(cell.strip() for cell in cells[len(names) :]):
-            raise ConfigError(
-                f"{name}, line {line}: it has {len(cells)} cells for {len(names)} columns. Put quotes around a cell "
-                f"that holds {delimiter!r}."
-            )
+            raise ConfigError(f"{place} {line}: it has {len(cells)} cells for {len(names)} columns. {fix}")
         if [column_name(cell[:64]) for cell in cells[: len(names)]] != names:  # joined files repeat their header
-            yield Row(f"{name}, line {line}", dict(zip(names, cells + [""] * len(names), strict=False)))
+            yield Row(f"{place} {line}", dict(zip(names, cells + [""] * len(names), strict=False)))

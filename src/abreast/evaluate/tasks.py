@@ -1,42 +1,44 @@
-"""A task is one model on one dataset. It knows each item's prompt, fitted to the context, before the model loads."""
+"""A task is one model on one dataset. It knows each item's prompt before the model runs."""
 
 import hashlib
 import json
+from abc import ABC, abstractmethod
 from array import array
-from bisect import bisect_left
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from abreast.api.sampling_params import SamplingParams
 from abreast.core.errors import ConfigError, RequestError
 from abreast.core.notices import notice
 from abreast.evaluate import prompt_formats
-from abreast.evaluate.data import Dataset, Item, Subject
-from abreast.evaluate.definition import BY_LIKELIHOOD, BY_REPLY, PLACEHOLDER
+from abreast.evaluate.data import Dataset, Subject
+from abreast.evaluate.definition import BY_LIKELIHOOD, BY_REPLY, OPEN_ANSWER, PLACEHOLDER
+from abreast.evaluate.items import Item
 from abreast.evaluate.model_specs import ModelSpec
+from abreast.evaluate.queries import Failure, Generation, Messages, Query, Scoring
 from abreast.evaluate.tables import column_name
-from abreast.runner.model import Model
-from abreast.text.grammar import Grammars
 
 _DEFAULT_REPLY = 256
-_JOIN_SLACK = 8
-"""An upper bound on the tokens that joining two texts can add."""
+JobKey = tuple[str, int, int, int]
+"""The subject, the item's index, the sample and the turn."""
 
 
 class Job(NamedTuple):
-    """One item to run. It does not store its prompt: a large dataset's would not fit in the memory plan."""
+    """One reply or comparison to run. It does not store its prompt: a large dataset's would not fit in the plan."""
 
     subject: Subject
     number: int
-    tokens: int
+    tokens: int = 0
     """An upper bound on the prompt and the reply together."""
     shots: int = 0
     kept: int | None = None
     """How many characters of the question are kept, if it had to be cut."""
+    sample: int = 0
+    turn: int = 0
 
     @property
-    def key(self) -> tuple[str, int]:
-        return self.subject.name, self.number
+    def key(self) -> JobKey:
+        return self.subject.name, self.number, self.sample, self.turn
 
     @property
     def item(self) -> Item:
@@ -58,78 +60,127 @@ def fill(template: str, fields: Mapping[str, str]) -> str:
     return PLACEHOLDER.sub(lambda found: fields.get(column_name(found[1]), ""), template)
 
 
-class Task:
-    def __init__(self, spec: ModelSpec, model: Model, data: Dataset, limit: int | None) -> None:
-        assert model.tokenizer is not None
-        self.spec, self.data, self.definition, self._tokenizer = spec, data, data.definition, model.tokenizer
+class Task(ABC):
+    def __init__(
+        self, spec: ModelSpec, data: Dataset, limit: int | None, context: int, defaults: Mapping[str, Any]
+    ) -> None:
+        self.spec, self.data, self.definition = spec, data, data.definition
         self.replies = self.definition.scoring in BY_REPLY
-        self.chat = self.replies and self._uses_chat()
-        context = min(model.program.context, spec.config.max_model_len or model.program.context)
+        self.said: dict[JobKey, str] = {}
+        """The replies that later turns follow."""
+        self.chat = self._uses_chat()
         wanted = spec.max_tokens or self.definition.max_tokens or spec.default_max_tokens or _DEFAULT_REPLY
         self._context, self._reply = context, wanted if self.replies else 0
         self._room = min(context - min(self._reply, context // 2), spec.max_seq_len or context)
-        self.sampling = self._sampling(model) if self.replies else {}
+        self.sampling = self._sampling(defaults) if self.replies else {}
         self.window_size = min(self.definition.window, self._room)
+        limit = min(filter(None, (limit, data.limit)), default=None)
         if self.definition.scoring == "perplexity":
             self._texts = {subject.name: self._text(subject) for subject in data.subjects}
             windows = {subject.name: list(self._windows(subject)) for subject in data.subjects}
             self.sizes = {name: len(each) for name, each in windows.items()}
             self.jobs = [job for each in windows.values() for job in each[:limit]]
         else:
-            self.sizes = {subject.name: len(subject.items) for subject in data.subjects}
-            self.jobs = [self._fit(it, number) for it in data.subjects for number in range(len(it.items[:limit]))]
+            subjects = self._lengths_that_fit() if self.definition.reader == "needle" else data.subjects
+            self.sizes = {subject.name: len(subject.items) for subject in subjects}
+            self.jobs = [job for it in subjects for at in range(len(it.items[:limit])) for job in self._jobs(it, at)]
         if cut := sum(map(self.is_cut, self.jobs)):
             notice(
                 f"{cut} of the {len(self.jobs)} prompts of {data.asked} are over {self._room} tokens for "
                 f"{spec.name}, and lose shots or the middle of their question."
             )
 
+    @abstractmethod
     def _uses_chat(self) -> bool:
-        spec, fault = self.spec, self._tokenizer.templates.fault
-        if spec.chat and fault:
-            raise ConfigError(f"{spec.name} is to be prompted as a chat model. {fault} Or pass --hf-type base.")
-        return not fault and not spec.meta if spec.chat is None else spec.chat
+        """Also checks that the model can be asked as this dataset needs."""
 
-    def _sampling(self, model: Model) -> dict[str, Any]:
+    @abstractmethod
+    def _render(self, messages: Messages) -> str: ...
+
+    @abstractmethod
+    def encode(self, text: str) -> list[int]: ...
+
+    @abstractmethod
+    def _decode(self, tokens: Sequence[int]) -> str: ...
+
+    @abstractmethod
+    def _generation(self, job: Job) -> Generation: ...
+
+    @abstractmethod
+    def _holds(self, subject: Subject) -> bool:
+        """Whether the context holds one length of the needle test uncut."""
+
+    @abstractmethod
+    def _fit(self, job: Job) -> Job: ...
+
+    def _reply_limit(self, job: Job) -> int:
+        return self._reply
+
+    def _sampling(self, defaults: Mapping[str, Any]) -> dict[str, Any]:
         spec = self.spec
-        options = spec.sampling(model.defaults.sampling) | {"max_tokens": self._reply}
+        options = spec.sampling(defaults) | {"max_tokens": self._reply}
         params = SamplingParams(**options)
+        if self.definition.samples > 1 and (params.temperature == 0 or params.top_k == 1):
+            raise ConfigError(
+                f"{spec.name} is greedy, so its {self.definition.samples} samples of an item would be one reply. Add "
+                "--generation-kwargs temperature=0.8, or leave out --samples."
+            )
         options["stop"] = [*(params.stop or ()), *self.definition.stop]
-        options["stop_token_ids"] = ends = [*(params.stop_token_ids or ()), *(spec.meta.eos if spec.meta else ())]
+        options["stop_token_ids"] = [*(params.stop_token_ids or ()), *(spec.meta.eos if spec.meta else ())]
         options["seed"] = (spec.config.seed or 0) if params.seed is None else params.seed
-        for token in (*ends, *(params.logit_bias or ()), *(params.allowed_token_ids or ())):
-            if not 0 <= token < model.sampleable:
-                raise ConfigError(f"{spec.name} has no token {token}. Use ids from 0 to {model.sampleable - 1}.")
-        if params.structured_outputs:
-            Grammars(self._tokenizer, model.sampleable, model.eos).compile(params.structured_outputs)
         return options
 
-    def params(self, job: Job) -> SamplingParams:
+    def sampling_of(self, job: Job) -> dict[str, Any]:
         """An item's seed does not depend on the other items, or on the order."""
-        seed = int(digest(self.sampling["seed"], job.key), 16)
-        return SamplingParams(**self.sampling | {"seed": seed})
+        key = job.key if job.sample or job.turn else job.key[:2]
+        return self.sampling | {"seed": int(digest(self.sampling["seed"], key), 16)}
 
-    def prompt(self, job: Job) -> Prompt:
+    def query(self, job: Job) -> Query | Failure:
         if self.definition.scoring == "perplexity":
-            return Prompt(self._tokenizer.decode(self.window(job)), [])
-        own, spec, item = self.definition, self.spec, job.item
-        shots = [*own.examples, *((fill(own.human, it.fields), self._answer(it, it.gold)) for it in job.subject.shots)]
-        parts = own.layout, fill(own.header, item.fields), shots[: job.shots], self.question(job)
+            tokens = self.window(job)
+            return Scoring(tokens[:1], [tokens[1:]], include_context=True)
+        if not self.replies:
+            return Scoring(*self.prompt(job), include_context=self.definition.scoring == "whole_loss")
+        if job.turn and job._replace(turn=job.turn - 1).key not in self.said:
+            return Failure("The turn before it failed.")
+        try:
+            return self._generation(job)
+        except RequestError as error:
+            return Failure(str(error))
+
+    def prompt(self, job: Job, blank: bool = False) -> Prompt:
+        """``blank`` leaves out the model's own earlier replies."""
+        own, item = self.definition, job.item if self.definition.scoring != "perplexity" else None
+        if item is None:
+            return Prompt(self._decode(self.window(job)), [])
         if self.chat:
-            frame = prompt_formats.chat(self._tokenizer, spec.template_options, *parts)
-        else:
-            frame = spec.meta.frame(*parts) if spec.meta else prompt_formats.plain(*parts)
+            return Prompt(self._render(self.messages(job, blank)), [])
+        system = item.system or own.system
+        header = (f"{system}\n\n" if system else "") + fill(own.header, item.fields)
+        parts = own.layout, header, [*self._shots(job), *self.before(job, blank)], self.question(job)
+        frame = self.spec.meta.frame(*parts) if self.spec.meta and own.chat else prompt_formats.plain(*parts)
         if own.scoring not in BY_LIKELIHOOD:
             return Prompt(frame.prompt, [])
         return Prompt(frame.prompt + frame.before, [self._answer(item, it) + frame.after for it in item.options])
 
-    def question(self, job: Job) -> str:
-        text = fill(self.definition.human, job.item.fields)
-        return text if job.kept is None else text[: job.kept // 2] + text[len(text) - (job.kept + 1) // 2 :]
+    def messages(self, job: Job, blank: bool = False) -> Messages:
+        own, pairs = self.definition, [*self._shots(job), *self.before(job, blank)]
+        header = fill(own.header, job.item.fields)
+        return prompt_formats.messages(job.item.system or own.system, own.layout, header, pairs, self.question(job))
 
-    def encode(self, text: str) -> list[int]:
-        """A chat template writes BOS itself."""
-        return self._tokenizer.encode(text, add_special_tokens=not self.chat)
+    def _shots(self, job: Job) -> list[tuple[str, str]]:
+        own = self.definition
+        rows = ((fill(own.human, it.fields), self._answer(it, it.gold)) for it in job.subject.shots)
+        return [*own.examples, *rows][: job.shots]
+
+    def before(self, job: Job, blank: bool = False) -> list[tuple[str, str]]:
+        """The conversation so far: the item's own, and then the model's earlier turns."""
+        earlier = [job._replace(turn=turn, kept=None) for turn in range(job.turn)]
+        return [*job.item.history, *((self.question(it), "" if blank else self.said.get(it.key, "")) for it in earlier)]
+
+    def question(self, job: Job) -> str:
+        text = job.item.follow_ups[job.turn - 1] if job.turn else fill(self.definition.human, job.item.fields)
+        return text if job.kept is None else text[: job.kept // 2] + text[len(text) - (job.kept + 1) // 2 :]
 
     def window(self, job: Job) -> list[int]:
         size = self.window_size
@@ -139,21 +190,41 @@ class Task:
         return job.kept is not None or job.shots < len(self.definition.examples) + len(job.subject.shots)
 
     def digest(self, job: Job) -> str:
-        """A hash of all that the item's result depends on, except the model."""
-        if self.definition.scoring == "perplexity":
+        """A hash of all that the item's reply or losses depend on, except the model.
+
+        The scorers of open answers share one name here, so that stored replies can be scored by any of them.
+        """
+        scoring = self.definition.scoring
+        if scoring == "perplexity":
             return digest(self.window(job))
-        sampling = self.sampling
-        if self.replies and job.tokens == self._context:  # the context may be what ends the reply
-            sampling = sampling | {"max_tokens": min(self._reply, self._context - self._length(job))}
-        return digest(self.prompt(job), self.definition.scoring, job.item.gold, sampling)
+        sampling = self.sampling | {"max_tokens": self._reply_limit(job)} if self.replies else {}
+        return digest(self.prompt(job, True), "exact" if scoring in OPEN_ANSWER else scoring, job.item.gold, sampling)
 
     def _answer(self, item: Item, gold: str) -> str:
         chosen = {"answer": gold, "option": item.options[gold]} if item.options else {}
         return fill(self.definition.bot, {**item.fields, **chosen})
 
+    def _jobs(self, subject: Subject, number: int) -> Iterator[Job]:
+        whole = Job(subject, number, shots=len(self.definition.examples) + len(subject.shots))
+        turns = [self._fit(whole._replace(turn=turn)) for turn in range(1 + len(whole.item.follow_ups))]
+        return (job._replace(sample=sample) for sample in range(self.definition.samples) for job in turns)
+
+    def _lengths_that_fit(self) -> list[Subject]:
+        """A prompt that was cut might have lost the needle."""
+        kept = [subject for subject in self.data.subjects if self._holds(subject)]
+        left_out = ", ".join(it.name for it in self.data.subjects if not any(it is other for other in kept))
+        if not kept:
+            raise ConfigError(
+                f"No length of {self.data.asked} fits in {self.spec.name}'s {self._room} tokens. Raise max_seq_len or "
+                "max_model_len, or extend the definition with shorter lengths."
+            )
+        if left_out:
+            notice(f"{self.data.asked} leaves out {left_out}, which {self.spec.name}'s context does not hold.")
+        return kept
+
     def _text(self, subject: Subject) -> "array[int]":
-        ids = array("i", self.encode("\n\n".join(item.fields["text"] for item in subject.items)))
-        if len(ids) < 2:
+        text = "\n\n".join(item.fields["text"] for item in subject.items)
+        if not text.strip() or len(ids := array("i", self.encode(text))) < 2:
             raise ConfigError(f"{self.data.asked} holds no text to score. Check that it is the right file.")
         return ids
 
@@ -161,41 +232,3 @@ class Task:
         ids, size = self._texts[subject.name], self.window_size
         for number, start in enumerate(range(0, len(ids) - 1, size)):
             yield Job(subject, number, min(size, len(ids) - start))
-
-    def _fit(self, subject: Subject, number: int) -> Job:
-        """To fit, drops shots from the last, as OpenCompass does, and then the middle of the question."""
-        for shots in range(len(self.definition.examples) + len(subject.shots), -1, -1):
-            job = Job(subject, number, 0, shots)
-            if (length := self._length(job)) <= self._room:
-                break
-        else:
-            sizes = range(len(self.question(job)))
-            kept = bisect_left(sizes, True, key=lambda size: self._length(job._replace(kept=size)) > self._room) - 1
-            job = job._replace(kept=kept)
-            if kept < 1 or (length := self._length(job)) > self._room:
-                raise ConfigError(
-                    f"Item {number} of {self.data.asked} {subject.name} does not fit in {self._room} tokens for "
-                    f"{self.spec.name}, even when it is cut. Raise max_seq_len or max_model_len."
-                )
-        if length + self.sampling.get("min_tokens", 0) > self._context:
-            raise ConfigError(
-                f"Item {number} of {self.data.asked} leaves {self._context - length} tokens for {self.spec.name}'s "
-                "reply, fewer than min_out_len. Lower that, or raise max_model_len."
-            )
-        return job._replace(tokens=min(self._context, length + self._reply))
-
-    def _length(self, job: Job) -> int:
-        """An upper bound, which is exact near the limit."""
-        try:
-            text, endings = self.prompt(job)
-            if len(self._tokenizer.tail(text, self._room)) < len(text):
-                return self._room + 1
-            length = len(self.encode(text))
-        except RequestError as error:
-            raise ConfigError(
-                f"Item {job.number} of {self.data.asked} cannot be given to {self.spec.name}. {error}"
-            ) from None
-        if not endings or length > self._room + _JOIN_SLACK:
-            return length
-        bound = length + _JOIN_SLACK + max(len(self.encode(ending)) for ending in endings)
-        return bound if bound <= self._room else max(len(self.encode(text + ending)) for ending in endings)

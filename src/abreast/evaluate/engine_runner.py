@@ -1,0 +1,83 @@
+"""Runs queries on an engine of this process."""
+
+import math
+from collections import deque
+from collections.abc import Iterable, Iterator
+
+from abreast.api.sampling_params import SamplingParams
+from abreast.core.errors import BackendError, RequestError
+from abreast.engine import calls
+from abreast.engine.engine import Engine
+from abreast.engine.request import Request
+from abreast.engine.results import Footprint
+from abreast.engine.scoring import ScoreRequest, score_request
+from abreast.evaluate.queries import Failure, Generation, Key, Losses, Outcome, Prediction, Query, Reply
+
+_QUEUE_FACTOR = 2
+"""This many times ``max_num_seqs`` sequences are open at once for each replica."""
+
+
+class EngineRunner:
+    def __init__(self, engine: Engine) -> None:
+        self._engine = engine
+
+    def run(self, queries: Iterable[tuple[Key, Query | Failure]]) -> Iterator[tuple[Key, Outcome]]:
+        """Enough are open to fill every step, and few enough to fit in the memory plan."""
+        engine = self._engine
+        open_keys: dict[Request, tuple[Key, int]] = {}
+        finished: deque[Request] = deque()
+        sequences, used, limit = 0, 0, _QUEUE_FACTOR * engine.config.max_num_seqs * engine.config.data_parallel_size
+
+        def take() -> tuple[Key, Outcome]:
+            nonlocal sequences, used
+            engine.wait(lambda: finished)
+            request = finished.popleft()
+            if request.error and engine.executor.fault:
+                raise BackendError(f"{request.error} What was finished is kept: add --reuse to go on.")
+            key, size = open_keys.pop(request)
+            sequences, used = sequences - request.width, used - size
+            return key, _outcome(request)
+
+        for key, query in queries:
+            if isinstance(request := self._request(query), Failure):
+                yield key, request
+                continue
+            size = self._size(request)
+            while open_keys and (sequences >= limit or used + size > engine.plan.results):
+                yield take()
+            request.on_finish = finished.append
+            open_keys[request], sequences, used = (key, size), sequences + request.width, used + size
+            engine.submit(request)
+        while open_keys:
+            yield take()
+
+    def _request(self, query: Query | Failure) -> Request | Failure:
+        try:
+            if isinstance(query, Failure):
+                return query
+            if isinstance(query, Generation):
+                return calls.prepare(self._engine, [query.prompt], SamplingParams(**query.sampling))[0][0]
+            if isinstance(query, Prediction):
+                params = SamplingParams(max_tokens=0, prompt_logprobs=query.top)
+                return calls.prepare(self._engine, [query.tokens], params)[0][0]
+            return score_request(self._engine, *query)
+        except RequestError as error:
+            return Failure(str(error))
+
+    def _size(self, request: Request) -> int:
+        if isinstance(request, ScoreRequest):
+            return sum(request.footprint[:2])
+        return sum(Footprint.of(request.prompt_length, request.params, self._engine.plan.limits.context)[:2])
+
+
+def _outcome(request: Request) -> Outcome:
+    if request.error:
+        return Failure(request.error)
+    if isinstance(request, ScoreRequest):
+        scores = request.scores()
+        return Losses([-score.logprob for score in scores], [len(score.logprobs) for score in scores])
+    if request.params.max_tokens == 0:
+        places = request.first.scores[1:]
+        return Losses([-math.fsum(places["logprob"].tolist())], [len(places)], places)
+    (reply,) = request.output().outputs
+    return Reply(reply.text, reply.finish_reason == "length")
