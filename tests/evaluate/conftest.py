@@ -52,7 +52,7 @@ def endpoints_of_this_test(monkeypatch):
     """No key or address comes from the environment, and a retry does not wait long."""
     monkeypatch.delenv("OPENAI_API_KEY", raising=False)
     monkeypatch.delenv("OPENAI_BASE_URL", raising=False)
-    monkeypatch.setattr("abreast.evaluate.endpoints.client.FIRST_WAIT", 0.002)
+    monkeypatch.setattr("abreast.evaluate.endpoints.client.LONGEST_WAIT", 0.005)
 
 
 @pytest.fixture

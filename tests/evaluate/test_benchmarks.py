@@ -134,7 +134,7 @@ def test_code_runs_only_when_allowed_and_gives_pass_at_k(evaluate, data):
     with stand_in(lambda call: replies[call.number % 4] if "messages" in call.body else "    return x + x") as server:
         command = "--models", server.url, "--data-dir", data, "--generation-kwargs", "temperature=1", "--datasets"
         assert "--allow-code-execution" in evaluate(*command, "humaneval").err and not server.calls
-        done = evaluate(*command, "humaneval_gen", "--allow-code-execution", "--samples", 4)
+        done = evaluate(*command, "humaneval_gen", "--allow-code-execution", "--generation-kwargs", "n=4")
         assert overall(done) == {"pass@1": 25, "pass@4": 100} and done.scores[0]["items"] == 1
         assert len({call.body.get("seed") for call in server.calls[1:]}) == 4
         assert overall(evaluate(*command, "humaneval", "--allow-code-execution")) == {"pass@1": 100}

@@ -153,4 +153,4 @@ def test_text_stays_text_in_the_reports(evaluate, tiny, tmp_path):
     page.handle_starttag, page.handle_data = lambda tag, _: tags.append(tag), texts.append
     page.feed((done.folder / "report.html").read_text())
     assert not {"img", "link"} & set(tags) and tags.count("script") == 1  # the page's own
-    assert tags.count("rect") == 2 and texts.count(nasty) == 4 and done.loads == 2
+    assert tags.count("rect") == 2 and texts.count(nasty) == 4

@@ -186,19 +186,21 @@ def _judge(args: argparse.Namespace) -> "ModelSpec | None":
     return judge
 
 
-def _datasets(args: argparse.Namespace, first: "ModelSpec") -> "list[Dataset]":
+def _datasets(args: argparse.Namespace, specs: "list[ModelSpec]") -> "list[Dataset]":
     from abreast.evaluate import data, definition, divergence
 
     if args.answer_pattern and args.scorer not in (None, "regex"):
         raise ConfigError(f"--answer-pattern is for --scorer regex, and not {args.scorer}. Leave out one.")
-    places = data.DataLocations(args.data_dir, first.config.hf_token, first.config.download_dir)
+    if args.samples is None and len({spec.samples or 1 for spec in specs}) > 1:
+        raise ConfigError("The models ask for different numbers of replies to an item. Give one for all, as --samples.")
+    places = data.DataLocations(args.data_dir, specs[0].config.hf_token, specs[0].config.download_dir)
     choices = data.Choices(
         method=args.custom_dataset_infer_method,
         scorer="regex" if args.answer_pattern else args.scorer,
         pattern=args.answer_pattern,
         shots=args.num_fewshot,
         system=args.system,
-        samples=args.samples,
+        samples=args.samples or specs[0].samples,
         has_judge=args.judge is not None,
         runs_code=args.allow_code_execution or args.dry_run,
     )
@@ -235,7 +237,7 @@ def run(args: argparse.Namespace) -> int:
         overrides = model_specs.Overrides(_model_keys(args), engine, chat, endpoint)
         specs = model_specs.find_model_specs(args.models, args.config_dir, overrides)
         specs, judge = variants.with_variants(specs, args.variants, _value), _judge(args)
-        datasets = _datasets(args, specs[0])
+        datasets = _datasets(args, specs)
         if args.dry_run:
             session.preview(specs, judge, datasets, args.limit)
         else:

@@ -104,6 +104,7 @@ class Definition:
     examples: list[tuple[str, str]] = option((), _PAIRS, "Shots that are written out, as [question, answer] pairs.")
     stop: list[str] = option((), TEXTS, "Text that ends a reply.")
     max_tokens: int | None = option(None, whole(1), "The most tokens in a reply.")
+    default_max_tokens: int = option(256, whole(1), "The same, if neither `max_tokens` nor the model's file gives one.")
     samples: int = option(1, whole(1, MAX_SAMPLES), "How many replies are drawn for each item.")
     pattern: str | None = option(
         None, TEXT, "For `regex`, what finds the answer in a reply. Without it, each row's answer is a pattern."

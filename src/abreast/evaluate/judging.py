@@ -53,7 +53,7 @@ def _transcript(turns: Iterable[tuple[str, str]], speaker: str) -> str:
 
 
 def as_dataset(name: str, questions: Sequence[Item]) -> Dataset:
-    definition = Definition(name, "exact", files=[name], max_tokens=JUDGEMENT_TOKENS)
+    definition = Definition(name, "exact", files=[name], default_max_tokens=JUDGEMENT_TOKENS)
     return Dataset(f"the judging of {name}", definition, [Subject("", [], list(questions))])
 
 

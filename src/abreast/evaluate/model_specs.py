@@ -54,6 +54,8 @@ class ModelSpec:
     """If there is one, only the seed of ``config`` counts."""
     base: str | None = None
     """The name of the model that this one is a variant of."""
+    samples: int | None = None
+    """From ``n`` or ``num_return_sequences``."""
 
     def sampling(self, model_defaults: Mapping[str, Any]) -> dict[str, Any]:
         """Greedy unless asked otherwise. ``do_sample`` brings in the model's own settings, as in transformers."""
@@ -146,7 +148,10 @@ def _remote_spec(entry: Mapping[str, Any], overrides: Overrides) -> ModelSpec:
     keys = {key: value for key, value in overrides.keys.items() if key in _SAMPLING_KEYS}
     if entry.get("max_completion_tokens"):  # as in OpenCompass it wins over the dataset's, since it must hold reasoning
         keys.setdefault("max_out_len", entry["max_completion_tokens"])
-    flags = Overrides(keys, {"seed": overrides.engine.get("seed")}, overrides.chat)
+    chat = overrides.chat
+    if endpoints.continues_text(entry) and not chat:
+        shared["meta_template"], chat = entry.get("meta_template"), False
+    flags = Overrides(keys, {"seed": overrides.engine.get("seed")}, chat)
     spec = _model_spec({**shared, "path": "endpoint", "abbr": name}, flags)
     if spec.template_options:
         options = {**endpoint.extra_body.get("chat_template_kwargs", {}), **spec.template_options}
@@ -193,7 +198,8 @@ def _model_spec(entry: Mapping[str, Any], overrides: Overrides) -> ModelSpec:
     generation |= {"min_tokens": least} if (least := get("min_out_len", whole(0))) else {}
     get("do_sample", SWITCH, generation)
     most = get("max_tokens", whole(1), generation)
-    generation.pop("max_tokens", None)
+    samples = get("n", whole(1), generation)
+    generation = {name: value for name, value in generation.items() if name not in ("max_tokens", "n")}
     SamplingParams(max_tokens=None, **{name: value for name, value in generation.items() if name != "do_sample"})
     kind = str(entry.get("type") or "")
     flagged = opencompass.sampling_options(overrides.keys.get("generation_kwargs") or {}).get("max_tokens")
@@ -207,6 +213,7 @@ def _model_spec(entry: Mapping[str, Any], overrides: Overrides) -> ModelSpec:
         max_tokens=get("max_out_len", whole(1), overrides.keys) or flagged,
         default_max_tokens=get("max_out_len", whole(1)) or most,
         generation=generation,
+        samples=samples,
     )
 
 

@@ -30,10 +30,9 @@ ENGINE_KEYS: dict[str, Foreign] = {
     "quantization_config": refused(_QUANTIZE),
 }
 _SAMPLING_NAMES = {"max_new_tokens": "max_tokens", "min_new_tokens": "min_tokens", "eos_token_id": "stop_token_ids"}
-_SAMPLING_NAMES |= {"random_seed": "seed", "stop_words": "stop"}
+_SAMPLING_NAMES |= {"num_return_sequences": "n", "random_seed": "seed", "stop_words": "stop"}
 SAMPLING_KEYS: dict[str, Foreign] = {
     **ignored("sequences are never padded, and always cached", "pad_token_id use_cache"),
-    **dict.fromkeys(("n", "num_return_sequences"), refused("use --samples", 1)),
     "num_beams": refused("replies are sampled or greedy, so leave it out", 1),
     **dict.fromkeys(("logprobs", "prompt_logprobs", "truncate_prompt_tokens"), refused("leave it out")),
     "detokenize": refused("a reply is graded as text, so leave it out", True),

@@ -18,7 +18,6 @@ from abreast.evaluate.model_specs import ModelSpec
 from abreast.evaluate.queries import Failure, Generation, Messages, Query, Scoring
 from abreast.evaluate.tables import column_name
 
-_DEFAULT_REPLY = 256
 JobKey = tuple[str, int, int, int]
 """The subject, the item's index, the sample and the turn."""
 
@@ -69,7 +68,8 @@ class Task(ABC):
         self.said: dict[JobKey, str] = {}
         """The replies that later turns follow."""
         self.chat = self._uses_chat()
-        wanted = spec.max_tokens or self.definition.max_tokens or spec.default_max_tokens or _DEFAULT_REPLY
+        own = self.definition
+        wanted = spec.max_tokens or own.max_tokens or spec.default_max_tokens or own.default_max_tokens
         self._context, self._reply = context, wanted if self.replies else 0
         self._room = min(context - min(self._reply, context // 2), spec.max_seq_len or context)
         self.sampling = self._sampling(defaults) if self.replies else {}
@@ -150,9 +150,9 @@ class Task(ABC):
 
     def prompt(self, job: Job, blank: bool = False) -> Prompt:
         """``blank`` leaves out the model's own earlier replies."""
-        own, item = self.definition, job.item if self.definition.scoring != "perplexity" else None
-        if item is None:
+        if self.definition.scoring == "perplexity":
             return Prompt(self._decode(self.window(job)), [])
+        own, item = self.definition, job.item
         if self.chat:
             return Prompt(self._render(self.messages(job, blank)), [])
         system = item.system or own.system

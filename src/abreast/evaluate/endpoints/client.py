@@ -20,8 +20,8 @@ from abreast.core.errors import BackendError, one_line
 from abreast.core.notices import notice
 from abreast.evaluate.endpoints.settings import EndpointSettings
 
-FIRST_WAIT = 0.5
-_LONGEST_WAIT = 30.0
+_FIRST_WAIT = 0.5
+LONGEST_WAIT = 30.0
 _LONGEST_PAUSE = 900.0
 """The longest Retry-After that is waited for."""
 _NOTICED_PAUSE = 10.0
@@ -85,7 +85,7 @@ class Client:
             if pause is not None:
                 self._pause(pause)
             elif attempt < self._settings.retries:
-                time.sleep(min(_LONGEST_WAIT, FIRST_WAIT * 2 ** min(attempt, 16)) * random.uniform(0.75, 1))
+                time.sleep(min(LONGEST_WAIT, _FIRST_WAIT * 2 ** min(attempt, 16)) * random.uniform(0.75, 1))
         cause = f"{self._settings.url} failed {self._settings.retries + 1} times ({cause})."
         if self._answers == answers and status != 500:  # which this one request may have caused
             raise BackendError(f"{cause} Check the server, or lower --concurrency. {_KEPT}")

@@ -15,10 +15,11 @@ CONCURRENCY, RETRIES = 8, 8
 MAX_CONCURRENCY = 1024
 _TIMEOUT = 3600.0
 _OPENAI = "https://api.openai.com/v1"
+_KEY_KEYS = ("key", "api_key", "token")
 _URL_KEYS = ("openai_api_base", "api_addr", "url")
 OWN_KEYS = (
-    *("key", "token", "org", "openai_proxy_url", "query_per_second", "retry", "max_workers", "timeout", "temperature"),
-    *("extra_body", "openai_extra_kwargs", "max_completion_tokens", *_URL_KEYS),
+    *(*_KEY_KEYS, "org", "openai_proxy_url", "query_per_second", "retry", "max_workers", "timeout", "temperature"),
+    *("extra_body", "openai_extra_kwargs", "max_completion_tokens", "model_name", *_URL_KEYS),
 )
 _SHARED_KEYS = (
     *("type", "abbr", "path", "generation_kwargs", "gen_config", "chat_template_kwargs", "meta_template"),
@@ -60,6 +61,11 @@ def is_remote(entry: Mapping[str, Any]) -> bool:
     return bool(entry.keys() & {"key", *_URL_KEYS} or "OpenAI" in kind or _OTHER_PROTOCOLS.search(kind))
 
 
+def continues_text(entry: Mapping[str, Any]) -> bool:
+    """LMDeploy's client writes the prompt itself, by the file's meta template."""
+    return _kind(entry) == "TurboMindAPIModel"
+
+
 def _kind(entry: Mapping[str, Any]) -> str:
     return str(entry.get("type") or "").rpartition(".")[2]
 
@@ -92,8 +98,8 @@ def read_settings(entry: Mapping[str, Any], flags: Mapping[str, Any]) -> Endpoin
     body |= {"chat_template_kwargs": options} if (options := get("chat_template_kwargs", MAPPING)) else {}
     return EndpointSettings(
         url=_base_url(_first("openai_api_base", named) or os.environ.get("OPENAI_BASE_URL") or _OPENAI),
-        model=get("path", TEXT),
-        key=_key(given.get("key", given.get("token", "ENV"))),
+        model=get("path", TEXT) or get("model_name", TEXT),
+        key=_key(next((given[name] for name in _KEY_KEYS if name in given), "ENV")),
         concurrency=get("max_workers", whole(1, MAX_CONCURRENCY), CONCURRENCY),
         retries=get("retry", whole(0), RETRIES),
         per_second=get("query_per_second", real(0, above=True)),
