@@ -58,6 +58,7 @@ def test_other_numbers_are_wrong_and_none_is_unparsed(reply, found):
         ("Question: which?\nA. Rome\nB. Paris\nAnswer: B", "B"),
         ("A. Rome is in Italy\nB. Paris is in", None),
         ("I would say B", "B"),
+        ("C. 北京\n解析：A正确，B正确。", "C"),
         *(
             (f"A and B are close. {ending}", "C")
             for ending in (
@@ -160,6 +161,12 @@ def test_an_announced_number_wins_over_the_last(reply, found):
 )
 def test_scorers_of_open_answers(scoring, reply, gold, right):
     assert grade_reply(scoring, Item({}, {}, gold), reply)["scores"] == {"accuracy": right}
+
+
+def test_working_that_repeats_the_question_chooses_no_option():
+    item = Item({"question": "Halve 8, and add 2."}, {"A": "2", "B": "6"}, "B")
+    replies = "Step 1: read it.\nWe must add 2 to", "Half is 4.\nThat makes 6.", "2\nI think."
+    assert [grade_reply("letter", item, reply)["prediction"] for reply in replies] == [None, "B", "A"]
 
 
 def test_a_pattern_finds_the_answer():

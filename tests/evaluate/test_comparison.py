@@ -7,6 +7,8 @@ import pytest
 
 from abreast import LLM
 from abreast.evaluate import divergence, intervals, metrics
+from abreast.evaluate.model_specs import Overrides, find_model_specs
+from abreast.evaluate.variants import with_variants
 
 from support.checkpoints import BOS, own_logprobs
 from support.datasets import write
@@ -58,7 +60,7 @@ def test_differences_are_paired_and_the_flips_are_listed(evaluate, sums):
         reply, lambda call: (400,) if (call.body["model"], call.text) == ("twin", "100?") else None
     ) as server:
         command = "--datasets", sums, "--reuse", "--models", *(f"{server.url}#{name}" for name in knows)
-        assert "same" in evaluate(*command).out  # and not one lost: a failed request is left out of the pair
+        assert "no item differs" in evaluate(*command).out  # and not one lost: a failed request is left out of the pair
         server.fault = lambda _: None
         done = evaluate(*command)
     new, close, twin, *others = compared(done)["differences"]
@@ -66,7 +68,14 @@ def test_differences_are_paired_and_the_flips_are_listed(evaluate, sums):
     assert (new["value"], new["low"], new["high"], new["verdict"]) == (32.5, *map(pytest.approx, expected), "better")
     assert [[it["index"] for it in new[key]] for key in ("lost", "gained")] == [[0, 1], [*range(20, 35)]]
     assert close["low"] > 0 and (close["p"], close["verdict"]) == (0.125, "no clear difference")
-    assert [twin[key] for key in ("value", "low", "high", "gained", "lost", "verdict")] == [0, 0, 0, [], [], "same"]
+    assert [twin[key] for key in ("value", "low", "high", "gained", "lost", "verdict")] == [
+        0,
+        0,
+        0,
+        [],
+        [],
+        "no item differs",
+    ]
     assert len(others) == 3 and "+32.50" in done.out
 
 
@@ -79,7 +88,9 @@ def test_variants_get_kl_and_a_model_against_itself_differs_in_nothing(evaluate,
     itself, quantized = compared(done)["divergences"]
     assert (itself["kl"], itself["same_top"]) == (0, 100)
     own = [it for it in compared(done)["differences"] if "max_num_seqs" in it["model"]]
-    assert len(own) == 3 and all(it["verdict"] == "same" and not it["gained"] and not it["lost"] for it in own)
+    assert len(own) == 3 and all(
+        it["verdict"] == "no item differs" and not it["gained"] and not it["lost"] for it in own
+    )
     assert evaluate(*command, "--variants", "max_num_seqs=3", "int4").loads == 0
     ids = [BOS, *text.read_bytes()]
     with LLM(tiny, device="cpu", quantization="int4") as variant:
@@ -88,6 +99,15 @@ def test_variants_get_kl_and_a_model_against_itself_differs_in_nothing(evaluate,
     kl = (np.exp(p) * (p - q)).sum(1) + unused[0] * np.log(unused[0] / unused[1])
     assert quantized["kl"] == pytest.approx(kl.mean(), rel=1e-4)
     assert quantized["same_top"] == pytest.approx(100 * np.mean(p.argmax(1) == q.argmax(1)))
+
+
+def test_a_variant_may_be_an_adapter_or_another_models_files(tiny, folder, tmp_path):
+    write(tmp_path / "adapter/adapter_config.json", "{}")
+    base = find_model_specs([str(tiny)], None, Overrides({"max_out_len": 7}, {"quantization": "int8"}))
+    _, adapted, other = with_variants(base, [str(tmp_path / "adapter"), str(folder)], str)
+    assert (adapted.config.model, adapted.config.lora_path) == (str(tiny), str(tmp_path / "adapter"))
+    assert (other.config.model, other.config.quantization, other.max_tokens) == (str(folder), None, 7)
+    assert adapted.base == other.base == str(tiny)
 
 
 def test_variants_bring_their_own_text(evaluate, tiny, data):

@@ -124,3 +124,16 @@ def test_reasoning_is_kept_but_holds_no_answer(evaluate, sums):
     ]
     assert "1 of 2 replies hold no answer" in done.err
     assert server.calls[-1].body.keys() == {"model", "messages", "temperature", "max_tokens", "stop"}
+
+
+def test_fields_that_a_reasoning_model_refuses_are_replaced(evaluate, sums):
+    def refuse(call):
+        for name, text in (("max_tokens", "Use 'max_completion_tokens' instead."), ("stop", "'stop' is not supported")):
+            if name in call.body:
+                return 400, {}, text
+        return None if call.body["temperature"] == 1 else (400, {}, "Only the default temperature is supported")
+
+    with stand_in(lambda call: right(call) + "\nQuestion: more", refuse) as server:
+        command = "--models", server.url, "--datasets", sums, "--limit", 1
+        assert "Only the default temperature" in (done := evaluate(*command)).err and not done.folder
+        assert evaluate(*command, "--generation-kwargs", "temperature=1").records[0]["reply"] == "It is 100."

@@ -40,12 +40,13 @@ class _Handler(BaseHTTPRequestHandler):
         if fault in (None, "cut"):
             self._send(200, answer, missing=9 if fault else 0)
         elif fault != "drop":
-            self._send(fault[0], {"error": {"message": f"No, {call.key}"}}, *fault[1:])
+            status, headers, text = *fault, *(None, {}, f"No, {call.key}")[len(fault) :]
+            self._send(status, {"error": {"message": text}}, headers)
 
 
 @contextlib.contextmanager
 def stand_in(reply, fault=lambda _: None, models=("remote",)):
-    """Both functions take a call. A fault is "drop", "cut", or a status and headers."""
+    """Both functions take a call. A fault is "drop", "cut", or a status with any headers and message."""
     with ThreadingHTTPServer(("127.0.0.1", 0), _Handler) as server:
         vars(server).update(reply=reply, fault=fault, models=models, calls=[], open=0, most_open=0)
         server.lock, server.url = threading.Lock(), f"http://127.0.0.1:{server.server_port}/v1"

@@ -94,7 +94,7 @@ def _difference(baseline: Task, task: Task, records: Records, metric: str) -> Di
     if len({abs(change) for change in changes} - {0}) <= 1:  # with few flips, the t test is too sure
         p = intervals.sign_test(len(gained), len(lost))
         clear = clear and p < intervals.ALPHA
-    verdict = "no clear difference" if any(changes) else "same"
+    verdict = "no clear difference" if any(changes) else "no item differs"
     if clear:
         verdict = "better" if (value > 0) != (metric == "perplexity") else "worse"
     if metrics.is_ratio(metric):

@@ -92,7 +92,7 @@ def _check(scoring: str, item: Item, reply: str, pattern: str | None) -> tuple[s
     exact = any(texts.same_text(text, item.gold) for text in (line, reply))
     match scoring:
         case "letter":
-            found = letters.letter(reply, item.options)
+            found = letters.letter(reply, item.options, item.fields.get("question", ""))
             return found, found == item.gold
         case "number" | "numeric":
             found, gold = numbers.answer(reply), numbers.of_gold(item.gold)

@@ -34,14 +34,19 @@ _SAMPLING_NAMES |= {"num_return_sequences": "n", "random_seed": "seed", "stop_wo
 SAMPLING_KEYS: dict[str, Foreign] = {
     **ignored("sequences are never padded, and always cached", "pad_token_id use_cache"),
     "num_beams": refused("replies are sampled or greedy, so leave it out", 1),
-    **dict.fromkeys(("logprobs", "prompt_logprobs", "truncate_prompt_tokens"), refused("leave it out")),
+    **ignored("a reply is graded as text", "logprobs prompt_logprobs"),
+    "truncate_prompt_tokens": refused("use --max-seq-len"),
     "detokenize": refused("a reply is graded as text, so leave it out", True),
 }
 
 MODEL_KEYS: dict[str, Foreign] = {
     **ignored(_ONE_ENGINE, "batch_size concurrency max_num_workers max_workers_per_gpu", "batch_padding"),
     **ignored("sequences are never padded", "pad_token_id", "extract_pred_after_decode"),
-    **ignored("the tokenizer is read from tokenizer.json, and a prompt is cut in its middle", "tokenizer_kwargs mode"),
+    **ignored(
+        "the tokenizer is read from tokenizer.json, and a prompt is cut in its middle",
+        "tokenizer_kwargs mode",
+        "drop_middle",
+    ),
     **ignored("there is one engine, and one report", "accelerator backend summarizer summarizer_abbr"),
     "peft_kwargs": refused("the adapter is loaded as it was saved, so leave it out", {}),
     "pred_postprocessor": refused("no code is run, so leave it out; text within <think> never counts"),

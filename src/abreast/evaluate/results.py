@@ -42,11 +42,8 @@ def results_of(records: comparison.Records) -> Results:
 def _caveats(task: Task, records: Sequence[Record]) -> Iterator[tuple[str, str]]:
     scoring, total = task.definition.scoring, len(records)
     if (count := sum("reply" in record["truncated"] for record in records)) >= _MANY * total:
-        fix = "Raise --max-out-len" if task.chat else "A base model runs on; give --stop-words, or raise --max-out-len"
-        yield (
-            f"{count} of {total} replies were truncated at the length limit.",
-            f"{fix}, if they end before the answer.",
-        )
+        fix = "If they end before the answer, raise --max-out-len."
+        yield f"{count} of {total} replies were truncated at the length limit.", fix
     if (count := sum("prompt" in record["truncated"] for record in records)) >= _MANY * total:
         yield f"{count} of {total} prompts were truncated to fit.", "Raise --max-seq-len, or lower --num-fewshot."
     if (count := sum(record.get("prediction", "") is None for record in records)) >= _MANY * total:
@@ -57,6 +54,12 @@ def _caveats(task: Task, records: Sequence[Record]) -> Iterator[tuple[str, str]]
             )
         else:
             yield f"{count} of {total} replies hold no answer, and score 0.", "Read them in report.html."
+    if (
+        scoring == "code"
+        and not task.definition.chat
+        and (count := sum("```" in it.get("reply", "") for it in records))
+    ):
+        yield f"{count} of {total} replies hold Markdown, and not only code.", "For a chat model, use humaneval_gen."
     if scoring == "exact":
         wrong = [record for record in records if "reply" in record and not record["scores"]["accuracy"]]
         if count := sum(texts.contains(texts.without_thinking(it["reply"]), it["gold"]) for it in wrong):

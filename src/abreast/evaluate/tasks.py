@@ -67,12 +67,12 @@ class Task(ABC):
         self.replies = self.definition.scoring in BY_REPLY
         self.said: dict[JobKey, str] = {}
         """The replies that later turns follow."""
-        self.chat = self._uses_chat()
         own = self.definition
         wanted = spec.max_tokens or own.max_tokens or spec.default_max_tokens or own.default_max_tokens
         self._context, self._reply = context, wanted if self.replies else 0
         self._room = min(context - min(self._reply, context // 2), spec.max_seq_len or context)
         self.sampling = self._sampling(defaults) if self.replies else {}
+        self.chat = self._uses_chat()
         self.window_size = min(self.definition.window, self._room)
         limit = min(filter(None, (limit, data.limit)), default=None)
         if self.definition.scoring == "perplexity":

@@ -16,8 +16,9 @@ from abreast.scheduler.sequence import common_length
 from abreast.text.reasoning import CLOSER, OPENER
 
 _PROBE = "The capital of France is Paris."
+_PROBE_TOKENS = 16
 _MAX_STOPS = 4
-"""OpenAI's limit. The text is also cut here, at any of them."""
+"""OpenAI's limit. The text is cut here at any further one."""
 _UNFILTERED = {"top_p": 1.0, "top_k": -1, "min_p": 0.0, "repetition_penalty": 1.0}
 _MALFORMED = (LookupError, TypeError, ValueError, AttributeError)
 _BETWEEN_WORDS = re.compile(r"(?<=\w) (?=\w)|(?<=。)(?=\w)")
@@ -31,7 +32,8 @@ class Endpoint:
         self.model, self.connected = settings.model, False
         self._card: Mapping[str, Any] = {}
         self._length_field = settings.length_field
-        self._checked: dict[bool, bool] = {}
+        self._stops = _MAX_STOPS
+        self._answered: list[Generation] = []
         self._near = ""
         self._generated: int | None = None
         """The tokens that a scoring request must ask for, since some servers refuse 0."""
@@ -63,25 +65,28 @@ class Endpoint:
         self._card, self.connected = cards.get(self.model, {}), True
         self._near = did_you_mean(self.model, cards) if self.model not in cards else ""
 
-    def can_reply(self, chat: bool, required: bool = True) -> bool:
+    def can_reply(self, sampling: Mapping[str, Any], chat: bool, required: bool = True) -> bool:
         """By one short request. Unless ``required``, a model without a chat template gives False."""
-        while self.connected and chat not in self._checked:
+        prompt = [{"role": "user", "content": _PROBE}] if chat else _PROBE
+        trial = Generation(prompt, {**sampling, "max_tokens": max(_PROBE_TOKENS, sampling.get("min_tokens", 0))})
+        while self.connected and trial not in self._answered:
             try:
-                prompt = [{"role": "user", "content": _PROBE}] if chat else _PROBE
-                self._generate(Generation(prompt, {"max_tokens": 16}))
-                self._checked[chat] = True
+                self._generate(trial)
+                self._answered.append(trial)
             except (Refused, *_MALFORMED) as error:
                 if "max_completion_tokens" in str(error) and self._length_field == "max_tokens":
                     self._length_field = "max_completion_tokens"
+                elif "'stop'" in str(error) and self._stops:  # both as for OpenAI's reasoning models
+                    self._stops = 0
                 elif chat and not required and re.search("chat.template|not a chat model", str(error), re.I):
-                    self._checked[chat] = False
+                    return False
                 else:
                     raise ConfigError(
                         f"{self.settings.url}{'/chat' if chat else ''}/completions gives no reply from {self.model}. "
-                        f"{_cause(error)}{self._near} Check the URL and the model's name, or try --hf-type "
+                        f"{_cause(error)}{self._near} Check the URL, the model's name and the sampling, or try --hf-type "
                         f"{'base' if chat else 'chat'} and a dataset that is scored by its replies."
                     ) from None
-        return self._checked.get(chat, True)
+        return True
 
     def check_echo(self, dataset: str) -> None:
         if not self.connected or self._generated is not None:
@@ -166,7 +171,7 @@ class Endpoint:
         if not isinstance(text, str):
             raise TypeError
         if not query.sampling.get("include_stop_str_in_output"):
-            for stop in query.sampling.get("stop", ())[_MAX_STOPS:]:
+            for stop in query.sampling.get("stop", ())[self._stops :]:
                 text, is_cut = text.partition(stop)[0], is_cut and stop not in text
         if thought := message.get("reasoning_content") or message.get("reasoning"):
             text = f"{OPENER}{thought}{CLOSER}{text}" if text else f"{OPENER}{thought}"
@@ -177,8 +182,8 @@ class Endpoint:
         fields = {name: value for name, value in sampling.items() if value not in (None, [])}
         if self.context:  # vLLM and Abreast, which would fill these in from the model's generation config
             fields = _UNFILTERED | fields
-        if "stop" in fields:
-            fields["stop"] = fields["stop"][:_MAX_STOPS]
+        if stops := fields.pop("stop", [])[: self._stops]:
+            fields["stop"] = stops
         if (seed := fields.pop("seed", None)) is not None and fields.get("temperature"):
             fields["seed"] = seed if self._card.get("owned_by") == "abreast" else seed % 2**31
         length = fields.pop("max_tokens")

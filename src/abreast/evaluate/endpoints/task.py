@@ -20,9 +20,10 @@ class EndpointTask(Task):
             self.endpoint.check_echo(self.data.asked)
             return False
         wanted = self.definition.chat and self.spec.chat is not False
-        if wanted and self.endpoint.can_reply(chat=True, required=bool(self.spec.chat)):
+        if wanted and self.endpoint.can_reply(self.sampling, chat=True, required=bool(self.spec.chat)):
             return True
-        return not self.endpoint.can_reply(chat=False)
+        self.endpoint.can_reply(self.sampling, chat=False)
+        return False
 
     def _render(self, messages: Messages) -> str:
         return "\n\n".join(f"[{message['role']}]\n{message['content']}" for message in messages)

@@ -29,26 +29,33 @@ _ANNOUNCED = (
 _IMPLIED = (
     rf"(?:(?<![不若果能误错])选择?(?!项)|(?:正确|错误|不对)的(?:一项|选项)?[是为]|只有){_GAP}{_ALONE}",
     rf"(?m)(?:所以|因此|显然|故|即|[是为]|(?i:\b(?:so|thus|hence|therefore|is|it['’]s)\b,?)){_GAP}{_ALONE}[)*.。 ]*$",
-    rf"{_ALONE}{_CLOSERS}(?:选?项)?(?:正确|是正确的|是对的|符合题意)",
 )
 """Weaker, since a reply that goes through the options says such things of several."""
+_APPROVED = rf"{_ALONE}{_CLOSERS}(?:选?项)?(?:正确|是正确的|是对的|符合题意)"
+_LEADING = r"^[*(]*([A-Z])[.)、:。]"
 _WORD = re.compile(r"A (?!(?:is|and|or|because|since|as|which|would|but|for)\b)[a-z]|I (?!(?:is|because)\b)[a-z]")
 _REJECTED = re.compile(
     rf".{_CLOSERS}(?:(?i:(?:is|was) (?:wrong|incorrect|false|not (?:right|correct|the answer))\b)"
     r"|(?:选?项)?(?:不对|不正确|不是|是?错))"
 )
-_NEXT_QUESTION = re.compile(r"\n\W*(?:Question|Q|问题|题目)\s*\d*\s*:")
-_LISTED = re.compile(r"^\W*A[.)、:].*\n+\W*B[.)、:]", re.MULTILINE)
+_NEXT_QUESTION = re.compile(r"\n\W{0,4}(?:Question|Q|问题|题目)\s*\d*\s*:")
+_LISTED = re.compile(r"^\W{0,4}A[.)、:].*\n+\W{0,4}B[.)、:]", re.MULTILINE)
 
 
-def letter(reply: str, options: Mapping[str, str]) -> str | None:
+def letter(reply: str, options: Mapping[str, str], question: str = "") -> str | None:
     """The last letter that is announced; or else one that stands alone; or else the one option whose text is there.
 
     A base model goes on to questions of its own, whose answers do not count.
     """
     text = unicodedata.normalize("NFKC", reply).strip()
     own = _NEXT_QUESTION.split(text, maxsplit=1)[0]
-    return _chosen(own, options) or _chosen(text, options) or _quoted(text, options)
+    if found := _chosen(own, options) or _chosen(text, options):
+        return found
+    found = _quoted(text, options)
+    repeats_the_question = found and "\n" in text and texts.contains(question, options[found])
+    return (
+        None if repeats_the_question and not texts.same_text(text.partition("\n")[0], options[found or ""]) else found
+    )
 
 
 def _chosen(text: str, options: Mapping[str, str]) -> str | None:
@@ -67,7 +74,8 @@ def _chosen(text: str, options: Mapping[str, str]) -> str | None:
         return announced[-1][1]
     if bare in options:
         return bare
-    if implied := kept(letters(*_IMPLIED)):
+    leading = [] if _LISTED.match(text) else letters(_LEADING)
+    if implied := kept(letters(*_IMPLIED)) or kept(leading) or kept(letters(_APPROVED)):
         return implied[-1][1]
     alone = kept(letters(_ALONE))
     if alone and (len({name for _, name in alone}) == 1 or (alone[0][0] < len(first) and not _LISTED.match(text))):
