@@ -58,11 +58,19 @@ class EngineRunner:
             if isinstance(query, Generation):
                 return calls.prepare(self._engine, [query.prompt], SamplingParams(**query.sampling))[0][0]
             if isinstance(query, Prediction):
-                params = SamplingParams(max_tokens=0, prompt_logprobs=query.top)
-                return calls.prepare(self._engine, [query.tokens], params)[0][0]
+                return calls.prepare(self._engine, [query.tokens], self._params_that_fit(query))[0][0]
             return score_request(self._engine, *query)
         except RequestError as error:
             return Failure(str(error))
+
+    def _params_that_fit(self, query: Prediction) -> SamplingParams:
+        """Asks for fewer of the likeliest tokens where the memory plan has no room for them all."""
+        params, length = SamplingParams(max_tokens=0, prompt_logprobs=query.top), len(query.tokens)
+        while (top := params.prompt_logprobs or 0) > 1:
+            if sum(Footprint.of(length, params, length)[:2]) <= self._engine.plan.results:
+                break
+            params.prompt_logprobs = top // 2
+        return params
 
     def _size(self, request: Request) -> int:
         if isinstance(request, ScoreRequest):

@@ -23,7 +23,7 @@ ENGINE_KEYS: dict[str, Foreign] = {
     **ignored("the context is as long as the items need", "session_len"),
     **ignored("the checkpoint's format is detected", "model_format"),
     **ignored("the memory plan sizes the KV cache and the steps", "cache_max_entry_count max_prefill_token_num"),
-    **ignored("there is one engine", "backend eager_mode"),
+    **ignored("it chooses LMDeploy's own kernels", switches="eager_mode"),
     "quant_policy": refused("the KV cache is not quantized, so leave it out", 0),
     "rope_scaling_factor": refused("give the rope_scaling of config.json in hf_overrides", 0),
     **dict.fromkeys(("load_in_8bit", "load_in_4bit"), refused(_QUANTIZE, switch=True)),
