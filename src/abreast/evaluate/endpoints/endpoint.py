@@ -83,8 +83,8 @@ class Endpoint:
                 else:
                     raise ConfigError(
                         f"{self.settings.url}{'/chat' if chat else ''}/completions gives no reply from {self.model}. "
-                        f"{_cause(error)}{self._near} Check the URL, the model's name and the sampling, or try --hf-type "
-                        f"{'base' if chat else 'chat'} and a dataset that is scored by its replies."
+                        f"{_cause(error)}{self._near} Check the URL, the model's name and the sampling, or try "
+                        f"--hf-type {'base' if chat else 'chat'} and a dataset that is scored by its replies."
                     ) from None
         return True
 
