@@ -59,8 +59,7 @@ def softplus(x: Vector) -> Vector:
     return fma(z, series, maximum(0.0, x))
 
 
-@inline
-def gelu(x: Vector) -> Vector:
+def _gelu(x: Vector) -> Vector:
     """max(x, 0) - |x| p, where p is the normal distribution's tail beyond |x|. It is within 2e-7, before rounding.
 
     The first polynomial is fitted to log2 p from 0 to 6, and falls on up to 10. The second is 2 ** f from -1/2 to 1/2.
@@ -91,6 +90,7 @@ def log(x: float) -> float:
 _FUNCTIONS: dict[str, Callable[..., Vector]] = {
     "sigmoid": lambda x: 1.0 / (1.0 + exp(0.0 - x)),
     "silu": lambda x: x / (1.0 + exp(0.0 - x)),
+    "gelu": _gelu,
     # (1 + tanh z) / 2 is the sigmoid of 2z.
     "gelu_tanh": lambda x: x / (1.0 + exp(x * fma(x * x, -0.044715 * _TANH_SLOPE, -_TANH_SLOPE))),
     "relu": lambda x: maximum(0.0, x),
@@ -101,6 +101,5 @@ _FUNCTIONS: dict[str, Callable[..., Vector]] = {
     "maximum": lambda x, y: where(x < y, y, where(x >= y, x, x + y)),
     "clamp": lambda x, low, high: where(x > high, high, maximum(low, x)),
 }
-FUNCTIONS: dict[str, Callable[..., Vector]] = {name: inline(function) for name, function in _FUNCTIONS.items()}
+FUNCTIONS = {name: inline(function) for name, function in _FUNCTIONS.items()} | {"exp": exp, "softplus": softplus}
 """Those of the elementwise op's formulas."""
-FUNCTIONS |= {"exp": exp, "softplus": softplus, "gelu": gelu}
