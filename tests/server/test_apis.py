@@ -93,6 +93,20 @@ def test_a_tool_loop_over_responses(server, say, prompts):
     assert_went_back(prompts[-1])
 
 
+def test_codexs_tools_are_functions_to_the_model(server, say, prompts):
+    tools = [
+        {"type": "web_search"},
+        {"type": "custom", "name": "patch"},
+        {"type": "namespace", "name": "a", "tools": TOOLS},
+    ]
+    say(SAID.replace("find", "a__find") + SHAPES["qwen3.5"][1][8:].replace("find", "patch").replace("agent", "input"))
+    *_, found, patched = output = server.responses.create(input="x", tools=tools).output
+    assert (found.namespace, found.name, patched.type, patched.input) == ("a", "find", "custom_tool_call", "007")
+    result = {"type": "custom_tool_call_output", "call_id": patched.call_id, "output": "Done"}
+    server.responses.create(input=[*HELLO, *HELLO, *output, result], tools=tools, max_output_tokens=1)
+    assert all(it in prompts[-1] for it in ("Hello\n\nHello", "<function=a__find>", "<parameter=input>\n007", " Done"))
+
+
 def test_each_event_of_a_response_has_the_fields_that_openai_requires(server, say):
     say(SAID)
     for event in server.call("/v1/responses", {"input": "x", "tools": TOOLS, "stream": True}).text.split("\n\n")[:-1]:
@@ -121,6 +135,7 @@ def test_a_tool_loop_over_messages(server, say, prompts):
     for message in (streamed, server.messages.create(messages=HELLO, **asked)):
         thought, text, call = message.content
         assert (thought.thinking, text.text, call.input, message.stop_reason) == ("Hm.", "好。", ARGUMENTS, "tool_use")
+        assert thought.signature
         result = {"type": "tool_result", "tool_use_id": call.id, "content": [{"type": "text", "text": "Bond"}]}
         turns = [{"role": "assistant", "content": message.content}, {"role": "user", "content": [result]}]
         server.messages.create(messages=[*HELLO, *turns], **asked)
@@ -206,6 +221,7 @@ def test_each_has_its_own_errors_and_header_for_the_key(server):
             {"max_tokens": 1, "messages": [{"role": "user", "content": [{"type": "image"}]}]},
             "only text",
         ),
+        ("/v1/messages", {"messages": [{"role": "user", "content": [{"type": "text"}] * 20_000}]}, "and parts"),
         ("/api/chat", {"messages": [HELLO[0] | {"images": ["a"]}]}, "only text"),
         ("/api/generate", {"prompt": "x", "suffix": "y"}, "not supported"),
         ("/v1/embeddings", {"input": "x"}, "abreast serve MODEL sentence-transformers"),

@@ -139,8 +139,8 @@ def _allowed(mask):
     return np.flatnonzero(np.unpackbits(mask.view(np.uint8), bitorder="little")).tolist()
 
 
-def parse(shape, chunks, finish_reason="stop", streams=True):
-    parser = shape.parser(streams)
+def parse(shape, chunks, finish_reason="stop"):
+    parser = shape.parser()
     events = [event for chunk in chunks for event in parser.feed(chunk)]
     return joined([*events, *parser.feed("", finish_reason)])
 

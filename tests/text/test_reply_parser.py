@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from abreast.text.chat import known
 from abreast.text.chat.events import joined
 from abreast.text.chat.formats import ReplyFormat
-from abreast.text.chat.parser import HELD_CHARACTERS, ReplyParser
+from abreast.text.chat.parser import ReplyParser
 from abreast.text.messages import normalise
 
 CITY, ODD = '{"city": "北京"}', r'{"a": [{"b": "}</tool_call>\"\\"}], "c": {}}'
@@ -87,6 +87,11 @@ def read(text, name="hermes", ending="stop", start="reply", **options):
             [r'{"s": "  [1]\n", "l": ["a"], "o": "7", "x": 7}'],
         ),
         ("qwen3_xml", xml(s="a</parameter> b", n="many"), "", ['{"s": "a</parameter> b", "n": "many"}']),
+        ("qwen3_xml", xml(s="a").removeprefix("<tool_call>\n"), "", ['{"s": "a"}']),
+        ("qwen3_xml", xml(s="a", n=3).replace("</parameter>\n", ""), "", ['{"s": "a", "n": 3}']),
+        ("qwen3_xml", xml(s="a\n<parameter=s>\n<b>"), "", [r'{"s": "a\n<parameter=s>\n<b>"}']),
+        ("hermes", call('{"a": "print("hi")"}'), "", [r'{"a": "print(\"hi\")"}']),
+        ("hermes", call('{"a": ["x" "y"]}'), SAME, []),
         ("glm47", "Use <tool_call> for that", SAME, []),
         ("minicpm5", '<function name="f"><param name="s"><![CDATA[<a>]]></param></function>', "", ['{"s": "<a>"}']),
         ("mistral", f'[TOOL_CALLS] [{{"name": "f", "arguments": {CITY}, "id": "abcdefghi"}}]', "", [CITY]),
@@ -102,7 +107,7 @@ def read(text, name="hermes", ending="stop", start="reply", **options):
     ],
 )
 def test_a_call_is_an_object_or_stays_text(name, text, said, calls):
-    parts = read(text, name, streams=True)
+    parts = read(text, name)
     assert parts.text == (text if said is SAME else said)
     assert [(it.arguments, it.is_whole) for it in parts.calls] == [(it, True) for it in calls]
 
@@ -126,11 +131,17 @@ def test_a_cut_call_keeps_its_arguments_and_is_not_whole():
     assert read('Hm <tool_call>{"na', ending="length").text == "Hm"
 
 
-def test_a_long_call_streams_and_only_a_whole_reply_can_take_it_back():
-    text = call(f'{{"a": "{"x" * HELD_CHARACTERS}", "b": oops}}')
-    parser = ReplyParser(ReplyFormat(calls=known.CALLS["hermes"]), SCHEMAS, streams=True)
-    assert [it.kind for it in parser.feed(text[: text.index(', "b"')])] == ["call", "arguments"]
-    assert not read(text, streams=True).calls[0].is_whole and read(text).text == text
+def test_only_an_enforced_call_streams():
+    form = ReplyFormat(calls=known.CALLS["hermes"])
+    for enforced, kinds in ((True, ["call", "arguments"]), (False, [])):
+        assert [it.kind for it in ReplyParser(form, SCHEMAS, enforced=enforced).feed(call(CITY)[:-20])] == kinds
+
+
+def test_calls_that_never_end_are_not_read_again_and_again(monkeypatch):
+    text, tries, announce = "<tool_call>\n<function=f>\n<parameter=s>\nabc\n" * 100, [], ReplyParser._announce
+    monkeypatch.setattr(ReplyParser, "_announce", lambda *given: (tries.append(1), announce(*given)))
+    assert joined(ReplyParser(ReplyFormat(calls=known.CALLS["qwen3_xml"]), SCHEMAS).feed(text, "stop")).text == text
+    assert len(tries) < 10
 
 
 def test_without_parallel_calls_only_the_first_counts():
@@ -168,7 +179,7 @@ VALUES = st.recursive(
 @given(st.dictionaries(st.text(max_size=3), VALUES, max_size=3), st.booleans(), st.sampled_from([None, 1]))
 def test_any_json_comes_through_unchanged(arguments, as_ascii, indent):
     text = call(json.dumps(arguments, ensure_ascii=as_ascii, indent=indent))
-    parser = ReplyParser(ReplyFormat(calls=known.CALLS["hermes"]), SCHEMAS, streams=True)
+    parser = ReplyParser(ReplyFormat(calls=known.CALLS["hermes"]), SCHEMAS)
     (found,) = joined(
         [*(event for character in text for event in parser.feed(character)), *parser.feed("", "stop")]
     ).calls
@@ -182,7 +193,7 @@ def test_a_damaged_call_never_gives_a_whole_one_that_does_not_parse(name, data, 
     start, end = sorted(data.draw(st.integers(0, len(text))) for _ in range(2))
     text = text[:start] + data.draw(st.text('"\\{}[],:\n<x1', max_size=3)) + text[min(end, start + 9) :]
     form = ReplyFormat(calls=known.CALLS[name])
-    parser = ReplyParser(form, SCHEMAS, streams=True)
+    parser = ReplyParser(form, SCHEMAS)
     parts = joined([*(event for character in text for event in parser.feed(character)), *parser.feed("", ending)])
     assert parts == joined(ReplyParser(form, SCHEMAS).feed(text, ending))
     assert all(isinstance(json.loads(it.arguments), dict) for it in parts.calls if it.is_whole)

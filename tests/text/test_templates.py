@@ -119,7 +119,7 @@ def test_a_refusal_names_the_tool(name, bad):
         tool({"properties": {"a": bad}, "required": ["a"]}, "bad"),
         tool({}),
     ]
-    with pytest.raises(RequestError, match=r"tools\[2\], 'bad', has a schema that cannot be enforced"):
+    with pytest.raises(RequestError, match=r"tools\[2\], 'bad', has a schema that cannot be enforced: (?!.*start:)"):
         Model(SHAPES[name][0]).shape(tools=tools, tool_choice="required")
 
 
@@ -159,8 +159,7 @@ def test_what_a_template_does_not_show_is_written_as_text(template, shown):
     [
         ("hermes", {"content": "<think>Let me"}, "<think>Let me", "mid-reasoning"),
         ("hermes", {"content": "<think>a</think>So"}, "So", "mid-text"),
-        ("hermes", {"content": "", "reasoning_content": "Let me"}, "[assistant]<think>\nLet me", "mid-reasoning"),
-        ("qwen3.5", {"content": "", "reasoning": "Let me"}, "[assistant]<think>\nLet me", "mid-reasoning"),
+        ("qwen3.5", {"content": "<think>\nLet me"}, "[assistant]<think>\nLet me", "mid-reasoning"),
         ("gpt-oss", {"content": "So"}, "final<|message|>So", "mid-text"),
     ],
 )
@@ -204,3 +203,34 @@ def test_a_parser_name_overrides_the_template_or_adds_spellings():
         assert calls_of(parse(Model(template, tool_parser="mistral").shape()[1], said)) == FOUND
     shape = Model(TEMPLATE, reasoning_parser="mistral").shape()[1]
     assert parse(shape, "[THINK]a[/THINK]b").reasoning == "a"
+
+
+@pytest.mark.parametrize(
+    ("name", "said"),
+    [
+        ("gemma4", '<|tool_call>call:find{ask:true,query:<|"|>a<|"|>}<tool_call|>'),
+        ("gemma4", "<|tool_call>call:free{城市:1}<tool_call|>"),
+        ("olmo3", "<function_calls>find(query='a', ask=true)</function_calls>"),
+        ("glm", "<tool_call>find<k>ask</k><v>True</v></tool_call>"),
+        ("glm", "<tool_call>free<k>file-path</k><v>a</v></tool_call>"),
+    ],
+)
+def test_the_grammar_allows_what_templates_write(name, said):
+    schema = {"properties": {"query": {"type": "string"}, "ask": {"type": "boolean"}}, "required": ["ask"]}
+    model = Model(SHAPES[name][0])
+    params, shape = model.shape(tools=[tool(schema, strict=True), tool({}, "free")])
+    assert model.accepts(params, shape, said) and parse(shape, said).calls[0].is_whole
+
+
+def test_no_system_message_is_lost():
+    template = "{{ messages[0].content if messages[0].role == 'system' }}{# developer #}{{ messages[-1].content }}"
+    messages = [{"role": "developer", "content": "a"}, {"role": "system", "content": "b"}, *QUESTION]
+    assert Model(template).prompt(messages, tools=None) == "a\n\nbWhere?"
+
+
+def test_a_template_that_fails_on_a_schema_gets_a_plainer_one():
+    each = "{% for p in t.function.parameters.properties.values() %}{{ p.type + p.description }}{% endfor %}"
+    model = Model("{% for t in tools %}{{ t.function.name }}" + each + "{% endfor %}<tool_call>" + TEMPLATE)
+    assert (
+        model.prompt(QUESTION, tools=[tool({"properties": {"a": {"type": ["number", "null"]}}})])[:10] == "findnumber"
+    )

@@ -2,6 +2,7 @@
 
 import bisect
 import copy
+import re
 from collections.abc import Collection, Mapping
 from dataclasses import replace
 from typing import Any
@@ -28,7 +29,7 @@ class Chats:
         self._tokenizer, self._grammars, self._styles = tokenizer, grammars, Styles(tokenizer, eos)
 
     def style(self, chat: Chat) -> Style:
-        source = self._tokenizer.templates.chosen(chat.chat_template, bool(chat.offered))
+        source = self._tokenizer.templates.chosen(chat.chat_template, bool(chat.tools) and chat.tool_choice != "none")
         return self._styles.get(source, chat.tool_parser, chat.reasoning_parser)
 
     def prompt(self, chat: Chat) -> tuple[str, Start]:
@@ -48,6 +49,8 @@ class Chats:
             params = params.clone()
         elif constraint and (chat.offered or (form.text.opener and start != "mid-text")):
             frame = self._enforced(chat, style, form, "constrained", start, constraint)[1]
+        if enforced := bool(params.structured_outputs):
+            form = replace(form, calls=form.calls[:1])
         thinking = self._thinking(chat, style, prompt, start, params)
         if constraint and not thinking:  # all that it writes is the grammar's, even if that looks like reasoning
             form, start = replace(form, reasoning=None), "reply"
@@ -58,6 +61,7 @@ class Chats:
             start,
             style.silent_with_tools if chat.offered else style.silent,
             {it["function"]["name"]: it["function"].get("parameters") for it in chat.offered},
+            enforced=enforced,
             forced=bool(chat.forced),
             parallel=chat.parallel_tool_calls,
             short_ids=style.traits.ids == "nine",
@@ -87,7 +91,9 @@ class Chats:
     ) -> tuple[StructuredOutputsParams, str]:
         """The grammar, compiled; with a ``constraint`` it is the frame round that."""
         special = self._grammars.special_tokens(style.tokens)
-        several = chat.parallel_tool_calls and not isinstance(chat.tool_choice, Mapping)
+        several = chat.parallel_tool_calls and not (
+            isinstance(chat.tool_choice, Mapping) and "function" in chat.tool_choice
+        )
         form = replace(form, text=form.text._replace(opener="")) if start == "mid-text" else form
         tools = [
             (it["name"], it.get("parameters") if chat.forced or it.get("strict") else _ANY_ARGUMENTS)
@@ -115,7 +121,8 @@ class Chats:
             if not tools:
                 raise
             index = bisect.bisect_left(range(1, len(tools)), True, key=lambda count: fault(count) is not None)
-            raise _blaming(chat, tools[index][0], fault(index + 1) or error.reason) from None
+            reason = re.sub(r"^at \d+\(\d+\): | \d+ \| .*", "", fault(index + 1) or error.reason)  # our grammar's lines
+            raise _blaming(chat, tools[index][0], reason) from None
 
     def _thinking(self, chat: Chat, style: Style, prompt: str, start: Start, params: SamplingParams) -> Thinking | None:
         """A model may reason before a grammar applies, unless its caller wants nothing but the grammar's text."""

@@ -5,21 +5,23 @@ import uuid
 from collections.abc import AsyncIterator, Iterator
 from typing import Annotated, Any, Literal
 
-from pydantic import Field
+from pydantic import Field, model_validator
 from starlette.responses import Response
 
 from abreast.core.errors import RequestError, brief
 from abreast.server import chat, tokens
 from abreast.server.errors import ApiError, json_response, validated
 from abreast.server.events import Reply, named_event, parsed_arguments
-from abreast.server.protocol import Body, ChatBody, Json, ModelBody, Stop
+from abreast.server.protocol import Body, ChatBody, Json, ModelBody, Stop, within_parts
 from abreast.server.replies import streamed
 from abreast.server.service import Service
 from abreast.server.settings import MAX_MESSAGES, MAX_STOPS, MAX_TOOLS
 from abreast.text.chat.events import Call, Event, joined
-from abreast.text.messages import ONLY_TEXT
+from abreast.text.messages import ONLY_TEXT, merging
 
 _FIELDS = {"stop": "stop_sequences", "thinking_token_budget": "thinking.budget_tokens"}
+_SIGNATURE = "unsigned"
+"""It is never checked. Some clients send reasoning back as such only if it has one."""
 _BILLING = "x-anthropic-billing-header"
 """Claude Code begins its system prompt with this. It changes each time, and so would defeat the prefix cache."""
 
@@ -86,6 +88,11 @@ class CountBody(ModelBody):
     cache_control: Any = None
     context_management: Any = None
 
+    @model_validator(mode="before")
+    @classmethod
+    def _counted(cls, body: Any) -> Any:
+        return within_parts(body, "messages")
+
 
 class MessagesBody(CountBody):
     max_tokens: int = Field(ge=1)
@@ -102,6 +109,9 @@ def _text(content: str | list[Block] | None, name: str) -> str:
         return content or ""
     texts = []
     for block in content:
+        if block.type == "tool_reference":  # of a search for tools, which the model is shown anyway
+            texts.append(str((block.model_extra or {}).get("tool_name", "")))
+            continue
         is_plain = block.type == "document" and isinstance(block.source, dict) and block.source.get("type") == "text"
         if not (block.type == "text" or is_plain):
             raise RequestError(f"{name} has the block {brief(block.type)}, {ONLY_TEXT} Remove that block.")
@@ -139,7 +149,7 @@ def _chat_body(body: CountBody) -> ChatBody:
     messages: list[Json] = [{"role": "system", "content": _text(system, "system")}] if system else []
     messages += [it for index, message in enumerate(body.messages) for it in _messages(message, f"messages[{index}]")]
     fields = body.model_dump(include={"model", "max_tokens", "temperature", "top_p", "top_k", "seed"})
-    fields |= {"messages": messages, "tools": [*map(_tool, body.tools or ())]}
+    fields |= {"messages": merging(messages, "user"), "tools": [*map(_tool, body.tools or ())]}
     last = messages[-1]
     fields["continue_final_message"] = last["role"] == "assistant" and not last["tool_calls"]
     if choice := body.tool_choice:
@@ -179,7 +189,11 @@ async def create(service: Service, body: MessagesBody, cleanup: contextlib.ExitS
     if body.stream:
         return streamed(_stream(reply, head))
     parts = joined(await reply.whole())
-    content = [_block(reply, Event("reasoning")) | {"thinking": parts.reasoning}] if parts.reasoning else []
+    content = (
+        [_block(reply, Event("reasoning")) | {"thinking": parts.reasoning, "signature": _SIGNATURE}]
+        if parts.reasoning
+        else []
+    )
     content += [{"type": "text", "text": parts.text}] if parts.text or not (content or parts.calls) else []
     content += [_tool_use(reply, call) for call in parts.calls]
     return json_response(head | {"content": content, **_ending(reply), "usage": _usage(reply)})
@@ -222,6 +236,9 @@ async def _stream(reply: Reply, head: Json) -> AsyncIterator[bytes]:
         """None is the end."""
         nonlocal index, current
         begins = event is None or event.kind == "call" or event.kind not in (current, "arguments", "called")
+        if begins and current == "reasoning":
+            signed = {"type": "signature_delta", "signature": _SIGNATURE}
+            yield {"type": "content_block_delta", "index": index, "delta": signed}
         if begins and current:
             yield {"type": "content_block_stop", "index": index}
         if begins and event:

@@ -79,7 +79,7 @@ class _Formatter(ChoiceFormatter):
         super().__post_init__()
         assert self.request.shape
         self._shape, self._calls = self.request.shape, 0
-        self._parser = self._shape.parser(streams=bool(self.body.stream))
+        self._parser = self._shape.parser()
 
     def first_chunk(self) -> Json:
         delta = {"role": self.role, "content": self.echo}

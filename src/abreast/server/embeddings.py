@@ -53,6 +53,7 @@ class RerankBody(Pooled):
     documents: list[str | Document] = Field(max_length=MAX_INPUTS, fail_fast=True)
     top_n: int | None = Field(None, ge=0)
     return_documents: bool | None = None
+    max_tokens_per_doc: int | None = Field(None, ge=1)
     instruction: str | None = None
 
 
@@ -122,8 +123,12 @@ async def _scores(
     model, _ = service.check(body)
     field, kind = ("documents", "rerank") if isinstance(body, RerankBody) else ("text_2", "score")
 
+    limit = body.limit
+    if limit is None and isinstance(body, RerankBody) and body.max_tokens_per_doc:
+        limit = min(body.max_tokens_per_doc, service.engine.plan.limits.context)
+
     def make() -> list[Request]:
-        return pooling.prepare_pairs(service.engine, pairs, truncate=body.limit, instruction=body.instruction)
+        return pooling.prepare_pairs(service.engine, pairs, truncate=limit, instruction=body.instruction)
 
     vectors, usage = await _run(service, make, field, cleanup, body.priority)
     return [float(it[0]) for it in vectors], {"id": f"{kind}-{uuid.uuid4().hex}", "model": model, "usage": usage}

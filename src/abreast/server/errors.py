@@ -95,6 +95,8 @@ def from_validation(error: RequestValidationError) -> ApiError:
         if isinstance(part, int) or not re.search(r"\[|^(constrained-)?(str|int|bool)$", part)
     ]
     param = "".join(f"[{part}]" if isinstance(part, int) else f".{part}" for part in parts).lstrip(".")[:200]
+    if not param and first["type"] == "value_error":
+        return ApiError(f"{first['ctx']['error']}.")
     if not param:
         return ApiError("The body must be a JSON object.")
     if first["type"] == "missing":
@@ -107,6 +109,6 @@ def from_http(error: HTTPException, path: str, routes: Collection[str]) -> ApiEr
     messages = {
         400: "The body is not JSON in UTF-8, or is nested too deeply. Fix it.",
         404: f"There is no route {brief(path)}. {hint_for(path, routes)}",
-        405: f"{brief(path)} does not take this method.",
+        405: f"{brief(path)} does not take this method. /openapi.json lists the routes and their methods.",
     }
     return ApiError(messages.get(error.status_code, str(error.detail)), status=error.status_code)

@@ -14,13 +14,12 @@ from abreast.engine.request import Request
 from abreast.scheduler.sequence import Flow
 from abreast.server.encoding import encode
 from abreast.server.protocol import Json
-from abreast.server.replies import failure, finish
+from abreast.server.replies import SILENT_SECONDS, failure, finish
 from abreast.server.service import Service
 from abreast.text.chat.events import Call, Event
 from abreast.text.chat.formats import ReplyFormat
 from abreast.text.chat.shape import ReplyShape
 
-_SILENT_SECONDS = 10
 _RAW_TEXT = ReplyShape(ReplyFormat(reasoning=None), "reply", frozenset())
 
 
@@ -28,7 +27,7 @@ class Reply:
     def __init__(self, request: Request, changed: asyncio.Event, streams: bool) -> None:
         self.request, self._changed, self._streams = request, changed, streams
         self.shape, self._choice = request.shape or _RAW_TEXT, request.choices[0]
-        self._parser, self._cursor = self.shape.parser(streams), Cursor(request, self._choice)
+        self._parser, self._cursor = self.shape.parser(), Cursor(request, self._choice)
         self.began = self.first_token = time.monotonic()
         self._has_reasoned = False
 
@@ -46,14 +45,14 @@ class Reply:
         return cls(request, await service.load_and_start([request], cleanup, Flow(streams=streams)), streams)
 
     async def events(self) -> AsyncIterator[list[Event]]:
-        """An empty list comes after a long silence. It raises ``ApiError`` if the request fails."""
-        has_begun = False
+        """An empty list follows a long silence, as while a call is held back. A failure raises ``ApiError``."""
+        has_begun, spoke = False, time.monotonic()
         while not self._cursor.done:
-            try:
-                await asyncio.wait_for(self._changed.wait(), _SILENT_SECONDS)
-            except asyncio.TimeoutError:
+            if time.monotonic() - spoke > SILENT_SECONDS:
+                spoke = time.monotonic()
                 yield []
-                continue
+            with contextlib.suppress(asyncio.TimeoutError):
+                await asyncio.wait_for(self._changed.wait(), SILENT_SECONDS)
             self._changed.clear()
             if not has_begun and (has_begun := self._choice.count > 0):
                 self.first_token = time.monotonic()
@@ -63,6 +62,7 @@ class Reply:
                 raise failure(self.request)
             if update and (events := self._parser.feed(update.text, update.finish_reason)):
                 self._has_reasoned |= events[0].kind == "reasoning"
+                spoke = time.monotonic()
                 yield events
 
     async def whole(self) -> list[Event]:

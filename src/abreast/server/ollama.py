@@ -19,6 +19,7 @@ from abreast.server.replies import streamed
 from abreast.server.service import Service
 from abreast.server.settings import MAX_MESSAGES, MAX_TOOLS
 from abreast.text.chat.events import Call, Event
+from abreast.text.messages import merging
 
 _RENAMED = {"num_predict": "max_tokens", "repeat_penalty": "repetition_penalty"}
 _SAME = ("temperature", "top_k", "top_p", "min_p", "seed", "stop", "presence_penalty", "frequency_penalty")
@@ -110,7 +111,9 @@ async def create_chat(service: Service, body: OllamaChatBody, cleanup: contextli
                 message["name"] = name
             for call in message.get("tool_calls", ()):
                 call["function"].pop("index", None)
-        return _chat_request(service, body, messages, tools=[it.model_dump() for it in body.tools or ()])
+        return _chat_request(
+            service, body, merging(messages, "user", "system"), tools=[it.model_dump() for it in body.tools or ()]
+        )
 
     def chunk(text: str, thought: str, calls: list[Json]) -> Json:
         more = {key: it for key, it in (("thinking", thought), ("tool_calls", calls)) if it}
@@ -178,7 +181,7 @@ async def _answer(
     async def lines() -> AsyncIterator[bytes]:
         try:
             async for events in reply.events():
-                if any(new := parts.add(events)):
+                if any(new := parts.add(events)) or not events:
                     yield encode(whole(chunk(*new), False)) + b"\n"
             yield encode(last(chunk("", "", []))) + b"\n"
         except ApiError as error:

@@ -6,7 +6,15 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, ConfigDict, Field, StrictInt, WrapValidator
 
-from abreast.server.settings import MAX_BAD_WORDS, MAX_CHOICES, MAX_MESSAGES, MAX_STOP_LENGTH, MAX_STOPS, MAX_TOOLS
+from abreast.server.settings import (
+    MAX_BAD_WORDS,
+    MAX_CHOICES,
+    MAX_MESSAGES,
+    MAX_PARTS,
+    MAX_STOP_LENGTH,
+    MAX_STOPS,
+    MAX_TOOLS,
+)
 
 Json = dict[str, Any]
 Stop = Annotated[str, Field(max_length=MAX_STOP_LENGTH)]
@@ -21,6 +29,20 @@ def _in_parts(value: Any, validate: Callable[[Any], Any]) -> Any:
     while part := dict(itertools.islice(entries, 1024)):
         result |= validate(part)
     return result
+
+
+def within_parts(body: Any, key: str) -> Any:
+    """Each part of a message becomes a model, on the event loop. So they are counted first."""
+    found = [body.get(key), body.get("system")] if isinstance(body, dict) else []
+    for parts in (it for it in found if isinstance(it, list)):  # it grows meanwhile
+        if len(found) + len(parts) > MAX_PARTS:
+            raise ValueError(f"The request has over {MAX_PARTS} messages and parts. Join some, or leave some out")
+        for part in parts:
+            inner = (
+                [part[it] for it in ("content", "output", "summary") if it in part] if isinstance(part, dict) else []
+            )
+            found += inner or [None]
+    return body
 
 
 class Body(BaseModel):

@@ -21,6 +21,9 @@ from abreast.server.errors import ApiError
 from abreast.server.protocol import Generation, Json
 from abreast.server.service import Service
 
+SILENT_SECONDS = 10
+"""A stream that has had nothing to send for so long shows that it is alive."""
+
 
 @dataclass
 class ChoiceFormatter(ABC):
@@ -150,9 +153,14 @@ async def _events(service: Service, job: Job, head: Json, changed: asyncio.Event
                 yield formatter.format(update)
 
     choices: Iterator[Json | None] = (formatter.first_chunk() for formatter in job.formatters)
+    spoke = time.monotonic()
     while True:
         async for piece in _in_turn(service, pieces(events(choices))):
             yield piece
+            spoke = time.monotonic()
+        if time.monotonic() - spoke > SILENT_SECONDS and getattr(job.body, "tools", None):  # a call is held back
+            yield b": ping\n\n"
+            spoke = time.monotonic()
         if failed := next((request for request in job.requests if request.error), None):
             yield b"data: %b\n\ndata: [DONE]\n\n" % encode(failure(failed).body())
             return

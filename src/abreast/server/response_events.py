@@ -1,21 +1,24 @@
 """From a reply's events to the items of a response, and to the events of its stream."""
 
 import itertools
+import json
 from collections.abc import AsyncIterator, Callable, Iterable, Iterator
 
 from abreast.server.errors import ApiError
 from abreast.server.events import Reply, named_event
 from abreast.server.protocol import Json
+from abreast.server.response_tools import Tools
 from abreast.text.chat.events import Event
 
 _STREAMS = {"message": "output_text", "reasoning": "reasoning_text", "function_call": "function_call_arguments"}
+_STREAMS["custom_tool_call"] = "custom_tool_call_input"
 _ITEMS = {"text": ("message", "msg"), "reasoning": ("reasoning", "rs"), "call": ("function_call", "fc")}
 
 
 class ResponseWriter:
-    def __init__(self, reply: Reply, head: Json, keep: Callable[[Json], object]) -> None:
+    def __init__(self, reply: Reply, head: Json, tools: Tools, keep: Callable[[Json], object]) -> None:
         """``keep`` gets the finished response, before the client does."""
-        self._reply, self._head, self._keep = reply, head, keep
+        self._reply, self._head, self._tools, self._keep = reply, head, tools, keep
         self._output: list[Json] = []
         self._item: Json | None = None
         self._texts: list[str] = []
@@ -59,7 +62,7 @@ class ResponseWriter:
         return {"type": f"response.{name}", "output_index": len(self._output), **fields}
 
     def _about_text(self, item: Json, stage: str, **fields: object) -> Json:
-        more: Json = {} if item["type"] == "function_call" else {"content_index": 0}
+        more: Json = {} if "call_id" in item else {"content_index": 0}
         more |= {"logprobs": []} if item["type"] == "message" else {}
         return self._event(f"{_STREAMS[item['type']]}.{stage}", item_id=item["id"], **more, **fields)
 
@@ -73,11 +76,12 @@ class ResponseWriter:
         if kind == "called":
             yield from self._close("completed")
         elif kind == "call" or (kind in _ITEMS and _ITEMS[kind][0] != (self._item or {}).get("type")):
-            yield from self._close("incomplete" if (self._item or {}).get("type") == "function_call" else "completed")
+            yield from self._close("incomplete" if "call_id" in (self._item or {}) else "completed")
             yield from self._open(event)
         if self._item and text and kind != "call":
             self._texts.append(text)
-            yield self._about_text(self._item, "delta", delta=text)
+            if self._item["type"] != "custom_tool_call":
+                yield self._about_text(self._item, "delta", delta=text)
 
     def _open(self, event: Event) -> Iterator[Json]:
         """An item's id holds that of its response, by which a later request can refer to it."""
@@ -85,7 +89,8 @@ class ResponseWriter:
         own = f"{prefix}_{self._head['id'].partition('_')[2]}{len(self._output):04x}"
         item: Json = {"id": own, "type": kind, "status": "in_progress"}
         if kind == "function_call":
-            item |= {"call_id": self._reply.shape.new_id(), "name": event.text, "arguments": ""}
+            item |= {"call_id": self._reply.shape.new_id(), **self._tools.item(event.text)}
+            item["arguments" if item["type"] == kind else "input"] = ""
         else:
             item |= {"content": [], "role": "assistant"} if kind == "message" else {"content": [], "summary": []}
         self._item, self._texts = item, []
@@ -100,6 +105,10 @@ class ResponseWriter:
         if item["type"] == "function_call":
             yield self._about_text(item, "done", arguments=text, name=item["name"])
             item = item | {"arguments": text, "status": status}
+        elif item["type"] == "custom_tool_call":
+            text = str(json.loads(text).get("input", "")) if status == "completed" else ""
+            yield from (self._about_text(item, "delta", delta=text), self._about_text(item, "done", input=text))
+            item = item | {"input": text, "status": status}
         else:
             yield self._about_text(item, "done", text=text)
             yield (done := self._about_part(item, "done", text))
@@ -112,6 +121,6 @@ class ResponseWriter:
         status = "incomplete" if self._reply.finish_reason == "length" else "completed"
         if not (self._item or self._output):
             yield from self._open(Event("text"))
-        yield from self._close("incomplete" if (self._item or {}).get("type") == "function_call" else status)
+        yield from self._close("incomplete" if "call_id" in (self._item or {}) else status)
         self._keep(response := self._response(status))
         yield {"type": f"response.{status}", "response": response}

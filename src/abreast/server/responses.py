@@ -6,7 +6,7 @@ import uuid
 from collections.abc import Iterable
 from typing import Annotated, Any, Literal
 
-from pydantic import Field
+from pydantic import Field, model_validator
 from starlette.responses import Response
 
 from abreast.core.errors import RequestError, brief
@@ -15,13 +15,14 @@ from abreast.server import chat
 from abreast.server.encoding import encode
 from abreast.server.errors import ApiError, json_response, validated
 from abreast.server.events import Reply
-from abreast.server.protocol import Body, ChatBody, Json, ModelBody
+from abreast.server.protocol import Body, ChatBody, Json, ModelBody, within_parts
 from abreast.server.replies import streamed
 from abreast.server.response_events import ResponseWriter
 from abreast.server.response_store import ResponseStore
+from abreast.server.response_tools import Tool, Tools, flat_name
 from abreast.server.service import Service
 from abreast.server.settings import MAX_MESSAGES, MAX_TOOLS
-from abreast.text.messages import ONLY_TEXT
+from abreast.text.messages import ONLY_TEXT, merging
 
 _FIELDS = {"messages": "input", "max_tokens": "max_output_tokens", "schema": "text.format", "json": "text.format"}
 _REFUSED = {
@@ -30,6 +31,7 @@ _REFUSED = {
     "prompt": "the server stores no prompts, so use instructions",
     "top_logprobs": "use /v1/chat/completions",
 }
+_CALLS = ("function_call", "custom_tool_call")
 _SAMPLING = {"temperature", "top_p", "top_k", "min_p", "seed", "stop", "repetition_penalty", "presence_penalty"}
 _SAMPLING |= {"frequency_penalty", "logit_bias", "ignore_eos", "thinking_token_budget", "chat_template_kwargs"}
 """vLLM takes these here too. A chat's body checks them."""
@@ -52,16 +54,10 @@ class Item(Body):
     summary: Content = None
     call_id: str | None = None
     name: str | None = None
+    namespace: str | None = None
     arguments: str | None = None
+    input: str | None = None
     output: Content = None
-
-
-class FunctionTool(Body):
-    type: str
-    name: str | None = Field(None, min_length=1, max_length=256)
-    description: str | None = None
-    parameters: dict[str, Any] | None = None
-    strict: bool | None = None
 
 
 class TextFormat(Body):
@@ -78,10 +74,10 @@ class Reasoning(Body):
 
 
 class Choice(Body):
-    type: Literal["function", "allowed_tools"]
+    type: Literal["function", "custom", "allowed_tools"]
     name: str | None = None
     mode: Literal["auto", "required"] = "auto"
-    tools: list[FunctionTool] = Field([], max_length=MAX_TOOLS)
+    tools: list[Tool] = Field([], max_length=MAX_TOOLS)
 
 
 class ResponsesBody(ModelBody):
@@ -90,7 +86,7 @@ class ResponsesBody(ModelBody):
     previous_response_id: str | None = None
     store: bool | None = None
     stream: bool | None = None
-    tools: list[FunctionTool] | None = Field(None, max_length=MAX_TOOLS)
+    tools: list[Tool] | None = Field(None, max_length=MAX_TOOLS)
     tool_choice: Literal["auto", "none", "required"] | Choice | None = None
     parallel_tool_calls: bool | None = None
     text: TextConfig | None = None
@@ -101,6 +97,11 @@ class ResponsesBody(ModelBody):
     metadata: dict[str, str] | None = Field(None, max_length=16)
     include: list[str] | None = Field(None, max_length=64)
     truncation: Literal["auto", "disabled"] | None = None
+
+    @model_validator(mode="before")
+    @classmethod
+    def _counted(cls, body: Any) -> Any:
+        return within_parts(body, "input")
 
 
 def _text(content: Content, name: str) -> str:
@@ -113,54 +114,43 @@ def _text(content: Content, name: str) -> str:
 
 
 def _messages(instructions: str | None, items: Iterable[Item]) -> list[Json]:
-    """The items of one reply are one message. So are the system's at the start, since many templates take only one."""
+    """The items of one reply are one message. So are those of one role in a row, as many templates need."""
     messages: list[Json] = [{"role": "system", "content": instructions}] if instructions else []
     for index, item in enumerate(items):
         kind, name = item.type or "message", f"input[{index}]"
         last: Json = messages[-1] if messages else {"role": None}
-        if kind == "function_call_output":
+        if kind in ("function_call_output", "custom_tool_call_output"):
             messages.append({"role": "tool", "tool_call_id": item.call_id, "content": _text(item.output, name)})
-        elif kind in ("reasoning", "function_call") or (kind, item.role) == ("message", "assistant"):
+        elif kind in ("reasoning", *_CALLS) or (kind, item.role) == ("message", "assistant"):
             has_answered = last["role"] == "assistant" and (last["content"] or last["tool_calls"])
             if last["role"] != "assistant" or (kind == "reasoning" and has_answered):
                 messages.append(last := {"role": "assistant", "content": "", "tool_calls": []})
-            if kind == "function_call":
-                function = {"name": item.name or "", "arguments": item.arguments or ""}
+            if kind in _CALLS:
+                arguments = (item.arguments or "") if item.input is None else {"input": item.input}
+                function = {"name": flat_name(item.namespace, item.name or ""), "arguments": arguments}
                 last["tool_calls"].append({"id": item.call_id, "function": function})
             else:
                 key = "content" if kind == "message" else "reasoning_content"
                 last[key] = "\n".join(filter(None, (last.get(key), _text(item.content or item.summary, name))))
         elif kind != "message":
             raise RequestError(f"{name} has the type {brief(kind)}. Give messages, reasoning, and functions' items.")
-        elif item.role in ("system", "developer") and len(messages) <= 1 and last["role"] in (None, "system"):
-            texts = last.get("content"), _text(item.content, name)
-            messages = [{"role": "system", "content": "\n\n".join(filter(None, texts))}]
         elif item.role in ("user", "system", "developer"):
-            messages.append({"role": "user", "content": _text(item.content, name)})
+            role = "system" if item.role != "user" and last["role"] in (None, "system") else "user"
+            messages.append({"role": role, "content": _text(item.content, name)})
         else:
             raise RequestError(f"{name} has the role {brief(item.role)}. Use user, assistant, system or developer.")
     if not messages:
         raise RequestError("input is empty. Give a text, or a list of items.")
-    return messages
+    return merging(messages, "system", "user")
 
 
-def _chat_body(body: ResponsesBody, items: Iterable[Item]) -> ChatBody:
-    tools, choice = body.tools or [], body.tool_choice
-    for index, tool in enumerate(tools):
-        if tool.type != "function" or not tool.name:
-            fault = (
-                "no name. Add it" if tool.type == "function" else f"the type {brief(tool.type)}. Give only functions"
-            )
-            raise ApiError(f"tools[{index}] has {fault}.", "tools")
-    fields = body.model_dump(include={"model", "parallel_tool_calls", *_SAMPLING})
-    fields["tool_choice"] = choice
-    if isinstance(choice, Choice) and choice.type == "function":
-        fields["tool_choice"] = {"type": "function", "function": {"name": choice.name}}
+def _chat_body(body: ResponsesBody, tools: Tools, items: Iterable[Item]) -> ChatBody:
+    fields, choice = body.model_dump(include={"model", "parallel_tool_calls", *_SAMPLING}), body.tool_choice
+    fields |= {"tools": tools.functions, "tool_choice": choice}
+    if isinstance(choice, Choice) and choice.type == "allowed_tools":
+        fields["tool_choice"] = {"allowed_tools": {"mode": choice.mode, "tools": Tools(choice.tools).functions}}
     elif isinstance(choice, Choice):
-        tools, fields["tool_choice"] = [it for it in tools if it.name in {it.name for it in choice.tools}], choice.mode
-    fields["tools"] = [
-        {"function": it.model_dump(include={"name", "description", "parameters", "strict"})} for it in tools
-    ]
+        fields["tool_choice"] = {"type": "function", "function": {"name": choice.name}}
     if form := body.text and body.text.format:
         if form.type == "json_schema" and form.schema_ is None:
             raise ApiError("text.format has no schema. Add it.", "text.format.schema")
@@ -186,6 +176,8 @@ async def create(
     for name in sorted(_REFUSED.keys() & {name for name, value in extra.items() if value}):
         raise ApiError(f"{name} is not supported: {_REFUSED[name]}.", name)
     model, _ = service.check(body, known=_SAMPLING)
+    tools = Tools(body.tools or ())
+    service.check_fields(dict.fromkeys(f"tools.{it}" for it in tools.left_out))
     name, conversation = f"resp_{uuid.uuid4().hex}", list[Json]()
     head = {"id": name, "object": "response", "created_at": int(time.time()), "model": model}
 
@@ -199,12 +191,14 @@ async def create(
             encode([head, conversation])
         except ValueError:
             raise RequestError("The request holds NaN or Infinity, which are not JSON. Remove them.") from None
-        request = chat.request_of(service, _chat_body(body, items))
+        request = chat.request_of(service, _chat_body(body, tools, items))
         request.id = name
         return request
 
     reply = await Reply.start(service, make, _FIELDS, bool(body.stream), cleanup)
-    writer = ResponseWriter(reply, head, lambda it: None if body.store is False else store.keep(it, conversation))
+    writer = ResponseWriter(
+        reply, head, tools, lambda it: None if body.store is False else store.keep(it, conversation)
+    )
     return streamed(writer.stream()) if body.stream else json_response(await writer.whole())
 
 

@@ -130,7 +130,8 @@ def _add_ollama(app: FastAPI, models: Models) -> None:
 
     @app.post("/api/generate")
     async def ollama_generate(body: ollama.GenerateBody, request: Request) -> Response:
-        return await ollama.generate(models.find(body.model, "generate"), body, request.scope[CLEANUP])
+        service = models.find(body.model, "generate" if body.prompt else None)
+        return await ollama.generate(service, body, request.scope[CLEANUP])
 
     @app.post("/api/embed")
     async def ollama_embed(body: embeddings.OllamaEmbedBody, request: Request) -> Response:

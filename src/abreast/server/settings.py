@@ -33,6 +33,7 @@ MAX_SEQUENCES = 512
 MAX_LOGPROBS = 20
 MAX_STOPS, MAX_STOP_LENGTH = 64, 256
 MAX_MESSAGES, MAX_TOOLS, MAX_BAD_WORDS = 4096, 128, 1024
+MAX_PARTS = 4 * MAX_MESSAGES
 MAX_INPUTS = 2048
 """The texts to embed, or the documents to rerank, in one request."""
 

@@ -1,8 +1,9 @@
 """Checks a conversation, and brings it to the form that templates expect."""
 
 import contextlib
+import itertools
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from abreast.core.errors import RequestError, brief, did_you_mean
@@ -23,6 +24,16 @@ ONLY_TEXT = "but Abreast reads only text, even with a model that could take imag
 def alternating(texts: Sequence[str]) -> list[dict[str, str]]:
     """The messages of a conversation in which the user and the assistant alternate. The user begins."""
     return [{"role": ("user", "assistant")[index % 2], "content": text} for index, text in enumerate(texts)]
+
+
+def merging(messages: Iterable[dict[str, Any]], *roles: str) -> list[dict[str, Any]]:
+    """Messages of these roles that follow each other become one."""
+    merged: list[dict[str, Any]] = []
+    for role, group in itertools.groupby(messages, lambda message: message["role"]):
+        own = list(group)
+        is_text = all(it.keys() == {"role", "content"} and isinstance(it["content"], str) for it in own)
+        merged += [own[0] | {"content": "\n\n".join(it["content"] for it in own)}] if role in roles and is_text else own
+    return merged
 
 
 def with_reasoning(message: dict[str, Any], reasoning: str) -> dict[str, Any]:

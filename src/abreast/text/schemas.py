@@ -67,6 +67,11 @@ def _alternatives(root: Any, schema: Any, seen: set[int], depth: int = 0) -> lis
     return [schema, *(it for part in parts for it in _alternatives(root, part, seen, depth + 1))]
 
 
+def property_names(root: Any) -> set[str]:
+    listed = (it.get("properties") for it in _alternatives(root, root, set()))
+    return {name for properties in listed if isinstance(properties, Mapping) for name in properties}
+
+
 def kinds_of_property(root: Any, key: str) -> set[str]:
     """Empty if the schema does not say. It may be malformed, since only a grammar needs it to be right."""
     kinds = set()
@@ -101,7 +106,15 @@ def constraints(schema: Any) -> set[str]:
 
 def simplified(schema: Any) -> Any:
     """Without the keywords that rule out no value, some of which llguidance would refuse."""
-    return mapped(schema, lambda it: {key: value for key, value in it.items() if not _is_idle(it, key, value)})
+    return mapped(schema, _simplified)
+
+
+def _simplified(schema: dict[str, Any]) -> dict[str, Any]:
+    """zod writes a value that may be missing as ``{"not": {}}`` or that value."""
+    for key in ("anyOf", "oneOf"):
+        if isinstance(schema.get(key), list):
+            schema[key] = [it for it in schema[key] if not (isinstance(it, dict) and _allows_all(it.get("not")))]
+    return {key: value for key, value in schema.items() if not _is_idle(schema, key, value)}
 
 
 def _allows_all(schema: Any, of_kind: str | None = None) -> bool:
@@ -129,6 +142,8 @@ def _is_idle(schema: dict[str, Any], key: str, value: Any) -> bool:
             return value is False or schema.get("maxItems") in (0, 1)
         case "$dynamicAnchor" | "$recursiveAnchor":
             return True
+        case "pattern":
+            return value in ("", ".*", "^.*", r"[\s\S]*", r"^[\s\S]*$")
         case "format":
             return value not in _FORMATS
     return key in _NEUTRAL and type(value) is type(_NEUTRAL[key]) and value == _NEUTRAL[key]

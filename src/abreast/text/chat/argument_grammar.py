@@ -8,7 +8,7 @@ import re
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from abreast.text.chat.formats import JSON, Literals, Tags
+from abreast.text.chat.formats import JSON, PYTHON, Literals, Tags
 from abreast.text.chat.patterns import KEY
 from abreast.text.chat.rules import ANY_TEXT, Rules, either, escaped
 from abreast.text.grammar import Unenforceable
@@ -34,13 +34,15 @@ _FORMATS = {
 }
 _FOR_RUST = {r"\d": "[0-9]", r"\w": "[A-Za-z0-9_]", "/": r"\x2f", r"\/": r"\x2f", "\n": r"\n", "$|^": "|"}
 """A schema's pattern is JavaScript's, whose classes are ASCII."""
-_FREE_KEY = "[A-Za-z_][A-Za-z0-9_]{0,63}"
+_FREE_KEY = r"[\w$@.-]{1,64}"
+_IN_SINGLE_QUOTES = r"/([^'\\\n]|\\['\\nt])*/"
 _WRITTEN = {
     "array": {"items", "prefixItems", "minItems", "maxItems"},
     "object": {"properties", "required", "additionalProperties"},
 }
 """The keywords that rules of our own can keep."""
 _MOST_STEPS = 64
+_CONSTANTS = {"boolean": (True, False), "null": (None,)}
 
 
 def _refusal(reason: str) -> Unenforceable:
@@ -53,7 +55,9 @@ def arguments_rule(rules: Rules, syntax: Literals | Tags, parameters: Any) -> st
         return rules.rule(f"%json {json.dumps(strict(schema))}")
     try:
         return _Writer(rules, syntax, schema).arguments()
-    except (AttributeError, KeyError, TypeError, ValueError):
+    except Unenforceable:
+        raise
+    except (AttributeError, KeyError, OverflowError, TypeError, ValueError):
         raise _refusal("it is no valid JSON schema") from None
 
 
@@ -136,7 +140,8 @@ class _Writer:
             free = member(None, others) if others is not False else None
             return f"({free} ({comma} {free})*)?" if free else '""'
         first = rest = '""'
-        for key, value in reversed(properties.items()):
+        for key in reversed(sorted(properties) if self._syntax.sorts_keys else properties):
+            value = properties[key]
             if value is False and key not in required:
                 continue
             own, is_optional = self._rules.rule(member(key, value)), key not in required
@@ -155,12 +160,15 @@ class _Writer:
 
         for each in self._alternatives(schema):
             if (listed := self._listed(each)) is not None:
-                texts = [(kind_of(it), it if isinstance(it, str) else JSON.write(it)) for it in listed]
+                texts = [(kind_of(it), text) for it in listed for text in _raw_spellings(it)]
                 found += [f"{opener(kind)} {rules.text(text + syntax.closer)}" for kind, text in texts]
                 continue
             for kind in self._kinds(each):
                 if kind == "string":
                     found.append(f"{opener(kind)} {rules.until(_string_regex(each), syntax.closer)}")
+                elif kind in _CONSTANTS:
+                    spelled = (text for it in _CONSTANTS[kind] for text in _raw_spellings(it))
+                    found += [f"{opener(kind)} {rules.text(text + syntax.closer)}" for text in spelled]
                 else:
                     found.append(f"{opener(kind)} {self._json(each, kind)} {rules.text(syntax.closer)}")
         return self._one_of(found)
@@ -173,7 +181,7 @@ class _Writer:
             found = []
             for each in self._alternatives(schema):
                 if (listed := self._listed(each)) is not None:
-                    found += [self._rules.text(syntax.write(it, False)) for it in listed]
+                    found += [self._rules.text(text) for it in listed for text in _spellings(syntax, it)]
                 else:
                     found += [self._of_kind(syntax, each, kind) for kind in self._kinds(each)]
             self._rules.define(name, self._one_of(found))
@@ -187,7 +195,11 @@ class _Writer:
             case "array":
                 return self._array(syntax, schema)
             case "boolean" | "null":
-                return either([rules.text(syntax.write(it)) for it in ((None,) if kind == "null" else (True, False))])
+                return either([rules.text(text) for it in _CONSTANTS[kind] for text in _spellings(syntax, it)])
+            case "string" if syntax.keywords:
+                regex, quote = _string_regex(schema), rules.text("'")
+                inner = _IN_SINGLE_QUOTES if regex == ANY_TEXT else rf"(/[^'\\\n]*/ & {regex})"
+                return either([self._json(schema, kind), rules.terminal(f"{quote} {inner} {quote}")])
             case "string" if syntax.quote:
                 return f"{rules.text(syntax.quote)} {rules.until(_string_regex(schema), syntax.quote)}"
         return self._json(schema, kind)
@@ -205,6 +217,16 @@ class _Writer:
         item, more = self._value(syntax, items), f"{{{max(0, least - 1)},{'' if most is None else int(most) - 1}}}"
         some = "" if most == 0 else item if most == 1 else f"{item} ({comma} {item}){more}"
         return f'"[" {f"({some})?" if some and not least else some} "]"'
+
+
+def _spellings(syntax: Literals, value: Any) -> list[str]:
+    """Templates for Python's notation write some values as JSON, and others as Python does."""
+    others = (json.dumps(value, ensure_ascii=False), repr(value)) if syntax.keywords else ()
+    return list(dict.fromkeys((syntax.write(value, False), *others)))
+
+
+def _raw_spellings(value: Any) -> list[str]:
+    return [value] if isinstance(value, str) else _spellings(PYTHON, value)
 
 
 def _check_keywords(schema: Schema, kind: str) -> None:

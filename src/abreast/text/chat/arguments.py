@@ -8,8 +8,8 @@ from typing import Any
 
 from abreast.text.chat.formats import JSON, Literals, Tags
 from abreast.text.chat.patterns import KEY, TYPE, first_atom
-from abreast.text.chat.scanner import Emit, Reader, Scanner, finish
-from abreast.text.schemas import kind_of, kinds_of_property
+from abreast.text.chat.scanner import SPACE, Emit, Reader, Scanner, finish
+from abreast.text.schemas import kind_of, kinds_of_property, property_names
 
 _MAX_DEPTH, _MAX_DIGITS = 64, 4000
 _CONSTANTS = {"true": "true", "false": "false", "null": "null", "none": "null"}
@@ -56,7 +56,7 @@ class LiteralReader:
         yield from self.value(parts.append, 0)
         return json.loads("".join(parts))
 
-    def value(self, emit: Emit, depth: int) -> Reader[None]:
+    def value(self, emit: Emit, depth: int, followers: str = ",}") -> Reader[None]:
         scanner = self._scanner
         start = yield from scanner.after_space()
         if depth > _MAX_DEPTH or not start:
@@ -67,7 +67,7 @@ class LiteralReader:
             yield from self._array(emit, depth)
         elif quote := (yield from self._opening_quote()):
             emit('"')
-            yield from self._string(quote, _quoted(emit))
+            yield from self._string(quote, _quoted(emit), followers)
             emit('"')
         else:
             word = yield from scanner.run(_WORD)
@@ -81,7 +81,7 @@ class LiteralReader:
         parts: list[str] = []
         yield from self._scanner.after_space()
         if quote := (yield from self._opening_quote()):
-            yield from self._string(quote, parts.append)
+            yield from self._string(quote, parts.append, ":=")
         elif bare := (yield from self._scanner.run(_BARE_KEY)).strip():
             parts.append(bare)
         else:
@@ -102,7 +102,7 @@ class LiteralReader:
         while (yield from self.has_more(closing, not comma)):
             key = yield from self.key()
             emit(f"{comma}{json.dumps(key, ensure_ascii=False)}: ")
-            yield from self.value(emit, depth + 1)
+            yield from self.value(emit, depth + 1, f",{closing}")
             comma = ", "
         emit("}")
 
@@ -111,7 +111,7 @@ class LiteralReader:
         emit("[")
         while (yield from self.has_more(closing, not comma)):
             emit(comma)
-            yield from self.value(emit, depth + 1)
+            yield from self.value(emit, depth + 1, f",{closing}")
             comma = ", "
         emit("]")
 
@@ -121,7 +121,8 @@ class LiteralReader:
                 return quote
         return ""
 
-    def _string(self, quote: str, emit: Emit) -> Reader[None]:
+    def _string(self, quote: str, emit: Emit, followers: str) -> Reader[None]:
+        """A quote ends it only before one of the ``followers``."""
         scanner = self._scanner
         if quote == self._quote:
             yield from read_until(scanner, quote, lambda: scanner.take(quote), emit)
@@ -129,8 +130,12 @@ class LiteralReader:
         while True:
             yield from scanner.stream(_PLAIN, emit)
             start = scanner.at
-            if (yield from scanner.take(quote)) and (yield from scanner.after_space()) in ",:}])":
-                return
+            if (yield from scanner.take(quote)):
+                space = yield from scanner.run(SPACE)
+                if (following := (yield from scanner.peek())) in followers:
+                    return
+                if space and following == quote:  # or is a comma missing?
+                    raise Malformed
             scanner.at = start
             if not (character := (yield from scanner.peek())):
                 raise Malformed
@@ -194,8 +199,11 @@ def read_until(scanner: Scanner, marker: str, ends: Callable[[], Reader[bool]], 
 
 
 class TagReader:
-    def __init__(self, scanner: Scanner, syntax: Tags, followers: Collection[str], schema: Any) -> None:
+    def __init__(self, scanner: Scanner, syntax: Tags, followers: Collection[str], schema: Any, lenient: bool) -> None:
         """One of the patterns ``followers`` comes after the last argument."""
+        self._unseen = property_names(schema)
+        # Where each tag has a line of its own, models sometimes leave out a closing one.
+        self._ends_unclosed = list(followers) if lenient and syntax.closer.startswith("\n") else []
         self._scanner, self._syntax, self._schema = scanner, syntax, schema
         self._followers = [first_atom(it) for it in followers]
 
@@ -204,6 +212,7 @@ class TagReader:
         emit("{")
         while slots := (yield from scanner.match(self._syntax.opener)):
             emit(f"{comma}{json.dumps(slots[KEY], ensure_ascii=False)}: ")
+            self._unseen.discard(slots[KEY])
             kinds = kinds_of_property(self._schema, slots[KEY])
             marked = {kind for kind, word in self._syntax.types if word == slots.get(TYPE)}
             kinds = (kinds & marked or kinds) if kinds else marked
@@ -226,6 +235,14 @@ class TagReader:
                 return True
         return False
 
+    def _goes_on(self) -> Reader[bool]:
+        """The tag that has just begun ends the call, or opens another of the schema's arguments."""
+        scanner = self._scanner
+        start = scanner.at = scanner.at - 1
+        slots = yield from scanner.match(self._syntax.opener)
+        scanner.at = start
+        return slots[KEY] in self._unseen if slots else (yield from self._sees(self._ends_unclosed))
+
     def _raw(self, emit: Emit) -> Reader[None]:
         scanner, (opener, closer), end = self._scanner, self._syntax.escape, self._syntax.closer.rstrip()
         if opener and (yield from scanner.take(opener)):
@@ -234,7 +251,7 @@ class TagReader:
         def ends() -> Reader[bool]:
             """A value may hold its own closing tag, as long as no further markup follows that."""
             if not ((yield from scanner.take(end)) or (yield from scanner.take(end.lstrip()))):
-                return False
+                return bool(self._ends_unclosed) and (yield from scanner.take("\n<")) and (yield from self._goes_on())
             return (yield from self._sees([self._syntax.opener, *self._followers])) or scanner.ran_out
 
         yield from read_until(scanner, end, ends, emit)

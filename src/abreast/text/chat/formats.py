@@ -22,6 +22,7 @@ class Literals:
     """The outermost object is written ``(key=value)``, and the constants are Python's."""
     quote: str = ""
     """Strings lie between two of these, with no escapes, and keys are bare."""
+    sorts_keys: bool = False
 
     def punctuation(self, outermost: bool) -> tuple[str, str, str, str]:
         """An object's opening bracket, what follows a key, what follows a value, and its closing bracket."""
@@ -55,6 +56,7 @@ class Tags:
     """For each JSON type, the word that fills the opener's ``$type``."""
     escape: Markers = Markers()
     """Round a string that has markup of its own, as CDATA is."""
+    sorts_keys: bool = False
 
     def opener_of(self, key: str, kind: str) -> str:
         return fill(self.opener, key=key, type=dict(self.types).get(kind, ""))

@@ -12,7 +12,8 @@ from abreast.text.chat.events import joined
 from abreast.text.chat.formats import CallFormat, ReplyFormat
 from abreast.text.chat.parser import ReplyParser
 from abreast.text.chat.probe import Ids, Json, Traits
-from abreast.text.messages import REASONING_FIELDS, with_reasoning
+from abreast.text.messages import REASONING_FIELDS, merging, with_reasoning
+from abreast.text.schemas import mapped
 
 _NINE = re.compile(r"[A-Za-z0-9]{9}")
 
@@ -20,6 +21,10 @@ _NINE = re.compile(r"[A-Za-z0-9]{9}")
 def adapt(messages: Sequence[Json], traits: Traits, form: ReplyFormat, calls: CallFormat) -> list[Json]:
     """Takes what ``normalise`` gave. A conversation that its template can take stays as it is."""
     result = _with_ids([_with_parts(message, form) for message in messages], traits.ids)
+    if not traits.shows_developer:
+        result = [it | {"role": "system"} if it["role"] == "developer" else it for it in result]
+    if not traits.several_systems:
+        result = merging(result, "system")
     if traits.shows_calls and not traits.several_calls:
         result = list(_one_call_each(result))
     result = [_for_template(message, traits, calls) for message in result]
@@ -31,10 +36,10 @@ def adapt(messages: Sequence[Json], traits: Traits, form: ReplyFormat, calls: Ca
 def with_tools_as_text(messages: Sequence[Json], tools: Sequence[Any], traits: Traits, form: CallFormat) -> list[Json]:
     """For a template that does not list them by itself."""
     if traits.tools_in_system:
-        functions = [tool["function"] for tool in tools]
-        given = json.dumps(functions, ensure_ascii=False) if traits.tools_in_system == "text" else list(tools)
+        key, as_text = traits.tools_in_system
+        given = json.dumps([tool["function"] for tool in tools], ensure_ascii=False) if as_text else list(tools)
         system, *rest = messages if messages[0]["role"] == "system" else [{"role": "system", "content": ""}, *messages]
-        return [system | {"tools": given}, *rest]
+        return [system | {key: given}, *rest]
     listed = "\n".join(json.dumps(tool["function"], ensure_ascii=False) for tool in tools)
     example = form.write([("NAME", {"KEY": "VALUE"})])
     if form.envelope:
@@ -46,6 +51,25 @@ def with_tools_as_text(messages: Sequence[Json], tools: Sequence[Any], traits: T
     if traits.takes_system:
         return [{"role": "system", "content": text}, *messages]
     return [first | {"content": f"{text}\n\n{first['content']}"}, *rest]
+
+
+def plain_tool(tool: Mapping[str, Any]) -> Json:
+    """For a template that fails on a list of types, on a default that is no string, or without a description."""
+
+    def plain(schema: Json) -> Json:
+        kind = schema.get("type", "string")
+        own = {"type": kind[0] if isinstance(kind, list) and kind else kind}
+        own |= {"default": json.dumps(schema["default"])} if not isinstance(schema.get("default", ""), str) else {}
+        inner = {"array": {"items": {"type": "string"}}, "object": {"additionalProperties": {"type": "string"}}}
+        return {
+            "description": "",
+            **({} if "properties" in schema else inner.get(str(own["type"]), {})),
+            **schema,
+            **own,
+        }
+
+    function = whole_tool(tool)["function"]
+    return {**tool, "function": function | {"parameters": mapped(function["parameters"], plain)}}
 
 
 def whole_tool(tool: Mapping[str, Any]) -> Json:

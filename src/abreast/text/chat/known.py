@@ -56,7 +56,7 @@ CALLS: dict[str, tuple[CallFormat, ...]] = {
     "lfm2": (_python("<|tool_call_start|>[", "]<|tool_call_end|>"),),
     "olmo3": (_python("<function_calls>", "</function_calls>", "\n"),),
     "granite": (_list("<|tool_call|>"), _list("<tool_call>")),
-    "phi4_mini_json": (_list("<|tool_call|>", "<|/tool_call|>"), _list("functools")),
+    "phi4_mini_json": (_list("<|tool_call|>", "<|/tool_call|>"), _list("functools"), _list("")),
     "jamba": (_list("<tool_calls>", "</tool_calls>"),),
     "xlam": (_list(""), _list("[TOOL_CALLS]"), _list("<tool_call>", "</tool_call>")),
     "internlm": (_objects("<|action_start|><|plugin|>\n", "<|action_end|>"),),
@@ -70,12 +70,16 @@ CALLS: dict[str, tuple[CallFormat, ...]] = {
     "openai": _harmony(
         "<|channel|>commentary to=functions.$name",
         "<|channel|>analysis to=functions.$name",
+        "<|channel|>commentary to=functions.$name<|channel|>commentary",
         " to=functions.$name<|channel|>commentary",
         " to=functions.$name<|channel|>analysis",
     ),
-    "gemma4": (_each("<|tool_call>call:$name", "<tool_call|>", Literals(quote='<|"|>')),),
+    "gemma4": (_each("<|tool_call>call:$name", "<tool_call|>", Literals(quote='<|"|>', sorts_keys=True)),),
     "functiongemma": (_each("<start_function_call>call:$name", "<end_function_call>", Literals(quote="<escape>")),),
-    "qwen3_xml": (_each("<tool_call>\n<function=$name>\n", "</function>\n</tool_call>", _XML, "\n"),),
+    "qwen3_xml": (
+        _each("<tool_call>\n<function=$name>\n", "</function>\n</tool_call>", _XML, "\n"),
+        _each("<function=$name>\n", "</function>\n</tool_call>", _XML, "\n"),  # Qwen3-Coder often leaves out that tag
+    ),
     "glm4": (CallFormat("$name\n", None, ""),),
     "glm45": (_each("<tool_call>$name\n", "</tool_call>", _GLM, "\n"),),
     "glm47": (_each("<tool_call>$name", "</tool_call>", _GLM_ON_ONE_LINE),),

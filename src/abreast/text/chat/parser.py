@@ -1,6 +1,5 @@
 """Splits a reply into reasoning, text and calls while it is written."""
 
-import math
 import re
 from collections.abc import Mapping
 from typing import Any, Literal
@@ -13,8 +12,8 @@ from abreast.text.chat.scanner import SPACE, Reader, Scanner
 
 Start = Literal["reply", "reasoning", "mid-reasoning", "mid-text"]
 """Where the prompt has left off: before the reply, after the reasoning's opener, or within a message that goes on."""
-HELD_CHARACTERS = 512
-"""A stream holds back so much of a call, so that one which turns out malformed can still become text."""
+_MOST_UNFINISHED = 4
+"""After so many calls that ran on to the end of the reply, the rest is text. Each is a further pass over it."""
 _ARGUMENT_KEYS = ("arguments", "parameters")
 _STRAY, _ANY = re.compile(r"[};]*"), re.compile(".*", re.DOTALL)
 
@@ -28,13 +27,15 @@ class ReplyParser:
         schemas: Mapping[str, Any],
         start: Start = "reply",
         *,
-        streams: bool = False,
+        enforced: bool = False,
         forced: bool = False,
         parallel: bool = True,
     ) -> None:
-        """``schemas`` has the parameters of each tool. ``forced`` says that a grammar allows nothing but calls."""
+        """``schemas`` has the parameters of each tool. A call is held back until it is whole, so that a malformed one
+        can still become text, unless a grammar has ``enforced`` it. ``forced`` says that it allows nothing but calls.
+        """
         self._form, self._schemas, self._forced, self._parallel = form, schemas, forced, parallel
-        self._patience = 0 if forced else HELD_CHARACTERS if streams else math.inf
+        self._enforced, self._unfinished = enforced or forced, 0
         self._dropped = [it for it in (form.resume, *form.text, *form.ignored) if any(map(is_tag, atoms(it)))]
         self._scanner, self._cut = Scanner(), False
         self._events: list[tuple[Kind, list[str]]] = []
@@ -143,9 +144,10 @@ class ReplyParser:
         if not any(it.head(True).lstrip().startswith(scanner.text[start : start + 1]) for it in self._form.calls):
             return False
         trial = ReplyParser(self._form, self._schemas)
-        trial._scanner = scanner
+        trial._scanner, trial._unfinished = scanner, self._unfinished
         while (yield from trial._calls(at_boundary=False)):
             yield from scanner.run(SPACE)
+        self._unfinished = trial._unfinished
         yield from scanner.match(closer)
         if trial.has_called and not (yield from scanner.after_space()) and not self._cut:
             for kind, parts in trial._events:
@@ -156,7 +158,7 @@ class ReplyParser:
 
     def _calls(self, at_boundary: bool) -> Reader[bool]:
         scanner = self._scanner
-        for form in self._form.calls:
+        for form in self._form.calls if self._unfinished < _MOST_UNFINISHED else ():
             if (at_boundary or not form.is_bare) and (yield from self._call(form, form.first)):
                 while form.next is not None and (yield from self._call(form, form.next)):
                     pass
@@ -182,6 +184,7 @@ class ReplyParser:
             self._hold("called")
         except Malformed:
             if not (self._released or self._is_cut_call(form, pattern)):
+                self._unfinished += scanner.ran_out and bool(self._held)
                 scanner.at = self._call_start
                 return False
             if scanner.ran_out or self._forced:
@@ -202,7 +205,7 @@ class ReplyParser:
 
     def _hold(self, kind: Kind, text: str = "") -> None:
         self._held.append(Event(kind, text))
-        if self._scanner.at - self._call_start > self._patience:
+        if self._enforced:
             self._release()
 
     def _release(self) -> None:
@@ -231,7 +234,8 @@ class ReplyParser:
         self._announce(form, name)
         if isinstance(syntax, Tags):
             followers = [it for it in (form.next, form.last) if it]
-            yield from TagReader(scanner, syntax, followers, self._schemas.get(name)).arguments(self._arguments)
+            reader = TagReader(scanner, syntax, followers, self._schemas.get(name), lenient=not self._enforced)
+            yield from reader.arguments(self._arguments)
         else:
             yield from LiteralReader(scanner, syntax).arguments(self._arguments)
 

@@ -1,16 +1,17 @@
 """Renders made-up conversations with a chat template, to learn its format and what it can take."""
 
 import functools
+import itertools
 import json
 import re
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Literal
 
 from abreast.core.errors import RequestError
 from abreast.text.chat import known
-from abreast.text.chat.formats import THINK, Markers, ReplyFormat
-from abreast.text.chat.patterns import atoms, is_tag, shared_end, shared_start
+from abreast.text.chat.formats import THINK, CallFormat, Markers, ReplyFormat
+from abreast.text.chat.patterns import atoms, first_atom, is_tag, shared_end, shared_start
 from abreast.text.chat.probe_calls import ARGUMENTS, IDS, NAMES, call_format
 from abreast.text.messages import with_reasoning
 
@@ -32,8 +33,10 @@ class Traits:
     lists_tools: bool = False
     needs_whole_tools: bool = False
     """It fails on a tool without a description or parameters."""
-    tools_in_system: Literal["text", "list"] | None = None
-    """It lists those in the field ``tools`` of a system message, as Phi-4-mini's and ChatGLM's do."""
+    tools_in_system: tuple[str, bool] | None = None
+    """The field of a system message whose tools it lists, as Phi-4-mini's does, and whether that holds text."""
+    several_systems: bool = True
+    shows_developer: bool = True
     takes_system: bool = True
     needs_reasoning: bool = False
     takes_empty_reply: bool = True
@@ -63,6 +66,12 @@ class Findings:
 def probe(render: Render, source: str, ends: Collection[str]) -> Findings:
     """``ends`` are the tokens that end a reply."""
     return _Probe(render, source, ends).findings()
+
+
+def with_spellings(shown: CallFormat, named: Sequence[CallFormat]) -> tuple[CallFormat, ...]:
+    """The named ones too, if one of them begins with the same marker."""
+    is_same = first_atom(shown.head(True)) in {first_atom(it.head(True)) for it in named}
+    return tuple(dict.fromkeys((shown, *named))) if is_same else (shown,)
 
 
 def _tool(name: str) -> Json:
@@ -121,10 +130,13 @@ class _Probe:
         self._traits = replace(self._traits, **traits)
 
     def findings(self) -> Findings:
+        systems = [{"role": "system", "content": it} for it in (_ANSWER, _RESULT)]
         self._note(
             needs_whole_tools=bool(self._tools)
             and not self._whole([_USER], tools=[{"type": "function", "function": {"name": NAMES[0]}}]),
             takes_system=_ANSWER in self._whole([{"role": "system", "content": _ANSWER}, _USER]),
+            several_systems=all(it in self._whole([*systems, _USER]) for it in (_ANSWER, _RESULT)),
+            shows_developer=_ANSWER in self._whole([{"role": "developer", "content": _ANSWER}, _USER]),
             takes_empty_reply=bool(self._after(_reply(""), _USER)),
         )
         if not self._traits.lists_tools:
@@ -144,11 +156,11 @@ class _Probe:
             self._note(ids="named")
         return Findings(self._traits, form, bool(shown) or (form.reasoning or THINK).closer in self._source)
 
-    def _tools_in_system(self) -> str | None:
-        for kind, tools in (("list", self._tools), ("text", json.dumps(self._tools))):
-            text = self._whole([{"role": "system", "content": "", "tools": tools}, _USER])
-            if NAMES[0] in text and f"'{NAMES[0]}'" not in text:
-                return kind
+    def _tools_in_system(self) -> tuple[str, bool] | None:
+        for key, as_text in itertools.product(("tools", "functions"), (False, True)):
+            system = {"role": "system", "content": "", key: json.dumps(self._tools) if as_text else self._tools}
+            if NAMES[0] in (text := self._whole([system, _USER])) and f"'{NAMES[0]}'" not in text:
+                return key, as_text
         return None
 
     def _find_how_calls_are_given(self) -> None:
@@ -235,8 +247,8 @@ class _Probe:
         return text[start:].rstrip().removesuffix(shared_end(text.rstrip(), end_of_turn.rstrip()))
 
     def _with_calls(self, form: ReplyFormat) -> ReplyFormat:
+        named = next((known.CALLS[name] for sign, name in known.SIGNS.items() if sign in self._source), ())
         if self._traits.shows_calls:
             shown = call_format(functools.partial(self._calls_text, form), self._traits.several_calls)
-            return replace(form, calls=(shown,) if shown else ())
-        named = next((known.CALLS[name] for sign, name in known.SIGNS.items() if sign in self._source), ())
+            return replace(form, calls=with_spellings(shown, named) if shown else ())
         return replace(form, calls=named or (() if self._traits.lists_tools else (known.HERMES,)))

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 from abreast.text.chat import known
@@ -33,6 +34,8 @@ def call_format(calls: Calls, several: bool) -> CallFormat | None:
     if shape is None:
         return None
     syntax, written = shape
+    backwards = calls({"bravo": _VALUE, "alpha": _VALUE})
+    syntax = replace(syntax, sorts_keys=syntax != JSON and backwards.find("alpha") < backwards.find("bravo"))
     first, _, last = one.partition(written)
     between: list[str | None] = [*_with_slots(calls(_ONE, _ONE)).split(written)[1:-1]] if several else []
     form = _with_envelope(CallFormat(*_with_indices(first, next(iter(between), None)), last.rstrip(), syntax))

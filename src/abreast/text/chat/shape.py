@@ -21,6 +21,7 @@ class ReplyShape:
     silent: frozenset[int]
     """The special tokens that its text leaves out."""
     schemas: Mapping[str, Any] = field(default_factory=dict)
+    enforced: bool = False
     forced: bool = False
     parallel: bool = True
     short_ids: bool = False
@@ -30,10 +31,10 @@ class ReplyShape:
     as_think_block: bool = False
     """The text has ``<think>`` in place of the model's own markup."""
 
-    def parser(self, streams: bool = False) -> ReplyParser:
+    def parser(self) -> ReplyParser:
         if self.as_think_block:
             return ReplyParser(ReplyFormat(), {})
-        options = {"streams": streams, "forced": self.forced, "parallel": self.parallel}
+        options = {"enforced": self.enforced, "forced": self.forced, "parallel": self.parallel}
         return ReplyParser(self.form, self.schemas, self.start, **options)
 
     def new_id(self, prefix: str = "call_") -> str:

@@ -6,8 +6,7 @@ from dataclasses import dataclass, replace
 
 from abreast.text.chat import known
 from abreast.text.chat.formats import ReplyFormat
-from abreast.text.chat.patterns import first_atom
-from abreast.text.chat.probe import Findings, Traits, probe
+from abreast.text.chat.probe import Findings, Traits, probe, with_spellings
 from abreast.text.tokenizer import Tokenizer
 
 _MOST_KEPT = 8
@@ -48,9 +47,8 @@ class Styles:
         elif reasoning_parser != "think" and known.REASONING[reasoning_parser].reasoning != form.reasoning:
             form = replace(known.REASONING[reasoning_parser], calls=form.calls)
         if named := known.CALLS.get(tool_parser):
-            markers = {first_atom(it.head(True)) for it in named}
-            is_same = found.traits.shows_calls and form.calls and first_atom(form.calls[0].head(True)) in markers
-            form = replace(form, calls=(*form.calls, *named) if is_same else named)
+            spellings = with_spellings(form.calls[0], named) if found.traits.shows_calls and form.calls else ()
+            form = replace(form, calls=spellings if named[0] in spellings else named)
         tokens, without_calls = (pieces.added_in("\0".join(it.markup())) for it in (form, replace(form, calls=())))
         is_named = reasoning_parser != "think"
         reasons = form.reasoning is not None and (found.reasons or is_named or form.reasoning.closer in tokens)
