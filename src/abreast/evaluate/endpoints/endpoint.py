@@ -13,7 +13,7 @@ from abreast.evaluate.endpoints.client import Client, Refused
 from abreast.evaluate.endpoints.settings import EndpointSettings
 from abreast.evaluate.queries import Failure, Generation, Key, Losses, Outcome, Prediction, Query, Reply, Scoring
 from abreast.scheduler.sequence import common_length
-from abreast.text.reasoning import CLOSER, OPENER
+from abreast.text.chat.formats import THINK
 
 _PROBE = "The capital of France is Paris."
 _PROBE_TOKENS = 16
@@ -174,7 +174,7 @@ class Endpoint:
             for stop in query.sampling.get("stop", ())[self._stops :]:
                 text, is_cut = text.partition(stop)[0], is_cut and stop not in text
         if thought := message.get("reasoning_content") or message.get("reasoning"):
-            text = f"{OPENER}{thought}{CLOSER}{text}" if text else f"{OPENER}{thought}"
+            text = f"{THINK.opener}{thought}{THINK.closer}{text}" if text else f"{THINK.opener}{thought}"
         return Reply(text, is_cut)
 
     def _fields(self, sampling: Mapping[str, Any], chat: bool) -> dict[str, Any]:
