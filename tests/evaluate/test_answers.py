@@ -2,6 +2,7 @@ import pytest
 
 from abreast.evaluate.grading import grade_reply
 from abreast.evaluate.items import Item
+from abreast.evaluate.scorers import code
 
 CITIES = {"A": "Rome", "B": "Paris", "C": "北京", "D": "Oslo"}
 
@@ -86,6 +87,29 @@ def test_other_numbers_are_wrong_and_none_is_unparsed(reply, found):
                 ),
             )
         ),
+        *(
+            (f"Answer: A\n{correction}", "C")
+            for correction in (
+                *(
+                    "Correction: C",
+                    "Wait, I meant C.",
+                    "Actually, it's C.",
+                    "Hmm... no, C.",
+                    "等等，我改成C",
+                    "更正：C",
+                ),
+                *("不对，是C", "答：C", "應該選C", "答案為C", "[[C]]", "<|begin_of_box|>C<|end_of_box|>"),
+            )
+        ),
+        *(
+            (f"Answer: C\n{aside}", "C")
+            for aside in (
+                *("If the answer was A, it would be south.", "Some think the answer is A.", "It is [[A, B], [B, A]]"),
+                *("如果答案是A，则矛盾。", "很多人误以为答案是A。", "不应该选A", "问：那个呢？\n答：A"),
+            )
+        ),
+        ("A、B、D均错误，C正确", "C"),
+        ("Answer: A\nIf it is north then the answer is C", "C"),
         ("", None),
     ],
 )
@@ -125,6 +149,20 @@ def test_exact_match(reply, gold, right):
         ("#### 1. Eggs\nShe makes 18", "18"),
         ("The answer is 9.\nNo, the answer is 18, after 2 tries", "18"),
         (r"\boxed{-\frac{1}{2}}", "-0.5"),
+        *(
+            (reply, "18")
+            for reply in (
+                *("She makes **$18** a day for 2 days.", "她每天赚 **18** 元（共2天）。", "**1. Eggs** She makes 18"),
+                *("<answer>18</answer> in 2 days", '{"answer": 18, "days": 2}', r"The answer is $\mathbf{18}$ over 2"),
+                *(
+                    "Answer: 18 eggs over 2 days",
+                    "Answer: 3 eggs for 6 days is 18",
+                    "The answer to this problem is 18 in 2",
+                ),
+                *("The answer is 18 because 20 - 18 = 2", "答案是18，因为20-18=2", "The answer is 18 (since 18/2 = 9)"),
+                *("The answer is 3 * (4 + 2) = 18", "Take **9** eggs.\nThat makes 18."),
+            )
+        ),
     ],
 )
 def test_an_announced_number_wins_over_the_last(reply, found):
@@ -148,6 +186,20 @@ def test_an_announced_number_wins_over_the_last(reply, found):
         ("contains", "十八条", "8", 0),
         ("contains", "It is 18, or 8.5", "8", 0),
         ("contains", "8 and 1 make nine, so the answer is 9", "8", 0),
+        ("contains", "It is Newton’s first law", "Newton's first law", 1),
+        ("contains", "Nile, I think", "The Nile", 1),
+        ("contains", "他写了“红楼梦”", "《红楼梦》", 1),
+        ("contains", "是**北京**市", "北京市", 1),
+        ("contains", "In 1939–1945", "1939-1945", 1),
+        ("contains", "At 100 °C", "100°C", 1),
+        ("contains", "It is $1,000", "$1000", 1),
+        ("contains", r"It is \(\frac{1}{2}\)", "1/2", 1),
+        ("contains", "There are twenty-four, as of 2006.", "24", 1),
+        ("contains", "一共二十个", "20", 1),
+        ("contains", "一周有7天", "七", 1),
+        ("contains", "一共有五个", "1", 0),
+        ("contains", "No one knows.", "1", 0),
+        ("contains", "Two hundred and five", "5", 0),
         ("numeric", "About 0.50 of it", "1/2", 1),
         ("numeric", "12 or 13", "12 kg", 0),
         ("regex", "It is grey.", "gr[ae]y", 1),
@@ -167,6 +219,10 @@ def test_working_that_repeats_the_question_chooses_no_option():
     item = Item({"question": "Halve 8, and add 2."}, {"A": "2", "B": "6"}, "B")
     replies = "Step 1: read it.\nWe must add 2 to", "Half is 4.\nThat makes 6.", "2\nI think."
     assert [grade_reply("letter", item, reply)["prediction"] for reply in replies] == [None, "B", "A"]
+
+
+def test_code_in_an_indented_block_is_not_nested_in_the_prompts_function():
+    assert code.from_chat("1. Use this:\n   ```python\n   def f():\n       return 1\n   ```", "f").startswith("def f")
 
 
 def test_a_pattern_finds_the_answer():

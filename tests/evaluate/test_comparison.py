@@ -79,6 +79,20 @@ def test_differences_are_paired_and_the_flips_are_listed(evaluate, sums):
     assert len(others) == 3 and "+32.50" in done.out
 
 
+def test_a_model_that_is_named_twice_runs_twice_and_differs_in_nothing(evaluate, tiny, data):
+    done = evaluate("--models", tiny, tiny, "--datasets", "hellaswag", "--data-dir", data, "--limit", 2)
+    found = {(it["model"], it["baseline"], it["verdict"]) for it in compared(done)["differences"]}
+    assert done.loads == 2 and found == {(f"{tiny} (2)", str(tiny), "no item differs")}
+
+
+@pytest.mark.parametrize(("known", "interval"), [(("100?",), [-100, 100]), (("100?", "101?"), [None, None])])
+def test_two_items_give_no_impossible_or_certain_interval(evaluate, sums, known, interval):
+    with stand_in(lambda call: call.text if call.body["model"] == "b" and call.text in known else "No") as server:
+        done = evaluate("--models", f"{server.url}#a", f"{server.url}#b", "--datasets", sums, "--limit", 2)
+    (found,) = compared(done)["differences"]
+    assert [found["low"], found["high"]] == interval and found["verdict"] == "no clear difference"
+
+
 def test_variants_get_kl_and_a_model_against_itself_differs_in_nothing(evaluate, tiny, llm, data, tmp_path):
     text = write(tmp_path / "text.txt", "Some text, again and again. " * 6)
     command = "--models", tiny, "--datasets", "hellaswag", "--data-dir", data, "--text", text, "--reuse"

@@ -134,6 +134,6 @@ def test_fields_that_a_reasoning_model_refuses_are_replaced(evaluate, sums):
         return None if call.body["temperature"] == 1 else (400, {}, "Only the default temperature is supported")
 
     with stand_in(lambda call: right(call) + "\nQuestion: more", refuse) as server:
-        command = "--models", server.url, "--datasets", sums, "--limit", 1
+        command = "--models", server.url, "--datasets", sums, "--limit", 1, "--api-key", "x"  # a part of max_tokens
         assert "Only the default temperature" in (done := evaluate(*command)).err and not done.folder
         assert evaluate(*command, "--generation-kwargs", "temperature=1").records[0]["reply"] == "It is 100."

@@ -104,7 +104,8 @@ def test_lines_that_the_models_do_not_depend_on_may_be_anything(read):
         "with read_base():\n    from opencompass.configs.datasets.x import x_datasets\n    from .gone import groups\n"
         "datasets = sum((v for k, v in locals().items() if k.endswith('_datasets')), [])\n"
         "def helper(text):\n    return text\n"
-        "one_model = [dict(path='a/b', max_out_len=64 // 2 if 'b' in 'a/b' else 1, concurrency=8,\n"
+        "one_model = [dict(path='a/b', max_out_len=64 // 2 if any(it == 'b' for it in 'a/b') else 1,\n"
+        "    concurrency=8,\n"
         "    engine_config=dict(cache_max_entry_count=0.5, tp=1), gen_config=dict(top_k=1, enable_thinking=False),\n"
         "    model_kwargs=dict(max_memory={i: '75GB' for i in range(8)}))]\n"
         "models = sum((v for k, v in locals().items() if k.endswith('_model')), [])\n"
@@ -112,6 +113,18 @@ def test_lines_that_the_models_do_not_depend_on_may_be_anything(read):
         "infer = dict(runner=helper(models), work_dir=osp.abspath('x'))\n"
     )
     assert (spec.name, spec.default_max_tokens, spec.template_options) == ("a/b", 32, {"enable_thinking": False})
+
+
+def test_a_meta_template_may_begin_with_a_system_prompt(evaluate, tiny, sums, tmp_path):
+    text = (
+        "meta = dict(begin=dict(role='SYSTEM', prompt='Think.'), round=[dict(role='HUMAN'), dict(role='BOT')])\n"
+        f"models = [dict(type='VLLMwithChatTemplate', path='{tiny}', meta_template=meta,\n"
+        "    engine_config=dict(rope_scaling_factor=1.0)),\n"
+        "    dict(type='OpenAI', path='m', openai_api_base='http://127.0.0.1:1/v1', meta_template=meta, seed=4)]\n"
+    )
+    command = "--models", write(tmp_path / "m.py", text), "--datasets", sums, "--limit", 1, "--dry-run"
+    assert evaluate(*command).out.count("Think.") == 2
+    assert "Think." not in evaluate(*command, "--system", "Be brief.").out
 
 
 def test_a_bare_name_is_looked_up_in_turn(tmp_path, monkeypatch):

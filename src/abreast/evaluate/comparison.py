@@ -89,6 +89,10 @@ def _difference(baseline: Task, task: Task, records: Records, metric: str) -> Di
     strata = [[scale * (b - a) for a, b in zip(*pair, strict=True)] for pair in zip(before, after, strict=True)]
     changes, value = [change for each in strata for change in each], intervals.mean(strata)
     (low, high), p = intervals.student(strata) or ((None, None), None)
+    if low is not None and high is not None and metrics.is_percentage(metric) and not metrics.is_ratio(metric):
+        low, high = max(low, -100), min(high, 100)
+    if value and len(set(changes)) == 1:  # no spread to make an interval of, which is no sign of certainty
+        low, high = None, None
     clear = p is not None and p < intervals.ALPHA
     gained, lost = ([it for it, change in zip(flips, changes, strict=True) if sign * change > 0] for sign in (1, -1))
     if len({abs(change) for change in changes} - {0}) <= 1:  # with few flips, the t test is too sure

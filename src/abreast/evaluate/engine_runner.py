@@ -3,15 +3,19 @@
 import math
 from collections import deque
 from collections.abc import Iterable, Iterator
+from dataclasses import replace
 
 from abreast.api.sampling_params import SamplingParams
 from abreast.core.errors import BackendError, RequestError
 from abreast.engine import calls
+from abreast.engine.chat import Chats
 from abreast.engine.engine import Engine
 from abreast.engine.request import Request
 from abreast.engine.results import Footprint
 from abreast.engine.scoring import ScoreRequest, score_request
 from abreast.evaluate.queries import Failure, Generation, Key, Losses, Outcome, Prediction, Query, Reply
+from abreast.text.chat.request import Chat
+from abreast.text.chat.shape import ReplyShape
 
 _QUEUE_FACTOR = 2
 """This many times ``max_num_seqs`` sequences are open at once for each replica."""
@@ -56,12 +60,21 @@ class EngineRunner:
             if isinstance(query, Failure):
                 return query
             if isinstance(query, Generation):
-                return calls.prepare(self._engine, [query.prompt], SamplingParams(**query.sampling))[0][0]
+                return self._generation(query)
             if isinstance(query, Prediction):
                 return calls.prepare(self._engine, [query.tokens], self._params_that_fit(query))[0][0]
             return score_request(self._engine, *query)
         except RequestError as error:
             return Failure(str(error))
+
+    def _generation(self, query: Generation) -> Request:
+        """The task has rendered the prompt, so only the way to read the reply comes from the engine."""
+        admission = self._engine.admission
+        params = admission.check_params(SamplingParams(**query.sampling))
+        if query.rendered is None:
+            return admission.request(*admission.ready(query.prompt, params))
+        text, ids = admission.prompt_ids(query.prompt, params)
+        return admission.request(text, ids, *_shaped(admission.chats, query.rendered, params))
 
     def _params_that_fit(self, query: Prediction) -> SamplingParams:
         """Asks for fewer of the likeliest tokens where the memory plan has no room for them all."""
@@ -76,6 +89,14 @@ class EngineRunner:
         if isinstance(request, ScoreRequest):
             return sum(request.footprint[:2])
         return sum(Footprint.of(request.prompt_length, request.params, self._engine.plan.limits.context)[:2])
+
+
+def _shaped(chats: Chats, prompt: str, params: SamplingParams) -> tuple[SamplingParams, ReplyShape]:
+    """So that the reply has ``<think>`` in place of the model's own markup."""
+    form = chats.style(chat := Chat(())).form
+    opened = form.reasoning is not None and prompt.rstrip().endswith(form.reasoning.opener)
+    params, shape = chats.shape(chat, prompt, "reasoning" if opened else "reply", params)
+    return params, replace(shape, as_think_block=not shape.form.is_plain)
 
 
 def _outcome(request: Request) -> Outcome:

@@ -88,7 +88,7 @@ def _settings(task: Task) -> dict[str, Any]:
     own = task.definition
     shots = len(own.examples) + len(task.data.subjects[0].shots)
     replies = {"samples": own.samples, "chat": task.chat, "sampling": task.sampling} if task.replies else {}
-    return {"scorer": own.scoring, "shots": shots, "system": own.system, **replies}
+    return {"scorer": own.scoring, "shots": shots, "system": task.system, **replies}
 
 
 class WorkFolder:

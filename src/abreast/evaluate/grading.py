@@ -38,10 +38,13 @@ def record_of(task: Task, job: Job, outcome: Outcome) -> Record:
     return graded(task, job, record | {"reply": outcome.text})
 
 
+def after_thinking(prompt: str, reply: str) -> str:
+    """A chat template may have opened the thinking in the prompt."""
+    return texts.without_thinking(THINK.opener * prompt.rstrip().endswith(THINK.opener) + reply)
+
+
 def final_reply(record: Record) -> str:
-    """Without its thinking, which a chat template may have opened."""
-    opened = THINK.opener if record["prompt"].rstrip().endswith(THINK.opener) else ""
-    return texts.without_thinking(opened + record["reply"])
+    return after_thinking(record["prompt"], record["reply"])
 
 
 def ungraded(record: Record) -> Record:

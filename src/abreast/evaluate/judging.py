@@ -8,10 +8,9 @@ from typing import Any
 
 from abreast.evaluate.data import Dataset, Subject
 from abreast.evaluate.definition import Definition, read_toml
-from abreast.evaluate.grading import Record, ungraded
+from abreast.evaluate.grading import Record, after_thinking, ungraded
 from abreast.evaluate.items import Item
 from abreast.evaluate.queries import Failure, Outcome, Reply
-from abreast.evaluate.scorers import texts
 from abreast.evaluate.tasks import Job, Task, fill
 
 JUDGEMENT_TOKENS = 2048
@@ -57,14 +56,14 @@ def as_dataset(name: str, questions: Sequence[Item]) -> Dataset:
     return Dataset(f"the judging of {name}", definition, [Subject("", [], list(questions))])
 
 
-def judged(scoring: str, record: Record, judge: str, stamp: str, outcome: Outcome) -> Record:
+def judged(scoring: str, record: Record, judge: str, stamp: str, prompt: str, outcome: Outcome) -> Record:
     """A judgement that gives no mark leaves the reply without a score, and not with 0."""
     record = ungraded(record) | {"judge": judge}
     if isinstance(outcome, Failure):
         return record | {"error": f"The judge failed. {outcome.cause}"}
     assert isinstance(outcome, Reply)
     record |= {"judge_digest": stamp, "judgement": outcome.text}
-    text = texts.without_thinking(outcome.text)
+    text = after_thinking(prompt, outcome.text)
     found = next(filter(None, (re.findall(it, text) for it in (_VERDICT if scoring == "judge" else _RATING))), [""])[-1]
     if scoring == "judge" and found:
         return record | {"prediction": found.lower(), "scores": {"accuracy": int(found.lower() == "correct")}}

@@ -31,6 +31,11 @@ class LocalTask(Task):
         for token in (*(params.stop_token_ids or ()), *(params.logit_bias or ()), *(params.allowed_token_ids or ())):
             if not 0 <= token < model.sampleable:
                 raise ConfigError(f"{spec.name} has no token {token}. Use ids from 0 to {model.sampleable - 1}.")
+        if params.thinking_token_budget is not None and not self.chat:
+            raise ConfigError(
+                f"thinking_token_budget needs a chat template, and {spec.name} gets {data.asked} as plain text. "
+                "Leave it out."
+            )
         if params.structured_outputs:
             Grammars(self._tokenizer, model.sampleable, model.eos).compile(params.structured_outputs)
 
@@ -53,7 +58,8 @@ class LocalTask(Task):
         return self._tokenizer.decode(list(tokens))
 
     def _generation(self, job: Job) -> Generation:
-        return Generation(self.encode(self.prompt(job).text), self.sampling_of(job))
+        text = self.prompt(job).text
+        return Generation(self.encode(text), self.sampling_of(job), text if self.chat else None)
 
     def _holds(self, subject: Subject) -> bool:
         return all(self._length(Job(subject, number)) <= self._room for number in range(len(subject.items)))

@@ -37,10 +37,7 @@ _IMPORTED: dict[str, Any] = {
 }
 _FUNCTIONS: dict[str, Any] = {
     **{function.__name__: function for function in (len, int, float, str, min, max, range, sorted, enumerate)},
-    "dict": dict,
-    "list": list,
-    "tuple": tuple,
-    "sum": sum,
+    **{function.__name__: function for function in (dict, list, tuple, sum, any, all)},
     "zip": lambda *each: list(zip(*each, strict=False)),
 }
 _NOT_MODELS = {"datasets", "summarizers", "dataset_collections"}

@@ -13,7 +13,7 @@ from abreast.core.notices import notice
 from abreast.evaluate import opencompass
 from abreast.evaluate.endpoints import settings as endpoints
 from abreast.evaluate.model_files import config_files, config_folders, read_models
-from abreast.evaluate.prompt_formats import MetaTemplate
+from abreast.evaluate.prompt_formats import MetaTemplate, system_prompt
 from abreast.options.config import EngineConfig
 from abreast.options.foreign import ENGINE_OPTIONS
 from abreast.options.kinds import MAPPING, SWITCH, TEXT, TEXTS, Kind, whole
@@ -25,7 +25,7 @@ _ENGINE_KEYS = {it.name for it in dataclasses.fields(EngineConfig)} | ENGINE_OPT
 _KEYS = (
     *("type", "abbr", "path", "tokenizer_path", "model_kwargs", "engine_config", "generation_kwargs", "gen_config"),
     *("meta_template", "chat_template_kwargs", "max_out_len", "min_out_len", "max_seq_len", "stop_words", "end_str"),
-    *("run_cfg", "peft_path"),
+    *("run_cfg", "peft_path", "hf_cache_dir"),
 )
 _SAMPLING_KEYS = (
     *("generation_kwargs", "gen_config", "max_out_len", "min_out_len", "stop_words", "end_str", "pred_postprocessor"),
@@ -56,6 +56,8 @@ class ModelSpec:
     """The name of the model that this one is a variant of."""
     samples: int | None = None
     """From ``n`` or ``num_return_sequences``."""
+    system: str = ""
+    """From the meta template. A dataset's own system prompt wins over it."""
 
     def sampling(self, model_defaults: Mapping[str, Any]) -> dict[str, Any]:
         """Greedy unless asked otherwise. ``do_sample`` brings in the model's own settings, as in transformers."""
@@ -82,21 +84,26 @@ class Overrides:
 
 
 def find_model_specs(names: Sequence[str], config_dir: Path | None, overrides: Overrides) -> list[ModelSpec]:
+    """A model that is named again runs again, as ``name (2)``."""
     folders, specs = config_folders(config_dir), []
-    for name in dict.fromkeys(names):
-        if endpoints.is_url(name):
-            specs.append(_remote_spec(endpoints.entry_of(name), overrides))
-            continue
-        file, hint = _find_file(name, folders)
-        if file is None:
-            specs.append(dataclasses.replace(_model_spec({"path": name, "abbr": name}, overrides), hint=hint))
-            continue
-        for entry in read_models(file, folders):
-            try:
-                specs.append((_remote_spec if endpoints.is_remote(entry) else _model_spec)(entry, overrides))
-            except AbreastError as error:
-                raise ConfigError(f"In {file.absolute()}, {error}") from None
+    for place, name in enumerate(names):
+        count = names[: place + 1].count(name)
+        for spec in _specs_of(name, folders, overrides):
+            specs.append(dataclasses.replace(spec, name=f"{spec.name} ({count})") if count > 1 else spec)
     return distinct([each for spec in specs for each in _with_adapters(spec, alone=len(specs) == 1)])
+
+
+def _specs_of(name: str, folders: list[Path], overrides: Overrides) -> list[ModelSpec]:
+    if endpoints.is_url(name):
+        return [_remote_spec(endpoints.entry_of(name), overrides)]
+    file, hint = _find_file(name, folders)
+    if file is None:
+        return [dataclasses.replace(_model_spec({"path": name, "abbr": name}, overrides), hint=hint)]
+    entries = read_models(file, folders)
+    try:
+        return [(_remote_spec if endpoints.is_remote(it) else _model_spec)(it, overrides) for it in entries]
+    except AbreastError as error:
+        raise ConfigError(f"In {file.absolute()}, {error}") from None
 
 
 def distinct(specs: list[ModelSpec]) -> list[ModelSpec]:
@@ -142,9 +149,9 @@ def _remote_spec(entry: Mapping[str, Any], overrides: Overrides) -> ModelSpec:
     if unused := [key for key in _CHANGE_A_MODEL if overrides.engine.get(key) or overrides.keys.get(key)]:
         notice(f"{', '.join(unused)} has no effect on {name}: the server decides that.")
     shared = {key: entry[key] for key in _SAMPLING_KEYS if key in entry}
-    if entry.get("temperature") is not None:
+    if sampling := {key: entry[key] for key in endpoints.SAMPLING_KEYS if entry.get(key) is not None}:
         given = MAPPING.check("generation_kwargs", shared.get("generation_kwargs") or {}, ConfigError)
-        shared["generation_kwargs"] = given | {"temperature": entry["temperature"]}
+        shared["generation_kwargs"] = given | sampling
     keys = {key: value for key, value in overrides.keys.items() if key in _SAMPLING_KEYS}
     if entry.get("max_completion_tokens"):  # as in OpenCompass it wins over the dataset's, since it must hold reasoning
         keys.setdefault("max_out_len", entry["max_completion_tokens"])
@@ -156,7 +163,7 @@ def _remote_spec(entry: Mapping[str, Any], overrides: Overrides) -> ModelSpec:
     if spec.template_options:
         options = {**endpoint.extra_body.get("chat_template_kwargs", {}), **spec.template_options}
         endpoint = dataclasses.replace(endpoint, extra_body={**endpoint.extra_body, "chat_template_kwargs": options})
-    return dataclasses.replace(spec, endpoint=endpoint)
+    return dataclasses.replace(spec, endpoint=endpoint, system=system_prompt(entry.get("meta_template")))
 
 
 def _model_spec(entry: Mapping[str, Any], overrides: Overrides) -> ModelSpec:
@@ -177,6 +184,7 @@ def _model_spec(entry: Mapping[str, Any], overrides: Overrides) -> ModelSpec:
             elif key not in _KEYS:
                 raise UnknownOptionError.among(str(key), [*_KEYS, *_ENGINE_KEYS], "a key of a local model")
         engine |= {"tokenizer": layer["tokenizer_path"]} if layer.get("tokenizer_path") else {}
+        engine |= {"download_dir": layer["hf_cache_dir"]} if layer.get("hf_cache_dir") else {}
         engine |= {"lora_path": layer["peft_path"]} if layer.get("peft_path") else {}
         engine |= {"chat_template": opencompass.VICUNA} if layer.get("fastchat_template") else {}
         for key in ("engine_config", "model_kwargs"):
@@ -201,19 +209,21 @@ def _model_spec(entry: Mapping[str, Any], overrides: Overrides) -> ModelSpec:
     samples = get("n", whole(1), generation)
     generation = {name: value for name, value in generation.items() if name not in ("max_tokens", "n")}
     SamplingParams(max_tokens=None, **{name: value for name, value in generation.items() if name != "do_sample"})
-    kind = str(entry.get("type") or "")
+    kind, meta = str(entry.get("type") or ""), get("meta_template", MAPPING)
+    system = system_prompt(meta)
     flagged = opencompass.sampling_options(overrides.keys.get("generation_kwargs") or {}).get("max_tokens")
     return ModelSpec(
         name=get("abbr", TEXT) or str(entry["path"]),
         config=config,
         chat=overrides.chat if overrides.chat is not None or not kind else "chattemplate" in kind.lower(),
-        meta=MetaTemplate.read(meta) if (meta := get("meta_template", MAPPING)) else None,
+        meta=MetaTemplate.read({**meta, "begin": ""} if system else meta) if meta else None,
         template_options=thinking | (get("chat_template_kwargs", MAPPING) or {}),
         max_seq_len=get("max_seq_len", whole(2)),
         max_tokens=get("max_out_len", whole(1), overrides.keys) or flagged,
         default_max_tokens=get("max_out_len", whole(1)) or most,
         generation=generation,
         samples=samples,
+        system=system,
     )
 
 

@@ -25,7 +25,7 @@ ENGINE_KEYS: dict[str, Foreign] = {
     **ignored("the memory plan sizes the KV cache and the steps", "cache_max_entry_count max_prefill_token_num"),
     **ignored("it chooses LMDeploy's own kernels", switches="eager_mode"),
     "quant_policy": refused("the KV cache is not quantized, so leave it out", 0),
-    "rope_scaling_factor": refused("give the rope_scaling of config.json in hf_overrides", 0),
+    "rope_scaling_factor": refused("give the rope_scaling of config.json in hf_overrides", 0, 1),
     **dict.fromkeys(("load_in_8bit", "load_in_4bit"), refused(_QUANTIZE, switch=True)),
     "quantization_config": refused(_QUANTIZE),
 }
@@ -44,7 +44,7 @@ MODEL_KEYS: dict[str, Foreign] = {
     **ignored("sequences are never padded", "pad_token_id", "extract_pred_after_decode"),
     **ignored(
         "the tokenizer is read from tokenizer.json, and a prompt is cut in its middle",
-        "tokenizer_kwargs mode",
+        "tokenizer_kwargs mode num_extra_tokens",
         "drop_middle",
     ),
     **ignored("there is one engine, and one report", "accelerator backend summarizer summarizer_abbr"),
@@ -55,11 +55,12 @@ MODEL_KEYS: dict[str, Foreign] = {
     "tokenizer_only": refused("use --dry-run", False),
 }
 API_KEYS: dict[str, Foreign] = {
-    **ignored("a reply is read whole", "stream_chunk_size", "stream"),
+    **ignored("a reply is read whole", "stream_chunk_size", "stream finish_reason_confirm"),
     **ignored("--debug prints each result", switches="verbose rpm_verbose"),
     **ignored("a prompt is sent to an endpoint whole", "max_seq_len tokenizer_path mode"),
     **ignored("--concurrency says how many requests are open", "batch_size"),
     **ignored("reasoning is read from <think> and from reasoning_content", "think_tag"),
+    **ignored("prompts are text", "image_format image_min_edge"),
     **ignored("a reply is graded as text", "top_logprobs", "logprobs"),
     **dict.fromkeys(("http_client_cfg", "status_code_mappings"), refused("leave it out", {})),
 }

@@ -88,6 +88,14 @@ class MetaTemplate:
         return "".join(texts[:place]) + bot.begin, bot.end + "".join(texts[place + 1 :])
 
 
+def system_prompt(meta: Any) -> str:
+    """A meta template for a chat model gives one as its ``begin``."""
+    match meta:
+        case {"begin": {"role": "SYSTEM"} as begin}:
+            return _text(begin, "prompt")
+    return ""
+
+
 def _text(entry: Mapping[str, Any], key: str) -> str:
     if not isinstance(value := entry.get(key) or "", str):
         raise ConfigError(f"{key} in meta_template must be a string, not {brief(value)}.")

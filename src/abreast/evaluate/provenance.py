@@ -9,7 +9,12 @@ from abreast.evaluate.model_specs import ModelSpec
 _SECRET_FLAG = re.compile(r"--(?:judge[-_])?api[-_]key|--hf[-_]token")
 _SECRET_PAIR = re.compile(r"""(\b(?:hf[-_]token|token|api[-_]key)['"]?\s*[=:]\s*['"]?)[^\s,'"}]+""")
 _SHORTEST_SECRET = 8
-"""A shorter one, such as EMPTY, may be a part of other words, and is hidden only after its flag."""
+"""A shorter one, such as x or EMPTY, may be a part of other words."""
+
+
+def without_secret(text: str, secret: str) -> str:
+    apart = r"(?<!\w){}(?!\w)" if len(secret) < _SHORTEST_SECRET else "{}"
+    return re.sub(apart.format(re.escape(secret)), "***", text) if secret else text
 
 
 def command_of(arguments: Sequence[str], specs: Iterable[ModelSpec]) -> str:

@@ -13,6 +13,8 @@ class Generation(NamedTuple):
     prompt: list[int] | str | Messages
     sampling: Mapping[str, Any]
     """Keywords of SamplingParams."""
+    rendered: str | None = None
+    """The text of a prompt of tokens, if a chat template wrote it. The reply then has that template's markup."""
 
 
 class Scoring(NamedTuple):

@@ -112,9 +112,8 @@ class Evaluation:
                 with folder.appending(task) as append:
                     for job, outcome in runner.run((job, marking.query(job)) for job in jobs):
                         _, _, record, _, stamp = waiting[job.number]
-                        append(
-                            record := judging.judged(task.definition.scoring, record, judge.spec.name, stamp, outcome)
-                        )
+                        scoring, prompt = task.definition.scoring, marking.prompt(job).text
+                        append(record := judging.judged(scoring, record, judge.spec.name, stamp, prompt, outcome))
                         self._show(task, record)
                         bar.update()
 

@@ -65,6 +65,7 @@ class Task(ABC):
     ) -> None:
         self.spec, self.data, self.definition = spec, data, data.definition
         self.replies = self.definition.scoring in BY_REPLY
+        self.system = self.definition.system or spec.system
         self.said: dict[JobKey, str] = {}
         """The replies that later turns follow."""
         own = self.definition
@@ -155,7 +156,7 @@ class Task(ABC):
         own, item = self.definition, job.item
         if self.chat:
             return Prompt(self._render(self.messages(job, blank)), [])
-        system = item.system or own.system
+        system = item.system or self.system
         header = (f"{system}\n\n" if system else "") + fill(own.header, item.fields)
         parts = own.layout, header, [*self._shots(job), *self.before(job, blank)], self.question(job)
         frame = self.spec.meta.frame(*parts) if self.spec.meta and own.chat else prompt_formats.plain(*parts)
@@ -166,7 +167,7 @@ class Task(ABC):
     def messages(self, job: Job, blank: bool = False) -> Messages:
         own, pairs = self.definition, [*self._shots(job), *self.before(job, blank)]
         header = fill(own.header, job.item.fields)
-        return prompt_formats.messages(job.item.system or own.system, own.layout, header, pairs, self.question(job))
+        return prompt_formats.messages(job.item.system or self.system, own.layout, header, pairs, self.question(job))
 
     def _shots(self, job: Job) -> list[tuple[str, str]]:
         own = self.definition

@@ -19,6 +19,7 @@ from abreast import __version__
 from abreast.core.errors import BackendError, one_line
 from abreast.core.notices import notice
 from abreast.evaluate.endpoints.settings import EndpointSettings
+from abreast.evaluate.provenance import without_secret
 
 _FIRST_WAIT = 0.5
 LONGEST_WAIT = 30.0
@@ -82,7 +83,7 @@ class Client:
                 with self._lock:
                     self._answers, self._reached = self._answers + 1, True
                 return answer
-            if pause is not None:
+            if pause:
                 self._pause(pause)
             elif attempt < self._settings.retries:
                 time.sleep(min(LONGEST_WAIT, _FIRST_WAIT * 2 ** min(attempt, 16)) * random.uniform(0.75, 1))
@@ -110,7 +111,8 @@ class Client:
         if error.code in (401, 403):  # the body may quote a part of the key
             fault = "refuses the key" if self._settings.key else "wants a key"
             raise BackendError(
-                f"{self._settings.url} {fault} (HTTP {error.code}). Set OPENAI_API_KEY, or give --api-key."
+                f"{self._settings.url} {fault} (HTTP {error.code}). Set OPENAI_API_KEY, or give --api-key "
+                "(for a judge, --judge-api-key)."
             ) from None
         with contextlib.suppress(ValueError, LookupError, TypeError, RecursionError):
             parsed = json.loads(text)
@@ -121,7 +123,7 @@ class Client:
         raise Refused(f"{cause}.", error.code) from None
 
     def _clean(self, text: str) -> str:
-        return text.replace(self._settings.key, "***") if self._settings.key else text
+        return without_secret(text, self._settings.key)
 
     def _pause(self, seconds: float) -> None:
         """For every thread, since the limit is the server's."""

@@ -17,8 +17,9 @@ _TIMEOUT = 3600.0
 _OPENAI = "https://api.openai.com/v1"
 _KEY_KEYS = ("key", "api_key", "token")
 _URL_KEYS = ("openai_api_base", "api_addr", "url")
+SAMPLING_KEYS = ("temperature", "top_p", "top_k", "seed")
 OWN_KEYS = (
-    *(*_KEY_KEYS, "org", "openai_proxy_url", "query_per_second", "retry", "max_workers", "timeout", "temperature"),
+    *(*_KEY_KEYS, "org", "openai_proxy_url", "query_per_second", "retry", "max_workers", "timeout", *SAMPLING_KEYS),
     *("extra_body", "openai_extra_kwargs", "max_completion_tokens", "model_name", *_URL_KEYS),
 )
 _SHARED_KEYS = (

@@ -7,6 +7,7 @@ import signal
 import subprocess
 import sys
 import tempfile
+import textwrap
 
 CPU_SECONDS = 3
 WALL_SECONDS = 15
@@ -38,7 +39,7 @@ def from_chat(reply: str, entry_point: str) -> str:
     """The last block that defines the function, or else the first block, or else the whole reply."""
     blocks: list[str] = _BLOCK.findall(reply)
     defining = [block for block in blocks if re.search(rf"\bdef {re.escape(entry_point)}\b", block)]
-    code = defining[-1] if defining else blocks[0] if blocks else reply
+    code = textwrap.dedent(defining[-1]) if defining else blocks[0] if blocks else reply
     return re.sub(r"(?m)^from __future__ .*", "", code)  # it would follow the prompt, where it is an error
 
 

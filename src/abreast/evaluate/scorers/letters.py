@@ -15,8 +15,10 @@ _CUE = (
     rf"(?i:answer(?: to (?:the|this) question)?(?:{_BE})?|(?:option|choice|correct one|right one){_BE}"
     r"|(?:correct|best|right|final|my) (?:option|choice)"
     r"|\b(?:I|we)(?:['’]d|['’]ll| would| will)? (?:choose|pick|select|go with)|\banswer to|\bit (?:should|must) be)"
-    r"|(?:答案(?:选项)?|正确的?选项)(?:应该?|应当|就|只能)?(?:是|为|选择?|改为)?"
-    r"|(?:故|应该?|应当|所以|因此|[本此该]题|我|改|最终)(?:选择?|答)|(?<!不)应该?[是为]|\\boxed|\\fbox"
+    r"|(?i:\bcorrection\**:|\bI meant?)|改[成为]|[更纠订]正[为:]|(?<![问作回解])答:"
+    r"|(?:答案(?:选项)?|正确的?选项)(?:应该?|应当|就|只能)?(?:是|为|选择?)?"
+    r"|(?<!不)(?:(?:故|应该?|应当|所以|因此|[本此该]题|我|改|最终)(?:选择?|答)|应该?[是为])"
+    r"|\\boxed|\\fbox|\[\[(?=.\]\])|<\|begin_of_box\|>"
 )
 _CLOSERS = r"[\s*)\]}】」”\"']{0,4}"
 _ANNOUNCED = (
@@ -25,7 +27,15 @@ _ANNOUNCED = (
     rf"(?m){_ALONE}{_CLOSERS}(?i:is (?:the |my )?(?:(?:correct|right|best|final) )?answer"
     r"|is the (?:correct|right|best) (?:option|choice|one)|is (?:correct|right)(?=[.!]|\s*$| because))",
     rf"{_ALONE}{_CLOSERS}(?:选?项)?(?:才?[是为]正确答案|才是|才对|当选)",
+    r"(?m)(?:(?i:\b(?:no|wait|sorry|actually),(?: it is| it['’]s)?|\b(?:but|actually) it(?: is|['’]s))"
+    rf"|(?:^|[,.。!])(?:不对?|错了|等等),(?:其实)?[是选]?|其实[是选]){_GAP}{_ALONE}[)*.。! ]*$",
 )
+_SUPPOSED = re.compile(
+    r"(?:(?i:\b(?:if|suppose|assum(?:e|ing)|whether|why not|thought|(?:some|many|might|may) (?:think|say))"
+    r"(?: that)? (?:the )?(?:correct |right )?answer(?: is| was| were)?)"
+    rf"|(?:如果|若|假[如设]|以为)(?:正确)?答案[是为选]?){_GAP}$"
+)
+_SIMPLIFIED = str.maketrans("應該當為選項擇確對錯終題", "应该当为选项择确对错终题")
 _IMPLIED = (
     rf"(?:(?<![不若果能误错])选择?(?!项)|(?:正确|错误|不对)的(?:一项|选项)?[是为]|只有){_GAP}{_ALONE}",
     rf"(?m)(?:所以|因此|显然|故|即|[是为]|(?i:\b(?:so|thus|hence|therefore|is|it['’]s)\b,?)){_GAP}{_ALONE}[)*.。 ]*$",
@@ -36,9 +46,10 @@ _LEADING = r"^[*(]*([A-Z])[.)、:。]"
 _WORD = re.compile(r"A (?!(?:is|and|or|because|since|as|which|would|but|for)\b)[a-z]|I (?!(?:is|because)\b)[a-z]")
 _REJECTED = re.compile(
     rf".{_CLOSERS}(?:(?i:(?:is|was) (?:wrong|incorrect|false|not (?:right|correct|the answer))\b)"
+    r"|(?:(?:[、和与/]| and )[A-Z])*(?: are (?:all |both )?(?:wrong|incorrect)|(?:选?项)?[均都](?:不对|不正确|是?错))"
     r"|(?:选?项)?(?:不对|不正确|不是|是?错))"
 )
-_NEXT_QUESTION = re.compile(r"\n\W{0,4}(?:Question|Q|问题|题目)\s*\d*\s*:")
+_NEXT_QUESTION = re.compile(r"\n\W{0,4}(?:Question|Q|问题?|题目)\s*\d*\s*:")
 _LISTED = re.compile(r"^\W{0,4}A[.)、:].*\n+\W{0,4}B[.)、:]", re.MULTILINE)
 
 
@@ -48,8 +59,8 @@ def letter(reply: str, options: Mapping[str, str], question: str = "") -> str | 
     A base model goes on to questions of its own, whose answers do not count.
     """
     text = unicodedata.normalize("NFKC", reply).strip()
-    own = _NEXT_QUESTION.split(text, maxsplit=1)[0]
-    if found := _chosen(own, options) or _chosen(text, options):
+    whole = text.translate(_SIMPLIFIED)
+    if found := _chosen(_NEXT_QUESTION.split(whole, maxsplit=1)[0], options) or _chosen(whole, options):
         return found
     found = _quoted(text, options)
     repeats_the_question = found and "\n" in text and texts.contains(question, options[found])
@@ -58,13 +69,18 @@ def letter(reply: str, options: Mapping[str, str], question: str = "") -> str | 
     )
 
 
+def _is_ruled_out(text: str, at: int) -> bool:
+    """Whether the letter at this place is called wrong, or only supposed."""
+    return bool(_REJECTED.match(text, at) or texts.is_denied(text, at) or _SUPPOSED.search(text, max(0, at - 64), at))
+
+
 def _chosen(text: str, options: Mapping[str, str]) -> str | None:
     def letters(*patterns: str) -> list[tuple[int, str]]:
         found = sorted((it.start(1), it[1].upper()) for pattern in patterns for it in re.finditer(pattern, text))
         return [(at, name) for at, name in found if name in options and not _WORD.match(text, at)]
 
     def kept(found: list[tuple[int, str]]) -> list[tuple[int, str]]:
-        return [it for it in found if not _REJECTED.match(text, it[0]) and not texts.is_denied(text, it[0])]
+        return [(at, name) for at, name in found if not _is_ruled_out(text, at)]
 
     first, _, rest = text.partition("\n")
     bare = first.strip(texts.ENDS + "()").upper()

@@ -11,21 +11,44 @@ _NUMBER = re.compile(
 _TEX_SEPARATOR = re.compile(r"(?<=\d)(?:\{,\}|,?\\[,!])(?=\d{3})")
 _FRACTION = re.compile(r"(-?)(?:\\[dt]?frac\{(-?\d+)\}\{(0*[1-9]\d*)\}|(\d+)/(0*[1-9]\d*))")
 _BOX = re.compile(r"\\(?:boxed|fbox) ?\{((?:[^{}]|\{(?:[^{}]|\{[^{}]*\})*\})*)\}")
-_GAP = r"(?:[\s:*$¥€£(\[]|\\[$(\[]|about|approximately|约){0,8}"
-_REST = r"((?:-\$?)?(?:\.?\d|\\[dt]?frac)(?:[^\n.。;,]|[.,]\d){0,200})"
+_GAP = r"(?:[\s:*$¥€£(\[\"]|\\[$(\[]|\\(?:text|math)[a-z]*\{|about|approximately|therefore|thus|actually|约){0,8}"
+_SIGNED = r"(?:-\$?)?\.?\d[\d,.]*(?<!\.)"
+_REASON = r" (?:because|since|as|which)\b|(?:(?<=[\w$])|(?<=\*\*)) \(|因为"
+_REST = rf"((?:-\$?)?(?:\.?\d|\\[dt]?frac)(?:(?!{_REASON})[^\n.。;,，；（]|[.,]\d){{0,200}})"
 _CUES = (
     re.compile(
-        rf"(?:answer is|final answer|answer(?: would| should| must) be|答案(?:应该?|就)?[是为:]){_GAP}{_REST}", re.I
+        r"(?:answer(?: to (?:the|this) \w+)?(?: is|(?: would| should| must) be)|final answer|<answer>|\"answer\":"
+        rf"|\\boxed |答案(?:应该?|就)?(?:[是为為:]|等于)|最终答案){_GAP}{_REST}",
+        re.I,
     ),
-    # "Answer:" may also begin the working, and "####" a heading, so here the number must be the line's only one.
-    re.compile(rf"(?:answer\**:|^####){_GAP}((?:-\$?)?\.?\d[\d,.]*(?<!\.)(?: [^\d\s]+){{0,2}}?[ .*$]*)$", re.I | re.M),
+    # "Answer:" may also begin the working, and "####" a heading, so here the number must be the line's only one,
+    re.compile(rf"(?:answer\**:|^####){_GAP}({_SIGNED}(?: [^\d\s]+){{0,2}}?[ .*$]*)$", re.I | re.M),
+    # or its line must be the last, and work nothing out.
+    re.compile(rf"answer\**:{_GAP}({_SIGNED})\**(?: (?!(?:is|are|makes?|gives?|so)\b)[\w()]+){{1,8}}\.?\s*\Z", re.I),
 )
+_BOLD = re.compile(rf"\*\*\\?[$¥€£]?({_SIGNED})(?: ?[^\d\s.:*]+){{0,2}}\.?\*\*")
 _CLOSE = Decimal("1e-6")
-_ENGLISH = "zero one two three four five six seven eight nine ten eleven twelve"
-_WORDS = {word: str(at) for words in (_ENGLISH.split(), "零一二三四五六七八九十") for at, word in enumerate(words)}
+_UNITS = (
+    "zero one two three four five six seven eight nine ten eleven twelve thirteen fourteen fifteen sixteen seventeen "
+    "eighteen nineteen"
+)
+_TENS = "twenty thirty forty fifty sixty seventy eighty ninety"
+
+
+def _spellings() -> Iterator[tuple[str, int]]:
+    units, tens, digits = _UNITS.split(), _TENS.split(), "零一二三四五六七八九"
+    for number in range(100):
+        ten, unit = divmod(number, 10)
+        yield units[number] if ten < 2 else tens[ten - 2] + f"-{units[unit]}" * bool(unit), number
+        yield (digits[ten] * (ten > 1) + "十") * bool(ten) + digits[unit] * bool(unit or not ten), number
+
+
+_WORDS = {word: str(number) for word, number in _spellings()}
 _IN_WORDS = re.compile(
-    rf"(?<![a-z-])(?:{_ENGLISH.replace(' ', '|')})(?![a-z-]| hundred| thousand| million| billion)"
-    r"|[零一二两三四五六七八九十百千万亿]+"
+    r"[a-z-]+(?: (?:hundred|thousand|[mb]illion)(?: and)?(?: [a-z-]+)?)?|[零一二三四五六七八九十百千万亿]+"
+)
+_NO_NUMBER = re.compile(
+    r"\b(?:no|any|this|that|which|the) one\b|\bone of\b|一[共般定样些直起下切旦]|[唯统之同]一|十分(?!钟|之)"
 )
 
 
@@ -58,8 +81,13 @@ def last_number(text: str) -> str | None:
 
 
 def in_words(text: str) -> list[str]:
-    """The numbers up to twelve that lower-case text spells out, or up to ten in Chinese."""
-    return [_WORDS[word] for word in _IN_WORDS.findall(text.replace("两", "二")) if word in _WORDS]
+    """The numbers below 100 that lower-case text spells out, in English or Chinese."""
+    words = _IN_WORDS.findall(_NO_NUMBER.sub(" ", text).replace("两", "二"))
+    return [_WORDS[word] for word in words if word in _WORDS]
+
+
+def of_word(text: str) -> str | None:
+    return _WORDS.get(text)
 
 
 def boxed(reply: str) -> str | None:
@@ -85,7 +113,9 @@ def announced(reply: str) -> str | None:
 
 
 def answer(reply: str) -> str | None:
-    return announced(reply) or last_number(reply)
+    """The announced number; or else the last that is bold in the last line; or else the last of all."""
+    bold = _BOLD.findall(_tidy(reply).rstrip().rpartition("\n")[2])
+    return announced(reply) or last_number(bold[-1] if bold else reply)
 
 
 def of_gold(text: str) -> str | None:

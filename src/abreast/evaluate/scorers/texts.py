@@ -12,6 +12,12 @@ from abreast.evaluate.scorers import numbers
 ROUGE = ("rouge1", "rouge2", "rougeL", "rougeLsum")
 ENDS = " \t.。!*\"'"
 _DENIED = re.compile(r"(?:\bnot|n['’]t|不是|并非|而非|不)[ *\"']*$")
+_ALIKE = str.maketrans("‘’“”‐–—−、", "''\"\"----,")
+_FRACTION = re.compile(r"\\[dt]?frac\{(\d+)\}\{(\d+)\}")
+_TRIMMED = re.compile(r"^(?:the (?=\w)|[《「\"]|[$¥€£](?=\d[\d,.]*$))|[》」\"?]$")
+"""What a right reply may leave out of the answer."""
+_JOINT = re.compile(r" |(?<=[\u4e00-\u9fff])|(?=[\u4e00-\u9fff])|(?<=\d)(?=[%°a-z])")
+"""Where a space may or may not stand."""
 
 
 def without_thinking(reply: str) -> str:
@@ -43,21 +49,29 @@ def is_denied(text: str, start: int) -> bool:
 def _places(text: str, part: str) -> Iterator[int]:
     """Chinese has no spaces, so only Latin letters and digits must not run on."""
     before, after = (r"[a-z0-9à-ÿ]" if re.match(r"[a-z0-9à-ÿ]", end) else "(?!)" for end in (part[0], part[-1]))
-    spaced = r"\s?".join(map(re.escape, re.split(r" |(?<=[\u4e00-\u9fff])|(?=[\u4e00-\u9fff])", part)))
-    spaced = re.sub(r"^(?:\\s\?)+|(?:\\s\?)+$", "", spaced)
+    spaced = r"\s?".join(re.escape(piece) for piece in _JOINT.split(part) if piece)
     return (found.start() for found in re.finditer(rf"(?<!{before}){spaced}(?!{after})", text))
+
+
+def _has_number(reply: str, number: str) -> bool:
+    if found := numbers.announced(reply):
+        return numbers.value(found) == numbers.value(number)
+    text = plain(reply)
+    given = [it for start, it in numbers.each(text) if not is_denied(text, start)]
+    spelled = [it for it in numbers.in_words(text) if not given or it != "1"]  # "one" is often no count
+    return numbers.value(number) in map(numbers.value, given + spelled)
 
 
 def contains(reply: str, answer: str) -> bool:
     """As whole words that are not denied. A number is compared as one, and with the announced one if there is any."""
-    text, part = plain(reply), plain(answer)
-    if not part:
+    text, part = (_FRACTION.sub(r"\1/\2", plain(it).translate(_ALIKE)) for it in (reply, answer))
+    if not (part := _TRIMMED.sub("", part) or part):
         return answer.strip() in reply
     if numbers.is_number(part):
-        found = numbers.announced(reply)
-        given = [found] if found else [it for start, it in numbers.each(text) if not is_denied(text, start)]
-        return numbers.value(part) in map(numbers.value, given or numbers.in_words(text))
-    return any(not is_denied(text, start) for start in _places(text, part))
+        return _has_number(reply, part)
+    if (number := numbers.of_word(part)) and _has_number(reply, number):
+        return True
+    return any(not is_denied(it, start) for it in {text, text.replace("**", "")} for start in _places(it, part))
 
 
 def captured(reply: str, pattern: str) -> str | None:
