@@ -80,6 +80,7 @@ def test_loops_imports_of_other_files_and_transformers_spellings(read, tmp_path)
         ("models = [dict(type=Claude, path='a', key='k')]", "line 1: Claude is not defined"),
         ("from opencompass.models import Claude\nmodels = [dict(type=Claude, path='a', key='k')]", "API of its own"),
         ("x = 'ab'\nfor i in [0] + [1,2,3,4,5,6,7,8]:\n for j in 'abcdefgh':\n  x += x", "too large"),
+        ("models = [dict(type='InternLM', path='a', model_config='b.py')]", "maker's own code"),
         ("models = [", "line 1: "),
         ("model = []", "defines no models"),
         ("models = [dict(abbr='x')]", "has no path"),

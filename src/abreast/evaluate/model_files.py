@@ -6,11 +6,12 @@ import importlib.util
 import operator
 import os
 import warnings
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import Any
 
 from abreast.core.errors import ConfigError, brief, one_line
+from abreast.evaluate.unread_lines import Unknown, touched, unknowns
 from abreast.system.files import read_user_text
 
 _MAX_STEPS = 100_000
@@ -21,7 +22,6 @@ _METHODS: dict[type, tuple[str, ...]] = {
     dict: ("update", "items", "keys", "values", "get", "pop", "setdefault", "copy"),
     str: ("split", "replace", "lower", "upper", "strip", "lstrip", "rstrip", "startswith", "endswith", "join"),
 }
-_CHANGING = ("append", "extend", "insert", "pop", "update", "setdefault", "remove", "clear", "sort", "reverse")
 _COMPARISONS: dict[type, Callable[[Any, Any], Any]] = {
     **{ast.Eq: operator.eq, ast.NotEq: operator.ne, ast.Is: operator.is_, ast.IsNot: operator.is_not},
     **{ast.Lt: operator.lt, ast.LtE: operator.le, ast.Gt: operator.gt, ast.GtE: operator.ge},
@@ -63,69 +63,13 @@ def read_models(path: Path, folders: Sequence[Path]) -> list[dict[str, Any]]:
     """A line that cannot be read matters only if the models depend on it."""
     reader = _Reader(path, folders, _MAX_IMPORTS)
     models = reader.read().get("models")
-    if (unknown := next(_unknowns(models, set()), None)) is not None:
+    if (unknown := next(unknowns(models), None)) is not None:
         raise unknown.fault
     if not isinstance(models, list | tuple) or not models or not all(isinstance(model, dict) for model in models):
         if reader.faults:
             raise reader.faults[0]
         raise ConfigError(f"{path.absolute()} defines no models. It needs `models = [dict(type=..., path=...)]`.")
     return list(models)
-
-
-class _Unknown:
-    """Stands for what an unreadable line made. It is also put into any list or dict that the line may have changed."""
-
-    def __init__(self, fault: ConfigError) -> None:
-        self.fault = fault
-
-    def __deepcopy__(self, _: Any) -> "_Unknown":
-        return self
-
-    def _fail(self, *_: Any) -> NoReturn:
-        raise self.fault
-
-    __bool__ = __iter__ = __len__ = __getitem__ = __setitem__ = __contains__ = __repr__ = __add__ = __radd__ = _fail
-    __eq__ = _fail
-    __hash__ = object.__hash__
-
-
-def _unknowns(value: Any, seen: set[int]) -> Iterator[_Unknown]:
-    waiting = [value]
-    while waiting:
-        if isinstance(each := waiting.pop(), _Unknown):
-            yield each
-        elif isinstance(each, list | tuple | dict) and id(each) not in seen:
-            seen.add(id(each))
-            waiting += each.values() if isinstance(each, dict) else each
-
-
-def _root(node: ast.AST) -> Iterator[str]:
-    """The names whose contents an expression may be."""
-    while isinstance(node, ast.Subscript | ast.Attribute):
-        node = node.value
-    return (each.id for each in ast.walk(node) if isinstance(each, ast.Name))
-
-
-def _touched(statement: ast.stmt) -> tuple[set[str], set[str]]:
-    """The names that a statement may bind, and those whose contents it may change."""
-    bound, changed = set[str](), set[str]()
-    if isinstance(statement, ast.FunctionDef | ast.ClassDef):
-        return {statement.name}, changed
-    for node in ast.walk(statement):
-        match node:
-            case ast.alias():
-                bound.add(node.asname or node.name)
-            case ast.Name(ctx=ast.Store()):
-                bound.add(node.id)
-            case ast.Subscript(ctx=ast.Store() | ast.Del()) | ast.Attribute(ctx=ast.Store() | ast.Del()):
-                changed.update(_root(node))
-            case ast.For(iter=target) | ast.AugAssign(target=target):
-                changed.update(_root(target))
-            case ast.Call(func=ast.Attribute(attr=name, value=owner)) if name in _CHANGING:
-                changed.update(_root(owner))
-            case ast.Expr(value=ast.Call(func=ast.Name(id=name)) as call) if name != "print":
-                changed.update(_root(call))
-    return bound, changed
 
 
 class _Reader:
@@ -168,7 +112,7 @@ class _Reader:
 
     def _spoil(self, statement: ast.stmt, fault: ConfigError) -> None:
         self.faults.append(fault)
-        unknown, (bound, changed) = _Unknown(fault), _touched(statement)
+        unknown, (bound, changed) = Unknown(fault), touched(statement)
         for value in (self._names.get(name) for name in changed):
             if isinstance(value, list):
                 value.append(unknown)
@@ -358,7 +302,7 @@ class _Reader:
                 function = imported
             case ast.Attribute(attr=name) if any(name in names for names in _METHODS.values()):
                 owner = self._value(node.func.value)
-                if isinstance(owner, _Unknown):
+                if isinstance(owner, Unknown):
                     raise owner.fault
                 function = getattr(owner, name) if name in _METHODS.get(type(owner), ()) else None
         if function is None:

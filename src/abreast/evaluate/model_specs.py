@@ -181,6 +181,11 @@ def _model_spec(entry: Mapping[str, Any], overrides: Overrides) -> ModelSpec:
                 opencompass.MODEL_KEYS[key].judge(key, value, ConfigError)
             elif key in _ENGINE_KEYS:
                 engine[key] = value
+            elif key not in _KEYS and (maker := opencompass.type_of(entry)) in opencompass.MAKERS_LOADERS:
+                raise ConfigError(
+                    f"the type {maker} loads weights with its maker's own code. Give the model's Hugging Face "
+                    "checkpoint to --models."
+                )
             elif key not in _KEYS:
                 raise UnknownOptionError.among(str(key), [*_KEYS, *_ENGINE_KEYS], "a key of a local model")
         engine |= {"tokenizer": layer["tokenizer_path"]} if layer.get("tokenizer_path") else {}
@@ -209,7 +214,7 @@ def _model_spec(entry: Mapping[str, Any], overrides: Overrides) -> ModelSpec:
     samples = get("n", whole(1), generation)
     generation = {name: value for name, value in generation.items() if name not in ("max_tokens", "n")}
     SamplingParams(max_tokens=None, **{name: value for name, value in generation.items() if name != "do_sample"})
-    kind, meta = str(entry.get("type") or ""), get("meta_template", MAPPING)
+    kind, meta = opencompass.type_of(entry), get("meta_template", MAPPING)
     system = system_prompt(meta)
     flagged = opencompass.sampling_options(overrides.keys.get("generation_kwargs") or {}).get("max_tokens")
     return ModelSpec(

@@ -64,6 +64,7 @@ API_KEYS: dict[str, Foreign] = {
     **ignored("a reply is graded as text", "top_logprobs", "logprobs"),
     **dict.fromkeys(("http_client_cfg", "status_code_mappings"), refused("leave it out", {})),
 }
+MAKERS_LOADERS = ("InternLM", "LLaMA2AccessoryModel", "Mixtral")
 VICUNA = (
     "{{ bos_token }}{% if messages[0].role != 'system' %}A chat between a curious user and an artificial "
     "intelligence assistant. The assistant gives helpful, detailed, and polite answers to the user's questions. "
@@ -72,6 +73,10 @@ VICUNA = (
     "{{ '</s>' if it.role == 'assistant' else ' ' }}{% endfor %}ASSISTANT:"
 )
 """FastChat's vicuna_v1.1, with its system prompt (Apache-2.0)."""
+
+
+def type_of(entry: Mapping[str, Any]) -> str:
+    return str(entry.get("type") or "").rpartition(".")[2]
 
 
 def _translate(options: Mapping[str, Any], names: Mapping[str, str], table: Mapping[str, Foreign]) -> dict[str, Any]:

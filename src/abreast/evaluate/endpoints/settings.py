@@ -58,22 +58,18 @@ def entry_of(name: str) -> dict[str, Any]:
 
 
 def is_remote(entry: Mapping[str, Any]) -> bool:
-    kind = _kind(entry)
+    kind = opencompass.type_of(entry)
     return bool(entry.keys() & {"key", *_URL_KEYS} or "OpenAI" in kind or _OTHER_PROTOCOLS.search(kind))
 
 
 def continues_text(entry: Mapping[str, Any]) -> bool:
     """LMDeploy's client writes the prompt itself, by the file's meta template."""
-    return _kind(entry) == "TurboMindAPIModel"
-
-
-def _kind(entry: Mapping[str, Any]) -> str:
-    return str(entry.get("type") or "").rpartition(".")[2]
+    return opencompass.type_of(entry) == "TurboMindAPIModel"
 
 
 def read_settings(entry: Mapping[str, Any], flags: Mapping[str, Any]) -> EndpointSettings:
     """``flags`` are under the file's keys, and win over it."""
-    kind, given = _kind(entry), {**entry, **flags}
+    kind, given = opencompass.type_of(entry), {**entry, **flags}
     named = next((entry[key] for key in _URL_KEYS if entry.get(key)), None)
     speaks_it = entry.keys() & {"openai_api_base", "api_addr"} or str(named).rstrip("/").endswith("/chat/completions")
     if kind and "OpenAI" not in kind and not speaks_it:

@@ -46,7 +46,8 @@ _LEADING = r"^[*(]*([A-Z])[.)、:。]"
 _WORD = re.compile(r"A (?!(?:is|and|or|because|since|as|which|would|but|for)\b)[a-z]|I (?!(?:is|because)\b)[a-z]")
 _REJECTED = re.compile(
     rf".{_CLOSERS}(?:(?i:(?:is|was) (?:wrong|incorrect|false|not (?:right|correct|the answer))\b)"
-    r"|(?:(?:[、和与/]| and )[A-Z])*(?: are (?:all |both )?(?:wrong|incorrect)|(?:选?项)?[均都](?:不对|不正确|是?错))"
+    r"|(?:(?:[、和与/]| and )[A-Z]){0,9}(?: are (?:all |both )?(?:wrong|incorrect)"
+    r"|(?:选?项)?[均都](?:不对|不正确|是?错))"
     r"|(?:选?项)?(?:不对|不正确|不是|是?错))"
 )
 _NEXT_QUESTION = re.compile(r"\n\W{0,4}(?:Question|Q|问题?|题目)\s*\d*\s*:")

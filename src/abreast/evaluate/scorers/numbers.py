@@ -26,7 +26,7 @@ _CUES = (
     # or its line must be the last, and work nothing out.
     re.compile(rf"answer\**:{_GAP}({_SIGNED})\**(?: (?!(?:is|are|makes?|gives?|so)\b)[\w()]+){{1,8}}\.?\s*\Z", re.I),
 )
-_BOLD = re.compile(rf"\*\*\\?[$¥€£]?({_SIGNED})(?: ?[^\d\s.:*]+){{0,2}}\.?\*\*")
+_BOLD = re.compile(rf"\*\*\\?[$¥€£]?({_SIGNED})(?: ?[^\d\s.:*]{{1,16}}){{0,2}}\.?\*\*")
 _CLOSE = Decimal("1e-6")
 _UNITS = (
     "zero one two three four five six seven eight nine ten eleven twelve thirteen fourteen fifteen sixteen seventeen "
