@@ -40,6 +40,8 @@ class LocalHost:
 
     def tasks(self, datasets: Sequence[Dataset], limit: int | None) -> list[Task]:
         model = self._look()
+        if unfit := model.unfit_for("generate"):
+            raise ConfigError(unfit)
         self._context = min(model.program.context, self.spec.config.max_model_len or model.program.context)
         return [LocalTask(self.spec, model, data, limit) for data in datasets]
 
