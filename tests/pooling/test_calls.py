@@ -149,8 +149,9 @@ def test_the_async_twins(bert, cross_encoder, embedder, reranker):
 
 
 @pytest.mark.slow
-def test_commands_say_what_the_model_is_for(bert):
-    for command in (["chat", bert], ["generate", bert, "-p", "a"]):
+def test_commands_say_what_the_model_is_for(bert, tmp_path):
+    (questions := tmp_path / "own.csv").write_text("question,answer\na,b\n")
+    for command in (["chat", bert], ["generate", bert, "-p", "a"], ["eval", "--models", bert, "--datasets", questions]):
         done = abreast(*command)
         assert done.returncode and "makes embeddings, and cannot generate" in done.stderr
     assert "It makes embeddings" in abreast("doctor", bert).stdout

@@ -6,7 +6,7 @@ import logging
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from abreast.core.errors import BackendError, CheckpointError, NotAtHand
+from abreast.core.errors import BackendError, CheckpointError, ConfigError, NotAtHand
 from abreast.core.notices import logger, notice
 from abreast.engine.replicas import start_engine
 from abreast.evaluate import identity
