@@ -41,6 +41,9 @@ class Replayer:
     def committed(self, sequences, drafted):
         pass
 
+    def release(self, sequence):
+        pass
+
 
 def audit(scheduler):
     """Every sequence, page and slot is accounted for."""

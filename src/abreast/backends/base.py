@@ -79,6 +79,8 @@ class Executor(ABC):
     """Why it has given up."""
     state_lost = False
     """Set when the KV cache no longer holds what was written to it, until the engine has seen that."""
+    draft: "LocalExecutor | None" = None
+    """That of its draft model. It is closed with this one."""
     moved = 0.0
     """When a step last got a little further, by the monotonic clock. Another thread may read it."""
 

@@ -39,7 +39,8 @@ def examine_without_model(config: EngineConfig, findings: list[Finding]) -> None
     settings = {"model_type": "llama", "num_attention_heads": heads, "num_hidden_layers": layers} | sizes
     with tempfile.TemporaryDirectory() as folder, _failing_as("kernels", findings):
         Path(folder, "config.json").write_text(json.dumps(settings))
-        with _ready(replace(config, model=folder, load_format="dummy", skip_tokenizer_init=True), findings):
+        made_up = replace(config, model=folder, load_format="dummy", skip_tokenizer_init=True, speculative_config=None)
+        with _ready(made_up, findings):
             pass
 
 

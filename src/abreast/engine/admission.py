@@ -165,7 +165,7 @@ class Admission:
             constraint = guide or (Budget(thinking, ceil_div(self._sampleable, 32)) if thinking else None)
             sampling = Sampling(params, seed, index, endings, bad_words, self._sampleable, constraint) if most else None
             sequence = Sequence(ids, sampling, None if index else params.prompt_logprobs)
-            sequence.draft_limit = 0 if constraint else len(ids) + most - 1  # it cannot take back a token
+            sequence.draft_limit = len(ids) + most - 1
             choices.append(Choice(sequence, reply_text(pieces, params, shape) if pieces else None, guide))
         return Request(self.next_id(), text, params, most, eos, pieces, choices, shape=shape)
 

@@ -19,6 +19,8 @@ from abreast.runner.model import Model
 from abreast.runner.plan import MemoryPlan
 from abreast.runner.start import BeforePlan, start
 from abreast.scheduler.batch import Plan
+from abreast.scheduler.draft import MOST_ROWS
+from abreast.scheduler.draft_model import DraftModel
 from abreast.scheduler.overlap import Overlap
 from abreast.scheduler.pooling import EncoderScheduler, PoolingScheduler
 from abreast.scheduler.proposer import make_proposer
@@ -70,7 +72,8 @@ class Engine:
         self._closed = False
         self._in_flight, self._cut_short = StepsInFlight(self.executor), False
         limits, program = self.plan.limits, self.model.program
-        proposer = None if program.pools else make_proposer(config, self.executor.info.drafts_pay)
+        self._draft, drafts_pay = self._draft_model(), self.executor.info.drafts_pay
+        proposer = None if program.pools else make_proposer(config, drafts_pay, self._draft)
         caching, windows = config.enable_prefix_caching and not program.is_encoder, program.windows
         state = StateManager(windows, limits.pages, caching, limits.states, self.model.special)
         sequences = min(config.max_num_seqs, most_sequences(limits.states)) if state.recurrent else config.max_num_seqs
@@ -84,6 +87,14 @@ class Engine:
         self.scheduler: Scheduler = kind(
             state, limits.tokens, sequences, proposer, edit_bytes, adapter_slots=slots, overlap=overlap
         )
+        self.scheduler.most_masks = limits.sequences + (MOST_ROWS if drafts_pay else 0)  # a GPU's buffer has no more
+
+    def _draft_model(self) -> DraftModel | None:
+        if not ((executor := self.executor.draft) and self.plan.draft):
+            return None
+        limits, program, caching = self.plan.draft.limits, executor.program, self.config.enable_prefix_caching
+        state = StateManager(program.windows, limits.pages, caching, limits.states, self.model.special)
+        return DraftModel(executor.run, state, limits.tokens, limits.context, program.vocabulary)
 
     def step(self) -> None:
         """Submits a step. Then it commits the oldest in flight, unless the executor has room for yet another."""
@@ -204,6 +215,8 @@ class Engine:
 
     def forget_prefixes(self) -> None:
         self._inbox.append(self.scheduler.state.forget)
+        if self._draft:
+            self._inbox.append(self._draft.state.forget)
 
     def wait(self, done: Callable[[], object]) -> None:
         """Steps until ``done()``, or sleeps while another thread does."""

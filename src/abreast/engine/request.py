@@ -95,8 +95,11 @@ class Request:
             sequence.rank, sequence.last_step = (), 0
 
     def slow_guide(self, run: TokenRun) -> Guide | None:
-        """The guide that has to follow this run's token, if that takes too long to be done between steps."""
-        if not run.tokens or run.tokens[-1] in self.eos:
+        """The guide that has to follow this run's token, if that takes too long to be done between steps.
+
+        The masks along a draft have just been made, and so are fast.
+        """
+        if len(run.tokens) != 1 or run.tokens[-1] in self.eos:
             return None
         guide = self._choice_of[run.sequence].guide
         return guide if guide and guide.is_slow else None

@@ -11,7 +11,7 @@ from abreast.options import kinds
 from abreast.options.foreign import ENGINE_OPTIONS, translate
 from abreast.options.kinds import ADDRESS, INTEGER, MAPPING, PATH, SIZE, SWITCH, TEXT, Kind, choice, option, real, whole
 from abreast.options.lora_modules import LORA_MODULES, LoraModule
-from abreast.options.speculation import SPECULATION
+from abreast.options.speculation import SPECULATION, speculation
 
 _DTYPE = choice("auto", "float16", "bfloat16", "float32", half="float16", float="float32")
 _QUANTIZATION = choice(
@@ -123,8 +123,9 @@ class EngineConfig:
     speculative_config: bool | Mapping[str, Any] | None = option(
         None,
         SPECULATION,
-        "Speculative decoding from n-grams of the context. It is on for the cpu backend; False turns it off. A dict "
-        "may hold num_speculative_tokens, prompt_lookup_min and prompt_lookup_max.",
+        "Speculative decoding. Drafts from n-grams are on for the cpu backend; False turns them off. A dict may name a "
+        "draft model, with its quantization, revision, load_format and max_model_len, and may hold method, "
+        "num_speculative_tokens, prompt_lookup_min and prompt_lookup_max.",
     )
     max_logprobs: int = option(-1, whole(-1), "The most logprobs that a request may ask for a token. -1 is no limit.")
 
@@ -201,6 +202,12 @@ class EngineConfig:
                 f"{self.nnodes} hosts need at least as many ranks, and tensor_parallel_size times "
                 f"pipeline_parallel_size is {self.world_size}. That counts the ranks of all hosts. Raise either."
             )
+        if speculation(self.speculative_config).model:
+            self._need_one_process("A draft model", "model in speculative_config")
+
+    def _need_one_process(self, what: str, setting: str) -> None:
+        for name in [*self.parallel_sizes, *["distributed_executor_backend"] * (self.distributed_executor_backend == "ray")]:
+            raise ConfigError(f"{what} works only in one process so far. Leave out {name}, or {setting}.")
 
     @property
     def world_size(self) -> int:

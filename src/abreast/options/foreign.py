@@ -50,6 +50,12 @@ _TASKS = {
 _WHOLE_KV_CACHE = "the KV cache is not quantized; use 'auto', and max_model_len to shrink it"
 _MASTER_PORT = 29501
 _CONFIG_KEYS = ("rope_scaling", "rope_theta")
+_SPECULATION_KEYS = {
+    "speculative_model": "model",
+    "num_speculative_tokens": "num_speculative_tokens",
+    "ngram_prompt_lookup_min": "prompt_lookup_min",
+    "ngram_prompt_lookup_max": "prompt_lookup_max",
+}
 
 ENGINE_OPTIONS: dict[str, Foreign] = {
     **ignored("code from a checkpoint is never run", switches="trust_remote_code"),
@@ -70,10 +76,7 @@ ENGINE_OPTIONS: dict[str, Foreign] = {
     ),
     **ignored("requests always share the engine, and a lower priority is always served first", "scheduling_policy"),
     **ignored("each backend has one attention kernel", "attention_config attention_backend", "disable_cascade_attn"),
-    **ignored(
-        "drafts come from n-grams of the context, as speculative_config says",
-        "speculative_model num_speculative_tokens ngram_prompt_lookup_min ngram_prompt_lookup_max",
-    ),
+    **{name: Foreign(f"taken as {key} in speculative_config") for name, key in _SPECULATION_KEYS.items()},
     **ignored(
         "ranks load only their own shares, and only all-gather",
         "max_parallel_loading_workers",
@@ -155,6 +158,10 @@ def translate(options: Mapping[str, Any]) -> dict[str, Any]:
         if name in _CONFIG_KEYS and value is not None:
             overrides = MAPPING.check("hf_overrides", own.get("hf_overrides") or {}, ConfigError)
             own["hf_overrides"] = {**overrides, name: value}
+        elif name in _SPECULATION_KEYS:
+            given = own.get("speculative_config")
+            if value and (given is None or given is True or isinstance(given, Mapping)):
+                own["speculative_config"] = {_SPECULATION_KEYS[name]: value, **(given if isinstance(given, Mapping) else {})}
         elif name == "worker_use_ray" and value:
             own["distributed_executor_backend"] = "ray"
         elif name in ("master_addr", "master_port") and value is not None:

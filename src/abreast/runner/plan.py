@@ -8,14 +8,16 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-from abreast.backends.base import Limits
+from abreast.backends.base import Limits, LocalExecutor
 from abreast.core.errors import MemoryPlanError
 from abreast.core.notices import notice
 from abreast.core.sizes import GIB, MIB, ceil_div, format_size
 from abreast.core.step import PAGE, mask_bytes
 from abreast.options.config import EngineConfig
+from abreast.options.speculation import speculation
 from abreast.program.program import Program
 from abreast.runner.ceilings import PYTHON_BYTES, Ceiling, Site, ceilings
+from abreast.runner.draft_plan import DraftPlan, plan_draft
 from abreast.runner.model import Model
 from abreast.scheduler.recurrent import LEAST_STATES, most_sequences
 from abreast.scheduler.state import least_pages
@@ -63,12 +65,19 @@ class Needs:
     beside: Sequence[int] = ()
     """Under each ceiling, what is kept for other models."""
     whose: str = "the model"
+    draft: LocalExecutor | None = None
 
     @classmethod
     def of(
         cls, model: Model, summary: str, sites: Sequence[Site], scratch: Callable[[Limits], Sequence[int]]
     ) -> "Needs":
         return cls(summary, model.program, sites, scratch, cached_adapters=model.adapters.host_bytes)
+
+    @classmethod
+    def here(cls, model: Model, executor: LocalExecutor) -> "Needs":
+        footprint = executor.footprint
+        needs = cls.of(model, executor.info.summary, [Site.of(executor)], lambda it: [footprint.scratch(it)])
+        return replace(needs, draft=executor.draft)
 
 
 @dataclass(frozen=True)
@@ -90,10 +99,11 @@ class MemoryPlan:
     """The ranks of each follow those of the last. ``limits`` are those of one."""
     maps: Sequence[int | None] = ()
     """By rank, another whose weights it shares."""
+    draft: DraftPlan | None = None
 
     def on_device(self, ranks: Sequence[int]) -> dict[str, int]:
         parts = {"weights": self.weights, "cache": self.cache, "state": self.state, "adapters": self.adapters}
-        parts["scratch"] = self.scratch
+        parts |= {"scratch": self.scratch, "draft model": [self.draft.size] if self.draft else ()}
         sums = {name: sum(sizes[rank] for rank in ranks) for name, sizes in parts.items() if sizes and ranks}
         for rank in ranks if self.maps else ():
             sums["weights"] -= self.weights[rank] if self.maps[rank] in ranks else 0
@@ -108,7 +118,8 @@ class MemoryPlan:
 
     @property
     def on_host(self) -> int:
-        records = sum(self.limits.pages) + self.limits.states - 1
+        caches = [self.limits, self.draft.limits] if self.draft else [self.limits]
+        records = sum(sum(limits.pages) + limits.states - 1 for limits in caches)
         schedulers = self.replicas * (self.sampler + records * _PAGE_BOOKKEEPING)
         return PYTHON_BYTES + self.results + schedulers + self.cached_adapters
 
@@ -220,6 +231,7 @@ class _Planner:
         self._wanted = min(needs.program.context, config.max_model_len or needs.program.context)
         self._slot, self._paged = max(site.state for site in needs.sites), any(any(it.pages) for it in needs.sites)
         self._most_states = _STATES_PER_SEQUENCE * max(config.max_num_seqs, 16)
+        self._speculation = speculation(config.speculative_config)
 
     def _states(self, context: int, tokens: int) -> int:
         """The slots that a plan starts with. They have up to half of ``kv_cache_memory_bytes``, if that is given."""
@@ -265,7 +277,8 @@ class _Planner:
     def _resized(self, plan: MemoryPlan, pages: Sequence[int], states: int) -> MemoryPlan:
         state = [states * site.state for site in self._needs.sites] if self._slot else []
         limits = replace(plan.limits, pages=tuple(pages), states=states)
-        return replace(plan, limits=limits, cache=self._bytes(pages), state=state)
+        draft = self._needs.draft and plan_draft(self._needs.draft, self._speculation, limits)
+        return replace(plan, limits=limits, cache=self._bytes(pages), state=state, draft=draft)
 
     def _plan(self, context: int, step: tuple[int, int], pages: Sequence[int] = (), states: int = 0) -> MemoryPlan:
         tokens = min(step[0], context * self._config.max_num_seqs)
@@ -416,4 +429,6 @@ class _Planner:
             fixes.append("lower max_loras, max_cpu_loras or max_lora_rank")
         if len(fixes) == 1 and fixes[0].startswith("find"):
             fixes.append("use a smaller model")
+        if plan.draft and plan.spare(tightest) < 0:
+            fixes.append("leave out the model in speculative_config")
         return MemoryPlanError(f"{problem} under {limit}. To start it, {', or '.join(fixes)}.")

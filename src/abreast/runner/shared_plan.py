@@ -14,7 +14,7 @@ from abreast.options.config import EngineConfig
 from abreast.runner.ceilings import Site, ceilings
 from abreast.runner.model import Model, open_model
 from abreast.runner.plan import MemoryPlan, Needs, fitted_plan, modest_plan
-from abreast.runner.start import BeforePlan, executor_for, note_unused_gpu
+from abreast.runner.start import BeforePlan, executor_for, load, note_unused_gpu
 from abreast.system import host
 
 Sizes = Sequence[int]
@@ -70,7 +70,7 @@ class SharedPlan:
         if isinstance(executor, CpuExecutor):
             executor.workers = self._workers = self._workers or executor.workers
         try:
-            executor.load(member.plan.limits)
+            load(executor, member.plan)
         except BaseException:
             executor.close()
             raise
@@ -143,7 +143,5 @@ def _opened(config: EngineConfig) -> Member:
         executor = executor_for(config, model := open_model(config))
     except AbreastError as error:
         raise error.within(config.model) if config.model not in str(error) else error from None
-    footprint = executor.footprint
-    needs = Needs.of(model, executor.info.summary, [Site.of(executor)], lambda it: [footprint.scratch(it)])
-    needs = replace(needs, whose=config.model)
+    needs = replace(Needs.here(model, executor), whose=config.model)
     return Member(config, model, executor, needs, modest_plan(config, needs))

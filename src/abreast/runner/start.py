@@ -6,11 +6,13 @@ from collections.abc import Callable, Iterator
 from dataclasses import replace
 
 from abreast.backends.base import Executor, LocalExecutor, Shard
+from abreast.backends.cpu.executor import CpuExecutor
+from abreast.backends.worst_step import worst_step
 from abreast.core.errors import AbreastError, ConfigError, one_line
-from abreast.core.notices import notice
+from abreast.core.notices import each_once, notice
 from abreast.options.config import EngineConfig
 from abreast.program.adapters import with_adapters
-from abreast.runner.ceilings import Site
+from abreast.runner.draft import draft_executor
 from abreast.runner.model import Model, open_model
 from abreast.runner.plan import MemoryPlan, Needs, plan_memory
 from abreast.runner.ranks.group import RankGroup
@@ -37,8 +39,18 @@ def start(
                 needs, sites=[it if it.host else replace(it, resident=resident_bytes()) for it in needs.sites]
             )
         plan = plan_memory(config, needs)
-        executor.load(plan.limits)
+        load(executor, plan)
     return model, executor, plan
+
+
+def load(executor: Executor, plan: MemoryPlan) -> None:
+    """With its draft model, whose first step is run here, since the time of that one says nothing of the others."""
+    executor.load(plan.limits)
+    if (draft := executor.draft) and plan.draft:
+        if isinstance(draft, CpuExecutor) and isinstance(executor, CpuExecutor):
+            draft.workers = executor.workers
+        draft.load(plan.draft.limits)
+        draft.run(worst_step(plan.draft.limits, draft.sampleable, all_drawn=False))
 
 
 def note_unused_gpu(config: EngineConfig) -> None:
@@ -49,7 +61,11 @@ def note_unused_gpu(config: EngineConfig) -> None:
 def executor_for(config: EngineConfig, model: Model, dry_run: bool = False) -> LocalExecutor:
     """In this process. It is tested, and holds no weight yet."""
     program = with_adapters(model.program, model.adapters.room)
-    return select_executor(config, Shard(program, model.source, model.sampleable, dry_run=dry_run))
+    with each_once():
+        draft = draft_executor(config, model, dry_run)
+        executor = select_executor(config, Shard(program, model.source, model.sampleable, dry_run=dry_run))
+    executor.draft = draft
+    return executor
 
 
 def prepared(
@@ -67,8 +83,7 @@ def _here(config: EngineConfig, for_chat: bool, dry_run: bool) -> Iterator[tuple
     model = open_model(config, for_chat)
     executor = executor_for(config, model, dry_run)
     try:
-        sites, footprint = [Site.of(executor)], executor.footprint
-        yield model, executor, Needs.of(model, executor.info.summary, sites, lambda it: [footprint.scratch(it)])
+        yield model, executor, Needs.here(model, executor)
     except BaseException:
         executor.close()
         raise

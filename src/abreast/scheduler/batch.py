@@ -86,7 +86,7 @@ class Batch:
         return True
 
 
-class _Picks:
+class Picks:
     """A step's picks, with their edits and masks."""
 
     __slots__ = ("_edit_count", "_edits", "_feeds", "_mask_count", "_masks", "_records", "count")
@@ -112,9 +112,6 @@ class _Picks:
         """For the token after so many, whose logits are in this row, and for the token after each drafted one."""
         edits, sampling, feeds, mask_row = sequence.edits, sequence.sampling, self._feeds, NO_MASK
         assert sampling
-        if edits and sampling.is_masked and (mask := edits.mask(sequence.tokens, sequence.prompt_length)) is not None:
-            self._masks += mask.data
-            mask_row, self._mask_count = self._mask_count, self._mask_count + 1
         was_steady, (top, top_k, temperature, top_p, min_p) = length <= sequence.steady_until, sampling.settings
         to_keep = feeds.add(sequence, length, self.count) if feeds else None
         sequence.last_pick, start = self.count, sampling.noise_hash
@@ -126,6 +123,8 @@ class _Picks:
             pick = _PICK.pack(0, SAMPLE, top, 0, 0, NO_MASK, top_k, temperature, top_p, min_p, 0)
             sequence.template = Template(pick, feeds.template(sequence) if feeds else ONLY_TOKEN, start)
         for ahead in range(1 + len(draft)):
+            if sampling.is_masked and (sampling.constraint or not ahead):
+                mask_row = self._add_mask(sequence, ahead)
             first, count, rows = self._edit_count, 0, to_keep
             if edits and rows is None:
                 rows = edits.rows(sequence.tokens, draft[:ahead], sequence.prompt_length)
@@ -137,6 +136,29 @@ class _Picks:
                 row + ahead, SAMPLE, top, first, count, mask_row, top_k, temperature, top_p, min_p, draw
             )
             self.count += 1
+        if edits and sampling.constraint:
+            edits.drop_lookahead()
+
+    def guess(self, sequence: Sequence, row: int, draft: "array[int]") -> None:
+        """For a draft model's token after the draft, with its logprob. It has the edits and noise of the real pick."""
+        edits, sampling, first = sequence.edits, sequence.sampling, self._edit_count
+        assert sampling
+        mask_row = self._add_mask(sequence, len(draft)) if sampling.is_masked else NO_MASK
+        if edits and (rows := edits.rows(sequence.tokens, draft, sequence.prompt_length)):
+            self._edits.append(rows)
+            self._edit_count += len(rows) // EDIT.itemsize
+        draw = noise(sampling.noise_hash, len(sequence.tokens) + len(draft)) if sampling.noise_hash else 0
+        count = self._edit_count - first
+        self._records += _PICK.pack(row, SAMPLE, 0, first, count, mask_row, *sampling.settings[1:], draw)
+        self.count += 1
+
+    def _add_mask(self, sequence: Sequence, ahead: int) -> int:
+        mask = sequence.edits.mask(sequence.tokens, sequence.prompt_length, ahead) if sequence.edits else None
+        if mask is None:
+            return NO_MASK
+        self._masks += mask.data
+        self._mask_count += 1
+        return self._mask_count - 1
 
     def arrays(self) -> tuple[Array, Array, Array]:
         return (
@@ -146,10 +168,10 @@ class _Picks:
         )
 
 
-def assemble(batch: Batch, state: StateManager, prompt_tokens: int, began: float) -> Plan:
-    """A span's picks are those that score, then those that sample."""
+def assemble(batch: Batch, state: StateManager, prompt_tokens: int, began: float, picks: Picks | None = None) -> Plan:
+    """A span's picks are those that score, then those that sample. A draft model's step brings its own ``picks``."""
     tokens, positions, starts, first_picks = array("i"), array("i"), array("i", [0]), [0]
-    picks, spans, feeds = _Picks(batch.feeds), list(batch.spans.values()), batch.feeds
+    picks, spans, feeds = picks or Picks(batch.feeds), list(batch.spans.values()), batch.feeds
     if steady := _steady_spans(batch) if len(spans) >= FEWEST else []:
         sequences = [span[0] for span in steady]
         if spans[: len(steady)] != steady:

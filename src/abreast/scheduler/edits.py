@@ -14,6 +14,7 @@ from dataclasses import replace
 import numpy as np
 
 from abreast.core.step import EDIT, Array, mask_bytes
+from abreast.scheduler.lookahead import Lookahead
 from abreast.scheduler.sampling import Sampling
 
 _LEAST_REPETITION = 1e-30  # still above 0 in float32
@@ -98,15 +99,19 @@ class _Table:
 class Edits:
     """Of one sequence, whose tokens only ever grow."""
 
-    __slots__ = ("_rules", "_sampling", "_table")
+    __slots__ = ("_lookahead", "_rules", "_sampling", "_table")
 
     def __init__(self, sampling: Sampling) -> None:
         self._sampling = sampling
         self._rules: _Rules | None = None
         self._table: _Table | None = None
+        self._lookahead: Lookahead | None = None
 
     def release(self) -> None:
-        self._rules = self._table = None
+        self._rules = self._table = self._lookahead = None
+
+    def drop_lookahead(self) -> None:
+        self._lookahead = None
 
     def drop_table(self) -> None:
         self._table = None
@@ -130,12 +135,20 @@ class Edits:
             count += sampling.penalized(length, prompt_length)
         return _ROW.size * min(count + len(sampling.bad_words), sampling.sampleable)
 
-    def mask(self, tokens: "array[int]", prompt_length: int) -> Array | None:
-        """It holds for drafted tokens too, since a sequence with a grammar has none."""
-        constraint, allowed = self._sampling.constraint, self._get_rules().allowed
-        if constraint is None:
+    def lookahead(self, tokens: "array[int]", prompt_length: int) -> Lookahead | None:
+        """For a draft after these tokens. None without a constraint."""
+        if (constraint := self._sampling.constraint) is None:
+            return None
+        if self._lookahead is None or self._lookahead.length != len(tokens) - prompt_length:
+            self._lookahead = Lookahead(constraint, tokens[prompt_length:])
+        return self._lookahead
+
+    def mask(self, tokens: "array[int]", prompt_length: int, ahead: int = 0) -> Array | None:
+        """For the token after these, and so many drafted ones that the ``lookahead`` has taken."""
+        lookahead, allowed = self.lookahead(tokens, prompt_length), self._get_rules().allowed
+        if lookahead is None:
             return allowed
-        words = constraint.mask(tokens[prompt_length:])
+        words = lookahead.masks[ahead]
         return words if allowed is None else allowed & words
 
     def rows(self, tokens: "array[int]", draft: "array[int]", prompt_length: int) -> bytearray:

@@ -5,15 +5,14 @@ from array import array
 from collections.abc import Callable
 
 from abreast.options.speculation import Speculation
+from abreast.scheduler.draft import MOST_ROWS, MOST_SEQUENCES, Draft
 from abreast.scheduler.sequence import Sequence
 
 _PRIOR = (0.0, 0.1, 0.2, 0.35, 0.5, 0.55, 0.6, 0.65, 0.7, 0.75, 0.8, 0.8, 0.85, 0.85, 0.85, 0.85, 0.9)
 """The chance that a match of each length goes on, until a sequence has statistics of its own."""
 _LONGEST = len(_PRIOR) - 1
 _PRIOR_WEIGHT, _MEMORY = 3.0, 0.95
-MOST_SEQUENCES = 16
-"""A step of more is bound by arithmetic, and a draft could at best break even."""
-_MOST_ROWS = 32
+_NO_GUESS = 0, 0.0
 
 
 class NgramMatcher:
@@ -38,10 +37,14 @@ class NgramMatcher:
         if self._run < self._settings.prompt_lookup_max:
             self._search(tokens)
 
-    def guess(self, tokens: "array[int]", count: int) -> "array[int]":
-        """A match that reaches the end of the tokens repeats itself."""
+    def next(self, tokens: "array[int]", draft: "array[int]") -> tuple[int, float]:
+        """The guess at the token after the draft, and its chance. A match that reaches the end repeats itself."""
+        if not self._run:
+            return _NO_GUESS
+        count = len(draft) + 1
         known = tokens[self._source : self._source + count]
-        return (known * (count // len(known) + 1))[:count]
+        guess = (known * (count // len(known) + 1))[:count]
+        return (guess[-1], self.chance(len(draft))) if guess[:-1] == draft else _NO_GUESS
 
     def _search(self, tokens: "array[int]") -> None:
         """For the latest of the longest matches."""
@@ -57,6 +60,18 @@ class NgramMatcher:
             length += 1
 
 
+def forced_drafts(sequences: list[Sequence], settings: Speculation) -> list["array[int]"]:
+    """Only the tokens that constraints force. Their rows are never in vain, so they pay in a step of any size."""
+    drafts, left = [array("i")] * len(sequences), MOST_ROWS
+    for index, sequence in enumerate(sequences):
+        if left and sequence.edits and sequence.sampling and sequence.sampling.constraint:
+            draft = Draft(sequence, min(left, settings.num_speculative_tokens))
+            while draft.room and (token := draft.forced) is not None and draft.add(token, 1.0):
+                left -= 1
+            drafts[index] = draft.tokens
+    return drafts
+
+
 class NgramProposer:
     """Drafts as far as that raises the expected tokens per second."""
 
@@ -68,23 +83,26 @@ class NgramProposer:
         """Of the last steps without a draft: the number of sequences, and the mean of their seconds."""
 
     def propose(self, sequences: list[Sequence]) -> list["array[int]"]:
-        self._began, drafts = self._clock(), [array("i")] * len(sequences)
-        expected, cost, left = float(len(sequences)), self._cost(len(sequences)), _MOST_ROWS
-        for index, sequence in enumerate(sequences if len(sequences) <= MOST_SEQUENCES else ()):
-            most = min(sequence.draft_limit - len(sequence.tokens), self.settings.num_speculative_tokens)
-            if most <= 0:
-                continue
+        self._began = self._clock()
+        if len(sequences) > MOST_SEQUENCES:
+            return forced_drafts(sequences, self.settings)
+        drafts = [Draft(sequence, self.settings.num_speculative_tokens) for sequence in sequences]
+        expected, cost, left = float(len(sequences)), self._cost(len(sequences)), MOST_ROWS
+        for draft in (draft for draft in drafts if draft.room):
+            sequence = draft.sequence
             matcher = sequence.proposer_state = sequence.proposer_state or NgramMatcher(self.settings)
             matcher.follow(sequence.tokens)
-            count, chance = 0, 1.0
-            while count < most and left:
-                chance *= matcher.chance(count)
-                if chance * cost <= self._row_cost * expected:
+            while draft.room and left:
+                forced = draft.forced
+                token, chance = matcher.next(sequence.tokens, draft.tokens) if forced is None else (forced, 1.0)
+                pays = draft.chance * chance * cost > self._row_cost * expected
+                if not ((pays or (forced is not None and draft.chance == 1)) and draft.add(token, chance)):
                     break
-                expected, cost, left, count = expected + chance, cost + self._row_cost, left - 1, count + 1
-            if count:
-                drafts[index] = matcher.guess(sequence.tokens, count)
-        return drafts
+                expected, cost, left = expected + draft.chance, cost + self._row_cost, left - 1
+        return [draft.tokens for draft in drafts]
+
+    def release(self, sequence: Sequence) -> None:
+        """Its matcher follows from its tokens, and stays with it through a preemption."""
 
     def committed(self, sequences: int, drafted: int) -> None:
         seconds = self._clock() - self._began

@@ -9,6 +9,8 @@ from typing import Protocol
 
 from abreast.options.config import EngineConfig
 from abreast.options.speculation import speculation
+from abreast.scheduler.draft_model import DraftModel
+from abreast.scheduler.model_proposer import ModelProposer
 from abreast.scheduler.ngram import NgramProposer
 from abreast.scheduler.sequence import Sequence
 
@@ -20,8 +22,13 @@ class Proposer(Protocol):
     def committed(self, sequences: int, drafted: int) -> None:
         """That step is over. It had room for this many of the drafted tokens."""
 
+    def release(self, sequence: Sequence) -> None:
+        """It has ended, or has been preempted."""
 
-def make_proposer(config: EngineConfig, by_default: bool) -> Proposer | None:
+
+def make_proposer(config: EngineConfig, by_default: bool, model: DraftModel | None = None) -> Proposer | None:
     asked = config.speculative_config
+    if model:
+        return ModelProposer(speculation(asked), model)
     wanted = by_default if asked is None else asked is not False
     return NgramProposer(speculation(asked)) if wanted else None

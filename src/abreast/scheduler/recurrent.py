@@ -67,16 +67,16 @@ class RecurrentStates:
         holding = self.holdings[sequence]
         return [*holding.slots.values(), *holding.reserved]
 
-    def reserve(self, sequence: Sequence, drafted: int) -> bool:
+    def reserve(self, sequence: Sequence, drafted: int, keep: bool = False) -> bool:
         """A slot for the state after its span, and one for each drafted token, of which any may be the last right one.
 
-        With a draft the old state stays too. Drafts leave half of the snapshots' share alone.
+        With a draft, or to ``keep`` it, the old state stays too. Drafts leave half of the snapshots' share alone.
         """
         pool, holding = self.pool, self.holdings[sequence]
         slot = holding.slots.get(start := sequence.planned)
         snapshot = slot in pool.names or (self._prefix_caching and start > sequence.computed and start % PAGE == 0)
         in_place = slot is not None and pool.holders[slot] == 1 and not (snapshot and pool.free)
-        if slot is not None and in_place and not drafted and not holding.reserved:
+        if slot is not None and in_place and not (drafted or keep or holding.reserved):
             pool.forget(slot)
             return True
         missing = 1 + drafted - len(holding.reserved)

@@ -13,9 +13,17 @@ from abreast.api.sampling_params import SamplingParams
 from abreast.core.step import NO_LOGPROBS, Array
 
 
+class Branch(Protocol):
+    def take(self, token: int) -> Array | None:
+        """The mask after one more allowed token. None if the reply ends there, or if the mask would take too long."""
+
+
 class Constraint(Protocol):
     def mask(self, reply: "array[int]") -> Array:
         """A bit for each token that may come next."""
+
+    def branch(self) -> Branch | None:
+        """A copy at the reply of the last ``mask``, for drafted tokens. None if it is too slow for them."""
 
 
 @dataclass(frozen=True)

@@ -11,7 +11,7 @@ from abreast.core.step import NOT_FINITE, PAGE, SAMPLER_BYTES, Array, Picked
 from abreast.scheduler.adapters import SlotTable
 from abreast.scheduler.batch import NO_DRAFT, Batch, Plan, Span, assemble
 from abreast.scheduler.displacement import victims
-from abreast.scheduler.ngram import MOST_SEQUENCES
+from abreast.scheduler.draft import MOST_SEQUENCES
 from abreast.scheduler.overlap import Overlap
 from abreast.scheduler.pacing import Pacer
 from abreast.scheduler.prefill import BY_RANK, PrefillShares, interleaved
@@ -60,6 +60,8 @@ class Scheduler:
         self.adapters = SlotTable(adapter_slots)
         self.most_owners: int | None = None
         """A limit on the requests whose sequences run at once."""
+        self.most_masks = budget
+        """In a step. A sequence needs one, and under a constraint one more for each drafted token."""
         self._budget, self._max_sequences, self._edit_bytes = budget, max_sequences, edit_bytes
         self._parents: dict[Sequence, Sequence] = {}
         self.overlap = overlap or Overlap()
@@ -239,14 +241,18 @@ class Scheduler:
         return wanted < len(sequence.tokens)
 
     def _add_drafts(self, proposer: Proposer, batch: Batch) -> None:
-        """Drafts take only the tokens, edits and pages that the step leaves over, and preempt nothing."""
+        """Drafts take only the tokens, edits, masks and pages that the step leaves over, and preempt nothing."""
+        masks = self.most_masks - len(batch.spans)
         for span, draft in zip(list(batch.spans.values()), proposer.propose(list(batch.spans)), strict=True):
             if draft and span.samples:
                 sequence = span.sequence
                 each = sequence.edits.size(span.stop + len(draft), sequence.prompt_length) if sequence.edits else 0
                 count = min(len(draft), batch.tokens, max(0, batch.edit_bytes) // each if each else len(draft))
+                lookahead = sequence.edits and sequence.edits.lookahead(sequence.tokens, sequence.prompt_length)
+                count = lookahead.follow(draft[: max(0, min(count, masks))]) if lookahead else count
                 while count and not self.state.reserve(sequence, span.stop + count, batch.copies):
                     count -= 1
+                masks -= count if lookahead else 0
                 batch.spans[sequence] = span._replace(draft=draft[:count])
                 batch.tokens, batch.edit_bytes = batch.tokens - count, batch.edit_bytes - count * each
                 self.drafted += count
@@ -331,6 +337,8 @@ class Scheduler:
         del self.running[sequence]
         self.overlap.void(sequence)
         self.state.release(sequence)
+        if self.proposer:
+            self.proposer.release(sequence)
         if sequence.edits:
             sequence.edits.release()
 

@@ -102,6 +102,9 @@ class Sequence:
         other.adapter, other._names = self.adapter, self._names[: (len(self.tokens) - 1) // PAGE]
         return other
 
+    def truncate(self, length: int) -> None:
+        del self.tokens[length:], self._names[length // PAGE :]
+
     @property
     def reusable(self) -> int:
         """The tokens that may come from another's pages: all before the first whose logits are needed."""

@@ -154,10 +154,11 @@ class StateManager:
         for group, pages in zip(self.groups, found, strict=True):
             group.tables[sequence] = array("i", [NULL_PAGE] * group.first_page(length) + [*map(group.pool.hold, pages)])
 
-    def reserve(self, sequence: Sequence, stop: int, copies: Copies) -> bool:
+    def reserve(self, sequence: Sequence, stop: int, copies: Copies, keep_state: bool = False) -> bool:
         """Gives it pages and slots of its own to write in, up to position ``stop``: all, or else none.
 
-        A group without a window will keep every token, so it reserves for all that are known at once.
+        A group without a window will keep every token, so it reserves for all that are known at once. With
+        ``keep_state``, the recurrent state before the span stays, so that the span can be rolled back.
         """
         current, needs = sequence.planned // PAGE, []
         for pool, window, tables in self.groups:
@@ -168,7 +169,7 @@ class StateManager:
                 return False
             needs.append((pool, table, shared, missing))
         drafted = max(0, stop - max(len(sequence.tokens), sequence.planned + 1))  # a token that is fed forward is none
-        if self.recurrent and not self.recurrent.reserve(sequence, drafted):
+        if self.recurrent and not self.recurrent.reserve(sequence, drafted, keep_state):
             return False
         for index, (pool, table, shared, missing) in enumerate(needs):
             if shared:

@@ -1,5 +1,6 @@
 """One reply's place in its grammar, and the mask of the tokens that may follow."""
 
+import copy
 import functools
 import os
 import re
@@ -103,6 +104,25 @@ class Guide:
         self._follow(reply)
         return self._complete
 
+    def branch(self) -> "Guide | None":
+        """A copy, to ``take`` drafted tokens. None while masks are too slow to be made between steps."""
+        if self.is_slow or self._matcher is None:
+            return None
+        other = copy.copy(self)
+        other._matcher, other._matched = self._matcher.deep_copy(), self._matched[:]
+        other._thought = self._thought and self._thought.copy()
+        return other
+
+    def take(self, token: int) -> Array | None:
+        """For a branch: the mask after the token. None if the grammar is complete or has failed, or has become slow."""
+        if self.is_slow:
+            return None
+        began, answer = time.perf_counter(), array("i", self._thought.take(token) if self._thought else (token,))
+        self._matched += answer
+        self._consume(self._matcher, answer, None)
+        self._count_time(began)
+        return None if self._complete or self.error else self._mask
+
     @property
     def _expected_seconds(self) -> float:
         return max(self._token_seconds, self._compiled.token_seconds)
@@ -140,6 +160,9 @@ class Guide:
             if self.error and "too many states" in self.error:  # the reply itself needs few of them
                 self._matcher, self._generation = self._compiled.renewed(self._generation)
                 self._consume(self._matcher, self._matched, worker)
+        self._count_time(began)
+
+    def _count_time(self, began: float) -> None:
         taken = time.perf_counter() - began
         self.seconds, self._compiled.seconds = self.seconds + taken, self._compiled.seconds + taken
         self._token_seconds = max(taken, _DECAY * self._token_seconds)

@@ -222,6 +222,8 @@ class CpuExecutor(LocalExecutor):
         frame["words"], frame["starts"] = address(picked.words), address(picked.starts[picks])
 
     def close(self) -> None:
+        if self.draft:
+            self.draft.close()
         if hasattr(self, "_stop_pool"):
             self._stop_pool()
         if hasattr(self, "_weights"):

@@ -155,5 +155,7 @@ class TorchExecutor(LocalExecutor):
         sample.pick(self.frame.values.pop(self.program.logits), self.sampleable, step, picks, picked)
 
     def close(self) -> None:
+        if self.draft:
+            self.draft.close()
         for name in ("_weights", "caches", "states", "_pools", "frame"):
             vars(self).pop(name, None)

@@ -1,5 +1,6 @@
 """Follows a reply's reasoning token by token: to end it at its budget, and to begin a grammar only after it."""
 
+import copy
 from array import array
 from collections.abc import Callable, Collection, Sequence
 from typing import NamedTuple
@@ -33,6 +34,11 @@ class Thought:
         self._text, self._count, self._is_closed = b"", 0, False
         self._forced: list[int] = []
         self._check_budget()
+
+    def copy(self) -> "Thought":
+        other = copy.copy(self)
+        other.undecided = self.undecided[:]
+        return other
 
     def take(self, token: int) -> Sequence[int]:
         """The tokens that are now known to be the answer's."""
@@ -86,6 +92,16 @@ class Budget:
         for token in reply[self._seen :]:
             self._thought.take(token)
         self._seen = len(reply)
+        return self._thought.mask(self._words)
+
+    def branch(self) -> "Budget":
+        """A copy, to ``take`` drafted tokens."""
+        other = copy.copy(self)
+        other._thought = self._thought.copy()
+        return other
+
+    def take(self, token: int) -> Array:
+        self._thought.take(token)
         return self._thought.mask(self._words)
 
 
