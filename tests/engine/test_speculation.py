@@ -9,8 +9,9 @@ from abreast.core.step import NOT_FINITE
 from abreast.options.speculation import Speculation
 from abreast.scheduler.ngram import NgramMatcher, NgramProposer
 from abreast.scheduler.sequence import Sequence
+from abreast.text.guide import Guide
 
-from support.engines import assert_idle, bits
+from support.engines import Replayer, assert_idle, bits
 
 FEW = [97, 98, 99]
 """A reply of so few tokens repeats itself often, and so has right drafts and wrong ones."""
@@ -115,9 +116,69 @@ def test_it_drafts_for_a_copy_and_backs_off_where_that_does_not_pay():
 
 
 def test_vllms_settings(tiny, capsys):
-    given = {"method": "eagle", "num_speculative_tokens": 2, "prompt_lookup_max": 1}
+    given = {"method": "ngram", "num_speculative_tokens": 2, "prompt_lookup_max": 1, "disable_by_batch_size": 4}
     with LLM(tiny, device="cpu", speculative_config=given) as llm:
         assert llm._engine.scheduler.proposer.settings == Speculation(2, 1, 1)
-    assert "method in speculative_config has no effect" in capsys.readouterr().err
+    assert "disable_by_batch_size in speculative_config has no effect" in capsys.readouterr().err
     with pytest.raises(AbreastError, match="num_speculative_tokens must be"):
         LLM(tiny, speculative_config={"num_speculative_tokens": 0})
+
+
+@pytest.fixture
+def fast_guides(monkeypatch):
+    monkeypatch.setattr(Guide, "is_slow", False)
+
+
+@pytest.mark.parametrize("n", [1, 20])
+def test_forced_tokens_share_a_step(llm, plain, fast_guides, n):
+    wanted = {"choice": [f"{side}: the one and only way to go on." for side in ("left", "right")]}
+    params, scheduler = (
+        SamplingParams(n=n, seed=0, max_tokens=60, logprobs=1, structured_outputs=wanted),
+        llm._engine.scheduler,
+    )
+    steps = scheduler._steps
+    assert bits(llm.generate("x", params)[0]) == bits(plain.generate("x", params)[0])
+    assert scheduler._steps - steps <= (5 if n == 1 else 20)
+
+
+def test_a_forced_token_that_is_banned_fails_as_without_drafts(llm, plain, fast_guides):
+    params = SamplingParams(max_tokens=20, structured_outputs={"choice": ["abcdefg"]}, bad_words=["de"])
+    for each in (llm, plain):
+        with pytest.raises(AbreastError, match="Every token is banned"):
+            each.generate("x", params)
+    assert_idle(llm)
+
+
+@pytest.mark.parametrize("grammar", [None, {"regex": "([ab]{3}, or so; ){4}"}])
+@pytest.mark.parametrize("opened", ["<think>", ""])
+def test_drafts_under_a_thinking_budget_and_a_grammar(llm, plain, fast_guides, monkeypatch, grammar, opened):
+    template = "{% for m in messages %}{{ m.content.split('</think>')[-1] }}<eot>{% endfor %}a:" + opened
+    bias = dict.fromkeys(b"<think>/ab", 8)
+    params = [
+        SamplingParams(
+            max_tokens=70,
+            seed=budget,
+            logprobs=1,
+            thinking_token_budget=budget,
+            structured_outputs=grammar,
+            logit_bias=bias,
+        )
+        for budget in (0, 3, 17)
+    ]
+    chats, scheduler = [[{"role": "user", "content": "x"}]] * 3, llm._engine.scheduler
+    outputs, accepted = plain.chat(chats, params, chat_template=template), scheduler.accepted
+    assert not opened or all("</think>" in it.outputs[0].text for it in outputs)
+    monkeypatch.setattr(scheduler, "proposer", Replayer(outputs, random.Random(0)))
+    assert list(map(bits, llm.chat(chats, params, chat_template=template))) == list(map(bits, outputs))
+    assert scheduler.accepted > accepted + 20
+
+
+def test_a_grammar_that_becomes_slow_within_a_draft(llm, plain, monkeypatch):
+    rng, params = (
+        random.Random(0),
+        SamplingParams(n=4, seed=0, max_tokens=80, structured_outputs={"regex": "([ab]xyz){9}"}),
+    )
+    expected = bits(plain.generate("x", params)[0])
+    monkeypatch.setattr(Guide, "is_slow", property(lambda _: rng.random() < 0.3))
+    assert bits(llm.generate("x", params)[0]) == expected
+    assert_idle(llm)

@@ -55,7 +55,7 @@ def audit(scheduler):
     assert not any(sequence.edits and sequence.edits._rules for sequence in scheduler.waiting)
     for queue in scheduler.waiting.queues.values():
         assert queue.backlog == sum(queue.sequences.values()) and queue.rank == (queue.head.rank or queue.ticket)
-    for pool in scheduler.state._pools:
+    for pool in scheduler.state.pools:
         places = [*pool.holders, *pool._blank, *pool._idle]
         assert sorted(places) == list(range(NULL_PAGE + 1, pool._untouched)), "a page is lost, or in two places"
         assert pool._untouched <= pool.count

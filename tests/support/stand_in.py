@@ -184,6 +184,9 @@ class MostlyRight:
     def committed(self, sequences, drafted):
         pass
 
+    def release(self, sequence):
+        pass
+
 
 def new_sequence(prompt, samples=True, score_top=None, flow=None, **params):
     sampling = Sampling(SamplingParams(**params), len(prompt), 0, (TURN_END,), (), VOCABULARY)

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple, Protocol
 import numpy as np
 
 from abreast.backends.narrowing import Narrowed, has_tail, narrowed
+from abreast.backends.pages import PageBytes
 from abreast.core.feed import Feeding
 from abreast.core.step import Array, Picked, Step
 from abreast.distributed.transport import Transport
@@ -148,6 +149,10 @@ class LocalExecutor(Executor):
     def device_memory(self) -> Memory | None:
         """None if the device's memory is the process's own."""
         return None
+
+    @abstractmethod
+    def page_bytes(self) -> PageBytes:
+        """Once it has loaded. The result keeps the KV cache's memory, even after ``close``."""
 
     @abstractmethod
     def incoming(self, rows: int) -> Any:

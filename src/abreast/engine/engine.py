@@ -6,7 +6,7 @@ import threading
 from collections import deque
 from collections.abc import Callable
 
-from abreast.backends.base import Executor, StateLost
+from abreast.backends.base import Executor, LocalExecutor, StateLost
 from abreast.backends.worst_step import worst_step
 from abreast.core.errors import AbreastError, BackendError, one_line
 from abreast.core.step import EDIT, NOT_FINITE, NOTHING_ALLOWED, SAMPLER_BYTES, Picked
@@ -17,8 +17,10 @@ from abreast.engine.request import Request
 from abreast.options.config import EngineConfig
 from abreast.runner.model import Model
 from abreast.runner.plan import MemoryPlan
+from abreast.runner.prefix_files import entry_sizes, prefix_files
 from abreast.runner.start import BeforePlan, start
 from abreast.scheduler.batch import Plan
+from abreast.scheduler.disk_prefixes import DiskPrefixes
 from abreast.scheduler.draft import MOST_ROWS
 from abreast.scheduler.draft_model import DraftModel
 from abreast.scheduler.overlap import Overlap
@@ -53,6 +55,7 @@ class Engine:
 
     def replace_executor(self, executor: Executor) -> None:
         """While no request is open. The KV cache starts empty."""
+        self._close_disk()
         self.executor = executor
         self.adapters.slots_lost()
         self._set_up()
@@ -88,6 +91,13 @@ class Engine:
             state, limits.tokens, sequences, proposer, edit_bytes, adapter_slots=slots, overlap=overlap
         )
         self.scheduler.most_masks = limits.sequences + (MOST_ROWS if drafts_pay else 0)  # a GPU's buffer has no more
+        if caching and (limit := config.prefix_cache_disk_bytes) and isinstance(local := self.executor, LocalExecutor):
+            files = prefix_files(config, local, self.model.name, limit)
+            self.scheduler.use_disk(DiskPrefixes(state, files, entry_sizes(local), local.page_bytes))
+
+    def _close_disk(self) -> None:
+        if self.scheduler.disk:
+            self.scheduler.disk.close()
 
     def _draft_model(self) -> DraftModel | None:
         if not ((executor := self.executor.draft) and self.plan.draft):
@@ -139,7 +149,7 @@ class Engine:
                 self._abandon(lost=True)
                 if self.executor.fault:
                     self.fail_all(self.executor.fault)
-        if plan is None and self._open and not in_flight:
+        if plan is None and self._open and not (in_flight or self.scheduler.is_reading):
             self._guide_done.wait(_IDLE_SECONDS)
             self._guide_done.clear()
         return None
@@ -250,6 +260,7 @@ class Engine:
             if self._driver is not None and self._driving_thread == threading.get_ident():
                 return  # from a signal handler, in the middle of a step: ``wait`` closes when that is over
             self._condition.wait_for(lambda: self._driver is None)
+            self._close_disk()
             self.executor.close()
             self._inbox.clear()
             self._open.clear()

@@ -120,6 +120,9 @@ class EngineConfig:
         None, whole(1), "The most tokens in one step. The default is 512 on a CPU, 2048 on a GPU, or what fits."
     )
     enable_prefix_caching: bool = option(True, SWITCH, "Reuse the KV cache of prompts that share a prefix.")
+    prefix_cache_disk_bytes: int | None = option(
+        None, SIZE, "Keep long prompts' KV cache on disk too, up to this size, so that it outlasts a restart."
+    )
     speculative_config: bool | Mapping[str, Any] | None = option(
         None,
         SPECULATION,
@@ -204,9 +207,14 @@ class EngineConfig:
             )
         if speculation(self.speculative_config).model:
             self._need_one_process("A draft model", "model in speculative_config")
+        if self.prefix_cache_disk_bytes:
+            self._need_one_process("The prefix cache on disk", "prefix_cache_disk_bytes")
+            if not self.enable_prefix_caching:
+                raise ConfigError("prefix_cache_disk_bytes needs enable_prefix_caching. Leave out one of the two.")
 
     def _need_one_process(self, what: str, setting: str) -> None:
-        for name in [*self.parallel_sizes, *["distributed_executor_backend"] * (self.distributed_executor_backend == "ray")]:
+        on_ray = ["distributed_executor_backend"] if self.distributed_executor_backend == "ray" else []
+        for name in (*self.parallel_sizes, *on_ray):
             raise ConfigError(f"{what} works only in one process so far. Leave out {name}, or {setting}.")
 
     @property

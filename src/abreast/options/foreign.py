@@ -76,7 +76,7 @@ ENGINE_OPTIONS: dict[str, Foreign] = {
     ),
     **ignored("requests always share the engine, and a lower priority is always served first", "scheduling_policy"),
     **ignored("each backend has one attention kernel", "attention_config attention_backend", "disable_cascade_attn"),
-    **{name: Foreign(f"taken as {key} in speculative_config") for name, key in _SPECULATION_KEYS.items()},
+    **{name: Foreign(f"it becomes {key} in speculative_config") for name, key in _SPECULATION_KEYS.items()},
     **ignored(
         "ranks load only their own shares, and only all-gather",
         "max_parallel_loading_workers",
@@ -161,7 +161,10 @@ def translate(options: Mapping[str, Any]) -> dict[str, Any]:
         elif name in _SPECULATION_KEYS:
             given = own.get("speculative_config")
             if value and (given is None or given is True or isinstance(given, Mapping)):
-                own["speculative_config"] = {_SPECULATION_KEYS[name]: value, **(given if isinstance(given, Mapping) else {})}
+                own["speculative_config"] = {
+                    _SPECULATION_KEYS[name]: value,
+                    **(given if isinstance(given, Mapping) else {}),
+                }
         elif name == "worker_use_ray" and value:
             own["distributed_executor_backend"] = "ray"
         elif name in ("master_addr", "master_port") and value is not None:

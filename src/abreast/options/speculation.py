@@ -57,7 +57,9 @@ def _check_method(method: Any, has_model: bool) -> None:
     if HEADS.search(str(method)):
         raise ConfigError(f"{about} is not supported: no head drafts from the model's hidden states. {WITHOUT_HEADS}")
     if method not in (None, *_NGRAM, *_METHODS):
-        raise ConfigError(f"{about} is not supported. Use {' or '.join(_METHODS)}.{did_you_mean(str(method), _METHODS)}")
+        raise ConfigError(
+            f"{about} is not supported. Use {' or '.join(_METHODS)}.{did_you_mean(str(method), _METHODS)}"
+        )
     if method == "draft_model" and not has_model:
         raise ConfigError(f"{about} needs a model. Name a small one with the same tokenizer.")
     if method == "suffix":

@@ -19,6 +19,7 @@ from abreast.program.program import Program
 from abreast.runner.ceilings import PYTHON_BYTES, Ceiling, Site, ceilings
 from abreast.runner.draft_plan import DraftPlan, plan_draft
 from abreast.runner.model import Model
+from abreast.scheduler.disk_prefixes import BUFFERS
 from abreast.scheduler.recurrent import LEAST_STATES, most_sequences
 from abreast.scheduler.state import least_pages
 from abreast.system import host
@@ -100,6 +101,8 @@ class MemoryPlan:
     maps: Sequence[int | None] = ()
     """By rank, another whose weights it shares."""
     draft: DraftPlan | None = None
+    disk_buffers: int = 0
+    """Those of the prefix cache on disk."""
 
     def on_device(self, ranks: Sequence[int]) -> dict[str, int]:
         parts = {"weights": self.weights, "cache": self.cache, "state": self.state, "adapters": self.adapters}
@@ -121,7 +124,7 @@ class MemoryPlan:
         caches = [self.limits, self.draft.limits] if self.draft else [self.limits]
         records = sum(sum(limits.pages) + limits.states - 1 for limits in caches)
         schedulers = self.replicas * (self.sampler + records * _PAGE_BOOKKEEPING)
-        return PYTHON_BYTES + self.results + schedulers + self.cached_adapters
+        return PYTHON_BYTES + self.results + schedulers + self.cached_adapters + self.disk_buffers
 
     def needs(self, ceiling: Ceiling) -> int:
         return sum(self.on_device(ceiling.ranks).values()) + (self.on_host if ceiling.on_host else 0)
@@ -294,6 +297,8 @@ class _Planner:
         plan = MemoryPlan(replace(limits, resident=self._resident), weights, (), scratch, results, vocabulary)
         maps = [site.maps for site in self._needs.sites] if self._resident == 1 else []
         plan = replace(plan, replicas=self._config.data_parallel_size, maps=maps)
+        if self._config.prefix_cache_disk_bytes:
+            plan = replace(plan, disk_buffers=BUFFERS * max(self._slot, *self._needs.sites[0].pages))
         if cached := self._needs.cached_adapters:
             plan = replace(plan, adapters=[site.adapters for site in self._needs.sites], cached_adapters=cached)
         return self._resized(plan, pages, states)

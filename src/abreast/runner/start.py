@@ -15,6 +15,7 @@ from abreast.program.adapters import with_adapters
 from abreast.runner.draft import draft_executor
 from abreast.runner.model import Model, open_model
 from abreast.runner.plan import MemoryPlan, Needs, plan_memory
+from abreast.runner.prefix_files import check_folder
 from abreast.runner.ranks.group import RankGroup
 from abreast.runner.ranks.launcher import Launcher, LocalLauncher
 from abreast.runner.ranks.nodes import NodeLauncher, follow
@@ -61,6 +62,7 @@ def note_unused_gpu(config: EngineConfig) -> None:
 def executor_for(config: EngineConfig, model: Model, dry_run: bool = False) -> LocalExecutor:
     """In this process. It is tested, and holds no weight yet."""
     program = with_adapters(model.program, model.adapters.room)
+    check_folder(config)
     with each_once():
         draft = draft_executor(config, model, dry_run)
         executor = select_executor(config, Shard(program, model.source, model.sampleable, dry_run=dry_run))

@@ -1,4 +1,4 @@
-"""Runs a draft model. It has a KV cache of its own, in which a copy of a sequence is computed only when it is to draft."""
+"""Runs a draft model, with a KV cache of its own. Its copy of a sequence is computed only when it is to draft."""
 
 from array import array
 from collections.abc import Callable

@@ -43,7 +43,7 @@ class _HitRate:
 
 
 class _Agreement:
-    """How often the draft model is right in one kind of reply: in all, and by the probability that it gave its guess."""
+    """How often the draft model is right in one kind of reply: in all, and by the probability of its guess."""
 
     def __init__(self) -> None:
         self.overall, self.by_level = _HitRate(0.99), [_HitRate(0.99) for _ in range(_LEVELS)]
@@ -84,7 +84,9 @@ class _History:
 
 
 class ModelProposer:
-    def __init__(self, settings: Speculation, model: DraftModel, clock: Callable[[], float] = time.perf_counter) -> None:
+    def __init__(
+        self, settings: Speculation, model: DraftModel, clock: Callable[[], float] = time.perf_counter
+    ) -> None:
         self.settings, self.model, self._clock = settings, model, clock
         self.steps = 0
         """Of the draft model."""
@@ -145,8 +147,8 @@ class ModelProposer:
         return history
 
     def _add(self, draft: Draft, token: int, chance: float) -> bool:
-        added = self._rows > 0 and draft.chance * chance * self._token_seconds > self._cost.row
-        added = added and draft.add(token, chance)
+        pays = draft.chance * chance == 1 or draft.chance * chance * self._token_seconds > self._cost.row
+        added = self._rows > 0 and pays and draft.add(token, chance)
         self._rows -= added
         return added
 

@@ -4,6 +4,7 @@ The slots of recurrent state are such a pool too.
 """
 
 from collections import OrderedDict
+from typing import Any
 
 from abreast.core.step import NULL_PAGE, Array
 
@@ -18,6 +19,8 @@ class PagePool:
         self.scores: dict[bytes, Array] = {}
         """By a page's name, the logprob records of its tokens, if a prompt was scored there."""
         self.by_name: dict[bytes, int] = {}
+        self.unwritten: dict[int, Any] = {}
+        """Named pages that another thread is to write to disk."""
         self._untouched = NULL_PAGE + 1
         self._blank: list[int] = []
         self._idle: OrderedDict[int, None] = OrderedDict()
@@ -56,6 +59,7 @@ class PagePool:
 
     def forget(self, page: int) -> None:
         if page in self.names:
+            self.unwritten.pop(page, None)
             self.scores.pop(self.names[page], None)
             del self.by_name[self.names.pop(page)]
             if page in self._idle:

@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+import weakref
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import replace
@@ -10,6 +11,7 @@ from typing import NamedTuple
 from abreast.core.step import NOT_FINITE, PAGE, SAMPLER_BYTES, Array, Picked
 from abreast.scheduler.adapters import SlotTable
 from abreast.scheduler.batch import NO_DRAFT, Batch, Plan, Span, assemble
+from abreast.scheduler.disk_prefixes import DiskPrefixes
 from abreast.scheduler.displacement import victims
 from abreast.scheduler.draft import MOST_SEQUENCES
 from abreast.scheduler.overlap import Overlap
@@ -60,12 +62,22 @@ class Scheduler:
         self.adapters = SlotTable(adapter_slots)
         self.most_owners: int | None = None
         """A limit on the requests whose sequences run at once."""
+        self.disk: DiskPrefixes | None = None
         self.most_masks = budget
         """In a step. A sequence needs one, and under a constraint one more for each drafted token."""
         self._budget, self._max_sequences, self._edit_bytes = budget, max_sequences, edit_bytes
         self._parents: dict[Sequence, Sequence] = {}
         self.overlap = overlap or Overlap()
         self._steps, self._edits_overflowed = 0, False
+
+    def use_disk(self, disk: DiskPrefixes) -> None:
+        weak = weakref.proxy(disk)  # a cycle would keep the KV cache of an engine that was dropped
+        self.disk, self.state.on_advance = disk, lambda sequence, start: weak.advanced(sequence, start)
+
+    @property
+    def is_reading(self) -> bool:
+        """The last ``plan`` has read part of a prefix from disk, and the next will go on with it."""
+        return bool(self.disk and self.disk.is_reading)
 
     def add(self, sequence: Sequence, first: bool = False) -> None:
         """To the queue of its flow."""
@@ -105,13 +117,18 @@ class Scheduler:
         # Drafts need the last token, and gain more than feeding it forward as long as the sequences are few.
         feeds = None if self.proposer and len(self.running) <= MOST_SEQUENCES else self.overlap.feeds
         batch, began, preemptions = Batch(self._budget, self._edit_bytes, feeds), self.pacer.clock(), self.preemptions
+        if self.disk:
+            self.disk.begin_step()
         self._fill(batch)
         if not batch.spans:
-            if self.waiting and self.running and not self.overlap.plans and self.preemptions == preemptions:
+            stuck = not (self.overlap.plans or self.is_reading) and self.preemptions == preemptions
+            if stuck and self.waiting and self.running:
                 # All that hold pages are beams, which wait for a beam that can get none. The youngest gives way.
                 self._preempt(self._youngest())
             return None
         prompt_tokens = sum([stop - start for _, start, stop, _ in batch.spans.values() if stop - start > 1])
+        if self.disk and self.disk.has_read:  # which says nothing of a step's time
+            began = self.pacer.clock()
         try:
             if self.proposer and not prompt_tokens and not feeds:  # a step with a prompt in it has rows enough
                 self._add_drafts(self.proposer, batch)
@@ -293,8 +310,12 @@ class Scheduler:
                 self.state.share((each for each in self.running if each.computed < each.prompt_length), [sequence])
                 return False
             if (displaced := self._to_displace(sequence, hit, itertools.chain(first, candidates))) is not None:
+                if self.disk and self.disk.has_more(sequence):
+                    return self.disk.read(sequence) and self._admit(batch, sequence)
                 self.waiting.start(sequence)
                 self.state.admit(sequence, hit)
+                if self.disk:
+                    self.disk.admitted(sequence, hit)
                 for victim in displaced:
                     self._preempt(victim, batch)
                 self._start_running(sequence, hit)

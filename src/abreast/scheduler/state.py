@@ -50,7 +50,9 @@ class StateManager:
         self.groups = [Group(PagePool(count), window, {}) for window, count in zip(windows, pages, strict=True)]
         self.recurrent = RecurrentStates(states, prefix_caching, markers) if states > 1 else None
         self._prefix_caching = prefix_caching
-        self._pools = [group.pool for group in self.groups] + ([self.recurrent.pool] if self.recurrent else [])
+        self.pools = [group.pool for group in self.groups] + ([self.recurrent.pool] if self.recurrent else [])
+        self.on_advance: Callable[[Sequence, int], None] | None = None
+        """Called at the end of ``advance``."""
         windows_move = {(window - 1) % PAGE for _, window, _ in self.groups if window}
         self.eventful = set(range(PAGE)) if self.recurrent else {0, *windows_move}
         """After a step of one token, ``advance`` has nothing to do unless ``computed % PAGE`` is among these."""
@@ -58,7 +60,7 @@ class StateManager:
     @property
     def usage(self) -> float:
         """The share that sequences hold of the fullest group's pages, or of the slots."""
-        return max(len(pool.holders) / (pool.count - 1) for pool in self._pools)
+        return max(len(pool.holders) / (pool.count - 1) for pool in self.pools)
 
     @property
     def capacity(self) -> int:
@@ -73,24 +75,32 @@ class StateManager:
             if kept is None or kept.dtype != sequence.scores.dtype:
                 break
             sequence.scores[end - PAGE : end], sequence.scored = kept, end
-        return self._longest_hit(sequence, self.recurrent)
+        return self.longest_hit(sequence, self._has, sequence.reusable)
 
-    def _longest_hit(self, sequence: Sequence, snapshots: RecurrentStates | None) -> int:
+    def _has(self, pool: int, name: bytes) -> bool:
+        return name in self.pools[pool].by_name
+
+    def _has_pages(self, pool: int, name: bytes) -> bool:
+        """As if every page ended in a snapshot."""
+        return pool == len(self.groups) or self._has(pool, name)
+
+    def longest_hit(self, sequence: Sequence, has: Callable[[int, bytes], bool], most: int) -> int:
+        """Of at most so many tokens. ``has`` says whether an entry of one of the ``pools`` is at hand."""
         hit = shortest = 0  # a hit must be so long that every missing page has left its group's window
-        for end in range(PAGE, sequence.reusable + 1, PAGE) if self._prefix_caching else ():
+        for end in range(PAGE, most + 1, PAGE) if self._prefix_caching else ():
             name = sequence.page_name(end // PAGE - 1)
-            for pool, window, _ in self.groups:
-                if name not in pool.by_name:
+            for index, (_, window, _) in enumerate(self.groups):
+                if not has(index, name):
                     if window is None:
                         return hit
                     shortest = max(shortest, end + window - 1)
-            hit = end if end >= shortest and (snapshots is None or name in snapshots.pool.by_name) else hit
+            hit = end if end >= shortest and (self.recurrent is None or has(len(self.groups), name)) else hit
         return hit
 
     def uncached(self, sequence: Sequence, start: int, stop: int) -> list[bytes]:
         """The names that computing these positions may add to the prefix cache."""
         names = sequence.page_names(start, stop) if self._prefix_caching else ()
-        return [name for name in names if any(name not in pool.by_name for pool in self._pools)]
+        return [name for name in names if any(name not in pool.by_name for pool in self.pools)]
 
     def room_check(self, sequence: Sequence, hit: int, step_tokens: int) -> Callable[[list[Sequence], int], bool]:
         """Makes a test of whether each group has room for the rest of its tokens, and for so many spare pages.
@@ -125,7 +135,7 @@ class StateManager:
         """Gives it what ``look_up`` found."""
         self._attach(sequence, hit, self._found(sequence, hit))
         if self.recurrent:
-            self.recurrent.admit(sequence, hit, self._longest_hit(sequence, None))
+            self.recurrent.admit(sequence, hit, self.longest_hit(sequence, self._has_pages, sequence.reusable))
 
     def share(self, running: Iterable[Sequence], waiting: Iterable[Sequence]) -> None:
         """Sees to it that those who wait will find in the prefix cache what they have in common with those who run."""
@@ -197,6 +207,8 @@ class StateManager:
                 group.tables[sequence][index] = NULL_PAGE
         if self.recurrent:
             self.recurrent.advance(sequence, start)
+        if self.on_advance:
+            self.on_advance(sequence, start)
 
     def roll_back(self, sequence: Sequence, length: int) -> None:
         """Frees the pages past this length. The last goes first, so that the start of a prefix is evicted last."""
@@ -217,6 +229,6 @@ class StateManager:
 
     def forget(self, sequence: Sequence | None = None) -> None:
         """Takes one sequence's pages and snapshots out of the prefix cache, or all."""
-        for pool in self._pools:
+        for pool in self.pools:
             for name in sequence.page_names(0, sequence.computed) if sequence else list(pool.by_name):
                 pool.forget(pool.by_name.get(name, NULL_PAGE))

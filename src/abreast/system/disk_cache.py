@@ -9,7 +9,8 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-KINDS = ("weights", "converted", "kernels", "tuning")
+PREFIXES = "prefixes"
+KINDS = ("weights", "converted", "kernels", "tuning", PREFIXES)
 MANIFEST = "manifest.json"
 _BUILDING = ".building"
 

@@ -25,6 +25,7 @@ from abreast.backends.cpu.weights.adapters import BODY_TILES, HAS_ADAPTER, HEAD_
 from abreast.backends.cpu.weights.fixed_point import method_of
 from abreast.backends.cpu.weights.packed import PackedWeights
 from abreast.backends.narrowing import Narrowed, carried, tail_start
+from abreast.backends.pages import PageBytes
 from abreast.core.sizes import split
 from abreast.core.step import Array, Picked, Step
 from abreast.distributed.shared import SharedMemory
@@ -101,6 +102,11 @@ class CpuExecutor(LocalExecutor):
 
     def load_adapter(self, slot: int, layers: Layers) -> None:
         self.footprint.slots.put(self._buffers, slot, layers)
+
+    def page_bytes(self) -> PageBytes:
+        groups = range(len(self.program.windows))
+        pages = [[block.swapaxes(0, 1) for own, _, block in self._cache if own == group] for group in groups]
+        return PageBytes([*pages, [self._buffers[state] for state in self.program.recurrent]])
 
     def incoming(self, rows: int) -> Array:
         return self._messages.incoming[:rows].reshape(-1).view(np.uint8)
