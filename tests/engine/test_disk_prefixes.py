@@ -66,10 +66,8 @@ def test_after_a_restart_a_prompt_is_read_back(tiny, tmp_path, kind):
 
 
 def test_another_process_finds_what_one_has_left_without_closing(tiny):
-    python(
-        f"from abreast import LLM; llm = LLM({str(tiny)!r}, device='cpu', prefix_cache_disk_bytes='1GiB', num_threads=1)\n"
-        f"llm.generate([{PROMPT}])"
-    )
+    options = {"model": str(tiny), "device": "cpu", "prefix_cache_disk_bytes": "1GiB", "num_threads": 1}
+    python(f"from abreast import LLM; llm = LLM(**{options}); llm.generate([{PROMPT}])")
     assert run(tiny, max_model_len=512)[0] == 384
 
 
@@ -114,7 +112,9 @@ def test_writers_share_the_limit_and_readers_see_only_whole_entries(root):
         files, out = PrefixFiles(key * 24, "a test", 20 * 4096), np.zeros(4000, np.uint8)
         for index in range(60):
             files.write(f"{index}.0", np.full(4000, index, np.uint8), index + 1)
-            seen.append(len(list(root.glob("*/*.0"))) <= 21 and (not files.read(f"{index}.0", out) or out[7] == index))
+            whole = not files.read(f"{index}.0", out) or out[7] == index
+            with files._locked():
+                seen.append(whole and len(entries(root)) <= 20)
 
     seen, threads = [], [threading.Thread(target=work, args=[key]) for key in "aab"]
     for thread in threads:
@@ -129,9 +129,6 @@ def test_it_is_private_and_listed_and_cleared(tiny, root, capsys):
         llm.generate([PROMPT[:200]], PARAMS)
     assert not entries(root)
     run(tiny)
-    (entries(root)[0].parent / "unfinished").write_bytes(b"of a process that was killed")
-    assert run(tiny)[0] == 384
-    (entries(root)[0].parent / "unfinished").unlink(missing_ok=True)
     assert {stat.S_IMODE(it.stat().st_mode) for it in (root, *root.rglob("*"))} == {0o700, 0o600}
     assert main(["cache", "list", "prefixes"]) == 0 and f"{tiny}: prompts' prefixes" in capsys.readouterr().out
     with started(tiny) as llm:
@@ -140,6 +137,16 @@ def test_it_is_private_and_listed_and_cleared(tiny, root, capsys):
         assert main(["cache", "clear", "prefixes"]) == 0 and not entries(root)
         llm.generate([PROMPT], PARAMS)  # from memory, and so the disk gets it again
     assert run(tiny)[0] == 384
+
+
+def test_a_process_that_is_killed_in_the_middle_of_a_write_leaves_nothing_in_the_way(tiny, root):
+    expected = run(tiny)[1]
+    folder = entries(root)[0].parent
+    entries(root)[20].rename(folder / "unfinished")
+    for name in (folder / "unfinished", folder / "manifest.json", root / "used"):
+        name.write_bytes(name.read_bytes()[:5])
+    assert [run(tiny), run(tiny)] == [(320, expected), (384, expected)]
+    assert not (folder / "unfinished").exists() and str(tiny) in (folder / "manifest.json").read_text()
 
 
 def test_a_full_disk_costs_only_the_recomputation(tiny, root, monkeypatch, capsys):
