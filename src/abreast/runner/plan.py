@@ -280,7 +280,7 @@ class _Planner:
     def _resized(self, plan: MemoryPlan, pages: Sequence[int], states: int) -> MemoryPlan:
         state = [states * site.state for site in self._needs.sites] if self._slot else []
         limits = replace(plan.limits, pages=tuple(pages), states=states)
-        draft = self._needs.draft and plan_draft(self._needs.draft, self._speculation, limits)
+        draft = plan_draft(self._needs.draft, self._speculation, limits) if self._needs.draft else None
         return replace(plan, limits=limits, cache=self._bytes(pages), state=state, draft=draft)
 
     def _plan(self, context: int, step: tuple[int, int], pages: Sequence[int] = (), states: int = 0) -> MemoryPlan:

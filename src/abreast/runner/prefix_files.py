@@ -43,8 +43,8 @@ def prefix_files(config: EngineConfig, executor: LocalExecutor, name: str, limit
     """The program's ``repr`` has every constant, such as RoPE's frequencies. Threads and limits shape no page."""
     source, info = executor.source, executor.info
     options = {option: value for option, value in vars(config).items() if option in _OPTIONS}
-    about = [repr(executor.program.body), source.fingerprint(), source.stamp(), source.origin, options, sys.byteorder]
-    about += [type(executor).__name__, info.arithmetic, info.method, entry_sizes(executor)]
+    about: list[object] = [executor.program.body, source.fingerprint(), source.stamp(), source.origin, options]
+    about += [type(executor).__name__, info.arithmetic, info.method, entry_sizes(executor), sys.byteorder]
     for library in _LIBRARIES:
         with contextlib.suppress(importlib.metadata.PackageNotFoundError):
             about.append(importlib.metadata.version(library))

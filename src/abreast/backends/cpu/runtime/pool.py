@@ -88,31 +88,31 @@ class Workers:
                 raise BackendError(f"The system refused to start {self.threads} threads. Lower num_threads.") from None
 
     def leave(self, pool: Pool) -> None:
-        """The threads end with the last pool."""
+        """It returns once no worker is in that pool. The threads end with the last one."""
         with self.lock:
             self._pools.discard(pool)
-            if self._current is pool:
-                self.wake(None)
+            current = self._current
+            self.wake(None)
+            others = [it for it in self._workers if it.thread is not threading.current_thread()]  # for a finalizer
+            try:
+                for worker in others:
+                    with worker.serving:
+                        pass
+            finally:
+                self.wake(None if current is pool else current)
             if not self._pools:
-                self.wake(None)
-                workers, self._workers = self._workers, []
-                for worker in workers:
-                    if worker.thread is not threading.current_thread():
-                        worker.thread.join()
+                self._workers = []
+                for worker in others:
+                    worker.thread.join()
 
     def wake(self, pool: Pool | None) -> None:
-        """With the lock held. The workers first leave the pool that they spin for."""
-        if (old := self._current) and old is not pool:
-            self._current = None
-            old.dismiss(True)
-            try:
-                for worker in self._workers:
-                    if worker.thread is not threading.current_thread():  # a finalizer may run in a worker
-                        with worker.serving:
-                            pass
-            finally:
-                old.dismiss(False)
-        self._current = pool
+        """With the lock held. The pool that they spun for stays dismissed, so a worker that is late holds up no one."""
+        if (old := self._current) is not pool:
+            self._current = pool
+            if old:
+                old.dismiss(True)
+            if pool:
+                pool.dismiss(False)
         for worker in self._workers:
             if worker.wake.locked():
                 with contextlib.suppress(RuntimeError):
