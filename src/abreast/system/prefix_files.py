@@ -6,6 +6,7 @@ lock. Writers hold one for all the folders, under which they keep a count of the
 
 import contextlib
 import errno
+import heapq
 import json
 import os
 import shutil
@@ -27,6 +28,7 @@ _USED, _UNFINISHED, _COUNT = "used", "unfinished", struct.Struct("<q")
 _KEPT_SHARE = 7 / 8
 """Of the limit, after an eviction. So the folders are listed only once in many writes."""
 _LOCK_SECONDS = 5
+_LISTED = 16384
 
 
 def make_root() -> Path:
@@ -141,15 +143,15 @@ class PrefixFiles:
     def _evict(self, size: int, used: int) -> int:
         """Makes room for an entry, if that takes only less recent ones. Gives the bytes that are left."""
         folders = [entry.path for entry in os.scandir(self._root) if entry.is_dir(follow_symlinks=False)]
-        files = sorted(file for folder in folders for file in _entries(folder))
-        total = sum(own for _, own, _ in files)
+        total = sum(own for folder in folders for _, own, _ in _entries(folder))
         goal = self._limit if total + size <= self._limit else _KEPT_SHARE * self._limit
-        for time, own, path in files:
-            if total + size <= goal or (time >= used and total <= self._limit):
+        for time, own, path in _oldest_first(folders) if total + size > goal else ():
+            if time >= used and total <= self._limit:
                 break
             with contextlib.suppress(FileNotFoundError):
                 os.unlink(path)
-            total -= own
+            if (total := total - own) + size <= goal:
+                break
         for folder in folders:
             if next(_entries(folder), None) is None:
                 shutil.rmtree(folder, ignore_errors=True)
@@ -164,3 +166,9 @@ def _entries(folder: str) -> Iterator[tuple[int, int, str]]:
                 if entry.name != disk_cache.MANIFEST:
                     status = entry.stat(follow_symlinks=False)
                     yield status.st_mtime_ns, round_up(status.st_size, _BLOCK), entry.path
+
+
+def _oldest_first(folders: list[str]) -> Iterator[tuple[int, int, str]]:
+    """For a caller that deletes each. It holds only a part of the listing at a time."""
+    while oldest := heapq.nsmallest(_LISTED, (file for folder in folders for file in _entries(folder))):
+        yield from oldest
