@@ -25,7 +25,12 @@ def test_shared_weights_count_once_on_a_host_unless_they_are_streamed(capsys):
     def planned(weights, shared):
         site = Site("other", host.Memory(10 * GIB, 10 * GIB, "RAM"), None, 0, weights, 64 * MIB, [MIB], host="other")
         sites = [site, *[replace(site, maps=0 if shared else None)] * 2]
-        needs = Needs("", SimpleNamespace(context=512, windows=[None], vocabulary=8), sites, lambda _: [0] * 3)
+        needs = Needs(
+            "",
+            SimpleNamespace(context=512, windows=[None], vocabulary=8, is_encoder=False, pools=False),
+            sites,
+            lambda _: [0] * 3,
+        )
         return plan_memory(EngineConfig("m", data_parallel_size=3), needs)
 
     plan = planned(6 * GIB, shared=True)

@@ -99,7 +99,7 @@ def made_up_plan(layers, on_gpu=False, context=32768, state=0, free=80 * GIB, pa
     """For a model of 8 GiB on a machine of 80. ``layers`` gives the number of layers with each window."""
     memory, pages = host.Memory(80 * GIB, free, "memory"), [count * page for count in layers.values()]
     site = Site("elsewhere", memory, memory if on_gpu else None, 0, 8 * GIB, 8 * GIB, pages, state)
-    program = SimpleNamespace(vocabulary=151_936, context=context, windows=tuple(layers))
+    program = SimpleNamespace(vocabulary=151_936, context=context, windows=tuple(layers), is_encoder=False, pools=False)
     return plan_memory(EngineConfig("m", **options), Needs("a test", program, [site], lambda limits: [GIB]))
 
 

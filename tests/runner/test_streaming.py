@@ -149,7 +149,10 @@ def test_a_containers_limit_streams_too(large, monkeypatch, capsys):
 def plan_on_a_gpu(gpu, ram, **options):
     site = Site("m", host.Memory(ram, ram, "RAM"), host.Memory(gpu, gpu, "the GPU"), 0, 14 * GIB, GIB, (8 * MIB,))
     needs = Needs(
-        "a GPU", SimpleNamespace(vocabulary=32000, context=4096, windows=(None,)), [site], lambda limits: [GIB]
+        "a GPU",
+        SimpleNamespace(vocabulary=32000, context=4096, windows=(None,), is_encoder=False, pools=False),
+        [site],
+        lambda limits: [GIB],
     )
     return plan_memory(EngineConfig("m", **options), needs)
 

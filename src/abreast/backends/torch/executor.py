@@ -12,12 +12,11 @@ from torch import Tensor
 from abreast.backends.base import Info, Limits, LocalExecutor, Shard
 from abreast.backends.narrowing import Narrowed, tail_start
 from abreast.backends.pages import PageBytes
-from abreast.backends.torch import adapters, sample
+from abreast.backends.torch import adapters, pages, sample
 from abreast.backends.torch.device import choose_dtype, open_device
 from abreast.backends.torch.footprint import TorchFootprint
 from abreast.backends.torch.messages import Messages
 from abreast.backends.torch.ops import Frame, Inputs
-from abreast.backends.torch.pages import TorchPageBytes
 from abreast.backends.torch.table import KernelTable
 from abreast.backends.torch.weights import TorchWeights
 from abreast.core.step import PAGE, Array, Picked, Step
@@ -84,11 +83,11 @@ class TorchExecutor(LocalExecutor):
         adapters.put(self._weights.adapters, slot, layers)
 
     def page_bytes(self) -> PageBytes:
-        pages = [
+        groups = [
             [pool.movedim(2, 0) for kind, pool in self._pools.items() if self.program.group(kind) == group]
             for group in range(len(self.program.windows))
         ]
-        return TorchPageBytes([*pages, list(self.states.values())])
+        return pages.TorchPageBytes([*groups, list(self.states.values())])
 
     def incoming(self, rows: int) -> Any:
         return Messages.in_bytes(self._weights.messages.incoming, rows)
