@@ -115,6 +115,15 @@ def test_a_draft_model_of_another_kind_with_less_padding_and_context(case, tmp_p
         assert_released(llm)
 
 
+def test_the_draft_model_runs_without_the_requests_adapter(tiny, tmp_path):
+    from support.adapters import write_adapter
+
+    with with_draft(tiny, lora_path=write_adapter(tiny, tmp_path, 0).path) as llm:
+        scheduler, drafted = llm._engine.scheduler, list(map(bits, llm.generate(PROMPTS, PARAMS)))
+        scheduler.proposer = None
+        assert list(map(bits, llm.generate(PROMPTS, PARAMS))) == drafted and 0 < scheduler.accepted < scheduler.drafted
+
+
 def test_on_the_torch_backend(tiny):
     with with_draft(tiny, backend="torch", dtype="float32") as llm:
         scheduler = llm._engine.scheduler

@@ -3,6 +3,7 @@
 import collections
 import itertools
 import random
+from types import SimpleNamespace
 
 import pytest
 
@@ -298,7 +299,10 @@ def test_a_fork_takes_no_page_that_a_plan_in_flight_has_yet_to_copy():
 
 
 def test_an_error_while_planning_leaves_nothing_half_done():
-    model, sequence = StandIn([30], 32, caching=False, proposer=object()), new_sequence([1] * 5)
+    model, sequence = (
+        StandIn([30], 32, caching=False, proposer=SimpleNamespace(release=lambda sequence: None)),
+        new_sequence([1] * 5),
+    )
     model.scheduler.add(sequence)
     plan = model.scheduler.plan()
     model.scheduler.commit(plan, model.run(plan))
