@@ -9,6 +9,7 @@ from typing import Any, NamedTuple, Protocol
 import numpy as np
 
 from abreast.backends.narrowing import Narrowed, has_tail, narrowed
+from abreast.backends.pages import PageBytes
 from abreast.core.feed import Feeding
 from abreast.core.step import Array, Picked, Step
 from abreast.distributed.transport import Transport
@@ -79,6 +80,8 @@ class Executor(ABC):
     """Why it has given up."""
     state_lost = False
     """Set when the KV cache no longer holds what was written to it, until the engine has seen that."""
+    draft: "LocalExecutor | None" = None
+    """That of its draft model. It is closed with this one."""
     moved = 0.0
     """When a step last got a little further, by the monotonic clock. Another thread may read it."""
 
@@ -146,6 +149,10 @@ class LocalExecutor(Executor):
     def device_memory(self) -> Memory | None:
         """None if the device's memory is the process's own."""
         return None
+
+    @abstractmethod
+    def page_bytes(self) -> PageBytes:
+        """Once it has loaded. The result keeps the KV cache's memory, even after ``close``."""
 
     @abstractmethod
     def incoming(self, rows: int) -> Any:

@@ -11,7 +11,7 @@ from abreast.options import kinds
 from abreast.options.foreign import ENGINE_OPTIONS, translate
 from abreast.options.kinds import ADDRESS, INTEGER, MAPPING, PATH, SIZE, SWITCH, TEXT, Kind, choice, option, real, whole
 from abreast.options.lora_modules import LORA_MODULES, LoraModule
-from abreast.options.speculation import SPECULATION
+from abreast.options.speculation import SPECULATION, speculation
 
 _DTYPE = choice("auto", "float16", "bfloat16", "float32", half="float16", float="float32")
 _QUANTIZATION = choice(
@@ -120,11 +120,15 @@ class EngineConfig:
         None, whole(1), "The most tokens in one step. The default is 512 on a CPU, 2048 on a GPU, or what fits."
     )
     enable_prefix_caching: bool = option(True, SWITCH, "Reuse the KV cache of prompts that share a prefix.")
+    prefix_cache_disk_bytes: int | None = option(
+        None, SIZE, "Keep long prompts' KV cache on disk too, up to this size, so that it outlasts a restart."
+    )
     speculative_config: bool | Mapping[str, Any] | None = option(
         None,
         SPECULATION,
-        "Speculative decoding from n-grams of the context. It is on for the cpu backend; False turns it off. A dict "
-        "may hold num_speculative_tokens, prompt_lookup_min and prompt_lookup_max.",
+        "Speculative decoding. Drafts from n-grams are on for the cpu backend; False turns them off. A dict may name a "
+        "draft model, with its quantization, revision, load_format and max_model_len, and may hold method, "
+        "num_speculative_tokens, prompt_lookup_min and prompt_lookup_max.",
     )
     max_logprobs: int = option(-1, whole(-1), "The most logprobs that a request may ask for a token. -1 is no limit.")
 
@@ -201,6 +205,17 @@ class EngineConfig:
                 f"{self.nnodes} hosts need at least as many ranks, and tensor_parallel_size times "
                 f"pipeline_parallel_size is {self.world_size}. That counts the ranks of all hosts. Raise either."
             )
+        if speculation(self.speculative_config).model:
+            self._need_one_process("A draft model", "model in speculative_config")
+        if self.prefix_cache_disk_bytes:
+            self._need_one_process("The prefix cache on disk", "prefix_cache_disk_bytes")
+            if not self.enable_prefix_caching:
+                raise ConfigError("prefix_cache_disk_bytes needs enable_prefix_caching. Leave out one of the two.")
+
+    def _need_one_process(self, what: str, setting: str) -> None:
+        on_ray = ["distributed_executor_backend"] if self.distributed_executor_backend == "ray" else []
+        for name in (*self.parallel_sizes, *on_ray):
+            raise ConfigError(f"{what} works only in one process so far. Leave out {name}, or {setting}.")
 
     @property
     def world_size(self) -> int:

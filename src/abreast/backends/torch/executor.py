@@ -11,7 +11,8 @@ from torch import Tensor
 
 from abreast.backends.base import Info, Limits, LocalExecutor, Shard
 from abreast.backends.narrowing import Narrowed, tail_start
-from abreast.backends.torch import adapters, sample
+from abreast.backends.pages import PageBytes
+from abreast.backends.torch import adapters, pages, sample
 from abreast.backends.torch.device import choose_dtype, open_device
 from abreast.backends.torch.footprint import TorchFootprint
 from abreast.backends.torch.messages import Messages
@@ -80,6 +81,13 @@ class TorchExecutor(LocalExecutor):
     @torch.inference_mode()
     def load_adapter(self, slot: int, layers: Layers) -> None:
         adapters.put(self._weights.adapters, slot, layers)
+
+    def page_bytes(self) -> PageBytes:
+        groups = [
+            [pool.movedim(2, 0) for kind, pool in self._pools.items() if self.program.group(kind) == group]
+            for group in range(len(self.program.windows))
+        ]
+        return pages.TorchPageBytes([*groups, list(self.states.values())])
 
     def incoming(self, rows: int) -> Any:
         return Messages.in_bytes(self._weights.messages.incoming, rows)
@@ -155,5 +163,7 @@ class TorchExecutor(LocalExecutor):
         sample.pick(self.frame.values.pop(self.program.logits), self.sampleable, step, picks, picked)
 
     def close(self) -> None:
+        if self.draft:
+            self.draft.close()
         for name in ("_weights", "caches", "states", "_pools", "frame"):
             vars(self).pop(name, None)
