@@ -9,6 +9,7 @@ import pytest
 from abreast import LLM, AbreastError, BeamSearchParams, SamplingParams
 from abreast.cli.main import main
 from abreast.options.config import EngineConfig
+from abreast.runner.draft import draft_executor
 from abreast.runner.shared_plan import SharedPlan
 from abreast.scheduler.step_cost import StepCost
 from abreast.text import guide
@@ -203,22 +204,25 @@ def test_another_vocabulary_is_refused(tiny, tmp_path):
 @pytest.mark.parametrize(
     ("setting", "options", "message"),
     [
-        ({"method": "eagle3", "model": "x"}, {}, "method='eagle3' in speculative_config is not supported"),
-        ({"method": "medusa"}, {}, "method='medusa'"),
+        ({"method": "eagle3", "model": "x"}, {}, "method='eagle3' in speculative_config has no effect"),
         ({"method": "deepseek_mtp"}, {}, "method='deepseek_mtp'"),
-        ({"method": "draft_modle"}, {}, "Did you mean"),
-        ({"method": "draft_model"}, {}, "needs a model"),
-        ({"model": "/none/EAGLE-LLaMA3"}, {}, "seems to be a head"),
-        ({"model": "x", "quantization": "int3"}, {}, "The draft model x: quantization must be"),
-        ({"model": "x"}, {"tensor_parallel_size": 2}, "Leave out tensor_parallel_size, or model in speculative_config"),
-        ({"model": "x"}, {"pipeline_parallel_size": 2}, "Leave out pipeline_parallel_size"),
-        ({"model": "x"}, {"data_parallel_size": 2}, "Leave out data_parallel_size"),
-        ({"model": "x"}, {"device": "cuda"}, "runs only on the CPU"),
+        ({"method": "draft_modle"}, {}, "neither ngram nor draft_model"),
+        ({"method": "draft_model"}, {}, "has no model"),
+        ({"model": "/none/EAGLE-LLaMA3"}, {}, "no head drafts"),
+        ({"model": "x"}, {"tensor_parallel_size": 2}, "no effect with tensor_parallel_size"),
+        ({"model": "x"}, {"data_parallel_size": 2}, "no effect with data_parallel_size"),
+        ({"model": "x"}, {"device": "cuda"}, "no effect on a GPU"),
     ],
 )
-def test_what_cannot_work_is_refused(tiny, setting, options, message):
-    with pytest.raises(AbreastError, match=message):
-        LLM(tiny, speculative_config=setting, **{"device": "cpu"} | options)
+def test_drafts_that_cannot_be_had_get_a_notice_as_they_always_did(llm, caplog, setting, options, message):
+    config = EngineConfig.from_options({"model": "m", "speculative_config": setting, "device": "cpu", **options})
+    assert config.spread_by or draft_executor(config, llm._engine.model, dry_run=True) is None
+    assert message in caplog.text and "drafts come from n-grams" in caplog.text
+
+
+def test_a_bad_option_of_the_draft_model_is_refused(tiny):
+    with pytest.raises(AbreastError, match="The draft model x: quantization must be"):
+        LLM(tiny, device="cpu", speculative_config={"model": "x", "quantization": "int3"})
 
 
 def test_vllms_older_spellings():

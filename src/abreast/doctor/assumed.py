@@ -11,7 +11,6 @@ from abreast.core.sizes import GIB, MIB, format_size, parse_size
 from abreast.options.config import EngineConfig
 from abreast.options.kinds import Kind
 from abreast.runner.ceilings import Site
-from abreast.runner.draft import refuse_on_gpus
 from abreast.runner.model import Model
 from abreast.runner.plan import Needs
 from abreast.runner.ranks.shares import describe_stages, share_of
@@ -39,7 +38,6 @@ class Assumed(NamedTuple):
         return config if ranks_given else replace(config, tensor_parallel_size=self.gpus // stages)
 
     def needs(self, config: EngineConfig, model: Model) -> Needs:
-        refuse_on_gpus(config)
         check_dtype(model.program, config.dtype)
         ranks, itemsize = config.world_size, 4 if config.dtype == "float32" else 2
         on_gpus = replace(config, backend="torch")

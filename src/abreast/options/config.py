@@ -205,17 +205,18 @@ class EngineConfig:
                 f"{self.nnodes} hosts need at least as many ranks, and tensor_parallel_size times "
                 f"pipeline_parallel_size is {self.world_size}. That counts the ranks of all hosts. Raise either."
             )
-        if speculation(self.speculative_config).model:
-            self._need_one_process("A draft model", "model in speculative_config")
-        if self.prefix_cache_disk_bytes:
-            self._need_one_process("The prefix cache on disk", "prefix_cache_disk_bytes")
-            if not self.enable_prefix_caching:
-                raise ConfigError("prefix_cache_disk_bytes needs enable_prefix_caching. Leave out one of the two.")
+        if self.prefix_cache_disk_bytes and (name := self.spread_by):
+            raise ConfigError(
+                f"The prefix cache on disk works only in one process. Leave out {name}, or prefix_cache_disk_bytes."
+            )
+        if self.prefix_cache_disk_bytes and not self.enable_prefix_caching:
+            raise ConfigError("prefix_cache_disk_bytes needs enable_prefix_caching. Leave out one of the two.")
 
-    def _need_one_process(self, what: str, setting: str) -> None:
+    @property
+    def spread_by(self) -> str | None:
+        """The first option that takes the model out of the caller's process."""
         on_ray = ["distributed_executor_backend"] if self.distributed_executor_backend == "ray" else []
-        for name in (*self.parallel_sizes, *on_ray):
-            raise ConfigError(f"{what} works only in one process so far. Leave out {name}, or {setting}.")
+        return next(iter((*self.parallel_sizes, *on_ray)), None)
 
     @property
     def world_size(self) -> int:
@@ -238,6 +239,8 @@ class EngineConfig:
         config = cls(**translate(options))
         if config.tp_compress != "none" and config.tensor_parallel_size == 1:
             notice("tp_compress has no effect: there is only one rank.")
+        if config.spread_by and speculation(config.speculative_config).model:
+            notice(f"a draft model has no effect with {config.spread_by}, so drafts come from n-grams.")
         if config.dist_init_addr and config.nnodes == 1:
             notice("dist_init_addr has no effect: nnodes is 1.")
         for name in () if config.enable_lora else ("max_loras", "max_lora_rank", "max_cpu_loras"):

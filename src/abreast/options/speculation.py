@@ -1,6 +1,7 @@
 """The settings of speculative decoding. The names are vLLM's."""
 
 import dataclasses
+import os
 import re
 from dataclasses import dataclass
 from typing import Any
@@ -11,9 +12,9 @@ from abreast.options.kinds import MAPPING, PATH, TEXT, Kind, check_options, opti
 
 _NGRAM = ("ngram", "[ngram]", "ngram_gpu", "suffix")
 _METHODS = ("ngram", "draft_model")
-HEADS = re.compile("eagle|medusa|mlp_speculator|mtp", re.IGNORECASE)
+_HEADS = re.compile("eagle|medusa|mlp_speculator|mtp", re.IGNORECASE)
 """In the names of methods that draft from the model's hidden states, and usually in those of their checkpoints."""
-WITHOUT_HEADS = "Name a small model with the same tokenizer as its model, or leave out both for drafts from n-grams."
+_FOR_A_MODEL = "For a draft model, name a small one with the same tokenizer, with method='draft_model'."
 OF_THE_MODEL = ("quantization", "revision", "load_format", "max_model_len")
 
 
@@ -39,9 +40,9 @@ def _setting(value: Any) -> Any:
     method, own = given.pop("method", None), [field.name for field in dataclasses.fields(Speculation)]
     if given.get("model") in _NGRAM:
         del given["model"]
-    _check_method(method, "model" in given)
-    if method in _NGRAM and given.pop("model", None):
-        notice(f"model in speculative_config has no effect with method={method!r}.", "Leave out method to use it.")
+    if problem := _without_effect(method, given.get("model")):
+        notice(f"{problem}, so drafts come from n-grams.", _FOR_A_MODEL)
+        given = {key: each for key, each in given.items() if key not in ("model", *OF_THE_MODEL)}
     for key in sorted(given.keys() - own):
         notice(f"{key} in speculative_config has no effect.{did_you_mean(key, own)}")
         del given[key]
@@ -52,18 +53,16 @@ def _setting(value: Any) -> Any:
     return {key: getattr(made, key) for key in given}
 
 
-def _check_method(method: Any, has_model: bool) -> None:
+def _without_effect(method: Any, model: Any) -> str | None:
+    """These are no errors, since no way of drafting changes a result."""
     about = f"method={brief(method)} in speculative_config"
-    if HEADS.search(str(method)):
-        raise ConfigError(f"{about} is not supported: no head drafts from the model's hidden states. {WITHOUT_HEADS}")
+    if _HEADS.search(str(method)) or (method is None and _HEADS.search(os.path.basename(str(model)))):
+        return f"{about if method else brief(model)} has no effect: no head drafts from the model's hidden states"
     if method not in (None, *_NGRAM, *_METHODS):
-        raise ConfigError(
-            f"{about} is not supported. Use {' or '.join(_METHODS)}.{did_you_mean(str(method), _METHODS)}"
-        )
-    if method == "draft_model" and not has_model:
-        raise ConfigError(f"{about} needs a model. Name a small one with the same tokenizer.")
-    if method == "suffix":
-        notice(f"{about} is taken as ngram.")
+        return f"{about} has no effect: it is neither {' nor '.join(_METHODS)}"
+    if method in _NGRAM and model:
+        return f"the model has no effect with {about}"
+    return f"{about} has no model" if method == "draft_model" and not model else None
 
 
 def speculation(setting: Any) -> Speculation:

@@ -7,7 +7,7 @@ from abreast.checkpoint.find import find_checkpoint
 from abreast.core.errors import AbreastError, CheckpointError, ConfigError, NotAtHand, brief
 from abreast.core.notices import notice
 from abreast.options.config import EngineConfig
-from abreast.options.speculation import HEADS, WITHOUT_HEADS, speculation
+from abreast.options.speculation import speculation
 from abreast.runner.model import Model, open_model
 from abreast.runner.select import choose_device, select_executor
 from abreast.text.tokenizer import Tokenizer
@@ -20,14 +20,6 @@ _IDS_AT_ONCE = 4096
 _SAME_FAMILY = "Use a smaller model of the same family, or leave out model in speculative_config."
 
 
-def refuse_on_gpus(config: EngineConfig) -> None:
-    if speculation(config.speculative_config).model:
-        raise ConfigError(
-            "A draft model runs only on the CPU so far. Leave out model in speculative_config, for drafts from "
-            "n-grams; or pass device='cpu'."
-        )
-
-
 def draft_executor(config: EngineConfig, target: Model, dry_run: bool) -> LocalExecutor | None:
     """It is tested, and holds no weight yet."""
     settings = speculation(config.speculative_config)
@@ -37,7 +29,8 @@ def draft_executor(config: EngineConfig, target: Model, dry_run: bool) -> LocalE
         notice(f"speculative_config has no effect: {target.name} generates no text.")
         return None
     if choose_device(config) != "cpu":
-        refuse_on_gpus(config)
+        notice("a draft model has no effect on a GPU, so drafts come from n-grams.")
+        return None
     try:
         own = replace(
             config,
@@ -52,11 +45,6 @@ def draft_executor(config: EngineConfig, target: Model, dry_run: bool) -> LocalE
         _check(own, draft, target)
         return select_executor(own, Shard(draft.program, draft.source, target.sampleable, dry_run=dry_run))
     except AbreastError as error:
-        if isinstance(error, CheckpointError) and HEADS.search(settings.model):
-            raise ConfigError(
-                f"{settings.model} in speculative_config seems to be a head that drafts from hidden states, which is "
-                f"not supported. {WITHOUT_HEADS} ({error})"
-            ) from None
         raise error.within(f"The draft model {settings.model}") from None
 
 

@@ -32,10 +32,8 @@ class ServedModel(NamedTuple):
 
 def served_models(options: EngineConfig, config: ServerConfig, others: Sequence[str]) -> list[ServedModel]:
     """Each of the ``others`` is a model, or a JSON object with a model and options of its own."""
-    for name in options.parallel_sizes if others else ():
+    if others and (name := options.spread_by):
         raise ConfigError(f"Several models share one process, which rules out {name}. Run a server for each model.")
-    if others and options.distributed_executor_backend == "ray":
-        raise ConfigError("Several models share one process, which rules out Ray. Run a server for each model.")
     served = [ServedModel(options, config)]
     shared = ServedModel(_without(options, *_OF_ONE_MODEL, *_ADAPTERS), _without(config, *_OF_ITS_REPLIES[:3]))
     for given in others:
