@@ -116,6 +116,8 @@ def signature(stage: Stage, source: WeightSource) -> Hashable:
             return held.width, held.depth
         if isinstance(held, tuple):
             return len(held), *map(shape, held[:4])
+        if isinstance(held, bytes):
+            return len(held)
         return replace(held, layer=0) if isinstance(held, Paged) else held
 
     def kind(op: Op) -> Hashable:

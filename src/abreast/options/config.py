@@ -8,7 +8,7 @@ from typing import Any
 from abreast.core.errors import ConfigError, UnknownOptionError
 from abreast.core.notices import notice
 from abreast.options import kinds
-from abreast.options.foreign import ENGINE_OPTIONS, translate
+from abreast.options.foreign import ENGINE_OPTIONS, KV_CACHE_DTYPES, translate
 from abreast.options.kinds import ADDRESS, INTEGER, MAPPING, PATH, SIZE, SWITCH, TEXT, Kind, choice, option, real, whole
 from abreast.options.lora_modules import LORA_MODULES, LoraModule
 from abreast.options.speculation import SPECULATION
@@ -137,6 +137,11 @@ class EngineConfig:
         real(0, 1e6),
         "On a GPU, keep at least this many GiB of each rank's weights in host memory. More go there if needed.",
     )
+    kv_cache_dtype: str = option(
+        "auto",
+        choice("auto", "int8", "float32", **KV_CACHE_DTYPES),
+        "auto is float16 on the cpu backend, and otherwise dtype. int8 halves the KV cache, and fp8 stands for it.",
+    )
     kv_cache_memory_bytes: int | None = option(
         None, SIZE, "The size of a rank's KV cache, with any recurrent state. The default is planned."
     )
@@ -221,6 +226,11 @@ class EngineConfig:
             if name not in own and name not in ENGINE_OPTIONS:
                 raise UnknownOptionError.among(name, [*own, *ENGINE_OPTIONS], "an engine option")
         config = cls(**translate(options))
+        asked = str(options.get("kv_cache_dtype")).lower().removeprefix("torch.")
+        if KV_CACHE_DTYPES.get(asked) == "auto":
+            notice("kv_cache_dtype has no effect: the cpu backend's KV cache is float16, and torch's follows dtype.")
+        elif asked.startswith("fp8"):
+            notice(f"kv_cache_dtype={asked!r} runs as 'int8', which is as small and needs no calibration.")
         if config.tp_compress != "none" and config.tensor_parallel_size == 1:
             notice("tp_compress has no effect: there is only one rank.")
         if config.dist_init_addr and config.nnodes == 1:

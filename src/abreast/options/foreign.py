@@ -20,14 +20,12 @@ class Foreign:
     """Its flag takes no value."""
     flags: tuple[str, ...] = ()
     """Its spellings besides ``--its-name``."""
-    harmless: tuple[Any, ...] = ()
-    """Values of a refused option that get a notice instead."""
 
     def judge(self, name: str, value: Any, error: type[AbreastError]) -> None:
         """Raises if the option would change the result, and gives a notice if it is ignored."""
         if value is None or value in self.neutral or (self.switch and value is False):
             return
-        if self.refused and value not in self.harmless:
+        if self.refused:
             shown = name if value is True or name.startswith("-") else f"{name}={brief(value)}"
             raise error(f"{shown} is not supported: {self.why}.")
         notice(f"{name} has no effect: {self.why}.")
@@ -47,7 +45,11 @@ _TASKS = {
     "convert": {"embed": "embed", "classify": "rerank"},
 }
 """The ``task`` that each of these values stands for."""
-_WHOLE_KV_CACHE = "the KV cache is not quantized; use 'auto', and max_model_len to shrink it"
+KV_CACHE_DTYPES = {
+    **dict.fromkeys(("fp8", "fp8_e4m3", "fp8_e5m2", "fp8_inc", "fp8_per_token_head", "int8_per_token_head"), "int8"),
+    **dict.fromkeys(("float16", "half", "bfloat16"), "auto"),
+}
+"""vLLM's values of ``kv_cache_dtype``, and ours for each."""
 _MASTER_PORT = 29501
 _CONFIG_KEYS = ("rope_scaling", "rope_theta")
 
@@ -93,8 +95,7 @@ ENGINE_OPTIONS: dict[str, Foreign] = {
     ),
     **{key: Foreign("it becomes an entry of hf_overrides") for key in _CONFIG_KEYS},
     "tokenizer_mode": refused("the tokenizer is read from tokenizer.json, so leave it out", "auto", "slow", "hf"),
-    "quantization_param_path": refused("the KV cache is not quantized, so leave it out"),
-    "kv_cache_dtype": Foreign(_WHOLE_KV_CACHE, ("auto",), refused=True, harmless=("float16", "bfloat16")),
+    "quantization_param_path": refused("an int8 KV cache finds its own scales, so leave it out"),
     "config_format": refused("the config is read from config.json, so leave it out", "auto", "hf"),
     "model_impl": refused("each family has one implementation, so leave it out", "auto", "vllm"),
     "runner": refused("use generate or pooling, or leave it out", "auto"),

@@ -40,8 +40,18 @@ class Paged:
     head_dim: int
     window: int | None = None
     """A token sees this many positions, its own included. Pages before them are freed."""
+    dtype: str = "auto"
+    """Or "float32", or "int8", in which each key and each value of a head has a scale of its own."""
     parts: ClassVar[int] = 2
     """The vectors of ``head_dim`` that a token has for each head: a key and a value."""
+
+    @property
+    def scales(self) -> "Paged":
+        """Those of an int8 layer, for a backend that holds them as a layer of their own."""
+        return replace(self, head_dim=1, dtype="float32")
+
+    def __str__(self) -> str:
+        return repr(self).replace(", dtype='auto'", "")
 
 
 @dataclass(frozen=True)

@@ -42,6 +42,11 @@ class Program:
         return tuple(dict.fromkeys(op.state for op in self.body if isinstance(op.state, Paged)))
 
     @functools.cached_property
+    def kv_cache_dtype(self) -> str:
+        """All layers have the same."""
+        return next((cache.dtype for cache in (self.whole or self).caches), "auto")
+
+    @functools.cached_property
     def recurrent(self) -> tuple[Recurrent, ...]:
         return tuple(op.state for op in self.body if isinstance(op.state, Recurrent))
 

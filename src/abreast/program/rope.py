@@ -34,6 +34,14 @@ class Rotation:
         beta, period = self.ramp or (0.0, 1)
         return np.asarray(self.gain * (1 + beta * np.log1p(positions.astype(np.int64) // period)))
 
+    def apply(self, heads: Array, positions: Array) -> Array:
+        """The definition. ``heads`` is by tokens, heads and columns."""
+        heads, positions, (real, imaginary) = np.array(heads), positions[:, None, None], self.halves
+        turns = np.exp(1j * positions * np.array(self.frequencies)) * self.gains(positions)
+        pairs = (heads[..., real] + 1j * heads[..., imaginary]) * turns
+        heads[..., real], heads[..., imaginary] = pairs.real, pairs.imag
+        return heads
+
     def __str__(self) -> str:
         """Short, for a printed program. The repr must stay whole, since ranks compare their programs by it."""
         return f"Rotation(width={self.width})"

@@ -13,6 +13,7 @@ from abreast.checkpoint.peft_config import is_adapter
 from abreast.core.errors import CheckpointError, ConfigError, NotAtHand
 from abreast.core.notices import notice
 from abreast.options.config import EngineConfig
+from abreast.program.kv_dtype import check_kv_cache_dtype, with_kv_cache_dtype
 from abreast.program.program import Program
 from abreast.runner.adapters import Adapters, on_its_base, open_adapters, read_settings
 from abreast.runner.pooler import Pooler, Task, program_and_pooler
@@ -100,7 +101,10 @@ def open_model(config: EngineConfig, for_chat: bool = False, fetch: bool = True)
             raise CheckpointError(f"{about} That is an adapter too. {fix}") from None
         except CheckpointError as error:
             raise type(error)(f"{about} {error} {fix}") from None
-    model = replace(model, name=config.model)
+    program = with_kv_cache_dtype(model.program, model.source, config.kv_cache_dtype)
+    if config.kv_cache_dtype != "auto" and not program.caches:
+        notice("kv_cache_dtype has no effect: this model has no KV cache.")
+    model = replace(model, name=config.model, program=program)
     if for_chat and (unfit := model.unfit_for("generate")):
         raise ConfigError(unfit)
     return replace(model, adapters=open_adapters(config, settings, model.program, model.source))
@@ -125,6 +129,7 @@ def _open_checkpoint(checkpoint: Checkpoint, config: EngineConfig, for_chat: boo
     own = functools.cache(lambda: _read_tokenizer(config, checkpoint if _has_own_tokenizer(config) else None))
     program, pooler = program_and_pooler(checkpoint, settings, config, own)
     check_sizes(config, program)
+    check_kv_cache_dtype(program, config.kv_cache_dtype)
     family = str(settings.raw("model_type"))
     defaults = read_generation_defaults(checkpoint, settings, config)
     stored_type = _STORED_TYPES.get(str(settings.raw("dtype") or settings.raw("torch_dtype")), "bf16")

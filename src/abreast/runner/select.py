@@ -10,6 +10,7 @@ from abreast.backends.cuda.toolchain import interpreted
 from abreast.core.errors import BackendError, ConfigError, one_line
 from abreast.core.notices import notice
 from abreast.options.config import EngineConfig
+from abreast.program.kv_dtype import method_suffix
 from abreast.program.program import Program
 from abreast.system import host
 from abreast.system.gpus import count_gpus, install_advice, torch_fault
@@ -35,7 +36,7 @@ def intended_method(config: EngineConfig, program: Program, source: WeightSource
     """The ``method`` of the backend that would start on this machine, if nothing fell back."""
     device = choose_device(config).partition(":")[0]
     if choose_backend(config, device) == "torch":
-        return f"torch on {device}"
+        return f"torch on {device}{method_suffix(program)}"
     try:
         return method_of(program, FixedPoint.of(source, program, _forms(config, program, _target(config))))
     except BackendError as error:

@@ -17,7 +17,7 @@ from abreast.backends.cpu.runtime.addresses import Addresses
 from abreast.backends.cpu.runtime.gather import gather
 from abreast.backends.cpu.runtime.layout import SCRATCH, Layout
 from abreast.backends.cpu.runtime.messages import Messages
-from abreast.backends.cpu.runtime.query_blocks import partial_results, query_blocks
+from abreast.backends.cpu.runtime.query_blocks import block_size, partial_results, query_blocks
 from abreast.backends.cpu.runtime.rope_tables import RopeTables
 from abreast.backends.cpu.runtime.streamed import StreamedOps
 from abreast.backends.cpu.runtime.tables import SAMPLER, Segment, Tables
@@ -28,18 +28,22 @@ from abreast.backends.narrowing import Narrowed, carried, tail_start
 from abreast.core.sizes import split
 from abreast.core.step import Array, Picked, Step
 from abreast.distributed.shared import SharedMemory
-from abreast.program.op import Axis, Routing, Value
+from abreast.program.op import Axis, PagedLatent, Routing, Value
 from abreast.program.ops import Gather
-from abreast.program.rope import Rotation
+from abreast.program.program import Program
 from abreast.weights.adapter import NO_ADAPTER, Layers
 from abreast.weights.source import table_rows, to_float32
 
 MULTIPLIES_PER_CALL = 2e10
 """For each thread: about half a second. Python sees Ctrl-C only between calls, so a longer step is cut into several."""
-_OVERFLOW = (
-    "The cpu backend keeps keys and values in float16, which ends at 65504. "
-    "Use backend='torch' with dtype='float32' or 'bfloat16'."
-)
+
+
+def _overflow_advice(program: Program) -> str:
+    if program.kv_cache_dtype != "auto":
+        return "That happened even in float32's range, so the weights are probably damaged. Download them again."
+    latent = any(isinstance(cache, PagedLatent) for cache in program.caches)
+    fix = "backend='torch' with dtype='float32' or 'bfloat16'" if latent else "kv_cache_dtype='float32'"
+    return f"The cpu backend keeps keys and values in float16, which ends at 65504. Use {fix}."
 
 
 class CpuExecutor(LocalExecutor):
@@ -66,7 +70,8 @@ class CpuExecutor(LocalExecutor):
         self.kernels = {name for op in self._lowered.ops for name in entry(op).kernels(op, source)}
         self.kernels |= {SAMPLER, *pool.KERNELS, *(exchange.KERNELS if self._shared else ())}
         summary = f"cpu ({target.label}, {threads} thread{'s' if threads > 1 else ''})"
-        self.info = Info(summary, target.arithmetic, method_of(program, source), _OVERFLOW, drafts_pay=True)
+        method, advice = method_of(program, source), _overflow_advice(program)
+        self.info = Info(summary, target.arithmetic, method, advice, drafts_pay=True)
 
     @property
     def gather_progress(self) -> int:
@@ -86,7 +91,7 @@ class CpuExecutor(LocalExecutor):
         self.weights_mapped = self._weights.mapped
         self._buffers, self._cache = layout.allocate_buffers(limits), layout.allocate_cache(limits)
         self._messages = Messages(self.program, self._buffers, limits.tokens)
-        self._rope_tables = RopeTables({key: it for key, it in self._buffers.items() if isinstance(key, Rotation)})
+        self._rope_tables = RopeTables(self._buffers)
         if self._shared:
             self._exchange = exchange.Exchange(self._shared, exchange.side_bytes(self.program, limits))
         layers = {layer: pages for _, own, block in self._cache for layer, pages in zip(own, block, strict=True)}
@@ -142,7 +147,8 @@ class CpuExecutor(LocalExecutor):
 
     def _describe(self, step: Step) -> None:
         """To the kernels."""
-        self._blocks = query_blocks(step, self._fewest_heads, self._threads, self._partial_results)
+        size = block_size(self.program.kv_cache_dtype)
+        self._blocks = query_blocks(step, self._fewest_heads, self._threads, self._partial_results, size)
         frame, blocks, (_, sequences, width) = self._frame, self._blocks, step.tables.shape
         frame["rows"], frame["blocks"], frame["block_count"] = len(step.tokens), address(blocks), len(blocks)
         frame["tokens"], frame["positions"], frame["slots"] = map(address, (step.tokens, step.positions, step.slots))

@@ -17,7 +17,7 @@ from abreast.backends.worst_step import made_up_step
 from abreast.core.errors import BackendError
 from abreast.core.step import Array
 from abreast.program.op import Op
-from abreast.program.ops import Embed
+from abreast.program.ops import Attend, Embed
 from abreast.weights.view import Weight
 
 _RESUMED, _SNAPSHOT = 7, 2
@@ -58,8 +58,10 @@ def tested_executor(shard: Shard, forms: dict[str, str], threads: int, target: T
             with contextlib.closing(run):
                 if isinstance(op, Embed) and source.dtype(op.table) == "q8":
                     _check(run, _RoundedTables(shard.source), 1e-3)
+                elif isinstance(op, Attend) and op.cache.dtype == "int8":  # AMX takes a prompt, but not one token
+                    _check(run, made_up, 0.02, again_from=TOKENS - 1)
                 else:
-                    _check(run, made_up, _tolerance(name.split()[0]))
+                    _check(run, made_up, _tolerance(name.split()[0]), _RESUMED if run.program.recurrent else 0)
     except Disagreement as error:
         raise BackendError(f"the {name} kernel for {target.name} disagrees with NumPy ({error})") from None
     return executor
@@ -73,11 +75,11 @@ def _tolerance(dtype: str) -> float:
     return 0.15 if form.rotated and form.kind.table else 0.02
 
 
-def _check(run: CpuExecutor, weights: MadeUpWeights, tolerance: float) -> None:
-    """A recurrent op then runs the later tokens again, from the state that it kept before them."""
+def _check(run: CpuExecutor, weights: MadeUpWeights, tolerance: float, again_from: int = 0) -> None:
+    """It may then run the later tokens again, from the state that it kept before them."""
     run.load(limits := Limits(TOKENS, TOKENS, TOKENS, (3,), states=_SNAPSHOT + 1))
     expected = self_test.evaluate(run.program, weights)
-    for first in (0, _RESUMED) if run.program.recurrent else (0,):
+    for first in sorted({0, again_from}):
         step = made_up_step([TOKENS - first], limits, own_pages=True)
         step = replace(step, tokens=step.positions, types=step.positions)
         if first:

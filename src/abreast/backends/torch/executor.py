@@ -13,14 +13,17 @@ from abreast.backends.base import Info, Limits, LocalExecutor, Shard
 from abreast.backends.narrowing import Narrowed, tail_start
 from abreast.backends.torch import adapters, sample
 from abreast.backends.torch.device import choose_dtype, open_device
-from abreast.backends.torch.footprint import TorchFootprint
+from abreast.backends.torch.footprint import TorchFootprint, bias_rotations, cache_layers
 from abreast.backends.torch.messages import Messages
 from abreast.backends.torch.ops import Frame, Inputs
+from abreast.backends.torch.ops.dense import cos_sin_at
 from abreast.backends.torch.table import KernelTable
 from abreast.backends.torch.weights import TorchWeights
+from abreast.core.sizes import round_up
 from abreast.core.step import PAGE, Array, Picked, Step
 from abreast.options.config import EngineConfig
 from abreast.program.buffers import parts
+from abreast.program.kv_dtype import method_suffix
 from abreast.program.op import Paged, Value
 from abreast.program.stages import Stage
 from abreast.weights.adapter import Layers
@@ -43,7 +46,8 @@ class TorchExecutor(LocalExecutor):
         advice = f"That happened even in {self.dtype}, so the weights are probably damaged. Download them again."
         if self.dtype == "float16":
             advice = "It runs in float16, which ends at 65504. Use dtype='bfloat16' or 'float32'."
-        self.info = Info(f"torch ({self.device}, {self.dtype})", f"{kind} ({self.dtype})", f"torch on {kind}", advice)
+        method = f"torch on {kind}{method_suffix(self.program)}"
+        self.info = Info(f"torch ({self.device}, {self.dtype})", f"{kind} ({self.dtype})", method, advice)
         if config.num_threads:
             torch.set_num_threads(config.num_threads)
 
@@ -62,14 +66,18 @@ class TorchExecutor(LocalExecutor):
         self._weights.load(limits.resident, to_join)
         self._weights.looked_up.allocate(self.program.on_demand, limits.tokens)
         self._weights.messages = Messages(self.program, limits.tokens, self.device, self._weights.dtype)
+        for rotation in bias_rotations(self.program):
+            positions = torch.arange(round_up(limits.context, PAGE), device=self.device)
+            self._weights.angles[rotation] = cos_sin_at(self._weights, rotation, positions)
         alike: defaultdict[Paged, list[Paged]] = defaultdict(list)  # these share a tensor, so a page is copied at once
-        for cache in self.program.caches:
+        for cache in cache_layers(self.program):
             alike[replace(cache, layer=0)].append(cache)
         self._pools: dict[Paged, Tensor] = {}
         self.caches: dict[Paged, Tensor] = {}
         for kind, layers in alike.items():
             shape = len(layers), kind.parts, limits.pages[self.program.group(kind)], PAGE, kind.heads, kind.head_dim
-            self._pools[kind] = torch.empty(shape, dtype=self._weights.dtype, device=self.device)
+            dtype = self._weights.dtype if kind.dtype == "auto" else getattr(torch, kind.dtype)
+            self._pools[kind] = torch.empty(shape, dtype=dtype, device=self.device)
             self._pools[kind][:, :, 0] = 0  # padding reads the null page
             self.caches.update(zip(layers, self._pools[kind], strict=True))
         self.states = {

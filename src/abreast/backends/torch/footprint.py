@@ -8,8 +8,10 @@ from abreast.core.errors import ConfigError
 from abreast.core.sizes import MIB
 from abreast.core.step import PAGE
 from abreast.program.buffers import parts
-from abreast.program.op import Op, Split
+from abreast.program.op import Op, Paged, Split
+from abreast.program.ops import Attend
 from abreast.program.program import Program
+from abreast.program.rope import Rotation
 from abreast.weights.codes import group_bytes
 from abreast.weights.source import QUANTIZED, WeightSource, reading_bytes
 from abreast.weights.view import Weight
@@ -32,10 +34,25 @@ def check_dtype(program: Program, dtype: str) -> None:
         )
 
 
+def cache_layers(program: Program) -> list[Paged]:
+    """Each has a tensor. The scales of an int8 layer have their own."""
+    return [*program.caches, *(cache.scales for cache in program.caches if cache.dtype == "int8")]
+
+
+def bias_rotations(program: Program) -> set[Rotation]:
+    """Those whose angles are kept for every position, since attention turns a bias of the keys by them."""
+    return {op.rotation for op in program.body if isinstance(op, Attend) and op.rotation}
+
+
 class TorchFootprint:
     def __init__(self, program: Program, source: WeightSource, itemsize: int) -> None:
         for op in program.ops:
             check_op(op)
+        if program.kv_cache_dtype == "float32" and itemsize < 4:
+            raise ConfigError(
+                "kv_cache_dtype='float32' would keep no more digits here, since the torch backend makes keys and "
+                "values in 16 bits. Use dtype='float32', or leave out kv_cache_dtype."
+            )
         self.program, self._source, self._itemsize = program, source, itemsize
         self.distinct = {source.identity(weight): weight for weight in program.weights()}
         self.weights = self.least = sum(map(self.of, self.distinct.values()))
@@ -43,8 +60,11 @@ class TorchFootprint:
         crossing = (self.of(weight) for op in program.ops if op.split is not Split.IDS for weight in op.weights)
         self.least_on_gpu = min(self.weights, vectors + 2 * max(crossing, default=0))
         """With every matrix on the host: room for one in use, and the next."""
-        groups = ([it for it in program.caches if it.window == window] for window in program.windows)
-        self.pages = tuple(sum(it.parts * PAGE * it.heads * it.head_dim * itemsize for it in group) for group in groups)
+        groups = ([it for it in cache_layers(program) if it.window == window] for window in program.windows)
+        sizes = {"auto": itemsize, "int8": 1, "float32": 4}
+        self.pages = tuple(
+            PAGE * sum(it.parts * it.heads * it.head_dim * sizes[it.dtype] for it in own) for own in groups
+        )
         quantized = [it for it in self.distinct.values() if source.dtype(it) in QUANTIZED]
         self._reading = max((reading_bytes(weight, source) for weight in self.distinct.values()), default=0)
         self._reading += max((16 * min(WIDENED, len(it.rows) * it.columns) for it in quantized), default=0)
@@ -64,7 +84,8 @@ class TorchFootprint:
         return len(weight.rows) * grouping.count(weight.columns) * group + (8 * weight.columns if grouping.order else 0)
 
     def scratch(self, limits: Limits) -> int:
-        return self.step(limits, _BYTES_PER_LOGIT) + self._reading + _LIBRARY_BYTES
+        angles = 3 * 4 * limits.context * sum(it.width for it in bias_rotations(self.program))  # while they are made
+        return self.step(limits, _BYTES_PER_LOGIT) + angles + self._reading + _LIBRARY_BYTES
 
     def step(self, limits: Limits, per_logit: int, counted: Callable[[Op], bool] = lambda op: True) -> int:
         """The values, the logits, and the largest scratch of each kind of op that is ``counted``."""

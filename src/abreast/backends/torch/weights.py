@@ -18,6 +18,7 @@ from abreast.backends.torch.messages import Messages
 from abreast.core.notices import progress
 from abreast.core.sizes import MIB
 from abreast.program.residence import choose_absent, tell_speed
+from abreast.program.rope import Rotation
 from abreast.weights.codes import code_bytes, header_bytes, header_fields
 from abreast.weights.source import QUANTIZED, Grouping, WeightSource
 from abreast.weights.view import Weight
@@ -121,6 +122,8 @@ class TorchWeights:
         self.absent: set[Hashable] = set()
         self.joined: dict[Weight, Tensor | Quantized] = {}
         """Weights that lie end to end as one matrix, under the first of them."""
+        self.angles: dict[Rotation, tuple[Tensor, Tensor]] = {}
+        """The cosines and sines of every position, for the rotations that need them."""
         self.constant = functools.cache(functools.partial(torch.tensor, dtype=torch.float32, device=device))
         self.looked_up = LookedUp(source, device, dtype)
         self.done = 0

@@ -1,6 +1,6 @@
 """The ops. Only the number of tokens is unknown until a step runs."""
 
-from abreast.program.ops.attention import Attend, Store
+from abreast.program.ops.attention import Attend, Hadamard, Store
 from abreast.program.ops.dense import Columns, Elementwise, Embed, Linear, Norm, Rope, Select
 from abreast.program.ops.encoder import AttendWhole, Pool
 from abreast.program.ops.experts import Dispatch, Experts, Mix, Route
@@ -29,6 +29,7 @@ __all__ = [
     "Experts",
     "GatedDelta",
     "Gather",
+    "Hadamard",
     "HeadLinear",
     "Linear",
     "Lookup",

@@ -1,5 +1,7 @@
 """The ops that write and read the KV cache."""
 
+import functools
+import math
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -7,6 +9,7 @@ import numpy as np
 from abreast.core.sizes import ceil_div, split
 from abreast.core.step import Array
 from abreast.program.op import Access, Axis, Cut, Op, Operands, Paged, Split, Value
+from abreast.program.rope import Rotation
 from abreast.weights.view import Weight
 
 
@@ -17,6 +20,40 @@ def _heads(query_heads: int, group: int, ranks: int) -> Cut:
 
 def _columns(heads: Cut, head_dim: int) -> Cut:
     return tuple(range(own.start * head_dim, own.stop * head_dim) for own in heads)
+
+
+@dataclass(frozen=True)
+class Hadamard(Op, axis=Axis.ROWS, split=Split.COLUMNS, access=Access.NONE):
+    """Scales each head's columns, and rotates runs of them by Sylvester's Hadamard matrix, which spreads an outlier.
+
+    Queries and keys keep their products if their ``shifts`` are opposite.
+    """
+
+    out: Value
+    x: Value
+    shifts: bytes
+    """For each column of a head, an exponent of two, as int8."""
+
+    @property
+    def grain(self) -> int:
+        return len(self.shifts)
+
+    @property
+    def run(self) -> int:
+        return math.gcd(self.grain, 64)
+
+    def factors(self) -> Array:
+        """With the one that makes the matrix orthonormal."""
+        return np.ldexp(np.float32(self.run**-0.5), np.frombuffer(self.shifts, np.int8))
+
+    @staticmethod
+    @functools.cache
+    def signs(run: int) -> tuple[tuple[int, ...], ...]:
+        return tuple(tuple((-1) ** (row & column).bit_count() for column in range(run)) for row in range(run))
+
+    def evaluate(self, given: Operands) -> Array:
+        runs = (given[self.x].reshape(-1, self.grain) * self.factors()).reshape(-1, self.run)
+        return np.reshape(runs @ np.array(self.signs(self.run)), (-1, self.x.width))
 
 
 @dataclass(frozen=True)
@@ -59,24 +96,36 @@ class Attend(Op, axis=Axis.QUERIES, split=Split.HEADS, access=Access.READS):
     """The query heads of the first KV head that other ranks hold."""
     sinks: Weight | None = None
     """For each query head, one more score in the softmax. It is neither scaled nor capped, and its value is 0."""
+    key_bias: Weight | None = None
+    """What the stored keys lack. It is turned by ``rotation`` at each key's position, and meets ``bias_queries``."""
+    rotation: Rotation | None = None
+    bias_queries: Value | None = None
 
     @property
     def grain(self) -> int:
         return self.cache.head_dim
 
     def cuts(self, ranks: int) -> dict[Value, Cut]:
-        return dict.fromkeys((self.x, self.out), _columns(_heads(self.x.width // self.grain, 1, ranks), self.grain))
+        heads = _heads(self.x.width // self.grain, 1, ranks)
+        return dict.fromkeys((*self.inputs, self.out), _columns(heads, self.grain))
 
     def on_rank(self, rank: int, ranks: int) -> "Attend":
         queries, own = (_heads(self.x.width // self.grain, group, ranks)[rank] for group in (1, self.group))
         group, skip = (len(queries), 0) if len(own) == 1 else (self.group, queries.start % self.group)
         sinks = self.sinks and self.sinks.part(queries.start, queries.stop)
-        return replace(self, cache=replace(self.cache, heads=len(own)), group=group, skip=skip, sinks=sinks)
+        bias = self.key_bias and self.key_bias.part(own.start * self.grain, own.stop * self.grain)
+        cache = replace(self.cache, heads=len(own))
+        return replace(self, cache=cache, group=group, skip=skip, sinks=sinks, key_bias=bias)
 
     def evaluate(self, given: Operands) -> Array:
         queries = given[self.x].reshape(-1, self.x.width // self.grain, self.grain)
-        keys, values = (each[:, (np.arange(queries.shape[1]) + self.skip) // self.group] for each in given[self.cache])
+        heads = (np.arange(queries.shape[1]) + self.skip) // self.group
+        keys, values = (each[:, heads] for each in given[self.cache])
         scores = np.einsum("qhd,khd->hqk", queries, keys, dtype=np.float64) * self.scale
+        if self.key_bias and self.rotation:
+            bias = np.broadcast_to(given[self.key_bias].reshape(-1, self.grain)[heads], keys.shape)
+            turned = self.rotation.apply(bias, np.arange(len(keys)))
+            scores += np.einsum("qhd,khd->hqk", given[self.bias_queries].reshape(queries.shape), turned) * self.scale
         scores = self.cap * np.tanh(scores / self.cap) if self.cap else scores
         weights = np.triu(np.tril(np.exp(scores)), 1 - (self.cache.window or len(keys)))
         totals = weights.sum(-1) + (np.exp(given[self.sinks])[:, None] if self.sinks else 0)

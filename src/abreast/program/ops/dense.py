@@ -113,12 +113,8 @@ class Rope(Op, axis=Axis.ROWS, split=Split.COLUMNS, access=Access.NONE):
         return self.head_dim
 
     def evaluate(self, given: Operands) -> Array:
-        heads = np.array(given[self.x]).reshape(-1, self.x.width // self.head_dim, self.head_dim)
-        positions, (real, imaginary) = given["positions"][:, None, None], self.rotation.halves
-        turns = np.exp(1j * positions * np.array(self.rotation.frequencies)) * self.rotation.gains(positions)
-        pairs = (heads[..., real] + 1j * heads[..., imaginary]) * turns
-        heads[..., real], heads[..., imaginary] = pairs.real, pairs.imag
-        return heads.reshape(-1, self.x.width)
+        heads = np.reshape(given[self.x], (-1, self.x.width // self.head_dim, self.head_dim))
+        return self.rotation.apply(heads, given["positions"]).reshape(-1, self.x.width)
 
 
 @dataclass(frozen=True)

@@ -9,17 +9,16 @@ from abreast.backends.cpu.abi import FLIPS, HADAMARD, HALF_LENGTH, INPUT_LENGTH,
 from abreast.backends.cpu.forms import FORMS, Form
 from abreast.backends.cpu.kernels import amx_shorts, amx_tile
 from abreast.backends.cpu.kernels.fixed_tile import fixed_product, most_rows
+from abreast.backends.cpu.kernels.hadamard import rotate, signs
 from abreast.backends.cpu.kernels.intrinsics import (
     floats,
     fma,
-    from_bitmap,
     from_bits,
     inline,
     ints,
     largest,
     load,
     maximum,
-    partners,
     record,
     shorts,
     splat,
@@ -29,7 +28,6 @@ from abreast.backends.cpu.kernels.intrinsics import (
     store_low_shorts,
     store_second_bytes,
     total,
-    where,
 )
 from abreast.backends.cpu.kernels.maths import ROUNDER, Kernel, Pointer, Vector, load_first
 from abreast.backends.cpu.kernels.products import SUMS_IN_HALVES
@@ -42,27 +40,6 @@ as_quantize, as_embed = record(QUANTIZE.dtype), record(EMBED.dtype)
 _LEAST_SCALE = 1e-22
 """Under it, the squares of a group's activations underflow."""
 _BY_LENGTH = np.float32(127 / HALF_LENGTH)
-_SWAP_1, _SWAP_2, _SWAP_4, _SWAP_8 = map(partners, (1, 2, 4, 8))
-
-
-@inline
-def _signs(bits: int) -> Vector:
-    return where(from_bitmap(bits), -1.0, 1.0)
-
-
-@inline
-def _rotate_lanes(x: Vector) -> Vector:
-    x = fma(x, _signs(0xAAAA), _SWAP_1(x))
-    x = fma(x, _signs(0xCCCC), _SWAP_2(x))
-    x = fma(x, _signs(0xF0F0), _SWAP_4(x))
-    return fma(x, _signs(0xFF00), _SWAP_8(x))
-
-
-@inline
-def _rotate(a: Vector, b: Vector, c: Vector, d: Vector) -> tuple[Vector, Vector, Vector, Vector]:
-    """Sylvester's Hadamard matrix, which is its own inverse but for a factor of HADAMARD."""
-    a, b, c, d = a + b, a - b, c + d, c - d
-    return _rotate_lanes(a + c), _rotate_lanes(b + d), _rotate_lanes(a - c), _rotate_lanes(b - d)
 
 
 @inline
@@ -73,7 +50,7 @@ def _size(x: Vector) -> Vector:
 @inline
 def _flipped(x: Pointer, start: int, n: int, part: int) -> Vector:
     j = start + part * LANES
-    return load_first(x, min(j, n), n - j, 0.0) * _signs(FLIPS >> part * LANES)
+    return load_first(x, min(j, n), n - j, 0.0) * signs(FLIPS >> part * LANES)
 
 
 @inline
@@ -96,7 +73,7 @@ def to_rotated_bytes(dtype: str) -> Kernel:
             for group in range(op.groups):
                 j, header, codes = group * HADAMARD, out + group * STEP_HEADER, out + op.codes + group * HADAMARD
                 a, b, c, d = _flipped(x, j, n, 0), _flipped(x, j, n, 1), _flipped(x, j, n, 2), _flipped(x, j, n, 3)
-                a, b, c, d = _rotate(a, b, c, d)
+                a, b, c, d = rotate(a, b, c, d)
                 top = largest(maximum(_LEAST_SCALE, maximum(maximum(_size(a), _size(b)), maximum(_size(c), _size(d)))))
                 if by_length:
                     low, high = halves(fma(a, a, b * b) + fma(c, c, d * d))
@@ -221,9 +198,9 @@ def embed(dtype: str) -> Kernel:
                     else:
                         work[j - start] = (((codes[j // 2 * LANES] >> 16 * (j % 2) & 0xFFFF) ^ 0x8000) - 0x8000) * scale
                 if rotated:
-                    a, b, c, d = _rotate(load(work, 0), load(work, LANES), load(work, 2 * LANES), load(work, 3 * LANES))
+                    a, b, c, d = rotate(load(work, 0), load(work, LANES), load(work, 2 * LANES), load(work, 3 * LANES))
                     for j in range(0, HADAMARD, LANES):
-                        store(work, j, a * _signs(FLIPS >> j))
+                        store(work, j, a * signs(FLIPS >> j))
                         a, b, c = b, c, d
                 for j in range(start, min(op.width, start + op.group), LANES):
                     store(out, j, load(work, j - start))

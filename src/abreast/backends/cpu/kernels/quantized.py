@@ -39,7 +39,7 @@ _LEAST = np.float32(1e-30)
 
 
 @primitive(types.void, types.int64, VECTOR)
-def _store_even_and_odd(b: Any, address: Any, values: Any) -> None:
+def store_even_and_odd(b: Any, address: Any, values: Any) -> None:
     """The low 16 bits of each lane. Of every four, the even ones come first."""
     codes = b.trunc(b.bitcast(values, WORDS), SHORTS)
     order = [start + place for start in range(0, LANES, 4) for place in (0, 2, 1, 3)]
@@ -92,7 +92,7 @@ def to_integers(size: str) -> Kernel:
                     if in_bytes:
                         store_low_bytes(out + op.codes + j, rounded)
                     else:
-                        _store_even_and_odd(out + op.codes + 2 * j, rounded)
+                        store_even_and_odd(out + op.codes + 2 * j, rounded)
                     sums = sums + (rounded - ROUNDER)
                 if SUMS_IN_HALVES and op.narrow:
                     low, high = halves(sums)

@@ -165,15 +165,18 @@ def cached_product(b: Any, rows: Any, out: Any, out_row: Any, *operands: Any) ->
     _float_tiles(b, "f32", rows, out, out_row, I64(0), lambda tile: tile.sum(*operands, None, None, None), CACHED_ROWS)
 
 
-@primitive(types.void, *[types.int64] * 12)
-def paged_product(b: Any, rows: Any, out: Any, out_row: Any, *operands: Any) -> None:
-    """A product whose f16 panels go on, PAGE inputs at a time, in the pages that ``table`` lists.
+def paged_product(dtype: str) -> Any:
+    return primitive(types.void, *[types.int64] * 12)(lambda b, *arguments: _paged_product(b, dtype, *arguments))
+
+
+def _paged_product(b: Any, dtype: str, rows: Any, out: Any, out_row: Any, *operands: Any) -> None:
+    """A product whose panels go on, PAGE inputs at a time, in the pages that ``table`` lists.
 
     Meanwhile it asks for as much at ``ahead``, in the pages of ``ahead_table`` up to its entry ``ahead_last``.
     """
     x, x_row, w, table, page_bytes, depth, ahead, ahead_table, ahead_last = operands
     pages = b.udiv(b.add(depth, I64(PAGE - 1)), I64(PAGE))
-    panel = I64(PAGE * INPUT_BYTES["f16"])
+    panel, pace = I64(PAGE * INPUT_BYTES[dtype]), 2 * INPUT_BYTES[dtype]
 
     def least(one: Any, other: Any) -> Any:
         return b.select(b.icmp_signed("<", one, other), one, other)
@@ -185,6 +188,6 @@ def paged_product(b: Any, rows: Any, out: Any, out_row: Any, *operands: Any) -> 
         with cgutils.for_range(b, pages) as loop:
             own, later = panels(w, table, loop.index), panels(ahead, ahead_table, least(loop.index, ahead_last))
             inputs = least(I64(PAGE), offset(b, depth, loop.index, -PAGE))
-            tile.sum(offset(b, x, loop.index, 4 * PAGE), x_row, own, panel, inputs, later, panel, 64)
+            tile.sum(offset(b, x, loop.index, 4 * PAGE), x_row, own, panel, inputs, later, panel, pace)
 
-    _float_tiles(b, "f16", rows, out, out_row, I64(0), fill)
+    _float_tiles(b, dtype, rows, out, out_row, I64(0), fill)

@@ -20,14 +20,22 @@ def partial_results(limits: Limits, threads: int) -> int:
     return min(_MOST_PARTIALS, limits.tokens * chunks) if threads > 1 and chunks > 1 else 0
 
 
-def query_blocks(step: Step, heads: int, threads: int, room: int) -> Array:
-    """Where there are too few for the threads, each is cut again by its chunks of keys, if ``room`` allows that."""
+def block_size(kv_cache_dtype: str) -> int:
+    return abi.INT8_QUERY_BLOCK if kv_cache_dtype == "int8" else abi.QUERY_BLOCK
+
+
+def query_blocks(step: Step, heads: int, threads: int, room: int, size: int) -> Array:
+    """Of at most ``size`` tokens. Where there are too few for the threads, they are made smaller, and then each is cut
+    again by its chunks of keys, if ``room`` allows that.
+    """
     if not heads:  # no layer attends
         return np.zeros(0, abi.QUERIES)
+    while size > abi.QUERY_BLOCK and threads > 1 and len(step.tokens) // size * heads < _UNITS_A_THREAD * threads:
+        size //= 2
     blocks = [
-        (row, min(abi.QUERY_BLOCK, stop - row), sequence, abi.ALL_CHUNKS, 0)
+        (row, min(size, stop - row), sequence, abi.ALL_CHUNKS, 0)
         for sequence, (start, stop) in enumerate(itertools.pairwise(step.starts.tolist()))
-        for row in range(start, stop, abi.QUERY_BLOCK)
+        for row in range(start, stop, size)
     ]
     if threads > 1 and len(blocks) * heads < _UNITS_A_THREAD * threads:
         cut, used = [], 0

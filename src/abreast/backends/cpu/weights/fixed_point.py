@@ -23,6 +23,7 @@ from abreast.backends.cpu.forms import BYTES_STEP, FORMS, ROUNDED
 from abreast.checkpoint.quantized.at_load import quantize
 from abreast.core.sizes import ceil_div, round_up
 from abreast.core.step import Array
+from abreast.program.kv_dtype import method_suffix
 from abreast.program.op import Axis, Split
 from abreast.program.program import Program
 from abreast.weights.source import QUANTIZED, STORAGE, Block, Grouping, WeightSource, sum_down, whole_rows
@@ -55,8 +56,9 @@ def method_of(program: Program, source: WeightSource) -> str:
     """As ``Info.method``. Work folders of evaluations store these words."""
     used = FORMS.keys() & map(source.dtype, program.weights())
     if "n4" in used:  # its weights round otherwise than q4's
-        return "cpu, 8-bit activations, narrow levels"
-    return "cpu, 8-bit activations" if any(FORMS[name].input_bytes == 1 for name in used) else "cpu"
+        return f"cpu, 8-bit activations, narrow levels{method_suffix(program)}"
+    in_bytes = any(FORMS[name].input_bytes == 1 for name in used)
+    return ("cpu, 8-bit activations" if in_bytes else "cpu") + method_suffix(program)
 
 
 class FixedPoint(WeightSource):

@@ -11,6 +11,7 @@ import triton.language as tl
 from abreast.backends.cuda.abi import SCRATCH_BYTES, Layout, Tiling
 from abreast.backends.cuda.buffers import views
 from abreast.backends.cuda.kernels.attention_tasks import MOST_SPLITS, WORDS, Division, divide, earliest_key
+from abreast.backends.cuda.kernels.rows import rotated_heads
 from abreast.backends.torch.ops import Frame, fused
 from abreast.backends.torch.table import Batch, Variant, kernel
 from abreast.core.step import PAGE
@@ -42,7 +43,7 @@ def _padded(width: int) -> int:
 
 def _default(tiling: Tiling, decoding: bool, op: Attend | AttendLatent) -> Tile:
     dims = _padded(op.grain)
-    if tiling.scalar:
+    if tiling.scalar or (isinstance(op, Attend) and op.key_bias):  # a turned bias takes many registers
         return Tile(16 if dims > 32 else 64, 8, 1)
     sums = tiling.query_tile(decoding, op.grain) * dims
     warps = 8 if sums > 8192 else 4  # at most 64 sums in a thread
@@ -92,13 +93,20 @@ def attend(frame: Frame, op: Attend | AttendLatent, tile: Tile | None = None, mo
     # What is absent gets a pointer that is never read.
     rotated = x if isinstance(op, Attend) else frame[op.rotated]
     cap, skip, sinks = (op.cap, op.skip, op.sinks) if isinstance(op, Attend) else (None, 0, None)
+    scales = frame.caches[op.cache.scales] if op.cache.dtype == "int8" else cache
+    bias, angles, turning = x, (x, x), {"HALF": -1, "PAIRED": False}
+    if isinstance(op, Attend) and op.key_bias and op.rotation and op.bias_queries:
+        rotated, bias = frame[op.bias_queries], frame.weights.vector(op.key_bias)
+        angles = frame.weights.angles[op.rotation] if op.rotation.width else angles
+        turning = {"HALF": op.rotation.width // 2, "PAIRED": op.rotation.paired}
     sizes = {"HEADS": x.shape[1] // dim, "KV_HEADS": kv_heads, "GROUP": op.group, "SKIP": skip, "DIM": dim}
     sizes |= {"QUERIES": queries, "DIMS": _padded(dim)}
     _attend[(len(tasks) * kv_heads,)](
         x, rotated, out, parts, cache[0], cache[-1], frame.weights.vector(sinks) if sinks else x, step.words, tasks,
-        x.stride(0), rotated.stride(0), op.scale, cap or 0.0, REST=rest, WINDOW=division.window, CAPPED=bool(cap),
+        scales[0], scales[-1], bias, *angles, x.stride(0), rotated.stride(0), op.scale, cap or 0.0,
+        SCALED=scales is not cache, REST=rest, WINDOW=division.window, CAPPED=bool(cap),
         SINKS=bool(sinks), UNMASKED=not (step.decoding or tiling.fixed or tiling.scalar), RESTS=_padded(rest),
-        KEYS=tile.keys, num_warps=tile.warps, num_stages=tile.stages, **sizes,
+        KEYS=tile.keys, num_warps=tile.warps, num_stages=tile.stages, **sizes, **turning,
     )  # fmt: skip
     if len(joins):
         _join[len(joins), kv_heads, min(op.group, 16) if step.decoding else 16](
@@ -110,9 +118,10 @@ def attend(frame: Frame, op: Attend | AttendLatent, tile: Tile | None = None, mo
 def _add_tile(
     sums: tl.tensor, highest: tl.tensor, total: tl.tensor, q: tl.tensor, q_rest: tl.tensor, keys: tl.tensor,
     values: tl.tensor, table: tl.tensor, tile: tl.tensor, earliest: tl.tensor, stop: tl.tensor, position: tl.tensor,
+    key_scales: tl.tensor, value_scales: tl.tensor, bias: tl.tensor, cos: tl.tensor, sin: tl.tensor,
     scale: tl.tensor, cap: tl.tensor, KV_HEADS: tl.constexpr, DIM: tl.constexpr, REST: tl.constexpr,
     WINDOW: tl.constexpr, CAPPED: tl.constexpr, DIMS: tl.constexpr, RESTS: tl.constexpr, KEYS: tl.constexpr,
-    MASKED: tl.constexpr,
+    SCALED: tl.constexpr, HALF: tl.constexpr, PAIRED: tl.constexpr, MASKED: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:  # fmt: skip
     """One step of the running softmax, whose scores are in powers of 2. Unless MASKED, each query sees all its keys."""
     key, d, written = tile + tl.arange(0, KEYS), tl.arange(0, DIMS)[None, :], tl.full([KEYS], True, tl.int1)
@@ -120,8 +129,14 @@ def _add_tile(
         written = (key >= earliest) & (key < stop)  # other slots may hold NaN, which a weight of 0 would not hide
     page = tl.load(table + key // _PAGE, written, other=0).to(tl.int64)
     slot, there = ((page * _PAGE + key % _PAGE) * (KV_HEADS * (DIM + REST)))[:, None], written[:, None] & (d < DIM)
-    k = tl.load(keys + slot + d, there, other=0.0)
+    k = tl.load(keys + slot + d, there, other=0.0).to(q.dtype)
     scores = tl.dot(q, tl.trans(k), input_precision="ieee")
+    if SCALED:
+        scores *= tl.load(key_scales + (page * _PAGE + key % _PAGE) * KV_HEADS, written, other=0.0)[None, :]
+    if HALF >= 0:
+        angles = tl.where(written, key, 0)[:, None] * HALF
+        turned = rotated_heads(bias + 0 * angles, d, there, cos + angles, sin + angles, HALF, PAIRED)
+        scores = tl.dot(q_rest, tl.trans(turned), scores, input_precision="ieee")
     if REST:
         e = tl.arange(0, RESTS)[None, :]
         k_rest = tl.load(keys + slot + DIM + e, written[:, None] & (e < REST), other=0.0)
@@ -139,6 +154,9 @@ def _add_tile(
     top = tl.maximum(highest, tl.max(scores, 1))
     weights, fade = tl.exp2(scores - top[:, None]), tl.exp2(highest - top)
     v = k if REST else tl.load(values + slot + d, there, other=0.0)
+    if SCALED:
+        of_values = tl.load(value_scales + (page * _PAGE + key % _PAGE) * KV_HEADS, written, other=0.0)
+        v = (v.to(tl.float32) * of_values[:, None]).to(q.dtype)
     sums = tl.dot(weights.to(v.dtype), v, sums * fade[:, None], input_precision="ieee")
     return sums, top, total * fade + tl.sum(weights, 1)
 
@@ -146,15 +164,18 @@ def _add_tile(
 @triton.jit
 def _attend(
     x: tl.tensor, rotated: tl.tensor, out: tl.tensor, parts: tl.tensor, keys: tl.tensor, values: tl.tensor,
-    sinks: tl.tensor, words: tl.tensor, tasks: tl.tensor, x_row: tl.tensor, rotated_row: tl.tensor, scale: tl.tensor,
+    sinks: tl.tensor, words: tl.tensor, tasks: tl.tensor, key_scales: tl.tensor, value_scales: tl.tensor,
+    bias: tl.tensor, cos: tl.tensor, sin: tl.tensor, x_row: tl.tensor, rotated_row: tl.tensor, scale: tl.tensor,
     cap: tl.tensor, HEADS: tl.constexpr, KV_HEADS: tl.constexpr, GROUP: tl.constexpr, SKIP: tl.constexpr,
     DIM: tl.constexpr, REST: tl.constexpr, WINDOW: tl.constexpr, CAPPED: tl.constexpr, SINKS: tl.constexpr,
     UNMASKED: tl.constexpr, QUERIES: tl.constexpr, DIMS: tl.constexpr, RESTS: tl.constexpr, KEYS: tl.constexpr,
+    SCALED: tl.constexpr, HALF: tl.constexpr, PAIRED: tl.constexpr,
 ) -> None:  # fmt: skip
     """Tiles of keys begin at multiples of KEYS, and one that a query cannot see leaves its sums exactly as they were.
 
     So, unsplit and without the UNMASKED loop, a token's result depends on its position alone. In latent attention, a
-    key is its DIM values and then the REST, which meets the ``rotated`` part of a query.
+    key is its DIM values and then the REST, which meets the ``rotated`` part of a query. Unless HALF is
+    negative, ``rotated`` instead holds the queries that meet the keys' ``bias``, of which HALF pairs turn.
     """
     task, kv_head = tasks + tl.program_id(0) // KV_HEADS * WORDS, tl.program_id(0) % KV_HEADS
     row, count, table, first = tl.load(task), tl.load(task + 1), words + tl.load(task + 2), tl.load(task + 3)
@@ -171,6 +192,8 @@ def _attend(
         e = tl.arange(0, RESTS)[None, :]
         rest_at = rotated + (rows * rotated_row + head * REST)[:, None] + e
         q_rest = tl.load(rest_at, real[:, None] & (e < REST), other=0.0)
+    if HALF >= 0:
+        q_rest = tl.load(rotated + (rows * rotated_row + head * DIM)[:, None] + d[None, :], inside, other=0.0)
 
     earliest, position = earliest_key(origin, first, GROUP, WINDOW), origin + token
     highest, total = tl.full([QUERIES], _LOWEST, tl.float32), tl.zeros([QUERIES], tl.float32)
@@ -179,6 +202,7 @@ def _attend(
             highest, total = tl.load(sinks + head, real, other=0.0).to(tl.float32) * _LOG2_E, total + 1
     sums = tl.zeros([QUERIES, DIMS], tl.float32)
     keys, values = keys + kv_head * (DIM + REST), values + kv_head * (DIM + REST)
+    key_scales, value_scales, bias = key_scales + kv_head, value_scales + kv_head, bias + kv_head * DIM
     low, skipped = start, start * 0
     if UNMASKED:  # the tiles that the last query's window has reached, and that the first query has passed
         low = tl.maximum(start, tl.cdiv(earliest_key(origin, first + QUERIES - 1, GROUP, WINDOW), KEYS) * KEYS)
@@ -186,13 +210,15 @@ def _attend(
         for tile in range(low, low + skipped, KEYS):
             sums, highest, total = _add_tile(
                 sums, highest, total, q, q_rest, keys, values, table, tl.multiple_of(tile, KEYS), earliest, stop,
-                position, scale, cap, KV_HEADS, DIM, REST, WINDOW, CAPPED, DIMS, RESTS, KEYS, False,
+                position, key_scales, value_scales, bias, cos, sin, scale, cap, KV_HEADS, DIM, REST, WINDOW, CAPPED,
+                DIMS, RESTS, KEYS, SCALED, HALF, PAIRED, False,
             )  # fmt: skip
     for place in range(start, stop - skipped, KEYS):
         tile = tl.multiple_of(tl.where(place < low, place, place + skipped), KEYS)
         sums, highest, total = _add_tile(
-            sums, highest, total, q, q_rest, keys, values, table, tile, earliest, stop, position, scale, cap,
-            KV_HEADS, DIM, REST, WINDOW, CAPPED, DIMS, RESTS, KEYS, True,
+            sums, highest, total, q, q_rest, keys, values, table, tile, earliest, stop, position, key_scales,
+            value_scales, bias, cos, sin, scale, cap, KV_HEADS, DIM, REST, WINDOW, CAPPED, DIMS, RESTS, KEYS, SCALED,
+            HALF, PAIRED, True,
         )  # fmt: skip
 
     if part >= 0:

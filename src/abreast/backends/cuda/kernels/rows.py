@@ -66,10 +66,20 @@ def _add_norm(
     tl.store(out + row * WIDTH + column, wide.to(run.dtype), real)
 
 
+def in_floats(table: KernelTable, store: Store) -> bool:
+    return store.cache.dtype != "int8"
+
+
 def _only_stored(table: KernelTable, q: Rope, k: Rope, store: Store) -> bool:
     """The rotated keys go straight to the KV cache, so nothing else may read them."""
     alike = q.rotation == k.rotation and q.head_dim == k.head_dim == store.cache.head_dim
-    return alike and store.keys == k.out and table.readers[k.out] == 1 and q.out not in (k.x, store.values)
+    return (
+        alike
+        and in_floats(table, store)
+        and store.keys == k.out
+        and table.readers[k.out] == 1
+        and q.out not in (k.x, store.values)
+    )
 
 
 @kernel("rope", Rope, Rope, Store, when=_only_stored)
@@ -93,11 +103,11 @@ def rope_store(frame: Frame, q: Rope | None, k: Rope | None, store: Store | None
 
 
 kernel("rope", Rope)(lambda frame, op: rope_store(frame, op, None, None))
-kernel("rope", Store)(lambda frame, op: rope_store(frame, None, None, op))
+kernel("rope", Store, when=in_floats)(lambda frame, op: rope_store(frame, None, None, op))
 
 
 @triton.jit
-def _rotated(
+def rotated_heads(
     at: tl.tensor, d: tl.tensor, real: tl.tensor, cos: tl.tensor, sin: tl.tensor, HALF: tl.constexpr,
     PAIRED: tl.constexpr,
 ) -> tl.tensor:  # fmt: skip
@@ -129,13 +139,13 @@ def _rope_store(
         if tile < query_tiles:
             head = tile * TILE + tl.arange(0, TILE)[:, None]
             real = (head < HEADS) & (d < DIM)
-            rotated = _rotated(q + row * q_row + head * DIM, d, real, cos + angles, sin + angles, HALF, PAIRED)
+            rotated = rotated_heads(q + row * q_row + head * DIM, d, real, cos + angles, sin + angles, HALF, PAIRED)
             tl.store(out + (row * HEADS + head) * DIM + d, rotated, real)
     if KV_HEADS:  # noqa: SIM102
         if tile >= query_tiles:
             kv_head = (tile - query_tiles) * TILE + tl.arange(0, TILE)[:, None]
             kept = (kv_head < KV_HEADS) & (d < DIM)
             at = (tl.load(slots + row).to(tl.int64) * KV_HEADS + kv_head) * DIM + d
-            key = _rotated(k + row * k_row + kv_head * DIM, d, kept, cos + angles, sin + angles, HALF, PAIRED)
+            key = rotated_heads(k + row * k_row + kv_head * DIM, d, kept, cos + angles, sin + angles, HALF, PAIRED)
             tl.store(keys + at, key, kept)
             tl.store(values + at, tl.load(v + row * v_row + kv_head * DIM + d, kept), kept)

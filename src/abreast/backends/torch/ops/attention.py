@@ -4,13 +4,15 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Iterator
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
+from abreast.backends.torch.ops.dense import turn
 from abreast.backends.torch.ops.frame import Frame, kernel, torch
 from abreast.core.sizes import round_up
 from abreast.core.step import PAGE
 from abreast.program import ops
 from abreast.program.op import Paged
+from abreast.program.rope import Rotation
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -22,10 +24,27 @@ MOST_KEYS = 4096
 """Gathered for one piece, unless a single sequence's are more."""
 
 
+def hadamard_factors(frame: Frame, op: ops.Hadamard) -> Tensor:
+    factors: Tensor = frame.weights.constant(tuple(op.factors().tolist()))
+    return factors
+
+
+@kernel(ops.Hadamard)
+def _hadamard(frame: Frame, op: ops.Hadamard) -> Tensor:
+    x = frame[op.x]
+    runs = (x.view(len(x), -1, op.grain) * hadamard_factors(frame, op)).view(-1, op.run)
+    return (runs @ frame.weights.constant(ops.Hadamard.signs(op.run))).view(x.shape).to(x.dtype)  # type: ignore[no-any-return]
+
+
 @kernel(ops.Store)
 def _store(frame: Frame, op: ops.Store) -> None:
-    for part, value in zip(frame.caches[op.cache].flatten(1, 2), (op.keys, op.values), strict=True):
-        part[frame.slots(op.cache)] = frame[value].view(-1, *part.shape[1:])
+    for index, value in enumerate((op.keys, op.values)):
+        heads = frame[value].view(-1, op.cache.heads, op.cache.head_dim)
+        if op.cache.dtype == "int8":  # a NaN or an infinity goes on in the scale
+            scales = heads.abs().amax(-1, keepdim=True).float().clamp_min(1e-30) * (1 / 127)
+            frame.caches[op.cache.scales][index].flatten(0, 1)[frame.slots(op.cache)] = scales
+            heads = (heads / scales + 0.5).floor().to(torch.int8)
+        frame.caches[op.cache][index].flatten(0, 1)[frame.slots(op.cache)] = heads
 
 
 def attention_scratch(op: ops.Attend | ops.AttendLatent, rows: int, context: int, itemsize: int) -> int:
@@ -61,6 +80,12 @@ def _pieces(frame: Frame, group: int, heads: int) -> Iterator[tuple[Tensor, ...]
         yield rows, frame.inputs.positions[rows], tables[sequences, : count // PAGE]
 
 
+class KeyBias(NamedTuple):
+    queries: Tensor
+    heads: Tensor
+    rotation: Rotation
+
+
 def attended(
     frame: Frame,
     x: Tensor,
@@ -69,6 +94,7 @@ def attended(
     scale: float,
     cap: float | None = None,
     sinks: Tensor | None = None,
+    key_bias: KeyBias | None = None,
 ) -> Tensor:
     """``x`` is by rows, KV heads, their queries and head_dim. The values are the first ``width`` columns of theirs."""
     (_, heads, group, _), window = x.shape, cache.window
@@ -77,12 +103,18 @@ def attended(
     out = x.new_empty(len(x), heads * group * width)
     for rows, positions, tables in frame.memo[shape]:
         parts = frame.caches[cache][:, tables].flatten(2, 3).float()
+        if cache.dtype == "int8":
+            parts *= frame.caches[cache.scales][:, tables].flatten(2, 3)
         keys, values = parts[0], parts[-1, ..., :width]
         distance = positions[:, :, None] - torch.arange(keys.shape[1], device=x.device)
         hidden = (distance < 0) | (distance >= window) if window else distance < 0
         # Slots before the window or past a sequence's end may hold NaN, which a weight of 0 would not hide.
         values.masked_fill_(hidden.all(1)[..., None, None], 0)
         scores = torch.einsum("sqhgd,skhd->shgqk", x[rows].float() * scale, keys)
+        if key_bias:
+            angles = (each[: keys.shape[1]] for each in frame.weights.angles[key_bias.rotation])
+            turned = turn(key_bias.heads.expand(keys.shape[1], -1, -1), key_bias.rotation, *angles)
+            scores += torch.einsum("sqhgd,khd->shgqk", key_bias.queries[rows].float() * scale, turned)
         if cap:
             scores.div_(cap).tanh_().mul_(cap)
         scores.masked_fill_(hidden[:, None, None], -torch.inf)
@@ -97,7 +129,16 @@ def attended(
 def _attend(frame: Frame, op: ops.Attend) -> Tensor:
     x, heads, dim, pad = frame[op.x], op.cache.heads, op.cache.head_dim, torch.nn.functional.pad
     own, others = slice(op.skip * dim, op.skip * dim + x.shape[1]), heads * op.group - x.shape[1] // dim
-    if others:  # zeros stand for the query heads of other ranks
-        x = pad(x, (own.start, others * dim - own.start))
+
+    def by_head(queries: Tensor) -> Tensor:
+        """Zeros stand for the query heads of other ranks."""
+        return (pad(queries, (own.start, others * dim - own.start)) if others else queries).view(
+            -1, heads, op.group, dim
+        )
+
+    bias = None
+    if op.key_bias and op.rotation and op.bias_queries:
+        vector = frame.weights.vector(op.key_bias).float()
+        bias = KeyBias(by_head(frame[op.bias_queries]), vector.view(1, heads, dim), op.rotation)
     sinks = pad(frame.weights.vector(op.sinks).float(), (op.skip, others - op.skip)) if op.sinks else None
-    return attended(frame, x.view(-1, heads, op.group, dim), op.cache, dim, op.scale, op.cap, sinks)[:, own]
+    return attended(frame, by_head(x), op.cache, dim, op.scale, op.cap, sinks, bias)[:, own]

@@ -15,7 +15,7 @@ from abreast.program.op import Op
 if TYPE_CHECKING:
     from torch import Tensor
 
-    from abreast.backends.torch.weights import Multiply
+    from abreast.backends.torch.weights import Multiply, TorchWeights
     from abreast.program.rope import Rotation
 
 
@@ -102,24 +102,34 @@ def linear(frame: Frame, op: ops.Linear, multiply: Multiply | None = None) -> Te
     return (multiply or frame.weights.multiply)(frame[op.x], frame.weights[op.weight], bias)
 
 
+def cos_sin_at(weights: TorchWeights, rotation: Rotation, positions: Tensor) -> tuple[Tensor, Tensor]:
+    """By positions, one head and pairs."""
+    positions = positions[:, None, None]
+    angles = positions * weights.constant(rotation.frequencies)
+    gain: Tensor | float = rotation.gain
+    if rotation.ramp:
+        beta, period = rotation.ramp
+        gain = gain * (1 + beta * (positions // period).float().log1p())
+    return angles.cos() * gain, angles.sin() * gain
+
+
 def cos_sin(frame: Frame, rotation: Rotation) -> tuple[Tensor, ...]:
-    """By tokens, one head and pairs. They are worked out once a step."""
+    """Of the step's tokens. They are worked out once a step."""
     if rotation not in frame.memo:
-        positions = frame.inputs.positions[:, None, None]
-        angles = positions * frame.weights.constant(rotation.frequencies)
-        gain: Tensor | float = rotation.gain
-        if rotation.ramp:
-            beta, period = rotation.ramp
-            gain = gain * (1 + beta * (positions // period).float().log1p())
-        frame.memo[rotation] = angles.cos() * gain, angles.sin() * gain
+        frame.memo[rotation] = cos_sin_at(frame.weights, rotation, frame.inputs.positions)
     return tuple(frame.memo[rotation])
+
+
+def turn(heads: Tensor, rotation: Rotation, cos: Tensor, sin: Tensor) -> Tensor:
+    """``heads`` is by tokens, heads and columns."""
+    real, imaginary = (heads[..., half] for half in rotation.halves)
+    turned = [real * cos - imaginary * sin, imaginary * cos + real * sin]
+    if rotation.paired:
+        turned = [torch.stack(turned, -1).flatten(2)]
+    return torch.cat((*turned, heads[..., rotation.width :]), -1)
 
 
 @kernel(ops.Rope)
 def _rope(frame: Frame, op: ops.Rope) -> Tensor:
-    (cos, sin), heads = cos_sin(frame, op.rotation), frame[op.x].view(-1, op.x.width // op.head_dim, op.head_dim)
-    real, imaginary = (heads[..., half] for half in op.rotation.halves)
-    turned = [real * cos - imaginary * sin, imaginary * cos + real * sin]
-    if op.rotation.paired:
-        turned = [torch.stack(turned, -1).flatten(2)]
-    return torch.cat((*turned, heads[..., op.rotation.width :]), -1).flatten(1).to(heads.dtype)
+    heads = frame[op.x].view(-1, op.x.width // op.head_dim, op.head_dim)
+    return turn(heads, op.rotation, *cos_sin(frame, op.rotation)).flatten(1).to(heads.dtype)

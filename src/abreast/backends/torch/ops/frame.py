@@ -58,7 +58,7 @@ class Frame:
     program: Program
     weights: TorchWeights
     caches: dict[Paged, Tensor]
-    """Each layer's keys and values, by pages, slots, heads and head_dim."""
+    """Each layer's keys and values, by pages, slots, heads and head_dim. See also ``Paged.scales``."""
     states: dict[Recurrent, Tensor]
     """In float32, by slots, heads and size."""
     transport: Transport | None

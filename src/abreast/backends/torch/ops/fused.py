@@ -24,7 +24,7 @@ def add_norm(frame: Frame, add: ops.Elementwise, op: ops.Norm) -> None:
 
 def can_attend(op: ops.Attend) -> bool:
     whole_groups = op.x.width == op.cache.heads * op.group * op.grain
-    return whole_groups and not (op.cache.window or op.cap or op.sinks)
+    return whole_groups and op.cache.dtype != "int8" and not (op.cache.window or op.cap or op.sinks)
 
 
 def attend_prompts(frame: Frame, op: ops.Attend, above: int) -> None:
