@@ -8,7 +8,6 @@ from abreast.core.step import PAGE
 from abreast.program import rope
 from abreast.program.builder import Builder
 from abreast.program.kv_dtype import with_kv_cache_dtype
-from abreast.program.ops import Attend
 from abreast.weights.view import Weight
 
 from support.programs import LIMITS, MemoryWeights, make_step, outputs, prompt_step
@@ -94,7 +93,6 @@ def test_a_norms_large_gains_are_shared_between_keys_and_queries(start, kind):
     b.select(b.attention(q, k, b.embed("v", LENGTH, 64), 64))
     case = Converted(b, "int8", {"k norm.weight": gains, "q norm.weight": 1 / gains})
     assert error(start, kind, case, [(0, 40)]) < 0.05
-    assert not any(op.key_bias for op in case.converted.body if isinstance(op, Attend))
 
 
 @pytest.mark.parametrize("name", "qkv")

@@ -111,7 +111,7 @@ def test_the_input_is_never_overwritten(generate, tmp_path):
         ("generate M --prompt a --top-p 3", "top_p must be"),
         ("generate M --prompt a --max-memory plenty", "2GiB"),
         ("generate M --prompt a --max-memory 1MiB", "max_memory="),
-        ("generate M --prompt a --kv-cache-dtype fp8", "fp8"),
+        ("generate M --prompt a --kv-cache-dtype int4", "int4"),
         ("generate M --prompt a --hf-overrides {", "JSON"),
         ("generate M --prompt a --model other", "twice"),
         ("generate M --prompts /no/such/file", "cannot be read"),

@@ -18,6 +18,7 @@ SHARED = {80: 99 << 10, 89: 99 << 10, 90: 227 << 10, "gfx942": 64 << 10}
 """The A100 allows 163 KiB, but the same code runs on sm_86, which allows 99."""
 SIZES = ("hidden_size", "intermediate_size", "num_attention_heads", "num_key_value_heads", "head_dim")
 ATTENTION = "attention_tasks._divide", "attention._attend"
+INT8_CACHE = {"int8_cache._hadamard", "int8_cache._store"}
 
 
 def compiled(capability, dtype, order, what):
@@ -38,7 +39,13 @@ def test_every_kernel_at_the_shapes_of_a_7b_model(capability, dtype):
     """None spills. That is read only from NVIDIA's binaries."""
     sources = Path(kernels.__file__).parent.glob("*.py")
     launched = {f"{path.stem}.{name}" for path in sources for name in re.findall(r" (_\w+)\[", path.read_text())}
-    assert compiled(capability, dtype, "free", "every_op") == dict.fromkeys(launched, 0)
+    assert compiled(capability, dtype, "free", "every_op") == dict.fromkeys(launched - INT8_CACHE, 0)
+
+
+@pytest.mark.parametrize(("capability", "dtype"), [(89, "bfloat16")])
+def test_an_int8_cache(capability, dtype):
+    spills = compiled(capability, dtype, "free", "int8 128")
+    assert spills.keys() >= {*INT8_CACHE, *ATTENTION} and not any(spills.values()), spills
 
 
 @pytest.mark.parametrize(

@@ -76,6 +76,7 @@ def checks():
             for heads in ("heads of 64", "heads of 256", "latent")
             for dtype in HALVES
         ),
+        *(_kernel("int8_cache", f"heads of {dim}", bf16) for dim in (64, 128, 256)),
         *(_kernel("experts", form, bf16) for form in common[1:]),
         *(_kernel(function, dtype) for function in ("recurrent", "lora") for dtype in HALVES),
         _kernel("large_state", bf16, gib=11),

@@ -17,6 +17,7 @@ from abreast.options.config import EngineConfig
 from abreast.program import ops, rope
 from abreast.program.adapters import AdapterRoom, with_adapters
 from abreast.program.builder import Builder
+from abreast.program.kv_dtype import with_kv_cache_dtype
 from abreast.program.op import PagedLatent
 from abreast.program.ops.recurrent import Conv, GatedDelta, SelectiveScan, Wkv
 from abreast.weights.view import Weight
@@ -70,7 +71,7 @@ def _steps(rounds, limits, first_page, first_state):
         yield step
 
 
-def _compare(trial, builder, dtype, rounds, form="dense", first_page=1, first_state=1, room=None):
+def _compare(trial, builder, dtype, rounds, form="dense", first_page=1, first_state=1, room=None, kv="auto"):
     """A kernel may be off by three roundings of a row's largest value, or by twice as much as the plain ops are.
 
     Only Triton's executor has its pages and slots from ``first_page`` and ``first_state`` on.
@@ -78,8 +79,8 @@ def _compare(trial, builder, dtype, rounds, form="dense", first_page=1, first_st
     dtype, counts = trial.dtype(dtype), list(rounds.values())
     tokens, sequences = max(map(sum, counts)), max(map(len, counts))
     context = max(sum(each[index] for each in counts if index < len(each)) for index in range(sequences))
-    program = with_adapters(builder.program(context), room)
     source = RandomWeights(lambda weight: form if form != "dense" and weight.name.startswith("matrix") else None)
+    program = with_adapters(with_kv_cache_dtype(builder.program(context), source, kv), room)
 
     @contextlib.contextmanager
     def loaded(kind, dtype, *kernels, first_page=1, first_state=1):
@@ -151,6 +152,12 @@ def attention(trial, name, dtype):
         heads, kv_heads, dim, settings = _HEADS[name]
         builder = _attention(*trial.size((heads, kv_heads), (2, 1)), dim, settings)
     _compare(trial, builder, dtype, _contexts(trial))
+
+
+def int8_cache(trial, name, dtype):
+    heads, kv_heads, dim, settings = _HEADS[name]
+    builder = _attention(*trial.size((heads, kv_heads), (2, 1)), dim, settings)
+    _compare(trial, builder, dtype, _contexts(trial), kv="int8")
 
 
 def large_cache(trial, dtype):

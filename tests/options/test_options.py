@@ -44,7 +44,7 @@ def test_values_come_in_the_forms_that_programs_use():
         ("load_format", "npcache"),
         ("enable_prefix_caching", "no"),
         ("hf_overrides", print),
-        ("kv_cache_dtype", "fp8"),
+        ("kv_cache_dtype", "int4"),
         ("quantization", "bitsandbytes"),
         ("task", "reward"),
         ("convert", "reward"),

@@ -2,7 +2,8 @@
 
     python -m support.ahead_of_time 80 bfloat16 free every_op
 
-The last argument may also be a folder with a config.json, or a head size, for attention and dense matmul alone.
+The last argument may also be a folder with a config.json, or a head size, for attention and dense matmul alone,
+or "int8" and a head size, for an int8 KV cache.
 It needs a process without TRITON_INTERPRET. Weights are meta tensors, so real shapes cost nothing.
 """
 
@@ -14,6 +15,7 @@ import sys
 import tempfile
 from types import SimpleNamespace
 
+import numpy as np
 import torch
 import triton
 from triton.backends.compiler import GPUTarget
@@ -30,9 +32,10 @@ from abreast.options.config import EngineConfig
 from abreast.program import rope
 from abreast.program.adapters import AdapterRoom, with_adapters
 from abreast.program.builder import Builder
+from abreast.program.kv_dtype import with_kv_cache_dtype
 from abreast.program.ops.recurrent import Conv, GatedDelta, SelectiveScan, Wkv
 from abreast.runner.model import open_model
-from abreast.weights.source import Grouping, WeightSource
+from abreast.weights.source import Block, Grouping, WeightSource
 from abreast.weights.view import Weight
 
 FORMS = {"i4": Grouping(128), "i8": Grouping(64, wide=True), "f8": Grouping(128, wide=True)}
@@ -97,6 +100,22 @@ def hand_made(dim, every_op):
     return Shard(with_adapters(b.program(4096), room), Forms(), 151665)
 
 
+class LargeBiases(Forms):
+    def blocks(self, weight):
+        return [Block(0, 0, np.full((len(weight.rows), 1), 400, np.float32))]
+
+
+def with_int8_cache(dim):
+    """One layer's keys have a bias."""
+    b, rotation = Builder(), rope.linear(dim, 1e4)
+    x = b.embed("table", 32000, 4096)
+    for bias in (False, True):
+        k, v = (b.linear(x, name, 1024, bias=bias) for name in "kv")
+        x = b.attention(b.rope(x, rotation, dim), b.rope(k, rotation, dim), v, dim)
+    b.select(x)
+    return Shard(with_kv_cache_dtype(b.program(4096), LargeBiases(), "int8"), Forms(), 1)
+
+
 def spilled(cubin):
     """The bytes of each thread's stack, which holds what ptxas spills."""
     with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
@@ -133,7 +152,9 @@ def compile_only(gpu):
 def main(gpu, dtype, order, what):
     launches = compile_only(gpu)
     config = EngineConfig(what, dtype=dtype, deterministic=order == "fixed", load_format="dummy")
-    if what == "every_op" or what.isdigit():
+    if what.startswith("int8 "):
+        shard = with_int8_cache(int(what.split()[1]))
+    elif what == "every_op" or what.isdigit():
         shard = hand_made(int(what) if what.isdigit() else 128, what == "every_op")
     else:
         model = open_model(config)

@@ -22,8 +22,7 @@ from abreast.weights.view import Weight
 _LARGE_BIAS = 3.0
 """The root mean square of a head's bias from which it is taken out of the keys. The rest of a key has 1 to 2. Adding
 it to the scores again takes a product in floats, which a small bias is not worth."""
-_MOST_SHIFT = 4
-"""In bits. It keeps queries and keys within float16's range."""
+_MOST_SHIFT = 32
 
 
 def check_kv_cache_dtype(program: Program, dtype: str) -> None:

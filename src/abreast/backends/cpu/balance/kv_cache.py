@@ -1,6 +1,6 @@
-"""Estimates the size of each channel of the keys and values, which the KV cache holds in float16.
+"""Estimates the size of each channel of the keys and values, which the KV cache holds in float16 or int8.
 
-A channel's estimate follows from its own row of the weights and from norms, so every rank that has it finds the same.
+A channel's estimate follows from its own head's weights and from norms, so every rank that has it finds the same.
 """
 
 from collections.abc import Iterator, Mapping
@@ -20,14 +20,21 @@ may be some hundred times the largest term, which is what is estimated."""
 _TARGET = 4
 """The others are brought to 2 ** -_TARGET or 2 ** _TARGET, whichever is nearer."""
 _MOST_SHIFT = 32
+_NOISE = 2
+"""In bits. In int8 a head's channels share a scale, and those that are further from its median are brought to that."""
 
 
 def measure_kv_cache(program: Program, source: WeightSource) -> Iterator[tuple[Value, Array]]:
     """Each value that is stored, with the powers of two by which its channels should be divided."""
     makers = {op.output: op for op in program.body if op.output}
-    for value in (value for op in program.body if isinstance(op, Store | StoreLatent) for value in op.inputs):
+    for op, value in ((op, it) for op in program.body if isinstance(op, Store | StoreLatent) for it in op.inputs):
         exponents = np.frexp(_sizes(value, makers, source))[1]
-        shifts = np.select([exponents < _LEAST, exponents > _MOST], [exponents + _TARGET, exponents - _TARGET])
+        if op.cache.dtype == "int8":
+            heads = exponents.reshape(-1, op.cache.head_dim)
+            shifts = (heads - np.rint(np.median(heads, 1, keepdims=True))).ravel()
+            shifts[np.abs(shifts) <= _NOISE] = 0
+        else:
+            shifts = np.select([exponents < _LEAST, exponents > _MOST], [exponents + _TARGET, exponents - _TARGET])
         yield value, shifts.clip(-_MOST_SHIFT, _MOST_SHIFT).astype(np.int8)
 
 

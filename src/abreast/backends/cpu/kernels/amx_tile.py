@@ -18,6 +18,7 @@ from abreast.backends.cpu.kernels.fixed_panel import LINE, Operands, Scales, rea
 from abreast.backends.cpu.kernels.intrinsics import (
     F32,
     FLOATS,
+    I1,
     I8,
     I64,
     TARGET,
@@ -36,11 +37,11 @@ from abreast.backends.cpu.kernels.tile import offset, resumed_sums
 ROWS = 16
 BLOCK_INPUTS = 1024
 """The most in one call. Unpacked, a panel's take 16 KiB and their scales up to 4, which stay in the first cache."""
-_LAG = 3
+_LEAD = 2
+"""A step's codes are unpacked so many steps before its product."""
+_LAG = 4
 """A step's sums are scaled so many steps after its product began, since they come late and by way of memory."""
 _RING = 4
-_SUMS, _X, _W = range(3)
-"""AMX's registers."""
 
 
 def takes(form: Form) -> bool:
@@ -80,32 +81,37 @@ class _AmxTile:
         b, given = self.b, self.given
         self._configure()
         with cgutils.for_range(b, I64(2)) as panel:
-            self._unpack(panel.index)
+            self._unpack_scales(panel.index)
+            codes = offset(b, given.codes, panel.index, given.w_panel)
             with cgutils.for_range(b, tiles) as tile:
                 first = b.mul(tile.index, I64(ROWS))
                 place = offset(b, offset(b, out, first, out_row), panel.index, LINE)
                 ahead = offset(b, given.ahead, b.mul(tile.index, self._steps), given.pace)
+                packed = b.select(b.icmp_signed("==", tile.index, I64(0)), codes, I64(0))
                 with resumed_sums(b, ROWS, range(1), place, out_row, resume) as self._results:
-                    self._sum(offset(b, given.x, first, given.x_row), offset(b, ahead, panel.index, given.w_panel))
+                    x = offset(b, given.x, first, given.x_row)
+                    self._sum(x, packed, offset(b, ahead, panel.index, given.w_panel))
         amx(b, "tilerelease")
 
     def _configure(self) -> None:
         """The palette, then each register's bytes a row, then its rows."""
         b, place = self.b, on_stack(self.b, LINE)
-        config = struct.pack("<B15x3H26x3B13x", 1, LINE, self._step, LINE, ROWS, ROWS, self._step // 4)
+        config = struct.pack("<B15x6H20x6B10x", 1, *(LINE, self._step, LINE) * 2, *(ROWS, ROWS, self._step // 4) * 2)
         b.store(WORDS(list(struct.unpack(f"<{LANES}i", config))), at(b, place, WORDS))
         amx(b, "ldtilecfg", at(b, place, I8))
 
-    def _unpack(self, panel: Any) -> None:
-        """Into signed bytes, whose order is already AMX's, and floats."""
-        b, form, given = self.b, self.form, self.given
-        codes, headers = (offset(b, it, panel, given.w_panel) for it in (given.codes, given.headers))
-        with cgutils.for_range(b, b.mul(given.groups, I64(self._group // form.chunk))) as chunk:
-            packed = offset(b, codes, chunk.index, LANES * form.chunk * form.kind.bits // 8)
-            first = offset(b, self._codes, chunk.index, LANES * form.chunk)
+    def _unpack_codes(self, codes: Any, step: Any) -> None:
+        """Into signed bytes, whose order is already AMX's."""
+        b, form, chunks = self.b, self.form, self._step // self.form.chunk
+        for chunk in (offset(b, I64(part), step, chunks) for part in range(chunks)):
+            packed = offset(b, codes, chunk, LANES * form.chunk * form.kind.bits // 8)
+            first = offset(b, self._codes, chunk, LANES * form.chunk)
             for word in range(form.chunk // 4):
                 b.store(read_four(b, form, packed, word, lowered=True), at(b, offset(b, first, word, LINE), PAIRS))
-        steps = self._group // self._step
+
+    def _unpack_scales(self, panel: Any) -> None:
+        b, form, given = self.b, self.form, self.given
+        headers, steps = offset(b, given.headers, panel, given.w_panel), self._group // self._step
         with cgutils.for_range(b, given.groups) as group:
             scales = Scales(b, form, offset(b, headers, group.index, given.header_bytes), given)
             with cgutils.for_range(b, I64(steps)) as step:
@@ -115,21 +121,31 @@ class _AmxTile:
                 if form.kind.minima:  # a group that has one offset is one step
                     b.store(own or scales.of_group(), at(b, offset(b, place, 1, LINE), FLOATS))
 
-    def _sum(self, x: Any, ahead: Any) -> None:
+    def _sum(self, x: Any, packed: Any, ahead: Any) -> None:
+        """The first tile unpacks the ``packed`` codes as it goes, so that memory is read at an even pace."""
         b, given = self.b, self.given
-        with cgutils.for_range(b, b.add(self._steps, I64(_LAG))) as loop:
-            with b.if_then(self._is_step(before := b.sub(loop.index, I64(1)))):
-                amx(b, "tilestored64", _SUMS, at(b, self._sums_of(before), I8), I64(LINE))
-            with b.if_then(self._is_step(step := loop.index)):
-                inputs = offset(b, b.add(x, given.x_codes), step, self._step)
-                amx(b, "tilezero", _SUMS)
-                amx(b, "tileloadd64", _X, at(b, inputs, I8), given.x_row)
-                amx(b, "tileloadd64", _W, at(b, offset(b, self._codes, step, self._step * LANES), I8), I64(LINE))
-                amx(b, "tdpbssd", _SUMS, _X, _W)
-                for line in range(self._step * LANES * self.form.kind.bits // 8 // LINE + 1):
-                    ask_for(b, offset(b, offset(b, ahead, step, given.pace), line, LINE))
-            with b.if_then(self._is_step(done := b.sub(loop.index, I64(_LAG)))):
-                self._add_step(offset(b, b.add(x, given.x_headers), done, STEP_HEADER), done)
+        with cgutils.for_range(b, b.add(self._steps, I64(_LEAD + _LAG))) as loop:
+            with b.if_then(b.and_(self._is_step(loop.index), b.icmp_signed("!=", packed, I64(0)))):
+                self._unpack_codes(packed, loop.index)
+            step = b.sub(loop.index, I64(_LEAD))
+            with b.if_else(b.trunc(step, I1)) as branches:
+                for branch, first in zip(branches, (3, 0), strict=True):
+                    with branch:
+                        self._multiply(x, step, first)
+            with b.if_then(self._is_step(done := b.sub(step, I64(_LAG)))):
+                header = offset(b, b.add(x, given.x_headers), done, STEP_HEADER)
+                self._add_step(header, done, offset(b, ahead, done, given.pace))
+
+    def _multiply(self, x: Any, step: Any, first: int) -> None:
+        """AMX does not rename its registers. So steps take turns with two sets, which begin at ``first``."""
+        b, given, (sums, inputs, weights) = self.b, self.given, range(first, first + 3)
+        with b.if_then(self._is_step(before := b.sub(step, I64(2)))):
+            amx(b, "tilestored64", sums, at(b, self._sums_of(before), I8), I64(LINE))
+        with b.if_then(self._is_step(step)):
+            amx(b, "tilezero", sums)
+            amx(b, "tileloadd64", inputs, at(b, offset(b, b.add(x, given.x_codes), step, self._step), I8), given.x_row)
+            amx(b, "tileloadd64", weights, at(b, offset(b, self._codes, step, self._step * LANES), I8), I64(LINE))
+            amx(b, "tdpbssd", sums, inputs, weights)
 
     def _is_step(self, index: Any) -> Any:
         return self.b.icmp_unsigned("<", index, self._steps)
@@ -137,11 +153,14 @@ class _AmxTile:
     def _sums_of(self, step: Any) -> Any:
         return offset(self.b, self._ring, self.b.and_(step, I64(_RING - 1)), ROWS * LINE)
 
-    def _add_step(self, header: Any, step: Any) -> None:
+    def _add_step(self, header: Any, step: Any, ahead: Any) -> None:
         b, place = self.b, offset(self.b, self._scales, step, 2 * LINE)
         scale, step_offset = (b.load(at(b, offset(b, place, line, LINE), FLOATS)) for line in range(2))
         sums = opaque(b, self._sums_of(step))
+        lines = self._step * LANES * self.form.kind.bits // 8 // LINE + 1
         for (row, _), result in self._results.items():
+            for line in range(row * lines // ROWS, (row + 1) * lines // ROWS):
+                ask_for(b, offset(b, ahead, line, LINE))
             if row % 2 == 0:  # or LLVM would keep an address for each row, in memory
                 header = opaque(b, offset(b, header, 2 if row else 0, self.given.x_row))
             own = offset(b, header, row % 2, self.given.x_row)
