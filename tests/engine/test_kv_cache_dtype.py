@@ -24,23 +24,34 @@ def error(folder, rows):
     return np.abs(rows - oracle_logprobs(folder, IDS)[:-1, :TOKENS]).mean()
 
 
-@pytest.fixture(scope="module")
-def biased(tmp_path_factory):
-    """Every key has a bias of 400 in its slowest pair, as in Qwen2. One channel of the values is large too."""
+def write_qwen2(folder, bias=0, value_gain=1):
+    """The bias is in each key's slowest pair, as in the published models. The gain is in one channel of the values."""
 
     def adjust(model):
         for layer in (it.self_attn for it in model.model.layers):
-            layer.k_proj.bias[layer.head_dim - 1 :: layer.head_dim] = 400
-            layer.v_proj.weight[3] *= 256
-            layer.o_proj.weight.view(len(layer.o_proj.weight), 2, -1, layer.head_dim)[:, 0, :, 3] /= 256
+            layer.k_proj.bias[layer.head_dim - 1 :: layer.head_dim] += bias
+            layer.v_proj.weight[3] *= value_gain
+            layer.v_proj.bias[3] *= value_gain
+            layer.o_proj.weight.view(len(layer.o_proj.weight), 2, -1, layer.head_dim)[:, 0, :, 3] /= value_gain
 
-    return write_checkpoint(tmp_path_factory.mktemp("biased"), "qwen2", adjust=adjust, num_key_value_heads=2)
+    return write_checkpoint(folder, "qwen2", adjust=adjust)
 
 
-def test_keys_with_a_bias_of_400(biased):
-    wide, usual, small = (error(biased, logprobs(biased, kv_cache_dtype=it)) for it in ("float32", "auto", "int8"))
-    assert wide < usual / 10 and small < min(usual, 0.03)
-    assert error(biased, logprobs(biased, kv_cache_dtype="int8", backend="torch", dtype="float32")) < 0.5
+@pytest.fixture(scope="module")
+def biased(tmp_path_factory):
+    return write_qwen2(tmp_path_factory.mktemp("biased"), bias=400)
+
+
+def test_float32_keeps_the_digits_of_keys_with_a_bias_of_400(biased):
+    assert error(biased, logprobs(biased, kv_cache_dtype="float32")) < error(biased, logprobs(biased)) / 10
+
+
+def test_int8_loses_no_more_with_a_bias_of_400_or_a_large_channel_of_values(biased, tmp_path):
+    plain, uneven = write_qwen2(tmp_path / "plain"), write_qwen2(tmp_path / "uneven", value_gain=256)
+    usual = error(plain, logprobs(plain, kv_cache_dtype="int8"))
+    assert usual < 0.05
+    for folder, backend in (biased, "cpu"), (biased, "torch"), (uneven, "cpu"):
+        assert error(folder, logprobs(folder, kv_cache_dtype="int8", backend=backend)) < 1.5 * usual
 
 
 @pytest.mark.parametrize(

@@ -12,7 +12,7 @@ UNIT = 2 * LANES
 """A matrix is packed in panels of LANES output columns. Threads share it out in units of two panels."""
 QUERY_BLOCK, INT8_QUERY_BLOCK = 16, 64
 """The most tokens of one sequence that attend together. Integer products need more to hide the reading of keys."""
-INT8_ROWS = 16
+INT8_ROWS = 32
 """The queries that pass through the steps of int8 attention together."""
 KEY_CHUNK = 256
 """Keys are taken in chunks that begin at multiples of this, so a token's sums depend on its position alone."""

@@ -144,16 +144,21 @@ def _rough_exp(x: Vector) -> Vector:
 
 
 @inline
+def _scale_vector(scores: int, scales: int, j: int, factor: float) -> Vector:
+    values = load_sums(scores + 4 * j) * load(floats(scales), j) * factor
+    store(floats(scores), j, values)
+    return values
+
+
+@inline
 def _scale_scores(scores: int, scales: int, span: int, factor: float) -> Vector:
     """From integers to floats. Returns the highest of each lane."""
-    one = other = splat(_LOWEST)
-    for j in range(0, span, 2 * LANES):
-        a = load_sums(scores + 4 * j) * load(floats(scales), j) * factor
-        b = load_sums(scores + 4 * j + LINE) * load(floats(scales), j + LANES) * factor
-        store(floats(scores), j, a)
-        store(floats(scores), j + LANES, b)
-        one, other = maximum(a, one), maximum(b, other)
-    return maximum(one, other)
+    highest = splat(_LOWEST)
+    for j in range(0, span, 4 * LANES):
+        one = maximum(_scale_vector(scores, scales, j, factor), _scale_vector(scores, scales, j + 16, factor))
+        two = maximum(_scale_vector(scores, scales, j + 32, factor), _scale_vector(scores, scales, j + 48, factor))
+        highest = maximum(maximum(one, two), highest)
+    return highest
 
 
 @inline
@@ -170,25 +175,35 @@ def _hide(scores: Pointer, scales: Pointer, kept: Pointer, start: int, stop: int
 
 
 @inline
+def _store_four(to: Pointer, j: int, a: Vector, b: Vector, c: Vector, d: Vector) -> None:
+    store(to, j, a)
+    store(to, j + 16, b)
+    store(to, j + 32, c)
+    store(to, j + 48, d)
+
+
+@inline
 def _weigh(scores: Pointer, scales: Pointer, span: int, state: Pointer) -> None:
     """``state`` has the highest score. It gets the total of the weights, and their largest with the values' scales."""
     top, weights, highest = state[0], splat(0.0), splat(_LEAST)
-    for j in range(0, span, 2 * LANES):
-        a, b = _rough_exp(load(scores, j) - top), _rough_exp(load(scores, j + LANES) - top)
-        weights = weights + (a + b)
-        a, b = a * load(scales, j), b * load(scales, j + LANES)
-        store(scores, j, a)
-        store(scores, j + LANES, b)
-        highest = maximum(maximum(a, b), highest)
+    for j in range(0, span, 4 * LANES):
+        a, b = _rough_exp(load(scores, j) - top), _rough_exp(load(scores, j + 16) - top)
+        c, d = _rough_exp(load(scores, j + 32) - top), _rough_exp(load(scores, j + 48) - top)
+        weights = weights + ((a + b) + (c + d))
+        a, b, c, d = a * load(scales, j), b * load(scales, j + 16), c * load(scales, j + 32), d * load(scales, j + 48)
+        _store_four(scores, j, a, b, c, d)
+        highest = maximum(maximum(maximum(a, b), maximum(c, d)), highest)
     state[1], state[2] = total(weights), largest(highest)
 
 
 @inline
 def _round_weights(weights: Pointer, span: int, highest: float, codes: int) -> None:
     gain = np.float32(255) / highest
-    for j in range(0, span, 2 * LANES):
+    for j in range(0, span, 4 * LANES):
         store_codes(codes + CODE_BYTES * j, fma(load(weights, j), gain, ROUNDER))
-        store_codes(codes + CODE_BYTES * (j + LANES), fma(load(weights, j + LANES), gain, ROUNDER))
+        store_codes(codes + CODE_BYTES * (j + 16), fma(load(weights, j + 16), gain, ROUNDER))
+        store_codes(codes + CODE_BYTES * (j + 32), fma(load(weights, j + 32), gain, ROUNDER))
+        store_codes(codes + CODE_BYTES * (j + 48), fma(load(weights, j + 48), gain, ROUNDER))
 
 
 @inline
@@ -204,18 +219,14 @@ def _gather_values(pages: Pointer, start: int, width: int, panels: int) -> None:
     for page in range(CHUNK_PAGES):
         for panel in range(width // LANES):
             source, to = floats(pages[page] + start + panel * SQUARE), floats(panels + panel * _PANEL + page * SQUARE)
-            a, b, c, d = load(source, 0), load(source, LANES), load(source, 2 * LANES), load(source, 3 * LANES)
-            store(to, 0, a)
-            store(to, LANES, b)
-            store(to, 2 * LANES, c)
-            store(to, 3 * LANES, d)
+            _store_four(to, 0, load(source, 0), load(source, 16), load(source, 32), load(source, 48))
 
 
 def attend(op_at: int, frame_at: int, lo: int, hi: int, thread: int) -> None:
     op, frame = as_attend(op_at), as_frame(frame_at)
     dim, tables = op.head_dim, frame.tables + op.table * frame.sequences * frame.table_row
     width, padded, key_bytes = _round_up(dim, UNIT), _round_up(dim, LINE), PAGE * _round_up(dim, LANES)
-    stride, wide, query_row = 4 * (width + LANES), 4 * (padded + LANES), CODE_BYTES * padded + LINE
+    stride, query_row = 4 * (width + LANES), CODE_BYTES * padded + LINE
     listed = frame.scratch + thread * frame.scratch_row
     pages, later_listed = longs(listed), listed + 8 * CHUNK_PAGES
     key_scales = later_listed + 8 * CHUNK_PAGES
@@ -224,9 +235,8 @@ def attend(op_at: int, frame_at: int, lo: int, hi: int, thread: int) -> None:
     scores = kept + 4 * KEY_CHUNK
     weights = scores + INT8_ROWS * SCORE_ROW
     parts = weights + INT8_ROWS * _WEIGHT_ROW
-    products = parts + INT8_ROWS * stride
-    panels = products + INT8_ROWS * wide
-    bias_scores = panels + KEY_CHUNK * padded
+    panels = parts + INT8_ROWS * stride
+    bias_scores = panels + KEY_CHUNK * width
     queries = bias_scores + INT8_ROWS * SCORE_ROW + LINE
     for unit in range(lo, hi):
         head = unit // frame.block_count
@@ -268,13 +278,12 @@ def attend(op_at: int, frame_at: int, lo: int, hi: int, thread: int) -> None:
 
             for row in range(0, rows, INT8_ROWS if by_amx else TILE_ROWS):
                 count, x = min(rows - row, INT8_ROWS if by_amx else TILE_ROWS), queries + row * query_row
-                span = _round_up(max(1, min(KEY_CHUNK, seen + (row + count - 1) // group)), LINE if by_amx else UNIT)
+                span = _round_up(max(1, min(KEY_CHUNK, seen + (row + count - 1) // group)), LINE)
                 out = parts if alone else partials + (chunk * rows + row) * stride
-                for page in range(0, span // PAGE, 4 if by_amx else 2):
+                for page in range(0, span // PAGE, 2):
                     place, one, two = scores + 4 * PAGE * page, pages[page], pages[page + 1]
                     if by_amx:
-                        three, four = pages[page + 2], pages[page + 3]
-                        amx_scores(place, SCORE_ROW, x, query_row, padded // LINE, one, two, three, four)
+                        amx_scores(place, SCORE_ROW, x, query_row, padded // LINE, one, two)
                     else:
                         prefetch(one + key_bytes + PAGE * width)
                         prefetch(one + key_bytes + PAGE * width + LINE)
@@ -308,27 +317,23 @@ def attend(op_at: int, frame_at: int, lo: int, hi: int, thread: int) -> None:
                         prefetch(longs(later_listed)[line % CHUNK_PAGES] + line // CHUNK_PAGES * LINE)
                     asked += pace
                     _weigh(own, scales, span, state)
-                for r in range(count):
-                    highest_weight = floats(out + r * stride)[width + 2]
-                    _round_weights(floats(scores + r * SCORE_ROW), span, highest_weight, weights + r * _WEIGHT_ROW)
+                    _round_weights(own, span, state[2], weights + r * _WEIGHT_ROW)
 
-                for j in range(0, width, LINE if by_amx else UNIT):
+                for j in range(0, width, UNIT):
                     if by_amx:
                         panel = panels + j // LANES * _PANEL
-                        amx_values(
-                            products + 4 * j, wide, weights, _WEIGHT_ROW, span // LINE,
-                            panel, panel + _PANEL, panel + 2 * _PANEL, panel + 3 * _PANEL,
-                        )  # fmt: skip
+                        amx_values(parts + 4 * j, stride, weights, _WEIGHT_ROW, span // LINE, panel, panel + _PANEL)
                     else:
                         add_values(
-                            count, products + 4 * j, wide, weights, _WEIGHT_ROW, span // PAGE,
+                            count, parts + 4 * j, stride, weights, _WEIGHT_ROW, span // PAGE,
                             listed, key_bytes + PAGE * j, later_listed, PAGE * j,
                         )  # fmt: skip
                 for r in range(count):
                     part = floats(out + r * stride)
                     scale = part[width + 2] * np.float32(1 / 255)
-                    for j in range(0, width, LANES):
-                        store(part, j, load_sums(products + r * wide + 4 * j) * scale)
+                    for j in range(0, width, UNIT):
+                        store(part, j, load_sums(parts + r * stride + 4 * j) * scale)
+                        store(part, j + LANES, load_sums(parts + r * stride + 4 * j + LINE) * scale)
                     if alone:
                         merge(floats(sums + (row + r) * stride), part, width)
         if by_amx:

@@ -4,6 +4,7 @@ A panel's line holds four inputs for each of LANES outputs, as signed bytes. The
 for queries, and unsigned for weights. Without VNNI they are held in 16 bits, with the even ones of every four first.
 """
 
+import itertools
 import struct
 from collections.abc import Callable
 from typing import Any
@@ -12,8 +13,8 @@ from llvmlite import ir
 from numba import types
 from numba.core import cgutils
 
-from abreast.backends.cpu.abi import INT8_ROWS, LANES
-from abreast.backends.cpu.kernels.amx_tile import amx, on_stack
+from abreast.backends.cpu.abi import LANES
+from abreast.backends.cpu.kernels.amx_tile import ROWS, amx, on_stack
 from abreast.backends.cpu.kernels.fixed_panel import LINE
 from abreast.backends.cpu.kernels.intrinsics import (
     FLOATS,
@@ -131,7 +132,7 @@ def _on_amx(*parameters: Any) -> Callable[[Callable[..., None]], Any]:
 
 @_on_amx()
 def begin_amx(b: Any) -> None:
-    config, place = struct.pack("<B15x8H16x8B8x", 1, *[LINE] * 8, *[INT8_ROWS] * 8), on_stack(b, LINE)
+    config, place = struct.pack("<B15x8H16x8B8x", 1, *[LINE] * 8, *[ROWS] * 8), on_stack(b, LINE)
     b.store(WORDS(list(struct.unpack(f"<{LANES}i", config))), at(b, place, WORDS))
     amx(b, "ldtilecfg", at(b, place, I8))
 
@@ -140,21 +141,26 @@ end_amx = _on_amx()(lambda b: amx(b, "tilerelease"))
 
 
 def _amx_product(instruction: str) -> Any:
-    """``(out, out_row, x, x_row, steps, *four panels)``, for INT8_ROWS rows. A step is LINE inputs."""
+    """``(out, out_row, x, x_row, steps, panel, other_panel)``, for two tiles of rows. A step is LINE inputs."""
 
     def emit(b: Any, out: Any, out_row: Any, x: Any, x_row: Any, steps: Any, *panels: Any) -> None:
+        cells = list(itertools.product(range(2), range(2)))
         for sums in range(4):
             amx(b, "tilezero", sums)
         with cgutils.for_range(b, steps) as step:
-            amx(b, "tileloadd64", 4, at(b, offset(b, x, step.index, LINE), I8), x_row)
-            for sums, panel in enumerate(panels):
-                # The hint keeps a panel, which is read once, from pushing the scores out of the first cache.
-                amx(b, "tileloaddt164", 5 + sums % 3, at(b, offset(b, panel, step.index, LANES * LINE), I8), I64(LINE))
-                amx(b, instruction, sums, 4, 5 + sums % 3)
-        for sums in range(4):
-            amx(b, "tilestored64", sums, at(b, offset(b, out, sums, LINE), I8), out_row)
+            for sums, (half, panel) in enumerate(cells):
+                if not panel:
+                    rows = offset(b, offset(b, x, half * ROWS, x_row), step.index, LINE)
+                    amx(b, "tileloadd64", 4 + half, at(b, rows, I8), x_row)
+                if not half:  # the hint keeps a panel, which is read once, from pushing the rest out of the first cache
+                    lines = offset(b, panels[panel], step.index, LANES * LINE)
+                    amx(b, "tileloaddt164", 6 + panel, at(b, lines, I8), I64(LINE))
+                amx(b, instruction, sums, 4 + half, 6 + panel)
+        for sums, (half, panel) in enumerate(cells):
+            place = offset(b, offset(b, out, half * ROWS, out_row), panel, LINE)
+            amx(b, "tilestored64", sums, at(b, place, I8), out_row)
 
-    return _on_amx(*[_INT] * 9)(emit)
+    return _on_amx(*[_INT] * 7)(emit)
 
 
 amx_scores, amx_values = _amx_product("tdpbssd"), _amx_product("tdpbusd")

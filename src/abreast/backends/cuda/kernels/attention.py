@@ -105,7 +105,8 @@ def attend(frame: Frame, op: Attend | AttendLatent, tile: Tile | None = None, mo
         x, rotated, out, parts, cache[0], cache[-1], frame.weights.vector(sinks) if sinks else x, step.words, tasks,
         scales[0], scales[-1], bias, *angles, x.stride(0), rotated.stride(0), op.scale, cap or 0.0,
         SCALED=scales is not cache, REST=rest, WINDOW=division.window, CAPPED=bool(cap),
-        SINKS=bool(sinks), UNMASKED=not (step.decoding or tiling.fixed or tiling.scalar), RESTS=_padded(rest),
+        SINKS=bool(sinks), UNMASKED=not (step.decoding or tiling.fixed or tiling.scalar or bias is not x),
+        RESTS=_padded(rest),
         KEYS=tile.keys, num_warps=tile.warps, num_stages=tile.stages, **sizes, **turning,
     )  # fmt: skip
     if len(joins):
