@@ -27,10 +27,11 @@ _NOISE = 2
 def measure_kv_cache(program: Program, source: WeightSource) -> Iterator[tuple[Value, Array]]:
     """Each value that is stored, with the powers of two by which its channels should be divided."""
     makers = {op.output: op for op in program.body if op.output}
-    for op, value in ((op, it) for op in program.body if isinstance(op, Store | StoreLatent) for it in op.inputs):
+    stores = [op for op in program.body if isinstance(op, Store | StoreLatent)]
+    for cache, value in ((op.cache, value) for op in stores for value in op.inputs):
         exponents = np.frexp(_sizes(value, makers, source))[1]
-        if op.cache.dtype == "int8":
-            heads = exponents.reshape(-1, op.cache.head_dim)
+        if cache.dtype == "int8":
+            heads = exponents.reshape(-1, cache.head_dim)
             shifts = (heads - np.rint(np.median(heads, 1, keepdims=True))).ravel()
             shifts[np.abs(shifts) <= _NOISE] = 0
         else:

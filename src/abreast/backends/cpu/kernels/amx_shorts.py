@@ -37,8 +37,7 @@ from abreast.backends.cpu.kernels.products import QUADS
 from abreast.backends.cpu.kernels.tile import offset
 
 AVAILABLE = TARGET.has("amx-int8")
-FEWEST_ROWS = 64
-"""With fewer, as in decoding, the layer waits for memory, and the plain tile reads that faster."""
+FEWEST_ROWS = ROWS
 STEP = LINE
 """The inputs of one product. A row of x has their high bytes in one line, and their low bytes in the next."""
 _TILE = ROWS * LINE
@@ -123,13 +122,15 @@ def multiply(op: Any, rows: int, unit: int) -> int:
     if rows < FEWEST_ROWS or op.group % STEP:
         return 0
     weights, size, x_row, out_row = _begin(), 2 * LANES * op.group, op.x_row, op.out_row
-    ring, pace = weights + 2 * _PANEL, (size // LINE * 2 + blocks - 1) // blocks * LINE
+    # The next group is asked for evenly: its first half while this one is split, and the rest during its products.
+    ring, pace = weights + 2 * _PANEL, (size // LINE + blocks * steps - 1) // (blocks * steps) * LINE
     for group in range(op.groups):
         codes = op.weight + op.panel * unit + op.word_bytes + group * size
         for panel in range(2):
             for four in range(op.group // 4):
                 place = weights + panel * _PANEL + four // ROWS * 2 * _TILE + four % ROWS * LINE
                 _split(place, codes + panel * op.half + 2 * LINE * four)
+                prefetch(codes + size + four % 2 * op.half + panel * size // 4 + four // 2 * LINE)
         planes = op.x + op.codes + 2 * op.group * (op.groups + group)
         for block in range(blocks):
             # Each of a tile's two blocks asks for half of the next tile's rows, in x and in the result.
@@ -138,19 +139,20 @@ def multiply(op: Any, rows: int, unit: int) -> int:
             for step in range(steps):
                 x = planes + block // 2 * ROWS * x_row + 2 * LINE * step
                 _add_step(x, x_row, weights + block % 2 * _PANEL + 2 * _TILE * step)
-                for row in range(ROWS // 2):
+                ahead = codes + size + size // 2 + (block * steps + step) * pace // 2
+                for line in range(ahead, ahead + pace // 2, LINE):
+                    prefetch(line)
+                    prefetch(line + op.half)
+                for row in range(ROWS // 2 if block + 2 < blocks else 0):
                     prefetch(planes + (coming + row) * x_row + 2 * LINE * step)
                     prefetch(planes + (coming + row) * x_row + 2 * LINE * step + LINE)
-            for row in range(0 if group else ROWS // 2):
+            for row in range(0 if group or block + 2 >= blocks else ROWS // 2):
                 prefetch(out + row * out_row)
                 prefetch(out + row * out_row + LINE)
             # Sums come late and by way of memory, so those of the block before are scaled meanwhile.
             if block:
                 _scale_and_add(op, unit, group, block - 1, ring + (block - 1) % 2 * 3 * _TILE)
             _take_sums(ring + block % 2 * 3 * _TILE)
-            ahead = codes + size + block % 2 * op.half + block // 2 * pace
-            for line in range(ahead, ahead + pace, LINE):
-                prefetch(line)
         _scale_and_add(op, unit, group, blocks - 1, ring + 3 * _TILE)
     _end()
     return blocks // 2 * ROWS

@@ -34,7 +34,7 @@ from abreast.backends.cpu.kernels.intrinsics import (
 )
 from abreast.backends.cpu.kernels.products import PAIRS, QUADS, add_byte_products, add_pair_products, finished
 from abreast.backends.cpu.kernels.quantized import store_even_and_odd
-from abreast.backends.cpu.kernels.tile import each_shape, offset
+from abreast.backends.cpu.kernels.tile import Cells, each_shape, offset
 
 HAS_AMX = TARGET.has("amx-int8")
 _IN_BYTES = TARGET.x86 and TARGET.multiplies_bytes
@@ -54,7 +54,7 @@ def store_every_fourth_byte(b: Any, address: Any, values: Any) -> None:
     call(b, "llvm.masked.store.v64i8.p0", ir.VoidType(), b.bitcast(values, QUADS), at(b, address, QUADS), I32(1), mask)
 
 
-def _add_line(b: Any, sums: dict[tuple[int, int], Any], xs: list[Any], lines: dict[int, Any], signed: bool) -> None:
+def _add_line(b: Any, sums: Cells, xs: list[Any], lines: dict[int, Any], signed: bool) -> None:
     """VNNI needs one side unsigned. So keys are raised by 128, which a sum takes off at its start."""
     for odd in range(CODE_BYTES):
         if _IN_BYTES:
@@ -78,7 +78,7 @@ def _tile(b: Any, given: tuple[Any, ...], signed: bool, square: Callable[[Any, i
     rows, out, out_row, x, x_row, squares = given
 
     def emit(count: int, panels: range) -> None:
-        sums, firsts = {}, [offset(b, x, row, x_row) for row in range(count)]
+        sums, firsts = Cells(), [offset(b, x, row, x_row) for row in range(count)]
         for row, first in enumerate(firsts):
             start = broadcast(b, b.load(at(b, b.sub(first, I64(4)), I32))) if signed and _IN_BYTES else words(0)
             sums |= {(row, panel): cgutils.alloca_once_value(b, start) for panel in panels}

@@ -15,7 +15,7 @@ from abreast.backends.cpu.memory import address, allocate, allocated_size
 from abreast.backends.cpu.weights import packing
 from abreast.backends.cpu.weights.file import SECTOR, SLACK, WeightFile
 from abreast.backends.cpu.weights.packing import Piece
-from abreast.backends.cpu.weights.stream import SLOTS, Halves, Stream
+from abreast.backends.cpu.weights.stream import MOST_SLOTS, SLOTS, Halves, Stream
 from abreast.core.errors import CheckpointError
 from abreast.core.notices import notice, progress
 from abreast.core.sizes import MIB, round_up
@@ -27,6 +27,8 @@ from abreast.weights.source import WeightSource, reading_bytes
 from abreast.weights.view import Weight
 
 _MOST_READERS = 8
+_PACKERS = 3
+"""The threads that stream without a packed file. Each needs memory of its own."""
 _SAMPLE_BYTES = 512 * MIB
 """Read at start, to tell how fast streaming will be."""
 
@@ -65,6 +67,9 @@ class PackedWeights:
     def load(self, resident: float, about: str, ranks: int) -> None:
         """``resident`` is the share of the matrices that may stay. ``about`` names this share, and the CPU."""
         source, room = self._source, int(resident * (self.size - self.least))
+        # More slots take the place of weights that would have stayed, so they get only a small share.
+        more = min(MOST_SLOTS - SLOTS, min(room // 2, (self.size - room) // 16) // self._slot)
+        room -= more * self._slot
         if resident < 1 and self.least < self.size:
             self.absent = choose_absent(self._program, source, lambda it: self._sizes[source.identity(it)], room)
         self._offsets = self._lay_out(list(self._sizes))
@@ -89,7 +94,7 @@ class PackedWeights:
 
         self._each("loading weights", [piece for identity in staying for piece in self._pieces[identity]], fill)
         if self.absent:
-            self.stream = Stream(read, self._slot)
+            self.stream = Stream(read, self._slot, SLOTS + more, (SLOTS + more) * 3 // 4 if self._file else _PACKERS)
             sizes = {identity: self._sizes[identity] for identity in self.absent}
             tell_speed(self._program, source, sizes, "on disk", self._time(self.stream))
 

@@ -11,26 +11,29 @@ from abreast.backends.cpu.weights.packing import Piece
 from abreast.core.step import Array
 from abreast.system.interrupts import interrupts_deferred
 
-SLOTS = 6
-_READERS = 3
+SLOTS, MOST_SLOTS = 6, 20
+"""A fast disk reaches its speed only with some 64 MiB of reads under way, and a reader asks for half a slot at once."""
 Halves = tuple[Array, Array]
 
 
 class Stream:
-    def __init__(self, read: Callable[[Piece, Array], Halves], slot_bytes: int) -> None:
-        self._read = read
-        self._slots = allocate(SLOTS * slot_bytes).reshape(SLOTS, slot_bytes)
-        self._readers, self._process = ThreadPoolExecutor(_READERS, "abreast-reader"), os.getpid()
+    def __init__(self, read: Callable[[Piece, Array], Halves], slot_bytes: int, slots: int, readers: int) -> None:
+        self._read, self._count = read, readers
+        self._slots = allocate(slots * slot_bytes).reshape(slots, slot_bytes)
+        self._readers, self._process = self._start_readers(), os.getpid()
         self._wanted: deque[Piece] = deque()
         self._coming: deque[Future[Halves]] = deque()
         self._turn = 0
+
+    def _start_readers(self) -> ThreadPoolExecutor:
+        return ThreadPoolExecutor(self._count, "abreast-reader")
 
     def expect(self, pieces: Iterable[Piece]) -> None:
         """These will be taken next, in this order. What was expected before and not taken is dropped."""
         if self._process == os.getpid():
             concurrent.futures.wait(self._coming)
         else:  # a forked child has no threads
-            self._readers, self._process = ThreadPoolExecutor(_READERS, "abreast-reader"), os.getpid()
+            self._readers, self._process = self._start_readers(), os.getpid()
         self._coming.clear()
         self._wanted = deque(pieces)
         self._ask()
@@ -45,8 +48,8 @@ class Stream:
     def _ask(self) -> None:
         if self._wanted:
             with interrupts_deferred():  # a read that is not in the list could write into a slot that is in use
-                while self._wanted and len(self._coming) < SLOTS:
-                    self._turn = (self._turn + 1) % SLOTS
+                while self._wanted and len(self._coming) < len(self._slots):
+                    self._turn = (self._turn + 1) % len(self._slots)
                     self._coming.append(
                         self._readers.submit(self._read, self._wanted.popleft(), self._slots[self._turn])
                     )

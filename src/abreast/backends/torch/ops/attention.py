@@ -33,7 +33,7 @@ def hadamard_factors(frame: Frame, op: ops.Hadamard) -> Tensor:
 def _hadamard(frame: Frame, op: ops.Hadamard) -> Tensor:
     x = frame[op.x]
     runs = (x.view(len(x), -1, op.grain) * hadamard_factors(frame, op)).view(-1, op.run)
-    return (runs @ frame.weights.constant(ops.Hadamard.signs(op.run))).view(x.shape).to(x.dtype)  # type: ignore[no-any-return]
+    return (runs @ frame.weights.constant(ops.Hadamard.signs(op.run))).view(x.shape).to(x.dtype)
 
 
 @kernel(ops.Store)
