@@ -89,3 +89,12 @@ def test_what_cannot_work_is_refused_by_name(biased, tmp_path):
     settings = {"num_attention_heads": 16, "num_key_value_heads": 16, "q_lora_rank": None, "first_k_dense_replace": 2}
     with pytest.raises(ConfigError, match=r"kv_cache_dtype='int8'.*latent attention"):
         LLM(write_config_only(tmp_path, model_type="deepseek_v2", **settings), kv_cache_dtype="int8")
+
+
+@pytest.mark.slow
+def test_tritons_kernels_for_int8_pass_their_self_test(biased, gpu):
+    options = {"backend": "torch", "dtype": "float32", "kv_cache_dtype": "int8", "max_tuning_seconds": 0}
+    with LLM(biased, device=gpu, max_logprobs=-1, max_model_len=64, enforce_eager=True, **options) as llm:
+        assert llm._engine.executor.kernels >= {"attention", "int8 cache"}
+        rows = own_logprobs(llm, IDS[:20])
+    assert np.abs(rows - oracle_logprobs(biased, IDS[:20])[:-1, :TOKENS]).mean() < 0.05

@@ -10,8 +10,8 @@ LANES = 16
 """The width of every vector, on every CPU. A narrower CPU splits it, which changes no sum's order."""
 UNIT = 2 * LANES
 """A matrix is packed in panels of LANES output columns. Threads share it out in units of two panels."""
-QUERY_BLOCK, INT8_QUERY_BLOCK = 16, 64
-"""The most tokens of one sequence that attend together. Integer products need more to hide the reading of keys."""
+QUERY_BLOCK = 16
+"""The tokens of one sequence that attend together, unless ``query_blocks.block_size`` allows more."""
 INT8_ROWS = 32
 """The queries that pass through the steps of int8 attention together."""
 KEY_CHUNK = 256

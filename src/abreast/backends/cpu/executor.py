@@ -28,6 +28,7 @@ from abreast.backends.narrowing import Narrowed, carried, tail_start
 from abreast.core.sizes import split
 from abreast.core.step import Array, Picked, Step
 from abreast.distributed.shared import SharedMemory
+from abreast.program.kv_dtype import method_suffix
 from abreast.program.op import Axis, PagedLatent, Routing, Value
 from abreast.program.ops import Gather
 from abreast.program.program import Program
@@ -67,9 +68,10 @@ class CpuExecutor(LocalExecutor):
         )
         self._by_sequence = any(op.axis is Axis.SEQUENCES for op in program.body)
         self._fewest_heads = min((cache.heads for cache in program.caches), default=0)
+        self._block = min((block_size(op) for op in program.body if op.axis is Axis.QUERIES), default=abi.QUERY_BLOCK)
         self.kernels = {name for op in self._lowered.ops for name in entry(op).kernels(op, source)}
         self.kernels |= {SAMPLER, *pool.KERNELS, *(exchange.KERNELS if self._shared else ())}
-        summary = f"cpu ({target.label}, {threads} thread{'s' if threads > 1 else ''})"
+        summary = f"cpu ({target.label}, {threads} thread{'s' if threads > 1 else ''}{method_suffix(program)})"
         method, advice = method_of(program, source), _overflow_advice(program)
         self.info = Info(summary, target.arithmetic, method, advice, drafts_pay=True)
 
@@ -147,8 +149,7 @@ class CpuExecutor(LocalExecutor):
 
     def _describe(self, step: Step) -> None:
         """To the kernels."""
-        size = block_size(self.program.kv_cache_dtype)
-        self._blocks = query_blocks(step, self._fewest_heads, self._threads, self._partial_results, size)
+        self._blocks = query_blocks(step, self._fewest_heads, self._threads, self._partial_results, self._block)
         frame, blocks, (_, sequences, width) = self._frame, self._blocks, step.tables.shape
         frame["rows"], frame["blocks"], frame["block_count"] = len(step.tokens), address(blocks), len(blocks)
         frame["tokens"], frame["positions"], frame["slots"] = map(address, (step.tokens, step.positions, step.slots))

@@ -29,6 +29,7 @@ from abreast.core.notices import notice, progress
 from abreast.core.sizes import format_size
 from abreast.core.step import PAGE, Picked, Step
 from abreast.options.config import EngineConfig
+from abreast.program.kv_dtype import method_suffix
 from abreast.program.op import Access
 from abreast.system.host import Memory
 
@@ -68,7 +69,8 @@ class GpuExecutor(TorchExecutor):
         gpu, names = gpu_name(self.device), ", ".join(sorted(self.kernels)) or "nothing"
         how = "deterministic Triton" if config.deterministic else "Triton" if self.kernels else "plain torch"
         arithmetic = f"{self.info.arithmetic} with kernels for {names}{f' on {gpu}' if config.deterministic else ''}"
-        self.info = self.info._replace(summary=f"{gpu}, in {self.dtype} with {how}", arithmetic=arithmetic)
+        summary = f"{gpu}, in {self.dtype} with {how}{method_suffix(self.program)}"
+        self.info = self.info._replace(summary=summary, arithmetic=arithmetic)
 
     @property
     def loaded_bytes(self) -> int:

@@ -46,8 +46,9 @@ class TorchExecutor(LocalExecutor):
         advice = f"That happened even in {self.dtype}, so the weights are probably damaged. Download them again."
         if self.dtype == "float16":
             advice = "It runs in float16, which ends at 65504. Use dtype='bfloat16' or 'float32'."
-        method = f"torch on {kind}{method_suffix(self.program)}"
-        self.info = Info(f"torch ({self.device}, {self.dtype})", f"{kind} ({self.dtype})", method, advice)
+        suffix = method_suffix(self.program)
+        summary = f"torch ({self.device}, {self.dtype}{suffix})"
+        self.info = Info(summary, f"{kind} ({self.dtype})", f"torch on {kind}{suffix}", advice)
         if config.num_threads:
             torch.set_num_threads(config.num_threads)
 

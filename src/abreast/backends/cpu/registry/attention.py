@@ -56,9 +56,9 @@ def _attention_scratch(op: ops.Attend) -> int:
     """A block's queries and sums, and a tile's scores and results."""
     row, scores = row_floats(op.cache.head_dim), row_floats(abi.KEY_CHUNK)
     if op.cache.dtype == "int8":  # also a chunk's values and scales, and for each query what meets a bias
-        wide, rows = row_floats(round_up(op.cache.head_dim, 64)), block_size("int8") * op.group + abi.INT8_ROWS
+        wide, rows = row_floats(round_up(op.cache.head_dim, 64)), block_size(op) * op.group + abi.INT8_ROWS
         return 3 * rows * wide + abi.INT8_ROWS * (3 * scores + wide) + abi.KEY_CHUNK * (wide // 4 + 4)
-    return 2 * abi.QUERY_BLOCK * op.group * row + abi.MOST_TILE_ROWS * (scores + row)
+    return 2 * block_size(op) * op.group * row + abi.MOST_TILE_ROWS * (scores + row)
 
 
 def _attention_buffers(op: ops.Attend, limits: Limits, threads: int) -> dict[Hashable, tuple[int, int]]:

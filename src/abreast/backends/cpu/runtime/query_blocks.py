@@ -8,10 +8,13 @@ from abreast.backends.base import Limits
 from abreast.backends.cpu import abi
 from abreast.core.sizes import ceil_div
 from abreast.core.step import Array, Step
+from abreast.program.op import Op
+from abreast.program.ops import Attend
 
 _MOST_PARTIALS = 512
 """Tokens times chunks: one token in a context of 131,072, or a full draft in one of 8,192."""
 _UNITS_A_THREAD = 4
+_MOST_COLUMNS = 2048
 
 
 def partial_results(limits: Limits, threads: int) -> int:
@@ -20,8 +23,11 @@ def partial_results(limits: Limits, threads: int) -> int:
     return min(_MOST_PARTIALS, limits.tokens * chunks) if threads > 1 and chunks > 1 else 0
 
 
-def block_size(kv_cache_dtype: str) -> int:
-    return abi.INT8_QUERY_BLOCK if kv_cache_dtype == "int8" else abi.QUERY_BLOCK
+def block_size(op: Op) -> int:
+    """The most tokens that attend together. More hide the reading of keys better, until their sums outgrow a cache."""
+    if not isinstance(op, Attend):
+        return abi.QUERY_BLOCK
+    return abi.QUERY_BLOCK * next((times for times in (4, 2) if times * op.group * op.grain <= _MOST_COLUMNS), 1)
 
 
 def query_blocks(step: Step, heads: int, threads: int, room: int, size: int) -> Array:
