@@ -11,7 +11,9 @@ LANES = 16
 UNIT = 2 * LANES
 """A matrix is packed in panels of LANES output columns. Threads share it out in units of two panels."""
 QUERY_BLOCK = 16
-"""The most tokens of one sequence that attend together."""
+"""The tokens of one sequence that attend together, unless ``query_blocks.block_size`` allows more."""
+INT8_ROWS = 32
+"""The queries that pass through the steps of int8 attention together."""
 KEY_CHUNK = 256
 """Keys are taken in chunks that begin at multiples of this, so a token's sums depend on its position alone."""
 MOST_TILE_ROWS = 8

@@ -8,10 +8,13 @@ from abreast.backends.base import Limits
 from abreast.backends.cpu import abi
 from abreast.core.sizes import ceil_div
 from abreast.core.step import Array, Step
+from abreast.program.op import Op
+from abreast.program.ops import Attend
 
 _MOST_PARTIALS = 512
 """Tokens times chunks: one token in a context of 131,072, or a full draft in one of 8,192."""
 _UNITS_A_THREAD = 4
+_MOST_COLUMNS = 2048
 
 
 def partial_results(limits: Limits, threads: int) -> int:
@@ -20,14 +23,25 @@ def partial_results(limits: Limits, threads: int) -> int:
     return min(_MOST_PARTIALS, limits.tokens * chunks) if threads > 1 and chunks > 1 else 0
 
 
-def query_blocks(step: Step, heads: int, threads: int, room: int) -> Array:
-    """Where there are too few for the threads, each is cut again by its chunks of keys, if ``room`` allows that."""
+def block_size(op: Op) -> int:
+    """The most tokens that attend together. More hide the reading of keys better, until their sums outgrow a cache."""
+    if not isinstance(op, Attend):
+        return abi.QUERY_BLOCK
+    return abi.QUERY_BLOCK * next((times for times in (4, 2) if times * op.group * op.grain <= _MOST_COLUMNS), 1)
+
+
+def query_blocks(step: Step, heads: int, threads: int, room: int, size: int) -> Array:
+    """Of at most ``size`` tokens. Where there are too few for the threads, they are made smaller, and then each is cut
+    again by its chunks of keys, if ``room`` allows that.
+    """
     if not heads:  # no layer attends
         return np.zeros(0, abi.QUERIES)
+    while size > abi.QUERY_BLOCK and threads > 1 and len(step.tokens) // size * heads < _UNITS_A_THREAD * threads:
+        size //= 2
     blocks = [
-        (row, min(abi.QUERY_BLOCK, stop - row), sequence, abi.ALL_CHUNKS, 0)
+        (row, min(size, stop - row), sequence, abi.ALL_CHUNKS, 0)
         for sequence, (start, stop) in enumerate(itertools.pairwise(step.starts.tolist()))
-        for row in range(start, stop, abi.QUERY_BLOCK)
+        for row in range(start, stop, size)
     ]
     if threads > 1 and len(blocks) * heads < _UNITS_A_THREAD * threads:
         cut, used = [], 0
