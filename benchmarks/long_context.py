@@ -1,6 +1,6 @@
 """What a long context costs with each kv_cache_dtype: speed in Qwen3-0.6B's shape at int8, and KL on a real model.
 
-    python benchmarks/long_context.py speed [--layers 7] [--dtypes auto int8]
+    python benchmarks/long_context.py speed [--layers 28] [--dtypes auto int8]
     python benchmarks/long_context.py quality wiki.test.raw [--model NAME] [--window 2048]
 
 With fewer than 28 layers the vocabulary is cut as much, so that each part keeps its share of a step. Run nothing else
@@ -8,6 +8,7 @@ meanwhile.
 """
 
 import argparse
+import os
 import random
 import statistics
 import tempfile
@@ -43,7 +44,7 @@ def speed(args):
     print(f"{args.layers} layers; tokens/s, the median of {args.rounds} rounds.\n")
     print(f"| KV cache | prefill, {SHORT} | {LONG} | kept | decode, {SHORT} | {LONG} | kept |\n{'|---' * 7}|")
     with tempfile.TemporaryDirectory() as scratch:
-        folder = Path(scratch) / "model"
+        folder, os.environ["ABREAST_CACHE_DIR"] = Path(scratch) / "model", str(Path(scratch) / "cache")
         random_checkpoints.write(folder, family_shapes.Shape(QWEN3_0_6B, args.layers).config())
         for dtype in args.dtypes:
             with LLM(folder, kv_cache_dtype=dtype, **options) as llm:
@@ -86,7 +87,7 @@ def main():
     parser.add_argument("--threads", type=int)
     commands = parser.add_subparsers(required=True)
     (timing := commands.add_parser("speed")).set_defaults(run=speed)
-    timing.add_argument("--layers", type=int, default=28)
+    timing.add_argument("--layers", type=int, default=14)
     timing.add_argument("--rounds", type=int, default=1)
     timing.add_argument("--dtypes", nargs="+", choices=DTYPES, default=DTYPES)
     (scoring := commands.add_parser("quality")).set_defaults(run=quality)

@@ -43,9 +43,11 @@ def _padded(width: int) -> int:
 
 def _default(tiling: Tiling, decoding: bool, op: Attend | AttendLatent) -> Tile:
     dims = _padded(op.grain)
-    if tiling.scalar or (isinstance(op, Attend) and op.key_bias):  # a turned bias takes many registers
+    if tiling.scalar:
         return Tile(16 if dims > 32 else 64, 8, 1)
     sums = tiling.query_tile(decoding, op.grain) * dims
+    if isinstance(op, Attend) and op.key_bias:  # a turned bias and its queries take many registers
+        return Tile(16, 8, 1)
     warps = 8 if sums > 8192 else 4  # at most 64 sums in a thread
     keys = min(64, _KEY_TILE_BYTES // (dims * tiling.itemsize))
     if sums >= 8192:  # beside that many, a whole tile overflows Ampere's registers or its shared memory
