@@ -23,7 +23,6 @@ from quantization import log_softmax
 from abreast import LLM, SamplingParams
 from abreast.options.names import DEFAULT_MODEL
 
-QWEN3_0_6B = family_shapes.QWEN3_1_7B | {"hidden_size": 1024, "intermediate_size": 3072}
 DTYPES = ("auto", "int8", "float32")
 SHORT, LONG, REPLY, SCORED = 512, 8192, 48, 256
 
@@ -45,7 +44,7 @@ def speed(args):
     print(f"| KV cache | prefill, {SHORT} | {LONG} | kept | decode, {SHORT} | {LONG} | kept |\n{'|---' * 7}|")
     with tempfile.TemporaryDirectory() as scratch:
         folder, os.environ["ABREAST_CACHE_DIR"] = Path(scratch) / "model", str(Path(scratch) / "cache")
-        random_checkpoints.write(folder, family_shapes.Shape(QWEN3_0_6B, args.layers).config())
+        random_checkpoints.write(folder, family_shapes.Shape(family_shapes.QWEN3_0_6B, args.layers).config())
         for dtype in args.dtypes:
             with LLM(folder, kv_cache_dtype=dtype, **options) as llm:
                 speeds(llm, SHORT)
