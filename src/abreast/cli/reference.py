@@ -11,7 +11,8 @@ from abreast.evaluate import opencompass
 from abreast.evaluate.definition import Definition
 from abreast.options import foreign
 from abreast.options.config import EngineConfig
-from abreast.server.settings import MAX_LOGPROBS, SERVER_OPTIONS, ServerConfig
+from abreast.options.foreign_server import SERVER_OPTIONS
+from abreast.server.settings import MAX_LOGPROBS, ServerConfig
 
 
 def _own(owner: type) -> str:

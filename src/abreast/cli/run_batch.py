@@ -10,8 +10,9 @@ from abreast.core.errors import ConfigError
 from abreast.core.notices import notice
 from abreast.options.command import typed
 from abreast.options.foreign import Foreign
+from abreast.options.foreign_server import SERVER_OPTIONS
 from abreast.options.kinds import whole
-from abreast.server.settings import MAX_LOGPROBS, SERVER_OPTIONS, ServerConfig, check_adapter_names
+from abreast.server.settings import MAX_LOGPROBS, ServerConfig, check_adapter_names
 from abreast.system.files import check_destination, read_user_text
 
 if TYPE_CHECKING:

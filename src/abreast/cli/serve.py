@@ -8,8 +8,9 @@ from typing import Any
 from abreast.cli import flags
 from abreast.core.errors import ConfigError, brief
 from abreast.core.notices import notice
+from abreast.options.foreign_server import SERVER_OPTIONS
 from abreast.server.served import served_models
-from abreast.server.settings import MAX_LOGPROBS, SERVER_OPTIONS, ServerConfig
+from abreast.server.settings import MAX_LOGPROBS, ServerConfig
 from abreast.system.gpus import count_gpus
 
 SUMMARY = "Serve models over OpenAI's, Anthropic's and Ollama's APIs, with a chat page."
