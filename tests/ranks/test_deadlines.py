@@ -8,7 +8,8 @@ from abreast.core.errors import RankError
 from abreast.distributed import network
 from abreast.distributed.transport import PeerLost
 from abreast.options.config import EngineConfig
-from abreast.runner.ranks.channel import Channel, Listener, Message, describe_exception
+from abreast.runner.ranks.channel import Channel, Listener, Message
+from abreast.runner.ranks.exceptions import describe_exception
 from abreast.runner.ranks.launcher import LocalLauncher
 from abreast.runner.ranks.workers import Phase, RankLost, RankTimeout, Worker, Workers
 from abreast.system import polling

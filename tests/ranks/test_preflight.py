@@ -12,7 +12,7 @@ import torch
 from abreast import LLM, AbreastError, SamplingParams
 from abreast.core.sizes import GIB, MIB
 from abreast.distributed import nccl
-from abreast.runner.ranks.rank import allot
+from abreast.runner.ranks.cores import allot
 from abreast.system import host
 
 from support.checkpoints import edit_tensors, write_config_only

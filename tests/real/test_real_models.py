@@ -84,7 +84,7 @@ ON_RANKS = """
     from abreast import LLM, SamplingParams
 
     if sys.argv[3] == "ray":
-        from abreast.runner.ranks.ray_cluster import ray_session
+        from abreast.runner.ranks.ray_session import ray_session
 
         session = ray_session(60)  # one Ray for all the sizes
         session.__enter__()

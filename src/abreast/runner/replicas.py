@@ -20,7 +20,8 @@ from abreast.runner.model import Model
 from abreast.runner.ranks import preflight
 from abreast.runner.ranks.group import RankGroup
 from abreast.runner.ranks.launcher import Launcher, LocalLauncher
-from abreast.runner.ranks.ray_cluster import RayLauncher, ray_session
+from abreast.runner.ranks.ray_cluster import RayLauncher
+from abreast.runner.ranks.ray_session import ray_session
 from abreast.weights.adapter import Layers
 
 T = TypeVar("T")

@@ -5,9 +5,10 @@ from dataclasses import dataclass, field
 from functools import partial
 
 from abreast.checkpoint.gguf import dense, hybrids, mixtures, orders
-from abreast.checkpoint.gguf.metadata import Metadata, Settings, uniform_decoder
+from abreast.checkpoint.gguf.metadata import Metadata, Settings
 from abreast.checkpoint.gguf.names import AFTER_ATTENTION
 from abreast.checkpoint.gguf.orders import Order
+from abreast.checkpoint.gguf.settings import uniform_decoder
 
 
 @dataclass(frozen=True)

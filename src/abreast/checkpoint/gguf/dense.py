@@ -3,7 +3,8 @@
 What the converter does not record has the value that llama.cpp assumes, which is that of the published models.
 """
 
-from abreast.checkpoint.gguf.metadata import Metadata, Settings, local_rope, uniform_decoder, windows
+from abreast.checkpoint.gguf.metadata import Metadata, Settings
+from abreast.checkpoint.gguf.settings import local_rope, uniform_decoder, windows
 
 _GEMMA_27B_LAYERS = {"gemma2": 46, "gemma3_text": 62}
 

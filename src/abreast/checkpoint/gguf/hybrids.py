@@ -1,8 +1,9 @@
 """The settings of architectures with a recurrent state. A layer's tensors tell its kind."""
 
 from abreast.checkpoint.gguf.dense import granite_multipliers
-from abreast.checkpoint.gguf.metadata import Metadata, Settings, deepseek_routing, experts, uniform_decoder
+from abreast.checkpoint.gguf.metadata import Metadata, Settings
 from abreast.checkpoint.gguf.mixtures import qwen_experts
+from abreast.checkpoint.gguf.settings import deepseek_routing, experts, uniform_decoder
 
 _NEMOTRON_LAYERS = {"ssm_in": "mamba", "attn_output": "attention", "ffn_gate_inp": "moe"}
 

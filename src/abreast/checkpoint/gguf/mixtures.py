@@ -1,15 +1,7 @@
 """The settings of mixtures of experts, of latent attention, and of Gemma 4."""
 
-from abreast.checkpoint.gguf.metadata import (
-    Metadata,
-    Settings,
-    decoder,
-    deepseek_routing,
-    experts,
-    local_rope,
-    uniform_decoder,
-    windows,
-)
+from abreast.checkpoint.gguf.metadata import Metadata, Settings
+from abreast.checkpoint.gguf.settings import decoder, deepseek_routing, experts, local_rope, uniform_decoder, windows
 
 _MOST_COLUMNS = 4096
 _GROUPS = {(5120, 160): (8, 3), (7168, 256): (8, 4)}

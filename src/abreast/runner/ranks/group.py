@@ -19,7 +19,7 @@ from abreast.options.config import EngineConfig
 from abreast.runner.ceilings import Site
 from abreast.runner.model import Model
 from abreast.runner.ranks import preflight, steps
-from abreast.runner.ranks.channel import RemoteTraceback
+from abreast.runner.ranks.exceptions import RemoteTraceback
 from abreast.runner.ranks.launcher import Launcher
 from abreast.runner.ranks.shares import describe_stages, stage_ranks
 from abreast.runner.ranks.workers import Call, Phase, RankLost, RankTimeout, Workers

@@ -4,12 +4,12 @@ import contextlib
 import dataclasses
 import os
 import time
-from typing import Any, NamedTuple
+from typing import Any
 
 import psutil
 
 from abreast.backends.base import Limits, Shard
-from abreast.core.sizes import MIB, split
+from abreast.core.sizes import MIB
 from abreast.distributed import nccl
 from abreast.distributed.rendezvous import Rendezvous
 from abreast.distributed.shared import SharedMemory
@@ -20,10 +20,10 @@ from abreast.runner.ceilings import Site
 from abreast.runner.model import open_model
 from abreast.runner.ranks import preflight, steps
 from abreast.runner.ranks.channel import Message, WorkerSpec
+from abreast.runner.ranks.cores import allot
 from abreast.runner.ranks.links import Links
 from abreast.runner.ranks.shares import share_of
 from abreast.runner.select import select_executor
-from abreast.system import host
 
 Reply = dict[str, Any]
 _TRANSPORT_FACTOR = 20
@@ -136,33 +136,3 @@ class Rank:
 
     def _ping(self) -> Reply:
         return {}
-
-
-class Allotment(NamedTuple):
-    cpus: list[int]
-    """To pin the rank to. Empty if that is better left to the system."""
-    threads: int
-    crowded: bool = False
-    """There are more ranks than cores."""
-
-
-def allot(index: int, ranks: int) -> Allotment:
-    """This rank's share of the host: whole cores, and in one NUMA node unless it has several nodes to itself."""
-    cores, budget = host.cores(), host.default_threads()
-    if ranks > budget:
-        return Allotment([], 1, crowded=True)
-    by_node: dict[int, list[list[int]]] = {}
-    for core in cores:
-        by_node.setdefault(host.numa_node(core[0]), []).append(core)
-    nodes = [by_node[node] for node in sorted(by_node)]
-    if ranks <= len(nodes):
-        own = [core for node in split(len(nodes), ranks)[index] for core in nodes[node]]
-    else:
-        counts = [1] * len(nodes)
-        for _ in range(ranks - len(nodes)):
-            counts[max(range(len(nodes)), key=lambda node: len(nodes[node]) / (counts[node] + 1))] += 1
-        shares = [(node, part) for node, count in zip(nodes, counts, strict=True) for part in split(len(node), count)]
-        node, part = shares[index]
-        own = node[part.start : part.stop]
-    cpus = [cpu for core in own for cpu in core] if hasattr(os, "sched_setaffinity") else []
-    return Allotment(cpus, len(own) if budget == len(cores) else min(len(own), budget // ranks))

@@ -14,7 +14,8 @@ from typing import Any, NoReturn
 from abreast.core.errors import BackendError, one_line
 from abreast.core.notices import hide_bars, logger
 from abreast.distributed.network import LOOPBACK
-from abreast.runner.ranks.channel import Channel, WorkerSpec, describe_exception
+from abreast.runner.ranks.channel import Channel, WorkerSpec
+from abreast.runner.ranks.exceptions import describe_exception
 from abreast.system import host
 from abreast.system.children import PACKAGE, die_with_parent, package_digest
 

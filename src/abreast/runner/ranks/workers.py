@@ -9,7 +9,8 @@ from typing import Any, NamedTuple
 
 from abreast.core.errors import RankError
 from abreast.core.notices import notice
-from abreast.runner.ranks.channel import Channel, Message, rebuild_exception
+from abreast.runner.ranks.channel import Channel, Message
+from abreast.runner.ranks.exceptions import rebuild_exception
 from abreast.system import polling
 from abreast.system.interrupts import interrupts_deferred
 
