@@ -11,17 +11,10 @@ from typing import Any, NamedTuple
 
 from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, normalizers, pre_tokenizers, processors
 
+from abreast.checkpoint.gguf.pre_tokenizers import GLM4_WORDS, KIMI_WORDS
 from abreast.system.files import read_json
 
 Settings = dict[str, Any]
-
-_CONTRACTION = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)"
-_BEFORE_WORD = r"[^\r\n\p{L}\p{N}]?"
-_NOT_WORDS = r"\p{N}{1,3}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
-_UPPER, _LOWER = (rf"[{case}\p{{Lm}}\p{{Lo}}\p{{M}}&&[^\p{{Han}}]]" for case in (r"\p{Lu}\p{Lt}", r"\p{Ll}"))
-_CASED_WORDS = "|".join(f"{_BEFORE_WORD}{_UPPER}{a}{_LOWER}{b}{_CONTRACTION}?" for a, b in ("*+", "+*"))
-_GLM4_WORDS = rf"{_CONTRACTION}|{_BEFORE_WORD}\p{{L}}+|{_NOT_WORDS}"
-KIMI_WORDS = rf"\p{{Han}}+|{_CASED_WORDS}|{_NOT_WORDS}"
 
 _GLM_PREFIX = "[gMASK]", "<sop>"
 _CHATGLM2_TOKENS = "[MASK]", "[gMASK]", "[sMASK]", "<sop>", "<eop>"
@@ -53,7 +46,7 @@ def format_of(folder: Path, names: Collection[str]) -> Format | None:
     if "tiktoken.model" in names and kind == "TikTokenTokenizer":
         return Format(lambda path, settings: (_tiktoken(path, settings, KIMI_WORDS), {}))
     if "tokenizer.model" in names and kind == "ChatGLM4Tokenizer":
-        return Format(lambda path, settings: (_prefixed(_tiktoken(path, settings, _GLM4_WORDS), _GLM_PREFIX), {}))
+        return Format(lambda path, settings: (_prefixed(_tiktoken(path, settings, GLM4_WORDS), _GLM_PREFIX), {}))
     if "tokenizer.model" in names and kind == "ChatGLMTokenizer":
         return Format(_chatglm, ("sentencepiece", "protobuf"))
     return None

@@ -23,7 +23,7 @@ class StoredWeights(WeightSource):
         self._tensors, self._matrices = tensors, matrices
         self._all = [*tensors.items(), *((name, it) for name, matrix in matrices.items() for it in matrix.tensors)]
         self.origin = str(self._all[0][1].path.parent)
-        self._stamp = " ".join(sorted({f"{tensor.path.name}:{tensor.stamp}" for _, tensor in self._all}))
+        self._stamp = stamp_of_files(tensor for _, tensor in self._all)
 
     def dtype(self, weight: Weight) -> str:
         if weight.precise or (weight.swapped and weight.name in self._matrices):
@@ -73,6 +73,10 @@ class StoredWeights(WeightSource):
 
     def stamp(self) -> str:
         return self._stamp
+
+
+def stamp_of_files(tensors: Iterable[Tensor]) -> str:
+    return " ".join(sorted({f"{tensor.path.name}:{tensor.stamp}" for tensor in tensors}))
 
 
 def sample_digest(tensors: Iterable[tuple[str, Tensor]]) -> "hashlib._Hash":

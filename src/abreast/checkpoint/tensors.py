@@ -14,7 +14,7 @@ import numpy as np
 
 from abreast.core.errors import CheckpointError
 from abreast.core.step import Array
-from abreast.system.files import read_json, refuse_pointer, unreadable
+from abreast.system.files import read_json, refuse_pointer, status_stamp, unreadable
 from abreast.weights.source import STORAGE
 
 SINGLE = "model.safetensors"
@@ -43,9 +43,7 @@ class Tensor:
 
 
 def stamp_of(file: BinaryIO) -> str:
-    """A writer can put back the time of modification, but not the time of the last change of status."""
-    status = os.fstat(file.fileno())
-    return f"{status.st_size}:{status.st_mtime_ns}:{status.st_ctime_ns}"
+    return status_stamp(os.fstat(file.fileno()))
 
 
 @contextlib.contextmanager

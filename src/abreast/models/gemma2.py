@@ -22,14 +22,10 @@ DEFAULTS = {
 
 def build(config: ModelConfig) -> Program:
     b = Blocks(config.with_defaults(**DEFAULTS, vocab_size=256000, max_position_embeddings=8192), gain_plus=1.0)
-    h, cap = embedding(b), soft_cap(config, "attn_logit_softcapping", 50.0)
+    h, cap = b.embedding(b.hidden**0.5), soft_cap(config, "attn_logit_softcapping", 50.0)
     for name, window in zip(b.layers, windows(config, 4096, lambda index: index % 2 == 0), strict=True):
         h = layer(b, config, h, name, window=window, cap=cap)
     return b.finish(h, soft_cap(config, "final_logit_softcapping", 30.0), overflows_float16=True)
-
-
-def embedding(b: Blocks) -> Value:
-    return b.elementwise("x * scale", x=b.embedding(), scale=b.hidden**0.5)
 
 
 def layer(b: Blocks, config: ModelConfig, h: Value, name: str, **attention: Any) -> Value:

@@ -18,7 +18,7 @@ def build(config: ModelConfig) -> Program:
     local, _ = rotation_and_context(config, b.head_dim, "sliding_attention", rope_theta=("rope_local_base_freq",))
     period = config.count("sliding_window_pattern", config.count("_sliding_window_pattern", 6))
     window = config.count("sliding_window", 4096)
-    h = gemma2.embedding(b)
+    h = b.embedding(b.hidden**0.5)
     for name, slides in zip(b.layers, sliding_layers(config, lambda index: (index + 1) % period > 0), strict=True):
         own = {"window": window, "rotation": local} if slides else {}
         h = gemma2.layer(b, config, h, name, qk_norm=True, **own)

@@ -1,5 +1,6 @@
 """Settings that several families share, with every spelling of each brought to one form."""
 
+import operator
 from collections.abc import Callable
 
 from abreast.checkpoint.model_config import ModelConfig
@@ -61,10 +62,11 @@ def windows(config: ModelConfig, default: int, usually: Callable[[int], bool] = 
     return [size if slides else None for slides in sliding_layers(config, usually)]
 
 
-def qwen_windows(config: ModelConfig) -> list[int | None]:
-    size, first = config.get("sliding_window", whole(0), 4096), config.get("max_window_layers", whole(0), 28)
+def qwen_windows(config: ModelConfig, usually: Callable[[int, int], bool] = operator.ge) -> list[int | None]:
+    """``usually`` says from a layer's index and ``max_window_layers`` whether it has the window."""
+    size, bound = config.get("sliding_window", whole(0), 4096), config.get("max_window_layers", whole(0), 28)
     window = size if config.flag("use_sliding_window", False) and size else None
-    return [window if slides else None for slides in sliding_layers(config, lambda index: index >= first)]
+    return [window if slides else None for slides in sliding_layers(config, lambda index: usually(index, bound))]
 
 
 def one_window(config: ModelConfig, default: int | None) -> int | None:

@@ -122,7 +122,7 @@ class ReplicaGroups(Executor):
                 self.in_thread(functools.partial(run, group))
             for group, error in (ends.get() for _ in groups):
                 if isinstance(error, AbreastError):
-                    raise type(error)(f"Replica {self.groups.index(group)}: {error}") from error.__cause__
+                    raise error.within(f"Replica {self.groups.index(group)}")
                 if error:
                     raise error
         return [results[group] for group in groups]

@@ -168,4 +168,9 @@ def file_stamp(path: Path) -> str:
         status = path.stat()
     except OSError as error:
         raise unreadable(path, error) from None
-    return f"{path.name}:{status.st_size}:{status.st_mtime_ns}:{status.st_ctime_ns}"
+    return f"{path.name}:{status_stamp(status)}"
+
+
+def status_stamp(status: os.stat_result) -> str:
+    """A writer can put back the time of modification, but not the time of the last change of status."""
+    return f"{status.st_size}:{status.st_mtime_ns}:{status.st_ctime_ns}"

@@ -1,6 +1,7 @@
 """Parses the header of one GGUF file. Each count, length and offset is checked before anything is allocated for it."""
 
 import math
+import os
 import struct
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -9,10 +10,10 @@ from typing import Any, BinaryIO, NamedTuple
 import numpy as np
 
 from abreast.checkpoint.quantized.ggml import OTHER_NAMES, TYPES, GgmlType
-from abreast.checkpoint.tensors import Tensor, stamp_of
+from abreast.checkpoint.tensors import Tensor
 from abreast.core.errors import CheckpointError, brief
 from abreast.core.sizes import round_up
-from abreast.system.files import refuse_pointer, unreadable
+from abreast.system.files import refuse_pointer, status_stamp, unreadable
 
 MAGIC = b"GGUF"
 AGAIN = "Delete it and download it again."
@@ -68,8 +69,8 @@ class Header(NamedTuple):
 def read_header(path: Path) -> Header:
     try:
         with path.open("rb") as file:
-            stamp = stamp_of(file)
-            return parse_header(file, path, int(stamp.partition(":")[0]), stamp)
+            status = os.fstat(file.fileno())
+            return parse_header(file, path, status.st_size, status_stamp(status))
     except OSError as error:
         raise unreadable(path, error) from None
 

@@ -2,8 +2,6 @@
 
 from typing import NamedTuple
 
-from abreast.checkpoint.own_tokenizers import KIMI_WORDS
-
 _CONTRACTION = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)"
 _BEFORE_WORD, _SPACES = r"[^\r\n\p{L}\p{N}]?", r"\s*[\r\n]+|\s+(?!\S)|\s+"
 _DIGIT, _DIGITS = r"\p{N}", r"\p{N}{1,3}"
@@ -33,6 +31,17 @@ def _cased_words(digits: str, ending: str = "") -> str:
     return rf"{words}|{digits}| ?[^\s\p{{L}}\p{{N}}]+[\r\n/]*|{_SPACES}"
 
 
+def _kimi_words() -> str:
+    """Chinese characters are words of their own, and so are left out of the letters."""
+    upper, lower = (rf"{letters[:-1]}&&[^\p{{Han}}]]" for letters in (_UPPER, _LOWER))
+    words = "|".join(f"{_BEFORE_WORD}{upper}{first}{lower}{second}{_CONTRACTION}?" for first, second in ("*+", "+*"))
+    return rf"\p{{Han}}+|{words}|{_DIGITS}| ?[^\s\p{{L}}\p{{N}}]+[\r\n]*|{_SPACES}"
+
+
+GLM4_WORDS, KIMI_WORDS = _words(_DIGITS), _kimi_words()
+"""The checkpoints of these two keep their patterns in code, so ``own_tokenizers.py`` needs them too."""
+
+
 class PreTokenizer(NamedTuple):
     patterns: tuple[str, ...]
     """Each cuts the pieces that those before it left."""
@@ -52,7 +61,7 @@ _KINDS = {
     "command-r": PreTokenizer((_DIGIT, _GPT2), composes=True),
     "llama-bpe llama3 llama-v3 lfm2 falcon3 falcon-h1 midm-2.0": PreTokenizer((_words(_DIGITS),), True, True),
     "dbrx smaug-bpe": PreTokenizer((_words(_DIGITS),)),
-    "glm4 glm5 chatglm-bpe": PreTokenizer((_words(_DIGITS),), True),
+    "glm4 glm5 chatglm-bpe": PreTokenizer((GLM4_WORDS,), True),
     "qwen2 deepseek-r1-qwen megrez": PreTokenizer((_words(_DIGIT),), composes=True),
     "stablelm2 hunyuan solar-open kormo": PreTokenizer((_words(_DIGIT),)),
     "qwen35": PreTokenizer((_words(_DIGIT, r"\p{L}\p{M}"),)),

@@ -12,7 +12,7 @@ from abreast.checkpoint.gguf.header import AGAIN, GgufTensor
 from abreast.checkpoint.gguf.rows import raw_rows, widened
 from abreast.checkpoint.quantized.ggml import NotFinite
 from abreast.checkpoint.quantized.matrix import damaged
-from abreast.checkpoint.stored import all_finite, sample_digest
+from abreast.checkpoint.stored import all_finite, sample_digest, stamp_of_files
 from abreast.core.errors import CheckpointError
 from abreast.core.step import Array
 from abreast.weights.source import STORAGE, Block, Grouping, WeightSource, rows_per_block
@@ -51,7 +51,7 @@ class GgufWeights(WeightSource):
         self, origin: str, layouts: Mapping[tuple[str, int | None], Layout], tensors: Mapping[str, GgufTensor]
     ) -> None:
         self.origin, self._layouts, self._tensors = origin, layouts, tensors
-        self._stamp = " ".join(sorted({f"{tensor.path.name}:{tensor.stamp}" for tensor in tensors.values()}))
+        self._stamp = stamp_of_files(tensors.values())
 
     def _layout(self, weight: Weight) -> Layout:
         return self._layouts[weight.name, weight.expert]

@@ -14,11 +14,11 @@ from subprocess import PIPE, STDOUT
 from typing import Any
 
 from abreast.core.errors import BackendError, ConfigError, one_line
-from abreast.core.sizes import split
 from abreast.distributed import network
 from abreast.options.config import EngineConfig
 from abreast.runner.model import Model
 from abreast.runner.ranks.channel import Channel, Listener, WorkerSpec
+from abreast.runner.ranks.shares import node_ranks
 from abreast.runner.ranks.workers import RAISE_TIMEOUT, RankLost, RankTimeout, Worker
 from abreast.runner.select import choose_backend, choose_device
 from abreast.system.children import how_it_ended, python_command, reserve_standard_streams
@@ -109,7 +109,7 @@ class LocalLauncher(Launcher):
 
     def __init__(self, config: EngineConfig) -> None:
         super().__init__(config, choose_device(config))
-        self.ranks = split(config.world_size, config.nnodes)[config.node_rank]
+        self.ranks = node_ranks(config)
         self._environment = ENVIRONMENT | dict(os.environ)
         """As it is now, so that a restart finds the same GPUs."""
         self._running: tuple[Supervisor, threading.Thread] | None = None

@@ -4,14 +4,13 @@ from collections.abc import Sequence
 from typing import Any
 
 from abreast.backends.base import LocalExecutor
-from abreast.core.sizes import split
 from abreast.core.step import Picked, Step
 from abreast.distributed.rendezvous import Rendezvous
 from abreast.distributed.shared import SharedMemory
 from abreast.distributed.transport import PeerLost, Transport
 from abreast.options.config import EngineConfig
 from abreast.runner.ranks import preflight
-from abreast.runner.ranks.shares import stage_ranks
+from abreast.runner.ranks.shares import node_ranks, stage_ranks
 
 
 class Links:
@@ -19,7 +18,7 @@ class Links:
         """``segment`` is the memory that the ranks of this host share. Those of one stage then gather through it."""
         rank, size, self._device = rendezvous.rank, config.tensor_parallel_size, config.device
         world = rendezvous.host_transport() if self._device == "cpu" else None
-        on_this_host = split(config.world_size, config.nnodes)[config.node_rank]
+        on_this_host = node_ranks(config)
 
         def among(ranks: Sequence[int]) -> Transport | None:
             if len(ranks) == 1 or ranks[0] < 0 or ranks[-1] >= config.world_size:

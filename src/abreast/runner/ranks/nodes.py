@@ -18,6 +18,7 @@ from abreast.runner.model import Model
 from abreast.runner.ranks import preflight
 from abreast.runner.ranks.channel import Channel, Listener
 from abreast.runner.ranks.launcher import LocalLauncher
+from abreast.runner.ranks.shares import node_ranks
 from abreast.runner.ranks.workers import RAISE_TIMEOUT, RankTimeout, Worker
 from abreast.system.polling import attempts
 
@@ -129,7 +130,7 @@ class NodeLauncher(LocalLauncher):
 def follow(config: EngineConfig) -> NoReturn:
     """Serves node 0 until it is done, and then ends the program, since only node 0 runs the rest of it."""
     address, timeout = parse_address(config.dist_init_addr or ""), config.distributed_timeout_seconds
-    ranks, fault = split(config.world_size, config.nnodes)[config.node_rank], None
+    ranks, fault = node_ranks(config), None
     try:
         launcher = LocalLauncher(config)
     except AbreastError as error:

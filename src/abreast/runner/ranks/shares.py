@@ -1,6 +1,7 @@
 """What each rank runs. Ranks are numbered stage by stage, so that those of one stage are neighbours."""
 
 from abreast.core.errors import ConfigError
+from abreast.core.sizes import split
 from abreast.options.config import EngineConfig
 from abreast.program.adapters import AdapterRoom, with_adapters
 from abreast.program.pipeline import balanced_counts, layers, pipeline_stage
@@ -40,6 +41,11 @@ def describe_stages(config: EngineConfig, program: Program) -> str:
         return ""
     *some, last = map(str, layer_counts(config, program))
     return f", in stages of {', '.join(some)} and {last} layers"
+
+
+def node_ranks(config: EngineConfig) -> range:
+    """Those that run on this host."""
+    return split(config.world_size, config.nnodes)[config.node_rank]
 
 
 def stage_ranks(config: EngineConfig, stage: int) -> range:
