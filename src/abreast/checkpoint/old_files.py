@@ -24,8 +24,9 @@ _TOKENIZERS: tuple[tuple[str, ...], ...] = (
     ("vocab.json", "merges.txt"),
     ("tiktoken.model",),
     ("tekken.json",),
+    ("vocab.txt",),  # BERT
+    ("sentencepiece.bpe.model",),  # XLM-RoBERTa
 )
-_TOKENIZERS += (("vocab.txt",), ("sentencepiece.bpe.model",))  # of BERT and XLM-RoBERTa
 
 
 def has_only_gguf(names: Collection[str]) -> bool:

@@ -1,4 +1,4 @@
-"""Byte counts as people write and read them."""
+"""Sizes: bytes as people write and read them, and counts that are rounded up or divided."""
 
 import re
 

@@ -47,11 +47,11 @@ NOT_FINITE = -1
 NOTHING_ALLOWED = -2
 """In place of a token: the mask and the edits left no token."""
 _SHORT, _FEW_PICKS = 512, 48
-_NO_STATE = np.zeros(0, np.int32)
+_EMPTY = np.zeros(0, np.int32)
 
 
 def mask_bytes(vocabulary: int) -> int:
-    """Of a row of ``Step.masks``. A step has at most one for each sequence."""
+    """Of a row of ``Step.masks``. A step has at most one for each sequence, and for each drafted token."""
     return (vocabulary + 31) // 32 * 4
 
 
@@ -71,17 +71,17 @@ class Step:
     edits: Array
     masks: Array
     """Rows of 32-bit words. Bit t says that token t may be sampled."""
-    state_in: Array = field(default_factory=lambda: _NO_STATE)
+    state_in: Array = field(default_factory=lambda: _EMPTY)
     """For each sequence, the slot with its recurrent state before its first token. The null slot stands for zeros."""
-    state_out: Array = field(default_factory=lambda: _NO_STATE)
+    state_out: Array = field(default_factory=lambda: _EMPTY)
     """For each token, the slot that keeps the state after it, or the null slot. Both are empty without such state.
 
     A sequence's last token always has a slot, which may be its ``state_in``. No other slot is both read and written in
     a step, or written twice. Several sequences may read one.
     """
-    adapters: Array = field(default_factory=lambda: _NO_STATE)
+    adapters: Array = field(default_factory=lambda: _EMPTY)
     """For each token, the slot of its LoRA adapter, or 0 for the base model. Empty if no token has one."""
-    types: Array = field(default_factory=lambda: _NO_STATE)
+    types: Array = field(default_factory=lambda: _EMPTY)
     """For each token of an encoder, 0, or 1 in the second text of a pair. Empty stands for zeros."""
 
     @property

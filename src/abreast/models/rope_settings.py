@@ -17,7 +17,7 @@ _WIDEST_HEAD = 4096
 _TRAINED = "original_max_position_embeddings"
 _RAMP = "llama_4_scaling_beta"
 _FACTORS = list_of(real(1e-30, 1e30), "a list of positive numbers")
-_REMARKS = "finetuned", "max_position_embeddings", "mrope_section", "mrope_interleaved"
+_IGNORED = "finetuned", "max_position_embeddings", "mrope_section", "mrope_interleaved"
 """They change nothing. The three positions of M-RoPE are equal for text, so it is plain RoPE."""
 PARTIAL: dict[str, Any] = {"partial_rotary_factor": ("partial_rotary_factor",)}
 QUERY_RAMP: dict[str, Any] = {_RAMP: (_RAMP,)}
@@ -72,7 +72,7 @@ def rotation_and_context(
         )
     if _RAMP in outside and (beta := scaling.get(_RAMP, real(0, 1e30), 0)):
         rotation = replace(rotation, ramp=(float(beta), trained))
-    scaling.read.update(_REMARKS)
+    scaling.read.update(_IGNORED)
     for key, value in scaling.stored.items():
         if key not in scaling.read and value is not None and (key, value) != ("partial_rotary_factor", 1):
             raise CheckpointError(

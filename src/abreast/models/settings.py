@@ -13,7 +13,7 @@ _TANH_GELUS = dict.fromkeys(("gelu_new", "gelu_fast", "gelu_pytorch_tanh"), "gel
 _FUNCTIONS = choice("silu", "gelu", "gelu_tanh", "relu", "relu2", swish="silu", **_TANH_GELUS)
 _LAYER_TYPES = list_of(choice(*LAYER_TYPES), "a list of full_attention and sliding_attention")
 
-# Settings of kindred architectures, which turn up under a borrowed model_type, by the value that does nothing.
+# Settings of related architectures, which turn up under a borrowed model_type, by the value that does nothing.
 _OTHER_MATHS = (
     (None, ("attention_chunk_size", "attention_multiplier", "clip_qkv", "dual_chunk_attention_config")),
     (None, ("no_rope_layers", "query_pre_attn_scalar", "scale_depth")),

@@ -28,7 +28,7 @@ from abreast.program.program import Program
 from abreast.text.tokenizer import Tokenizer
 
 Task = Literal["generate", "embed", "rerank"]
-_VERDICTS = ["no", "yes"]
+_SCORE_TOKENS = ["no", "yes"]
 """The tokens whose logits make Qwen3-Reranker's score, in the order of vLLM's ``classifier_from_token``."""
 
 
@@ -133,8 +133,13 @@ def _reranker(
     named = settings.get("classifier_from_token", TEXTS, None)
     by_tokens = not is_encoder and (settings.flag("is_original_qwen3_reranker", False) or not classifies)
     if by_tokens:
-        ids = tuple(map(tokenizer().token_id, _VERDICTS[::-1]))
-        if named not in (None, _VERDICTS) or files.score_tokens not in (None, ids) or ids[0] is None or ids[1] is None:
+        ids = tuple(map(tokenizer().token_id, _SCORE_TOKENS[::-1]))
+        if (
+            named not in (None, _SCORE_TOKENS)
+            or files.score_tokens not in (None, ids)
+            or ids[0] is None
+            or ids[1] is None
+        ):
             raise CheckpointError(
                 f"The reranker of {settings.origin} scores by {brief(named or files.score_tokens or 'other tokens')}, "
                 "and only Qwen3-Reranker's prompt, with its tokens no and yes, is supported. Use that model."

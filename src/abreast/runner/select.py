@@ -59,7 +59,7 @@ def select_executor(config: EngineConfig, shard: Shard) -> LocalExecutor:
         problem = f"the cpu backend is off, and torch runs instead, slower and without the same bits: {error}."
         notice(problem, _REINSTALL)
         return _torch_executor(config, shard, device)
-    _no_graphs(config)
+    _note_no_graphs(config)
     if config.dtype not in ("auto", "float32") and not shard.program.is_encoder:
         notice(f"dtype has no effect: the cpu backend has an arithmetic of its own, or float32, but no {config.dtype}.")
     return executor
@@ -115,10 +115,10 @@ def _torch_executor(config: EngineConfig, shard: Shard, device: str) -> LocalExe
             f"deterministic=True cannot be kept by plain torch ops on {device}. Use the cpu backend, or a CUDA or ROCm "
             "GPU."
         )
-    _no_graphs(config)
+    _note_no_graphs(config)
     return TorchExecutor(shard, config, device)
 
 
-def _no_graphs(config: EngineConfig) -> None:
+def _note_no_graphs(config: EngineConfig) -> None:
     if config.enforce_eager:
         notice("enforce_eager has no effect: graphs are captured only on a GPU.")

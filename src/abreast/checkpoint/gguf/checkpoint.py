@@ -16,6 +16,7 @@ from abreast.checkpoint.gguf.ollama_layout import as_llama_cpp_writes
 from abreast.checkpoint.gguf.tokenizer import build_tokenizer, end_ids
 from abreast.checkpoint.gguf.weights import GgufWeights
 from abreast.checkpoint.model_config import ModelConfig
+from abreast.checkpoint.quantized.ggml import GgmlType
 from abreast.core.errors import CheckpointError, brief
 from abreast.core.notices import notice
 from abreast.core.sizes import format_size
@@ -79,9 +80,9 @@ class GgufCheckpoint(Checkpoint):
         self._predicting = range(len(metadata.layers), metadata.blocks)
         return config
 
-    def _usual_kind(self) -> Any:
+    def _usual_kind(self) -> GgmlType:
         """The type that most weights have."""
-        counts: Counter[Any] = Counter()
+        counts: Counter[GgmlType] = Counter()
         for tensor in self._header.tensors.values():
             counts[tensor.kind] += math.prod(tensor.shape)
         return counts.most_common(1)[0][0]

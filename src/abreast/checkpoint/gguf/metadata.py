@@ -16,7 +16,7 @@ FACTOR_TENSORS = "rope_freqs.weight", "rope_factors_long.weight", "rope_factors_
 _WIDEST, MOST_HEADS, _MOST_LAYERS, LONGEST = 1 << 20, 4096, 4096, 2**31 - 1
 _COUNTS = list_of(whole(0, LONGEST), "a whole number, or one for each layer")
 _SWITCHES = list_of(SWITCH, "True or False for each layer")
-_REMARKS = (
+_IGNORED = (
     *("vocab_size", "tensor_data_layout", "attention.value_length", "attention.value_length_swa"),
     *("feed_forward_length", "expert_feed_forward_length", "expert_shared_count", "full_attention_interval"),
     *("rope.scaling.finetuned", "attention.recurrent_layers", "deepstack_mapping", "n_deepstack_layers"),
@@ -29,7 +29,7 @@ class Metadata:
 
     def __init__(self, path: Path, header: Header, architecture: str, has_data: bool) -> None:
         self.path, self._tensors, self._prefix, self._has_data = path, header.tensors, f"{architecture}.", has_data
-        self._values, self._read = header.metadata, {self._prefix + key for key in _REMARKS}
+        self._values, self._read = header.metadata, {self._prefix + key for key in _IGNORED}
         self.blocks = self.count("block_count", most=min(_MOST_LAYERS, len(header.tensors)))
         self.layers = range(self.blocks - self.get("nextn_predict_layers", whole(0, self.blocks - 1), 0))
         """Without those that predict further tokens."""

@@ -15,7 +15,7 @@ class AwqMatrix(LinearMatrix):
     dtype = "i4"
 
     def __init__(self, module: str, tensors: Mapping[str, Tensor], outputs: int, inputs: int, group: int) -> None:
-        super().__init__(module, tensors, outputs, inputs, group)
+        super().__init__(module, tensors, inputs, group)
         self._codes = self._take("qweight", ("i32",), (inputs, outputs // 8 if outputs % 8 == 0 else -1))
         self._zeros = self._take("qzeros", ("i32",), (self._groups, outputs // 8))
         self._take_scales("scales", (self._groups, outputs))

@@ -24,7 +24,7 @@ class Arguments:
 
 class CompressedMatrix(LinearMatrix):
     def __init__(self, module: str, tensors: Mapping[str, Tensor], outputs: int, inputs: int, how: Arguments) -> None:
-        super().__init__(module, tensors, outputs, inputs, how.group)
+        super().__init__(module, tensors, inputs, how.group)
         self.dtype, self._bits = how.dtype, int(how.dtype[1])
         self._block_rows = how.block_rows or outputs
         self._packed = self._has("weight_packed") and how.dtype != "f8"

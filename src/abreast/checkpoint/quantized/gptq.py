@@ -25,7 +25,7 @@ class GptqMatrix(LinearMatrix):
         version: int,
         shuffled: bool,
     ) -> None:
-        super().__init__(module, tensors, outputs, inputs, group)
+        super().__init__(module, tensors, inputs, group)
         self.dtype, self._bits, self._version = f"i{bits}", bits, version
         self._codes = self._take("qweight", ("i32",), (ceil_div(inputs * bits, 32), outputs))
         self._zeros = self._take("qzeros", ("i32",), (self._groups, ceil_div(outputs * bits, 32)))

@@ -53,10 +53,10 @@ class Matrix(ABC):
     separator = "."
     """Between the name of the module and that of one of its tensors."""
 
-    def __init__(self, module: str, tensors: Mapping[str, Tensor], outputs: int, inputs: int, group: int) -> None:
+    def __init__(self, module: str, tensors: Mapping[str, Tensor], inputs: int, group: int) -> None:
         self.tensors: list[Tensor] = []
         self._module, self._all = module, tensors
-        self._outputs, self._inputs = outputs, inputs
+        self._inputs = inputs
         self._group = inputs if group <= 0 else min(group, inputs)
         self._groups = ceil_div(inputs, self._group)
         self._index: Tensor | None = None

@@ -19,7 +19,7 @@ class Mxfp4Matrix(Matrix):
     dtype, separator = "f4", "_"
 
     def __init__(self, module: str, tensors: Mapping[str, Tensor], outputs: int, inputs: int, experts: int) -> None:
-        super().__init__(module, tensors, outputs, inputs, _GROUP)
+        super().__init__(module, tensors, inputs, _GROUP)
         groups = -1 if inputs % _GROUP else inputs // _GROUP
         self._codes = self._take("blocks", ("u8",), (experts, outputs, groups, _GROUP // 2))
         self._scales = self._take("scales", ("u8",), (experts, outputs, groups))

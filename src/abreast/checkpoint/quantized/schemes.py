@@ -156,7 +156,7 @@ def _compressed_tensors(settings: ModelConfig) -> Scheme:
     if settings.get("sparsity_config", MAPPING, {}).get("format", "dense") != "dense":
         _refuse(settings, "sparsity_config")
     if settings.raw("kv_cache_scheme"):
-        notice("the checkpoint's kv_cache_scheme has no effect: the KV cache is kept in 16 bits.")
+        notice("the checkpoint's kv_cache_scheme has no effect: only kv_cache_dtype sets the KV cache's type.")
     targets: dict[str, Arguments] = {}
     for name, entry in settings.get("config_groups", MAPPING).items():
         group = ModelConfig(MAPPING.check(name, entry, CheckpointError), f"{name} of {settings.origin}")

@@ -88,9 +88,7 @@ def gated_experts(
     return b.mix(_layer(b, b.gated(gate, up, function), routing, name, parts[2], x.width), routing)
 
 
-def plain_experts(
-    b: Blocks, x: Value, routing: Routing, name: str, width: int, formula: str = "relu(x) * relu(x)"
-) -> Value:
+def plain_experts(b: Blocks, x: Value, routing: Routing, name: str, width: int, formula: str) -> Value:
     """Experts without a gate, whose activation is a ``formula`` of x."""
     inner = b.elementwise(formula, x=_layer(b, b.dispatch(x, routing), routing, name, "up_proj", width))
     return b.mix(_layer(b, inner, routing, name, "down_proj", x.width), routing)
