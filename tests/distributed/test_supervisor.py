@@ -5,6 +5,8 @@ import os
 import signal
 import subprocess
 
+import psutil
+
 from abreast.system import polling
 from abreast.system.supervisor import ENDED, Child, Supervisor
 
@@ -51,3 +53,13 @@ def test_a_child_that_ignores_sigterm_is_killed_after_the_grace(monkeypatch):
         monkeypatch.setattr(polling, "clock", itertools.count(step=60).__next__)
         supervisor.terminate(grace=600)
         assert [child.process.wait(30) for child in children] == [-signal.SIGTERM, -signal.SIGKILL]
+
+
+def test_a_descendant_that_has_just_ended_does_not_keep_the_signal_from_the_others(monkeypatch):
+    ended = psutil.Popen(["true"])
+    ended.wait(30)
+    with Supervisor(share_memory=False) as supervisor, psutil.Popen(["sleep", "10"]) as living:
+        start(supervisor, "exec sleep 600")
+        monkeypatch.setattr(psutil.Process, "children", lambda self, recursive: [ended, living])
+        supervisor.send_signal(signal.SIGKILL)
+        assert living.wait(30) == -signal.SIGKILL

@@ -116,7 +116,8 @@ class Supervisor(contextlib.ExitStack):
         for child in [child for child in self.running.copy() if child.process.poll() is None]:
             with contextlib.suppress(psutil.Error):
                 for descendant in psutil.Process(child.process.pid).children(recursive=True):
-                    descendant.send_signal(number)
+                    with contextlib.suppress(psutil.Error):  # it may have ended since it was listed
+                        descendant.send_signal(number)
             child.process.send_signal(number)
 
     def terminate(self, grace: float) -> None:
