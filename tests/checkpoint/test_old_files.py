@@ -1,7 +1,10 @@
 """Folders from before safetensors and tokenizer.json, and layouts that are only recognised."""
 
+import importlib.util
 import io
 import json
+import sys
+import types
 
 import pytest
 import sentencepiece
@@ -91,6 +94,17 @@ def test_without_the_libraries_it_says_what_to_install(folder, monkeypatch):
     monkeypatch.setattr(old_files.importlib.util, "find_spec", lambda name: None)
     with pytest.raises(AbreastError, match=r"pip install transformers sentencepiece protobuf`.*pip install torch`"):
         LLM(folder, device="cpu")
+
+
+@pytest.mark.parametrize("has_google", [False, True])
+def test_another_of_googles_packages_is_not_taken_for_protobuf(monkeypatch, has_google):
+    old_files.require("a folder", "tokenizer.model", "protobuf")
+    google = types.ModuleType("google")
+    google.__path__, google.__spec__ = [], importlib.util.find_spec("google")
+    monkeypatch.setitem(sys.modules, "google", google if has_google else None)
+    monkeypatch.delitem(sys.modules, "google.protobuf", raising=False)
+    with pytest.raises(AbreastError, match="pip install protobuf`"):
+        old_files.require("a folder", "tokenizer.model", "protobuf")
 
 
 @pytest.mark.parametrize(

@@ -54,11 +54,18 @@ def tokenizer_files(present: Collection[str]) -> tuple[str, ...]:
 
 
 def require(where: object, what: str, *packages: str) -> None:
-    if missing := [name for name in packages if importlib.util.find_spec(name.replace("protobuf", "google")) is None]:
+    if missing := [name for name in packages if not _is_installed(name)]:
         raise CheckpointError(
             f"{where} has only {what}, and reading that needs {' and '.join(missing)}. "
             f"Run `pip install {' '.join(missing)}`."
         )
+
+
+def _is_installed(package: str) -> bool:
+    try:
+        return importlib.util.find_spec("google.protobuf" if package == "protobuf" else package) is not None
+    except ModuleNotFoundError:  # there is no package of Google's at all
+        return False
 
 
 def converted_weights(folder: Path, names: list[str], convert: bool) -> Path:
