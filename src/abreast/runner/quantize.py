@@ -87,6 +87,6 @@ def _check_uniform(program: Program, source: WeightSource) -> None:
             groupings = [source.grouping(it)[:3] if source.dtype(it) in QUANTIZED else None for it in op.matrices]
             if len(set(zip(dtypes, groupings, strict=True))) > 1:
                 raise CheckpointError(
-                    f"{op.matrices[0].name} and the same tensor of its layer's other experts are stored in different ways, "
+                    f"{op.matrices[0].name} and the same tensor of the other experts are stored in different ways, "
                     "which is not supported. Use a checkpoint that quantizes the experts of a layer alike."
                 )
