@@ -20,7 +20,8 @@ from abreast.runner.model import Model
 from abreast.runner.ranks import preflight
 from abreast.runner.ranks.group import RankGroup
 from abreast.runner.ranks.launcher import Launcher, LocalLauncher
-from abreast.runner.ranks.ray_cluster import RayLauncher, ray_session
+from abreast.runner.ranks.ray_cluster import RayLauncher
+from abreast.runner.ranks.ray_session import ray_session
 from abreast.weights.adapter import Layers
 
 T = TypeVar("T")
@@ -121,7 +122,7 @@ class ReplicaGroups(Executor):
                 self.in_thread(functools.partial(run, group))
             for group, error in (ends.get() for _ in groups):
                 if isinstance(error, AbreastError):
-                    raise type(error)(f"Replica {self.groups.index(group)}: {error}") from error.__cause__
+                    raise error.within(f"Replica {self.groups.index(group)}")
                 if error:
                     raise error
         return [results[group] for group in groups]
