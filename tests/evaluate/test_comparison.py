@@ -50,6 +50,21 @@ def test_pass_at_k_is_the_chance_of_a_right_one_among_k():
     assert [metrics.pass_at(2, 4, right) for right in range(5)] == pytest.approx([0, 1 / 2, 5 / 6, 1, 1])
 
 
+@pytest.mark.parametrize(("verdict", "expected"), [("incorrect", 0), ("correct", 100)])
+def test_a_sample_that_the_judge_leaves_unmarked_does_not_pass(evaluate, sums, verdict, expected):
+    replies = iter(["Hello", "Mumble", "Some", "Some"])  # the first is to the trial request
+    with (
+        stand_in(lambda _: next(replies)) as model,
+        stand_in(lambda call: "Who knows" if "Mumble" in call.text else f"[[{verdict}]]") as judge,
+    ):
+        sampled = "--limit", 1, "--samples", 3, "--generation-kwargs", "temperature=1"
+        done = evaluate("--models", model.url, "--datasets", sums, "--judge", judge.url, *sampled)
+    assert {(it["metric"], it["value"], it["unparsed"]) for it in done.scores} == {
+        ("accuracy", expected, 1),
+        ("pass@3", expected, 1),
+    }
+
+
 def test_differences_are_paired_and_the_flips_are_listed(evaluate, sums):
     knows = {"old": range(100, 120), "new": range(102, 135), "close": range(100, 124), "twin": range(100, 120)}
 

@@ -29,8 +29,12 @@ def is_ratio(metric: str) -> bool:
 
 
 def pass_at(k: int, samples: int, right: int) -> float:
-    """The chance that k of the samples hold a right one (Chen et al., 2021)."""
-    return 1.0 if right and samples - right < k else 1 - math.comb(samples - right, k) / max(1, math.comb(samples, k))
+    """The chance that k of the samples hold a right one (Chen et al., 2021).
+
+    A judge may have marked fewer than k, and then all of those are taken.
+    """
+    taken = min(k, samples)
+    return 1 - math.comb(samples - right, taken) / math.comb(samples, taken)
 
 
 def scored(task: Task, items: Items) -> Items:
