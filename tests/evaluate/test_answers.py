@@ -1,8 +1,11 @@
 import pytest
 
+from abreast import AbreastError
+from abreast.evaluate.definition import Definition
 from abreast.evaluate.grading import grade_reply
-from abreast.evaluate.items import Item
+from abreast.evaluate.items import Item, items_of
 from abreast.evaluate.scorers import code
+from abreast.evaluate.tables import Row
 
 CITIES = {"A": "Rome", "B": "Paris", "C": "北京", "D": "Oslo"}
 
@@ -213,6 +216,23 @@ def test_an_announced_number_wins_over_the_last(reply, found):
 )
 def test_scorers_of_open_answers(scoring, reply, gold, right):
     assert grade_reply(scoring, Item({}, {}, gold), reply)["scores"] == {"accuracy": right}
+
+
+def item_with(scoring, answer):
+    return items_of([Row("row 1", {"question": "?", "answer": answer})], Definition("own", scoring, files=["own"]))[0]
+
+
+@pytest.mark.parametrize("scoring", ["number", "numeric"])
+@pytest.mark.parametrize("answer", ["1/2", r"\frac{1}{2}", "Halve 1.\n#### 1/2", "0.5"])
+def test_an_answer_that_is_a_fraction_is_not_its_denominator(scoring, answer):
+    item = item_with(scoring, answer)
+    assert [grade_reply(scoring, item, reply)["scores"]["accuracy"] for reply in ("0.5", "2")] == [1, 0]
+
+
+@pytest.mark.parametrize("answer", ["5", "[]", "null", "[5]", "[[[], {}]]", "no commas"])
+def test_an_answer_that_lists_no_instructions_is_refused(answer):
+    with pytest.raises(AbreastError, match=r"row 1: the answer .* is no list of \[instruction, kwargs\] pairs"):
+        item_with("instructions", answer)
 
 
 def test_working_that_repeats_the_question_chooses_no_option():

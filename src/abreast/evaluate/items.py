@@ -1,5 +1,6 @@
 """From rows to items. Every row is checked here, before any model loads."""
 
+import contextlib
 import json
 import re
 import unicodedata
@@ -89,7 +90,7 @@ def _in_conversation(item: Item, row: Row, definition: Definition) -> Item:
 
 def _open_gold(gold: str, definition: Definition) -> str:
     scoring = definition.scoring
-    number = numbers.last_number(gold.rpartition("####")[2]) if scoring in ("number", "numeric") else ""
+    number = numbers.of_gold(gold) if scoring in ("number", "numeric") else ""
     if number is None:
         raise ValueError(f"the answer {brief(gold)} holds no number")
     if scoring == "regex" and not definition.pattern:
@@ -98,8 +99,16 @@ def _open_gold(gold: str, definition: Definition) -> str:
         except re.error as error:
             raise ValueError(f"the answer {brief(gold)} is no regular expression ({error})") from None
     if scoring == "instructions":
-        instructions.validate(json.loads(gold))
+        instructions.validate(_instructions_in(gold))
     return number if scoring == "number" else gold
+
+
+def _instructions_in(gold: str) -> list[instructions.Instruction]:
+    with contextlib.suppress(ValueError, TypeError, RecursionError):
+        listed = [(name, arguments) for name, arguments in json.loads(gold)]
+        if listed and all(isinstance(name, str) for name, _ in listed):
+            return listed
+    raise ValueError(f"the answer {brief(gold)} is no list of [instruction, kwargs] pairs")
 
 
 def _item(row: Row, definition: Definition, wanted: list[str], title: str) -> Item:
