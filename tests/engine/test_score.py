@@ -5,6 +5,7 @@ import random
 import pytest
 
 from abreast import LLM, AbreastError, SamplingParams
+from abreast.core.errors import ContextOverflow
 
 from support.checkpoints import BOS, oracle_logprobs, random_ids
 from support.engines import assert_idle
@@ -92,3 +93,8 @@ def test_bad_input_is_refused(llm, context, continuations, message):
     with pytest.raises(AbreastError, match=message):
         llm.score(context, continuations)
     assert_idle(llm)
+
+
+def test_one_of_several_contexts_that_is_too_long_is_a_context_overflow(llm):
+    with pytest.raises(ContextOverflow, match="Context 1: "):
+        llm.score(["a", "b"], [["c"], ["d" * 2000]])

@@ -71,6 +71,6 @@ def prepare(engine: Engine, contexts: List[Any], continuations: List[Any], whole
         try:
             requests.append(score_request(engine, context, endings, whole))
         except RequestError as error:
-            raise (RequestError(f"Context {index}: {error}") if len(contexts) > 1 else error) from None
+            raise (error.within(f"Context {index}") if len(contexts) > 1 else error) from None
     must_be_compact((it.footprint for it in requests), engine.plan.results, engine.config.max_memory is not None)
     return requests
