@@ -8,9 +8,11 @@ import pytest
 
 from abreast import LLM, AbreastError, BeamSearchParams, SamplingParams
 from abreast.cli.main import main
+from abreast.engine import calls
 from abreast.options.config import EngineConfig
 from abreast.runner.draft import draft_executor
 from abreast.runner.shared_plan import SharedPlan
+from abreast.scheduler.draft import Draft
 from abreast.scheduler.step_cost import StepCost
 from abreast.text import guide
 
@@ -114,6 +116,17 @@ def test_a_draft_model_of_another_kind_with_less_padding_and_context(case, tmp_p
         llm.beam_search([PROMPTS[1]], BeamSearchParams(2, 5))
         assert llm._engine.scheduler.proposer.steps and llm._engine.plan.draft.limits.context == 48
         assert_released(llm)
+
+
+def test_a_draft_model_goes_on_after_drafted_ids_that_it_cannot_embed(tiny, tmp_path):
+    """An n-gram match copies ids from the prompt, and those may lie in the padding of the model's embedding."""
+    smaller = write_config_only(tmp_path / "draft", vocab_size=260)
+    with with_draft(tiny, smaller, {"load_format": "dummy"}) as llm:
+        (request,), _ = calls.prepare(llm._engine, [[5, 300, 5]], SamplingParams(temperature=0))
+        model, draft = llm._engine.scheduler.proposer.model, Draft(request.first, 4)
+        assert draft.add(300, 0.9) and model.behind(request.first) == 3
+        rows, guesses = model.step([draft])
+        assert rows == 4 and 0 <= guesses[draft].token < 260
 
 
 def test_the_draft_model_runs_without_the_requests_adapter(tiny, tmp_path):

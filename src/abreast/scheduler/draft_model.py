@@ -67,7 +67,7 @@ class DraftModel:
             if not batch.tokens:
                 break
             own, known = self._copies[draft.sequence], len(draft.sequence.tokens)
-            own.tokens += draft.tokens[len(own.tokens) - known :]
+            own.tokens += self._embeddable(draft.tokens[len(own.tokens) - known :])
             stop = min(len(own.tokens), own.planned + batch.tokens)
             if not self.state.reserve(own, stop, batch.copies, keep_state=True):
                 if own.planned == own.computed:
