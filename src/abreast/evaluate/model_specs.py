@@ -30,7 +30,10 @@ _KEYS = (
 _SAMPLING_KEYS = (
     *("generation_kwargs", "gen_config", "max_out_len", "min_out_len", "stop_words", "end_str", "pred_postprocessor"),
 )
-_CHANGE_A_MODEL = ("quantization", "dtype", "lora_path", "lora_modules", "peft_path", "chat_template", "max_seq_len")
+_CHANGE_A_MODEL = (
+    *("quantization", "dtype", "kv_cache_dtype", "lora_path", "lora_modules", "peft_path", "chat_template"),
+    "max_seq_len",
+)
 _FILTERS = ("top_p", "top_k", "min_p")
 
 

@@ -24,7 +24,7 @@ ENGINE_KEYS: dict[str, Foreign] = {
     **ignored("the checkpoint's format is detected", "model_format"),
     **ignored("the memory plan sizes the KV cache and the steps", "cache_max_entry_count max_prefill_token_num"),
     **ignored("it chooses LMDeploy's own kernels", switches="eager_mode"),
-    "quant_policy": refused("the KV cache is not quantized, so leave it out", 0),
+    "quant_policy": refused("set kv_cache_dtype to int8", 0),
     "rope_scaling_factor": refused("give the rope_scaling of config.json in hf_overrides", 0, 1),
     **dict.fromkeys(("load_in_8bit", "load_in_4bit"), refused(_QUANTIZE, switch=True)),
     "quantization_config": refused(_QUANTIZE),
