@@ -6,7 +6,7 @@ from collections.abc import AsyncIterator, Callable, Sequence
 
 from abreast.core.errors import BackendError
 from abreast.engine.engine import Engine
-from abreast.engine.request import Request
+from abreast.engine.request import OVERFLOWED, Request
 from abreast.engine.results import Footprint, must_be_compact
 
 
@@ -28,7 +28,7 @@ class Room:
             plan, strict = self._engine.plan, self._engine.config.max_memory is not None
             footprints = [Footprint.of(it.prompt_length, it.params, plan.limits.context) for it in requests]
             must_be_compact(footprints, plan.results, strict)  # raises if they would not fit even alone
-            size = sum(it.tokens + it.records for it in footprints)
+            size = sum(it.compact for it in footprints)
             while self._used and self._used + size > plan.results:
                 self._freed.clear()
                 await self._freed.wait()
@@ -55,6 +55,6 @@ async def run_to_end(requests: Sequence[Request], start: Callable[[], object]) -
         await finished.acquire()
     for request in requests:
         # Of the engine's own failures, only an overflow would come again, and so is a result. Others stop the run.
-        if request.error and not request.own_fault and "overflowed to NaN or infinity" not in request.error:
+        if request.error and not request.own_fault and OVERFLOWED not in request.error:
             raise BackendError(request.error)
     return next((request for request in requests if request.error), None)

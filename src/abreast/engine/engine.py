@@ -13,7 +13,7 @@ from abreast.core.step import EDIT, NOT_FINITE, NOTHING_ALLOWED, SAMPLER_BYTES, 
 from abreast.engine.adapters import AdapterStore
 from abreast.engine.admission import Admission
 from abreast.engine.in_flight import StepsInFlight
-from abreast.engine.request import Request
+from abreast.engine.request import OVERFLOWED, Request
 from abreast.options.config import EngineConfig
 from abreast.runner.model import Model
 from abreast.runner.plan import MemoryPlan
@@ -302,8 +302,7 @@ class Engine:
         if sequence.owner is None:  # it has stopped
             self._note(request)
         elif failure == NOT_FINITE:
-            reason = f"The model's numbers overflowed to NaN or infinity. {self.executor.info.overflow_advice}"
-            self._end(request, "error", reason)
+            self._end(request, "error", f"{OVERFLOWED} {self.executor.info.overflow_advice}")
         elif failure == NOTHING_ALLOWED:
             request.own_fault = True
             self._end(request, "error", _why_nothing(request))

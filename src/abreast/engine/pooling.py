@@ -154,12 +154,8 @@ class _Maker:
         engine.check_open()
         engine.admission.require(task)
         assert engine.model.pooler
-        self._engine, self.pooler, self._count, self._context = (
-            engine,
-            engine.model.pooler,
-            count,
-            engine.plan.limits.context,
-        )
+        self._engine, self.pooler = engine, engine.model.pooler
+        self._count, self._context = count, engine.plan.limits.context
         if dimensions is not None:
             dimensions = whole(1, self.pooler.size).check("dimensions", dimensions, RequestError)
         self._dimensions, self._truncates, self._limit = dimensions, truncate is not None, self._context

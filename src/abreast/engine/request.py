@@ -20,6 +20,9 @@ from abreast.text.guide import Guide
 from abreast.text.pieces import Pieces
 from abreast.text.reply import ReplyText
 
+OVERFLOWED = "The model's numbers overflowed to NaN or infinity."
+"""How the ``error`` of such a request begins."""
+
 
 def reply_text(pieces: Pieces, params: SamplingParams, shape: ReplyShape | None) -> ReplyText:
     silent = (shape.silent if shape else pieces.silent) if params.skip_special_tokens else ()

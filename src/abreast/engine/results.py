@@ -25,6 +25,11 @@ class Footprint(NamedTuple):
     records: int
     dicts: int
 
+    @property
+    def compact(self) -> int:
+        """While the logprobs stay records."""
+        return self.tokens + self.records
+
     @classmethod
     def of(cls, prompt: int, params: SamplingParams, context: int) -> "Footprint":
         reply = min(context - prompt, context if params.max_tokens is None else params.max_tokens)

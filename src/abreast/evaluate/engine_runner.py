@@ -80,15 +80,15 @@ class EngineRunner:
         """Asks for fewer of the likeliest tokens where the memory plan has no room for them all."""
         params, length = SamplingParams(max_tokens=0, prompt_logprobs=query.top), len(query.tokens)
         while (top := params.prompt_logprobs or 0) > 1:
-            if sum(Footprint.of(length, params, length)[:2]) <= self._engine.plan.results:
+            if Footprint.of(length, params, length).compact <= self._engine.plan.results:
                 break
             params.prompt_logprobs = top // 2
         return params
 
     def _size(self, request: Request) -> int:
         if isinstance(request, ScoreRequest):
-            return sum(request.footprint[:2])
-        return sum(Footprint.of(request.prompt_length, request.params, self._engine.plan.limits.context)[:2])
+            return request.footprint.compact
+        return Footprint.of(request.prompt_length, request.params, self._engine.plan.limits.context).compact
 
 
 def _shaped(chats: Chats, prompt: str, params: SamplingParams) -> tuple[SamplingParams, ReplyShape]:

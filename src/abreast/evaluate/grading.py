@@ -40,7 +40,7 @@ def record_of(task: Task, job: Job, outcome: Outcome) -> Record:
 
 def after_thinking(prompt: str, reply: str) -> str:
     """A chat template may have opened the thinking in the prompt."""
-    return texts.without_thinking(THINK.opener * prompt.rstrip().endswith(THINK.opener) + reply)
+    return texts.without_thinking(THINK.opener + reply if prompt.rstrip().endswith(THINK.opener) else reply)
 
 
 def final_reply(record: Record) -> str:

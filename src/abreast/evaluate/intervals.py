@@ -51,9 +51,8 @@ def student(strata: Strata) -> tuple[Interval, float] | None:
     centre, freedom = mean(strata), len(values) - 1
     error = float(np.std(values, ddof=1)) / math.sqrt(_effective_size(strata))
     reach = _quantile(freedom) * error
-    return Interval(centre - reach, centre + reach), _tails(abs(centre) / error, freedom) if error else float(
-        not centre
-    )
+    p = _tails(abs(centre) / error, freedom) if error else float(not centre)
+    return Interval(centre - reach, centre + reach), p
 
 
 def sign_test(wins: int, losses: int) -> float:

@@ -1,1 +1,1 @@
-"""Decides what each step computes. It deals in integers: no device, no text and no I/O."""
+"""Decides what each step computes. It deals in token ids and page numbers, and knows no device and no text."""

@@ -16,7 +16,7 @@ from abreast.scheduler.state import Copies, StateManager
 from abreast.scheduler.steady import FEWEST, SteadyRows, steady_rows
 
 NO_DRAFT = array("i")
-_NO_COPIES, _NO_EDITS, _NO_MASKS = np.zeros((0, 3), np.int32), np.zeros(0, EDIT), np.zeros((0, 0), np.int32)
+NO_COPIES, NO_EDITS, NO_MASKS = np.zeros((0, 3), np.int32), np.zeros(0, EDIT), np.zeros((0, 0), np.int32)
 _NO_STATES = np.zeros(0, np.int32)
 _PICK = struct.Struct("7i3fd")
 _MANY_SLOTS = 64
@@ -163,8 +163,8 @@ class Picks:
     def arrays(self) -> tuple[Array, Array, Array]:
         return (
             np.frombuffer(self._records, PICK),
-            np.frombuffer(bytearray().join(self._edits), EDIT) if self._edits else _NO_EDITS,
-            np.frombuffer(self._masks, np.int32).reshape(self._mask_count, -1) if self._masks else _NO_MASKS,
+            np.frombuffer(bytearray().join(self._edits), EDIT) if self._edits else NO_EDITS,
+            np.frombuffer(self._masks, np.int32).reshape(self._mask_count, -1) if self._masks else NO_MASKS,
         )
 
 
@@ -210,7 +210,7 @@ def assemble(batch: Batch, state: StateManager, prompt_tokens: int, began: float
         slots,
         np.frombuffer(starts, np.int32),
         tables,
-        np.array(batch.copies, np.int32) if batch.copies else _NO_COPIES,
+        np.array(batch.copies, np.int32) if batch.copies else NO_COPIES,
         *picks.arrays(),
         np.frombuffer(state_in, np.int32) if state_in else _NO_STATES,
         np.frombuffer(state_out, np.int32) if state_out else _NO_STATES,

@@ -14,7 +14,7 @@ from abreast.scheduler.feeds import Feeds
 from abreast.scheduler.sequence import Sequence
 from abreast.scheduler.waiting import Waiting
 
-_BY_TURN = attrgetter("flow.priority", "last_step")
+_BY_LAST_STEP = attrgetter("flow.priority", "last_step")
 _LEAST_CHUNK = 64
 """Prompts are not divided among the steps in flight any finer, since each step reads all the weights."""
 _FED_FOR_EACH_LEFT_OUT = 4
@@ -60,7 +60,7 @@ class Overlap:
         """One step's part of all that decode. The rest are next."""
         in_flight = sum(stop - start == 1 for plan in self.plans for _, start, stop, _ in plan.live.values())
         share = ceil_div(len(decodes) + in_flight, self._parts)
-        return decodes if len(decodes) <= share else sorted(decodes, key=_BY_TURN)[:share]
+        return decodes if len(decodes) <= share else sorted(decodes, key=_BY_LAST_STEP)[:share]
 
     def prompt_tokens(self, most: int, prefills: list[Sequence], waiting: Waiting) -> int:
         """One step's part of all the tokens of prompts."""

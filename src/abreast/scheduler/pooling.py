@@ -7,12 +7,10 @@ from dataclasses import replace
 import numpy as np
 
 from abreast.core.sizes import ceil_div
-from abreast.core.step import EDIT, NO_LOGPROBS, NO_MASK, NOT_FINITE, PAGE, PICK, Array, Picked, Step
-from abreast.scheduler.batch import Plan, Span
+from abreast.core.step import NO_LOGPROBS, NO_MASK, NOT_FINITE, PAGE, PICK, Array, Picked, Step
+from abreast.scheduler.batch import NO_COPIES, NO_EDITS, NO_MASKS, Plan, Span
 from abreast.scheduler.scheduler import Scheduler, TokenRun
 from abreast.scheduler.sequence import Sequence
-
-_NO_COPIES, _NO_EDITS, _NO_MASKS = np.zeros((0, 3), np.int32), np.zeros(0, EDIT), np.zeros((0, 0), np.int32)
 
 
 class PooledSequence(Sequence):
@@ -91,5 +89,5 @@ def _step(sequences: list[PooledSequence]) -> Step:
     slots = np.zeros((1, len(tokens)), np.int32)
     tables = np.zeros((1, len(sequences), ceil_div(max(lengths), PAGE)), np.int32)
     picks = _picks([start + it.pooled_from for start, it in zip(starts.tolist(), sequences, strict=False)])
-    arrays = np.frombuffer(tokens, np.int32), positions, slots, starts, tables, _NO_COPIES, picks, _NO_EDITS, _NO_MASKS
+    arrays = np.frombuffer(tokens, np.int32), positions, slots, starts, tables, NO_COPIES, picks, NO_EDITS, NO_MASKS
     return Step(*arrays, types=types.astype(np.int32))

@@ -239,9 +239,9 @@ class Scheduler:
             batch.coming.update(self.state.uncached(each, each.planned, min(each.planned + PAGE, len(each.tokens))))
         streams = any(sequence.flow.streams for sequence in batch.spans)
         admit, take = functools.partial(self._admit, batch), functools.partial(self._take, batch)
-        turns = PrefillShares(batch, prefills, self.running, self.waiting, admit, take)
+        shares = PrefillShares(batch, prefills, self.running, self.waiting, admit, take)
         tokens = self.overlap.prompt_tokens(batch.tokens, prefills, self.waiting)
-        turns.share(self.pacer.limit(tokens) if streams else tokens)
+        shares.share(self.pacer.limit(tokens) if streams else tokens)
 
     def _take(self, batch: Batch, sequence: Sequence, most: int) -> bool:
         """Adds up to so many tokens to its span. False if it can use no more in this step."""

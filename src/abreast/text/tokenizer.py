@@ -52,10 +52,10 @@ class Tokenizer:
         if "eos_token" not in settings and self._core.token_to_id("<|endoftext|>") is not None:  # GPT-2's defaults
             self.special_tokens_map = dict.fromkeys(_ROLES[:3], "<|endoftext|>") | self.special_tokens_map
         self.bos_token, self.eos_token, self.unk_token, self.pad_token = map(self.special_tokens_map.get, _ROLES)
-        ids = (self._id(self.special_tokens_map.get(role)) for role in _ROLES)
+        ids = (self.token_id(self.special_tokens_map.get(role)) for role in _ROLES)
         self.bos_token_id, self.eos_token_id, self.unk_token_id, self.pad_token_id = ids
         ends = settings.get("end_tokens") if file else None
-        self.end_ids = {self.eos_token_id, *map(self._id, ends or ())}
+        self.end_ids = {self.eos_token_id, *map(self.token_id, ends or ())}
         """With the tokens that begin the next turn, in a chat format that has none to end a reply."""
 
         added = self._core.get_added_tokens_decoder()
@@ -72,17 +72,18 @@ class Tokenizer:
         self.pieces = Pieces(self._core, added)
         self.templates = ChatTemplates(folder, settings.get("chat_template"), chat_template, self.special_tokens_map)
 
-    def _id(self, token: str | None) -> int | None:
+    def token_id(self, token: str | None) -> int | None:
+        """None for one that it lacks, and never the unknown token's."""
         return None if token is None else self._core.token_to_id(token)
 
     def _add_listed_tokens(self, listed: Any) -> None:
         """Some checkpoints list their newest tokens in tokenizer_config.json alone."""
         for entry in listed.values() if isinstance(listed, dict) else ():
-            if (content := _content(entry)) and self._id(content) is None and isinstance(entry, dict):
+            if (content := _content(entry)) and self.token_id(content) is None and isinstance(entry, dict):
                 keys = ("lstrip", "rstrip", "single_word", "normalized", "special")
                 self._core.add_tokens([tokenizers.AddedToken(content, **{key: bool(entry.get(key)) for key in keys})])
         added = {token.content for token in self._core.get_added_tokens_decoder().values()}
-        named = [token for token in self.special_tokens_map.values() if self._id(token) is not None]
+        named = [token for token in self.special_tokens_map.values() if self.token_id(token) is not None]
         self._core.add_special_tokens([token for token in named if token not in added])
 
     def __len__(self) -> int:
@@ -144,10 +145,6 @@ class Tokenizer:
         """From now on, before any other normalizing."""
         steps = [tokenizers.normalizers.Lowercase(), self._core.normalizer]
         self._core.normalizer = tokenizers.normalizers.Sequence([step for step in steps if step is not None])
-
-    def token_id(self, token: str) -> int | None:
-        """None for one that it lacks, and never the unknown token's."""
-        return self._id(token)
 
     def _working_bytes(self, text: str, size: int) -> int:
         """There may be a token for each of ``size`` bytes. If that would take much of the budget, they are counted."""
@@ -217,7 +214,7 @@ class Tokenizer:
     def convert_tokens_to_ids(self, tokens: str | Iterable[str]) -> Any:
         if not isinstance(tokens, str):
             return [*map(self.convert_tokens_to_ids, tokens)]
-        return self.unk_token_id if self._id(tokens) is None else self._id(tokens)
+        return self.unk_token_id if self.token_id(tokens) is None else self.token_id(tokens)
 
     def to_str(self) -> str:
         """Its tokenizer.json."""

@@ -39,8 +39,8 @@ def _spellings() -> Iterator[tuple[str, int]]:
     units, tens, digits = _UNITS.split(), _TENS.split(), "零一二三四五六七八九"
     for number in range(100):
         ten, unit = divmod(number, 10)
-        yield units[number] if ten < 2 else tens[ten - 2] + f"-{units[unit]}" * bool(unit), number
-        yield (digits[ten] * (ten > 1) + "十") * bool(ten) + digits[unit] * bool(unit or not ten), number
+        yield units[number] if ten < 2 else f"{tens[ten - 2]}-{units[unit]}".removesuffix("-zero"), number
+        yield f"{digits[ten]}十{digits[unit]}".removeprefix("一").removesuffix("零") if ten else digits[unit], number
 
 
 _WORDS = {word: str(number) for word, number in _spellings()}

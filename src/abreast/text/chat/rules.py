@@ -50,9 +50,6 @@ class Rules:
     def grammar(self, start: str) -> str:
         return "\n".join([f"start: {start}", *self._lines])
 
-    def is_special(self, text: str) -> bool:
-        return self._splitter.search(text) is not None
-
     def text(self, text: str, as_json: bool = False) -> str:
         """The lexer never backs up, so text that a JSON value could also begin with is cut where JSON would cut it."""
         parts = self._splitter.split(text)
