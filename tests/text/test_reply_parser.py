@@ -125,6 +125,13 @@ def test_a_forced_call_that_is_cut_anywhere_leaks_no_markup_and_can_be_sent_back
     assert [json.loads(it.arguments) for it in parts.calls if it.is_whole][:1] == [{"s": 'a "b"', "l": [1.5, None]}]
 
 
+@pytest.mark.parametrize(("lead", "said"), [("", ""), ("So ", "So <|channel|>analysis")])
+def test_a_cut_opener_of_reasoning_is_dropped_only_where_reasoning_may_begin(lead, said):
+    text, streamed = f"{lead}<|channel|>analysis", ReplyParser(known.HARMONY, {})
+    assert joined([*streamed.feed(text), *streamed.feed("", "length")]).text == said
+    assert joined(ReplyParser(known.HARMONY, {}).feed(text, "length")).text == said
+
+
 def test_a_cut_call_keeps_its_arguments_and_is_not_whole():
     (cut,) = read('Hm <tool_call>{"name": "f", "arguments": {"a": "cu', ending="length").calls
     assert (cut.arguments, cut.is_whole) == ('{"a": "cu', False)

@@ -84,9 +84,10 @@ class ReplyParser:
             if not (yield from scanner.peek()):
                 self._emit("text", "" if self._begun or (after_markup and not has_text) else space)
                 return
-            if at_boundary and (may_reason or form.resume.strip()) and (yield from self._opens_reasoning()):
+            may_open = at_boundary and (may_reason or bool(form.resume.strip()))
+            if may_open and (yield from self._opens_reasoning()):
                 yield from self._reasoning("reasoning")
-            elif not ((yield from self._calls(at_boundary)) or (yield from self._drops())):
+            elif not ((yield from self._calls(at_boundary)) or (yield from self._drops(may_open))):
                 self._emit("text", ("" if after_markup and not has_text else space) + scanner.text[scanner.at])
                 scanner.at += 1
                 has_text, at_boundary = True, False
@@ -102,13 +103,14 @@ class ReplyParser:
         markers = self._form.reasoning
         return markers is not None and (yield from self._scanner.match(markers.opener)) is not None
 
-    def _drops(self) -> Reader[bool]:
-        """Markup between the parts of a reply. The token limit may have cut it."""
+    def _drops(self, may_open: bool) -> Reader[bool]:
+        """Markup between the parts of a reply. The token limit may have cut it, or cut the opener of reasoning."""
         scanner = self._scanner
         for pattern in self._dropped:
             if (yield from scanner.match(pattern)) is not None:
                 return True
-        for pattern in (*self._dropped, *(self._form.reasoning or ())[:1]) if self._cut else ():
+        openers = [self._form.reasoning.opener] if may_open and self._form.reasoning else []
+        for pattern in (*self._dropped, *openers) if self._cut else ():
             scanner.ran_out = False
             if not (yield from scanner.sees(pattern)) and scanner.ran_out and self._is_markup(pattern):
                 scanner.at = len(scanner.text)
