@@ -161,6 +161,17 @@ def test_the_replies_of_format_1_to_a_users_own_file_are_kept_and_scored_again(e
     assert evaluate(*command, "--debug").err.count('"reply"') == 1
 
 
+def test_replies_stored_when_a_fraction_was_read_as_its_denominator_are_scored_again(evaluate, tiny, tmp_path):
+    write(tmp_path / "halves.toml", 'scoring = "number"\nfiles = ["halves.csv"]\nhuman = "{question}"\n')
+    command = "--models", tiny, "--datasets", tmp_path / "halves.toml", "--max-out-len", 12, "--reuse"
+    command += "--generation-kwargs", 'structured_outputs={"choice":["0.5"]}'
+    for answer, loads, right in (("2", 1, 0), ("1/2", 0, 1)):
+        write(tmp_path / "halves.csv", f"question,answer\nHalve 1.,{answer}\n")
+        done = evaluate(*command)
+        assert (done.status, done.loads) == (0, loads), done.err
+        assert [(it["gold"], it["scores"]["accuracy"]) for it in done.records] == [(answer, right)]
+
+
 @pytest.mark.skipif(not Path("/dev/full").exists(), reason="needs /dev/full")
 def test_a_full_disk_names_the_path_and_the_fix_and_loses_nothing(evaluate, tiny, data, tmp_path, monkeypatch):
     command = ["--models", tiny, "--datasets", "ceval_ppl", "--data-dir", data, "--limit", 2, "--reuse"]

@@ -59,7 +59,7 @@ def graded(task: Task, job: Job, record: Record) -> Record:
     reply = final_reply(record)
     if own.scoring == "code" and own.chat:
         reply = "\n" + code.from_chat(reply, job.item.fields["entry_point"]) if reply.strip() else ""
-    return ungraded(record) | grade_reply(own.scoring, job.item, reply, own.pattern)
+    return ungraded(record) | {"gold": job.item.gold} | grade_reply(own.scoring, job.item, reply, own.pattern)
 
 
 def _choose(scoring: str, item: Item, totals: list[float], means: list[float]) -> Record:

@@ -90,7 +90,7 @@ def _in_conversation(item: Item, row: Row, definition: Definition) -> Item:
 
 def _open_gold(gold: str, definition: Definition) -> str:
     scoring = definition.scoring
-    number = numbers.of_gold(gold) if scoring in ("number", "numeric") else ""
+    number = numbers.short_gold(gold) if scoring in ("number", "numeric") else ""
     if number is None:
         raise ValueError(f"the answer {brief(gold)} holds no number")
     if scoring == "regex" and not definition.pattern:

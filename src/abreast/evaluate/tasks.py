@@ -16,6 +16,7 @@ from abreast.evaluate.definition import BY_LIKELIHOOD, BY_REPLY, OPEN_ANSWER, PL
 from abreast.evaluate.items import Item
 from abreast.evaluate.model_specs import ModelSpec
 from abreast.evaluate.queries import Failure, Generation, Messages, Query, Scoring
+from abreast.evaluate.scorers import numbers
 from abreast.evaluate.tables import column_name
 
 JobKey = tuple[str, int, int, int]
@@ -199,7 +200,9 @@ class Task(ABC):
         if scoring == "perplexity":
             return digest(self.window(job))
         sampling = self.sampling | {"max_tokens": self._reply_limit(job)} if self.replies else {}
-        return digest(self.prompt(job, True), "exact" if scoring in OPEN_ANSWER else scoring, job.item.gold, sampling)
+        # Format 1 has only the denominator of a fraction here.
+        gold = numbers.last_number(job.item.gold) if scoring == "number" else job.item.gold
+        return digest(self.prompt(job, True), "exact" if scoring in OPEN_ANSWER else scoring, gold, sampling)
 
     def _answer(self, item: Item, gold: str) -> str:
         chosen = {"answer": gold, "option": item.options[gold]} if item.options else {}

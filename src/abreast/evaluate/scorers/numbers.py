@@ -118,7 +118,11 @@ def answer(reply: str) -> str | None:
     return announced(reply) or last_number(bold[-1] if bold else reply)
 
 
-def of_gold(text: str) -> str | None:
+def short_gold(text: str) -> str | None:
     """A dataset's answer may be a fraction, or a worked solution that ends with the number."""
     last = text.rpartition("####")[2].strip()
-    return result_of(last) if _FRACTION.fullmatch(last) else last_number(last)
+    return last if _FRACTION.fullmatch(last) else last_number(last)
+
+
+def of_gold(text: str) -> str | None:
+    return result_of(short_gold(text) or "")
