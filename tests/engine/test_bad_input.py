@@ -88,16 +88,19 @@ def test_a_request_with_every_token_banned_fails_alone(llm):
     assert_idle(llm)
 
 
-@pytest.mark.parametrize(("options", "scaled"), [({}, "v_proj"), ({"backend": "torch", "dtype": "float16"}, "mlp")])
-def test_an_overflow_is_an_error_that_names_the_number_type(folder, options, scaled):
+@pytest.mark.parametrize(
+    ("options", "scaled", "fix"),
+    [({}, "v_proj", "kv_cache_dtype"), ({"backend": "torch", "dtype": "float16"}, "mlp", "dtype")],
+)
+def test_an_overflow_is_an_error_that_names_the_number_type_and_a_fix_that_works(folder, options, scaled, fix):
     factor = 1e3 if scaled == "mlp" else 1e16
     edit_tensors(folder, lambda tensors: [tensor.mul_(factor) for name, tensor in tensors.items() if scaled in name])
     with LLM(folder, device="cpu", **options) as llm:
         for _ in range(2):
-            with pytest.raises(AbreastError, match=r"float16.*bfloat16"):
+            with pytest.raises(AbreastError, match=f"float16.*Use {fix}=.*'float32'"):
                 llm.generate([random_ids(40)])
         with pytest.raises(AbreastError, match="float16"):
             list(llm.stream("abc"))
         assert_idle(llm)
-    with LLM(folder, device="cpu", backend="torch", dtype="float32") as llm:
+    with LLM(folder, device="cpu", **options | {fix: "float32"}) as llm:
         assert len(llm.generate([random_ids(40)], STEADY)[0].outputs[0].token_ids) == 30
