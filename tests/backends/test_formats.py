@@ -7,7 +7,7 @@ from abreast.backends.cpu.compiler.target import Target
 from abreast.backends.cpu.forms import FORMS
 from abreast.backends.cpu.weights.fixed_point import FixedPoint, forms
 from abreast.backends.cpu.weights.packing import packed_bytes
-from abreast.backends.self_test import MadeUpWeights
+from abreast.backends.made_up_weights import MadeUpWeights
 from abreast.program.builder import Builder
 from abreast.program.ops import Embed
 from abreast.weights.source import dequantize

@@ -11,7 +11,8 @@ from numpy.testing import assert_allclose
 from abreast import AbreastError
 from abreast.backends.base import Limits, Shard
 from abreast.backends.cuda.executor import ALL_KERNELS, GpuExecutor
-from abreast.backends.self_test import TOKENS, MadeUpWeights, evaluate
+from abreast.backends.made_up_weights import MadeUpWeights
+from abreast.backends.self_test import TOKENS, evaluate
 from abreast.backends.torch import device, ops
 from abreast.backends.torch.executor import TorchExecutor
 from abreast.backends.worst_step import made_up_step

@@ -14,7 +14,8 @@ from abreast.backends.cuda.buffers import Bucket
 from abreast.backends.cuda.executor import GpuExecutor
 from abreast.backends.cuda.self_test import SelfTest
 from abreast.backends.cuda.tuning import cache, timer, tuner
-from abreast.backends.self_test import TOKENS, MadeUpWeights
+from abreast.backends.made_up_weights import MadeUpWeights
+from abreast.backends.self_test import TOKENS
 from abreast.backends.torch import table
 from abreast.backends.torch.ops import run_plain
 from abreast.backends.worst_step import made_up_step

@@ -5,7 +5,7 @@ import zlib
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
-from abreast.backends.torch.weights import RepeatedRows
+from abreast.backends.made_up_weights import RepeatedRows
 from abreast.weights.source import QUANTIZED, Grouping, from_float32, to_float32
 
 _POOL = 100_003

@@ -8,8 +8,7 @@ import numpy as np
 from abreast.backends.cpu import abi
 from abreast.core.errors import MemoryPlanError
 from abreast.core.sizes import MIB, format_size, round_up
-from abreast.core.step import PAGE, Array
-from abreast.program.op import Paged, PagedLatent
+from abreast.core.step import Array
 
 _HUGE_PAGE = 2 * MIB
 
@@ -41,24 +40,6 @@ def in_huge_pages(region: mmap.mmap) -> mmap.mmap:
 def row_floats(width: int) -> int:
     """Kernels may run a vector past a row's end. The odd cache line also spreads rows over the cache's sets."""
     return round_up(width, abi.UNIT) + abi.LANES
-
-
-def head_bytes(cache: Paged) -> int:
-    """One KV head's part of a page: a panel of keys, then panels of values, padded to whole units.
-
-    In int8 their scales follow, and AMX may read as far as 64 columns of keys would reach.
-    """
-    dim, values = cache.head_dim, round_up(cache.head_dim, abi.UNIT)
-    if cache.dtype == "int8":
-        return PAGE * max(round_up(dim, abi.LANES) + values + 8, 64)
-    return (4 if cache.dtype == "float32" else 2) * PAGE * (dim + values)
-
-
-def page_bytes(cache: Paged) -> int:
-    """Of one layer. Latents are one panel, which is read in whole units."""
-    if isinstance(cache, PagedLatent):
-        return 2 * PAGE * max(cache.head_dim, round_up(cache.latent, abi.UNIT))
-    return cache.heads * head_bytes(cache)
 
 
 def address(array: Array) -> int:

@@ -12,7 +12,8 @@ from abreast.backends.cpu.executor import CpuExecutor
 from abreast.backends.cpu.forms import FORMS
 from abreast.backends.cpu.registry import entry
 from abreast.backends.cpu.weights.fixed_point import FixedPoint, through_q8
-from abreast.backends.self_test import TOKENS, Disagreement, MadeUpWeights
+from abreast.backends.made_up_weights import MadeUpWeights
+from abreast.backends.self_test import TOKENS, Disagreement
 from abreast.backends.worst_step import made_up_step
 from abreast.core.errors import BackendError
 from abreast.core.step import Array

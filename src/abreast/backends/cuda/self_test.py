@@ -11,6 +11,7 @@ import torch
 from abreast.backends.base import Limits, Shard
 from abreast.backends.cuda import faults, toolchain
 from abreast.backends.cuda.abi import Tiling
+from abreast.backends.made_up_weights import RepeatedRows
 from abreast.backends.self_test import (
     TOKENS,
     check_sampler,
@@ -23,7 +24,6 @@ from abreast.backends.self_test import (
 from abreast.backends.torch.device import out_of_memory
 from abreast.backends.torch.executor import TorchExecutor
 from abreast.backends.torch.table import MATMUL, SAMPLING, Batch
-from abreast.backends.torch.weights import RepeatedRows
 from abreast.backends.worst_step import made_up_step
 from abreast.core.errors import AbreastError, BackendError, ConfigError
 from abreast.core.notices import notice, progress

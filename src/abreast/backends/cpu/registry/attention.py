@@ -7,7 +7,8 @@ import numpy as np
 from abreast.backends.base import Limits
 from abreast.backends.cpu import abi
 from abreast.backends.cpu.abi import Record
-from abreast.backends.cpu.memory import address, head_bytes, row_floats
+from abreast.backends.cpu.memory import address, row_floats
+from abreast.backends.cpu.page_sizes import head_bytes
 from abreast.backends.cpu.registry.entries import lowers
 from abreast.backends.cpu.runtime.addresses import Addresses
 from abreast.backends.cpu.runtime.query_blocks import block_size, partial_results

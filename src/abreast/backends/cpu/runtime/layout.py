@@ -8,7 +8,8 @@ import numpy as np
 from abreast.backends.base import Limits
 from abreast.backends.cpu import abi
 from abreast.backends.cpu.balance.rescale import Rescale
-from abreast.backends.cpu.memory import allocate, allocated_size, page_bytes, row_floats
+from abreast.backends.cpu.memory import allocate, allocated_size, row_floats
+from abreast.backends.cpu.page_sizes import page_bytes
 from abreast.backends.cpu.quantize_rows import QuantizeRows
 from abreast.backends.cpu.registry import entry
 from abreast.backends.cpu.runtime.exchange import side_bytes

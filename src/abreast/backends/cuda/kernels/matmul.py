@@ -21,8 +21,8 @@ from abreast.backends.cuda.buffers import views
 from abreast.backends.cuda.kernels import widening
 from abreast.backends.cuda.kernels.widening import levels_and_scales, weights_in_steps
 from abreast.backends.torch.ops import Frame
+from abreast.backends.torch.quantized import Quantized
 from abreast.backends.torch.table import MATMUL, Batch, Variant, kernel, run_linears
-from abreast.backends.torch.weights import Quantized
 from abreast.program.ops import Linear
 
 _MOST_SPLITS = tl.constexpr(8)

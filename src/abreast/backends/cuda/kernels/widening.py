@@ -10,7 +10,7 @@ import triton.language as tl
 from torch import Tensor
 
 from abreast.backends.cuda.abi import SCRATCH_BYTES, Tiling
-from abreast.backends.torch.weights import Quantized
+from abreast.backends.torch.quantized import Quantized
 from abreast.weights.codes import header_bytes
 from abreast.weights.source import QUANTIZED, Grouping
 

@@ -7,7 +7,14 @@ from abreast.core.notices import notice
 from abreast.system import disk_cache
 from abreast.system.children import PACKAGE
 
-_SOURCES = ("cuda/kernels/*.py", "cuda/tuning/*.py", "cuda/abi.py", "torch/ops/*.py", "torch/weights.py")
+_SOURCES = (
+    "cuda/kernels/*.py",
+    "cuda/tuning/*.py",
+    "cuda/abi.py",
+    "torch/ops/*.py",
+    "torch/weights.py",
+    "torch/quantized.py",
+)
 _TYPES = (str, str, str, float | None, int, bool, str)
 
 
