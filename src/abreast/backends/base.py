@@ -201,21 +201,24 @@ class LocalExecutor(Executor):
 
     def run_picks(self, step: Step) -> Picked:
         """After the body: the head, on a chunk of rows at a time."""
-        has_logits, rows = self.program.logits.width > 0, self.limits.head_rows
         if self.program.pools:
             return self._pooled(step)
+        has_logits = self.program.logits.width > 0
         picked = Picked.blank(step.picks if has_logits else step.picks[:0])
-        for first in range(0, len(step.picks), rows):
-            picks = slice(first, min(first + rows, len(step.picks)))
+        for picks in self._head_chunks(step):
             self.run_head(step, picks)
             if has_logits:
                 self.pick(step, picks, picked)
         return picked
 
+    def _head_chunks(self, step: Step) -> list[slice]:
+        count, rows = len(step.picks), self.limits.head_rows
+        return [slice(first, min(first + rows, count)) for first in range(0, count, rows)]
+
     def _pooled(self, step: Step) -> Picked:
-        result, rows = self.program.logits, self.limits.head_rows
+        result = self.program.logits
         vectors = np.empty((len(step.picks), result.width), np.float32)
-        for first in range(0, len(vectors), rows):
-            self.run_head(step, picks := slice(first, min(first + rows, len(vectors))))
+        for picks in self._head_chunks(step):
+            self.run_head(step, picks)
             vectors[picks] = self.read(result)
         return Picked(vectors.reshape(-1).view(np.int32), np.arange(len(vectors) + 1) * result.width)

@@ -135,11 +135,14 @@ def evaluate(program: Program, weights: MadeUpWeights) -> list[Array]:
 
 
 def compare(results: Sequence[Array], expected: Sequence[Array], tolerance: float) -> None:
-    """``tolerance`` is a share of the largest value."""
     for got, wanted in zip(results, expected, strict=True):
-        error, largest = np.abs(got - wanted).max(), np.abs(wanted).max()
-        if not error <= tolerance * largest:
-            raise Disagreement(f"it is off by {error:.3g}, in values of up to {largest:.3g}")
+        check_error(np.abs(got - wanted).max(), np.abs(wanted).max(), tolerance)
+
+
+def check_error(error: float, largest: float, tolerance: float) -> None:
+    """``tolerance`` is a share of the largest value."""
+    if not error <= tolerance * largest:
+        raise Disagreement(f"it is off by {error:.3g}, in values of up to {largest:.3g}")
 
 
 class _Logits(MadeUpWeights):

@@ -16,7 +16,7 @@ from abreast.program.op import Op, Paged, PagedLatent, Value
 from abreast.program.ops import Attend, Hadamard, Linear, Norm, Rope, Store
 from abreast.program.program import Program
 from abreast.program.rope import Rotation
-from abreast.weights.source import WeightSource, whole_rows
+from abreast.weights.source import WeightSource, read_vector
 from abreast.weights.view import Weight
 
 _LARGE_BIAS = 3.0
@@ -103,4 +103,4 @@ def _gains(value: Value, makers: Mapping[Value | None, Op], head_dim: int, sourc
 
 
 def _vector(weight: Weight, source: WeightSource) -> Array:
-    return np.concatenate([rows[:, 0] for _, rows in whole_rows(source, weight)]).astype(np.float64)
+    return read_vector(source, weight).astype(np.float64)

@@ -132,6 +132,11 @@ def whole_rows(source: WeightSource, weight: Weight, multiple: int = 1) -> Itera
             yield start + row, values[row : row + each]
 
 
+def read_vector(source: WeightSource, vector: Weight) -> Array:
+    """In float32."""
+    return np.concatenate([rows[:, 0] for _, rows in whole_rows(source, vector)])
+
+
 def table_rows(source: WeightSource, table: Weight, ids: Array) -> Iterator[tuple[int, Array]]:
     """Those rows in blocks of bounded size, each with its place among the ids."""
     step = max(1, _LOOKED_UP // table.columns)

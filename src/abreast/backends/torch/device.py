@@ -1,9 +1,11 @@
 """Checks the device and chooses the number type."""
 
+import numpy as np
 import torch
 
 from abreast.backends.torch.footprint import check_dtype
 from abreast.core.errors import BackendError, ConfigError, MemoryPlanError, one_line
+from abreast.core.step import Array
 from abreast.program.program import Program
 from abreast.system.gpus import install_advice, unused_gpu
 from abreast.weights.source import STORAGE, WeightSource
@@ -59,6 +61,13 @@ def open_device(name: str) -> torch.device:
             "for that device, or use device='cpu'."
         ) from None
     return device
+
+
+def stored_tensor(values: Array) -> torch.Tensor:
+    """Of an array in one of the ``STORAGE`` types, which carry bfloat16 as its bits."""
+    if values.dtype == STORAGE["bf16"]:
+        return torch.from_numpy(values.view(np.int16)).view(torch.bfloat16)
+    return torch.from_numpy(values)
 
 
 def choose_dtype(name: str, program: Program, source: WeightSource, device: torch.device) -> str:

@@ -2,10 +2,10 @@
 
 from collections.abc import Iterable
 
-import numpy as np
 import torch
 from torch import Tensor
 
+from abreast.backends.torch.device import stored_tensor
 from abreast.core.step import Array
 from abreast.weights.source import WeightSource, table_rows
 from abreast.weights.view import Weight
@@ -23,5 +23,4 @@ class LookedUp:
     def fill(self, tokens: Array) -> None:
         for table, place in self.rows.items():
             for first, rows in table_rows(self._source, table, tokens):
-                part = torch.from_numpy(rows.view(np.int16) if rows.dtype == np.uint16 else rows)
-                place[first : first + len(rows)] = part.view(torch.bfloat16) if part.dtype == torch.int16 else part
+                place[first : first + len(rows)] = stored_tensor(rows)

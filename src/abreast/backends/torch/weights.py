@@ -11,6 +11,7 @@ from torch.nn import functional
 
 from abreast.backends.made_up_weights import RepeatedRows
 from abreast.backends.torch import adapters
+from abreast.backends.torch.device import stored_tensor
 from abreast.backends.torch.footprint import WIDENED, TorchFootprint
 from abreast.backends.torch.looked_up import LookedUp
 from abreast.backends.torch.messages import Messages
@@ -123,9 +124,7 @@ class TorchWeights:
                     pair_codes(place.codes[rows], kind.bits)
                 place.words.view(torch.uint8)[rows] = torch.from_numpy(np.concatenate(fields, -1))
             else:
-                part = torch.from_numpy(values.view(np.int16) if values.dtype == np.uint16 else values)
-                part = part.view(torch.bfloat16) if part.dtype == torch.int16 else part
-                place.view(len(place), -1)[rows, block.column : block.column + part.shape[1]] = part
+                place.view(len(place), -1)[rows, block.column : block.column + values.shape[1]] = stored_tensor(values)
         while rest := min(filled, max(0, len(weight.rows) - filled)):
             for tensor in (place.codes, place.words) if isinstance(place, Quantized) else (place,):
                 tensor[filled : filled + rest] = tensor[:rest]

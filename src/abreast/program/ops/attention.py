@@ -6,20 +6,11 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from abreast.core.sizes import ceil_div, split
 from abreast.core.step import Array
 from abreast.program.op import Access, Axis, Cut, Op, Operands, Paged, Split, Value
+from abreast.program.ops.heads import column_cut, head_cut
 from abreast.program.rope import Rotation
 from abreast.weights.view import Weight
-
-
-def _heads(query_heads: int, group: int, ranks: int) -> Cut:
-    """Each rank's heads, of which one serves ``group`` query heads."""
-    return tuple(range(own.start // group, ceil_div(own.stop, group)) for own in split(query_heads, ranks))
-
-
-def _columns(heads: Cut, head_dim: int) -> Cut:
-    return tuple(range(own.start * head_dim, own.stop * head_dim) for own in heads)
 
 
 @dataclass(frozen=True)
@@ -67,11 +58,11 @@ class Store(Op, axis=Axis.ROWS, split=Split.HEADS, access=Access.WRITES):
     """The query heads that read each KV head. A rank holds the KV heads that its own query heads read."""
 
     def cuts(self, ranks: int) -> dict[Value, Cut]:
-        heads = _heads(self.cache.heads * self.group, self.group, ranks)
-        return dict.fromkeys(self.inputs, _columns(heads, self.cache.head_dim))
+        heads = head_cut(self.cache.heads * self.group, ranks, self.group)
+        return dict.fromkeys(self.inputs, column_cut(heads, self.cache.head_dim))
 
     def on_rank(self, rank: int, ranks: int) -> "Store":
-        own = _heads(self.cache.heads * self.group, self.group, ranks)[rank]
+        own = head_cut(self.cache.heads * self.group, ranks, self.group)[rank]
         return replace(self, cache=replace(self.cache, heads=len(own)))
 
     def evaluate(self, given: Operands) -> None:
@@ -106,11 +97,11 @@ class Attend(Op, axis=Axis.QUERIES, split=Split.HEADS, access=Access.READS):
         return self.cache.head_dim
 
     def cuts(self, ranks: int) -> dict[Value, Cut]:
-        heads = _heads(self.x.width // self.grain, 1, ranks)
-        return dict.fromkeys((*self.inputs, self.out), _columns(heads, self.grain))
+        heads = head_cut(self.x.width // self.grain, ranks)
+        return dict.fromkeys((*self.inputs, self.out), column_cut(heads, self.grain))
 
     def on_rank(self, rank: int, ranks: int) -> "Attend":
-        queries, own = (_heads(self.x.width // self.grain, group, ranks)[rank] for group in (1, self.group))
+        queries, own = (head_cut(self.x.width // self.grain, ranks, group)[rank] for group in (1, self.group))
         group, skip = (len(queries), 0) if len(own) == 1 else (self.group, queries.start % self.group)
         sinks = self.sinks and self.sinks.part(queries.start, queries.stop)
         bias = self.key_bias and self.key_bias.part(own.start * self.grain, own.stop * self.grain)

@@ -12,12 +12,12 @@ import numpy as np
 from abreast.core.sizes import split
 from abreast.core.step import Array
 from abreast.program.op import Access, Axis, Cut, Op, Operands, PagedLatent, Split, Value
+from abreast.program.ops.heads import column_cut, head_cut
 from abreast.weights.view import Weight
 
 
 def _by_heads(values: tuple[Value, ...], heads: int, ranks: int) -> dict[Value, Cut]:
-    sizes = {value: value.width // heads for value in values}
-    return {it: tuple(range(own.start * n, own.stop * n) for own in split(heads, ranks)) for it, n in sizes.items()}
+    return {value: column_cut(head_cut(heads, ranks), value.width // heads) for value in values}
 
 
 @dataclass(frozen=True)

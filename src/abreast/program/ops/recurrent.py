@@ -5,10 +5,11 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from abreast.core.sizes import ceil_div, round_up, split
+from abreast.core.sizes import round_up, split
 from abreast.core.step import Array
 from abreast.program import formula
 from abreast.program.op import Access, Axis, Cut, Op, Operands, Recurrent, Split, Value
+from abreast.program.ops.heads import column_cut, head_cut
 from abreast.weights.view import Weight
 
 UNIT_LENGTH_EPS = 1e-6
@@ -91,10 +92,8 @@ class Scan(Op, axis=Axis.SEQUENCES, split=Split.HEADS, access=Access.UPDATES):
         return (self.steps,)
 
     def cuts(self, ranks: int) -> dict[Value, Cut]:
-        heads = tuple(split(self.heads, ranks))
-        values = tuple(range(own.start * self.grain, own.stop * self.grain) for own in heads)
-        shared = ((own.start // self.group, ceil_div(own.stop, self.group)) for own in heads)
-        keys = tuple(range(start * self.key_dim, stop * self.key_dim) for start, stop in shared)
+        heads, shared = head_cut(self.heads, ranks), head_cut(self.heads, ranks, self.group)
+        values, keys = column_cut(heads, self.grain), column_cut(shared, self.key_dim)
         cuts = {self.queries: keys, self.keys: keys, self.values: values, self.out: values}
         return cuts | dict.fromkeys(self.gates, heads)
 

@@ -11,7 +11,7 @@ from abreast.core.step import Array
 from abreast.program.op import Op, Value
 from abreast.program.ops import Columns, Linear, LowRank, Norm, Rope, Store, StoreLatent
 from abreast.program.program import Program
-from abreast.weights.source import STORAGE, WeightSource, whole_rows
+from abreast.weights.source import STORAGE, WeightSource, read_vector, whole_rows
 from abreast.weights.view import Weight
 
 _LEAST, _MOST = -10, 7
@@ -43,8 +43,8 @@ def _sizes(value: Value, makers: Mapping[Value, Op], source: WeightSource) -> Ar
     """1 where nothing is known."""
     match op := makers[value]:
         case Norm():
-            gain = _vector(op.gain, source) if op.gain else np.ones(1, np.float32)
-            return np.resize(np.maximum(gain, _vector(op.bias, source)), value.width)
+            gain = _magnitudes(op.gain, source) if op.gain else np.ones(1, np.float32)
+            return np.resize(np.maximum(gain, _magnitudes(op.bias, source)), value.width)
         case LowRank():
             return _sizes(op.y, makers, source)
         case Columns():
@@ -56,11 +56,9 @@ def _sizes(value: Value, makers: Mapping[Value, Op], source: WeightSource) -> Ar
         case Linear() if source.dtype(op.weight) in STORAGE:
             inputs = _sizes(op.x, makers, source) if isinstance(makers[op.x], Norm) else 1
             terms = [(np.abs(rows) * inputs).max(1) for _, rows in whole_rows(source, op.weight)]
-            return np.asarray(np.maximum(np.concatenate(terms), _vector(op.bias, source)))
+            return np.asarray(np.maximum(np.concatenate(terms), _magnitudes(op.bias, source)))
     return np.ones(value.width, np.float32)
 
 
-def _vector(weight: Weight | None, source: WeightSource) -> Array:
-    if weight is None:
-        return np.zeros(1, np.float32)
-    return np.concatenate([np.abs(rows[:, 0]) for _, rows in whole_rows(source, weight)])
+def _magnitudes(vector: Weight | None, source: WeightSource) -> Array:
+    return np.abs(read_vector(source, vector)) if vector else np.zeros(1, np.float32)

@@ -30,7 +30,7 @@ class Entry(NamedTuple):
     """From the op and the threads: its units of work, or those of a block of queries, if they are not the usual."""
 
 
-_WITHOUT_KERNELS = ops.Columns, ops.Gather, ops.Lookup
+_WITHOUT_KERNELS = ops.Columns, ops.Gather, ops.Lookup, ops.Receive, ops.Send
 REGISTRY: dict[type[Op], Entry] = dict.fromkeys(_WITHOUT_KERNELS, Entry(lambda *_: [], None, case=None))
 
 

@@ -5,12 +5,9 @@ from collections.abc import Hashable, Mapping
 import numpy as np
 
 from abreast.backends.cpu.memory import allocate
-from abreast.backends.cpu.registry.entries import REGISTRY
 from abreast.core.step import Array
-from abreast.program.ops import Lookup, Receive, Send
+from abreast.program.ops import Receive, Send
 from abreast.program.program import Program
-
-REGISTRY[Receive] = REGISTRY[Send] = REGISTRY[Lookup]
 
 
 class Messages:

@@ -4,21 +4,18 @@ import functools
 
 import torch
 
-from abreast.backends.cuda.abi import FEW_ROWS
 from abreast.backends.cuda.buffers import views
-from abreast.backends.cuda.kernels.matmul import grouped_matmul, matmul
+from abreast.backends.cuda.kernels.matmul import grouped_matmul, matmul, matmul_batches
 from abreast.backends.torch.ops import Frame
 from abreast.backends.torch.ops import latent_attention as plain
-from abreast.backends.torch.table import MATMUL, Batch, kernel
+from abreast.backends.torch.table import MATMUL, kernel
 from abreast.program.ops import HeadLinear
 
 
-def _batches(op: HeadLinear, processors: int) -> list[Batch]:
-    return [Batch(1, 1), Batch(1, FEW_ROWS), Batch(1, FEW_ROWS + 21)]
-
-
-@kernel(MATMUL, HeadLinear, when=lambda table, op: not table.source.form(op.heads[0]), batches=_batches)
-@kernel("quantized matmul", HeadLinear, when=lambda table, op: bool(table.source.form(op.heads[0])), batches=_batches)
+@kernel(MATMUL, HeadLinear, when=lambda table, op: not table.source.form(op.heads[0]), batches=matmul_batches)
+@kernel(
+    "quantized matmul", HeadLinear, when=lambda table, op: bool(table.source.form(op.heads[0])), batches=matmul_batches
+)
 def head_linear(frame: Frame, op: HeadLinear) -> None:
     joined, tiling = frame.weights.joined.get(op.heads[0]), views(frame).tiling
     if joined is None:  # they are on the host, or there is one head

@@ -23,7 +23,7 @@ from abreast.backends.cuda.kernels.widening import levels_and_scales, weights_in
 from abreast.backends.torch.ops import Frame
 from abreast.backends.torch.quantized import Quantized
 from abreast.backends.torch.table import MATMUL, Batch, Variant, kernel, run_linears
-from abreast.program.ops import Linear
+from abreast.program.ops import HeadLinear, Linear
 
 _MOST_SPLITS = tl.constexpr(8)
 _COLUMNS = 1024
@@ -72,11 +72,11 @@ def _variants(frame: Frame, *layers: Linear) -> dict[str, Variant]:
     return found | ({"widened, then cuBLAS": Variant(widened_linears)} if quantized and rows > 64 else {})
 
 
-def _batches(op: Linear, processors: int) -> list[Batch]:
+def matmul_batches(op: Linear | HeadLinear, processors: int) -> list[Batch]:
     return [Batch(1, 1), Batch(1, FEW_ROWS), Batch(1, FEW_ROWS + 21)]
 
 
-_SETTINGS = {"batches": _batches, "variants": _variants}
+_SETTINGS = {"batches": matmul_batches, "variants": _variants}
 
 
 @kernel(MATMUL, Linear, when=lambda table, op: not table.source.form(op.weight), **_SETTINGS)

@@ -7,7 +7,7 @@ from dataclasses import replace
 from torch import Tensor
 
 from abreast.backends.cuda.tuning import timer
-from abreast.backends.self_test import Disagreement, signature
+from abreast.backends.self_test import check_error, signature
 from abreast.backends.torch.executor import TorchExecutor
 from abreast.backends.torch.ops import Frame
 from abreast.backends.torch.table import Variant
@@ -61,6 +61,5 @@ class Trial:
         self._expected = self._expected or [tensor.clone() for tensor in results]
         for got, wanted in zip(results, self._expected, strict=True):
             error, largest = (it.abs().max().item() for it in (got - wanted, wanted))
-            if not error <= self._tolerance * largest:
-                raise Disagreement(f"it is off by {error:.3g}, in values of up to {largest:.3g}")
+            check_error(error, largest, self._tolerance)
         return max(spills, default=0), work
