@@ -11,9 +11,9 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from abreast.backends.cpu.compiler.target import Target
+from abreast.backends.source_digest import source_digest
 from abreast.core.notices import notice
 from abreast.system import disk_cache
-from abreast.system.children import PACKAGE
 
 _SOURCES = (
     "backends/cpu/kernels/*.py",
@@ -23,19 +23,21 @@ _SOURCES = (
     "backends/cpu/registry/*.py",
     "backends/cpu/weights/adapters.py",
     "backends/cpu/compiler/[bt]*.py",
+    "core/sizes.py",
+    "core/step.py",
+    "program/formula.py",
+    "program/ops/encoder.py",
 )
+"""The kernels, what they import, and the compiler."""
 _LOCK_SECONDS = 60
 
 
 class KernelCache:
     def __init__(self, target: Target) -> None:
-        key = hashlib.sha256(repr((target, sys.platform, platform.machine())).encode())
+        key = hashlib.sha256(repr((target, sys.platform, platform.machine(), source_digest(_SOURCES))).encode())
         for library in ("numba", "llvmlite"):
             with contextlib.suppress(importlib.metadata.PackageNotFoundError):
                 key.update(importlib.metadata.version(library).encode())
-        for pattern in (*_SOURCES, "core/step.py", "program/formula.py"):
-            for path in sorted(PACKAGE.glob(pattern)):
-                key.update(path.read_bytes())
         self.folder = disk_cache.root() / "kernels" / key.hexdigest()[:24]
         self._writable = True
 

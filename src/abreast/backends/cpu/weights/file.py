@@ -19,11 +19,11 @@ import xxhash
 
 from abreast.backends.cpu.memory import in_huge_pages
 from abreast.backends.cpu.weights.packing import Piece, pack
+from abreast.backends.source_digest import source_digest
 from abreast.core.notices import notice
 from abreast.core.sizes import GIB, format_size, round_up
 from abreast.core.step import Array
 from abreast.system import disk_cache
-from abreast.system.children import PACKAGE
 from abreast.weights.source import WeightSource
 
 SECTOR = 4096
@@ -49,10 +49,8 @@ Each = Callable[[str, Sequence[Piece], Callable[[Piece, Array], Any]], list[Any]
 
 def version_of(source: WeightSource) -> str:
     """Of what is made from a checkpoint and kept on disk."""
-    version = hashlib.sha256(f"{source.stamp()} {source.fingerprint()}".encode(errors="replace"))
-    for path in (path for pattern in _LAYOUT for path in sorted(PACKAGE.glob(pattern))):
-        version.update(path.read_bytes())
-    return version.hexdigest()
+    about = f"{source.stamp()} {source.fingerprint()} {source_digest(_LAYOUT)}"
+    return hashlib.sha256(about.encode(errors="replace")).hexdigest()
 
 
 class WeightFile:

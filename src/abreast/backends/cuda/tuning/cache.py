@@ -3,17 +3,17 @@
 import hashlib
 
 from abreast.backends.cuda.tuning.timing import Timing
+from abreast.backends.source_digest import source_digest
 from abreast.core.notices import notice
 from abreast.system import disk_cache
-from abreast.system.children import PACKAGE
 
 _SOURCES = (
-    "cuda/kernels/*.py",
-    "cuda/tuning/*.py",
-    "cuda/abi.py",
-    "torch/ops/*.py",
-    "torch/weights.py",
-    "torch/quantized.py",
+    "backends/cuda/kernels/*.py",
+    "backends/cuda/tuning/*.py",
+    "backends/cuda/abi.py",
+    "backends/torch/ops/*.py",
+    "backends/torch/weights.py",
+    "backends/torch/quantized.py",
 )
 _TYPES = (str, str, str, float | None, int, bool, str)
 
@@ -22,11 +22,7 @@ class TimingCache:
     """``setting`` names the GPU and the versions. A case's name holds its stage, size and number type."""
 
     def __init__(self, setting: str) -> None:
-        digest = hashlib.sha256()
-        for pattern in _SOURCES:
-            for path in sorted((PACKAGE / "backends").glob(pattern)):
-                digest.update(path.read_bytes())
-        self._entry, self._setting = disk_cache.Entry("tuning", setting, digest.hexdigest()), setting
+        self._entry, self._setting = disk_cache.Entry("tuning", setting, source_digest(_SOURCES)), setting
         self._new: dict[str, list[Timing]] = {}
         with self._entry.lock():
             self._known = self._read()
