@@ -4,14 +4,13 @@ A 16-bit number is 256 times a signed byte, plus an unsigned one. So four produc
 which is then scaled and added just as in ``fixed_tile.py``. A row has the same bits from either.
 """
 
-import struct
 from typing import Any
 
 from llvmlite import ir
 from numba import types
 
 from abreast.backends.cpu.abi import LANES, LONGEST_FIXED_GROUP, STEP_HEADER, UNIT
-from abreast.backends.cpu.kernels.amx_tile import ROWS, amx, on_stack
+from abreast.backends.cpu.kernels.amx_tile import ROWS, amx, configure, on_stack
 from abreast.backends.cpu.kernels.fixed_panel import LINE, read_line
 from abreast.backends.cpu.kernels.intrinsics import (
     FLOATS,
@@ -51,9 +50,7 @@ _INT = types.int64
 @primitive(_INT)
 def _begin(b: Any) -> Any:
     """Gives every register 16 rows of a line. Returns room for a group of both panels, and for two sets of sums."""
-    config, place = struct.pack("<B15x7H18x7B9x", 1, *[LINE] * 7, *[ROWS] * 7), on_stack(b, LINE)
-    b.store(WORDS(list(struct.unpack(f"<{LANES}i", config))), at(b, place, WORDS))
-    amx(b, "ldtilecfg", at(b, place, I8))
+    configure(b, [(ROWS, LINE)] * 7)
     return on_stack(b, 2 * _PANEL + 6 * _TILE)
 
 

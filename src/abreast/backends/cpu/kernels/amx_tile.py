@@ -42,6 +42,7 @@ _LEAD = 2
 _LAG = 4
 """A step's sums are scaled so many steps after its product began, since they come late and by way of memory."""
 _RING = 4
+_PALETTE = 1
 
 
 def takes(form: Form) -> bool:
@@ -59,6 +60,14 @@ def on_stack(b: Any, size: int) -> Any:
         room = b.alloca(ir.ArrayType(I8, size))
     room.align = LINE
     return b.ptrtoint(room, I64)
+
+
+def configure(b: Any, shapes: list[tuple[int, int]]) -> None:
+    """Gives AMX's first registers their rows, and their bytes a row."""
+    rows, row_bytes = zip(*shapes, *[(0, 0)] * (16 - len(shapes)), strict=True)
+    config, place = struct.pack("<B15x16H16B", _PALETTE, *row_bytes, *rows), on_stack(b, LINE)
+    b.store(WORDS(list(struct.unpack(f"<{LANES}i", config))), at(b, place, WORDS))
+    amx(b, "ldtilecfg", at(b, place, I8))
 
 
 @dataclass
@@ -79,7 +88,7 @@ class _AmxTile:
 
     def emit(self, tiles: Any, out: Any, out_row: Any, resume: Any) -> None:
         b, given = self.b, self.given
-        self._configure()
+        configure(b, [(ROWS, LINE), (ROWS, self._step), (self._step // 4, LINE)] * 2)
         with cgutils.for_range(b, I64(2)) as panel:
             self._unpack_scales(panel.index)
             codes = offset(b, given.codes, panel.index, given.w_panel)
@@ -92,13 +101,6 @@ class _AmxTile:
                     x = offset(b, given.x, first, given.x_row)
                     self._sum(x, packed, offset(b, ahead, panel.index, given.w_panel))
         amx(b, "tilerelease")
-
-    def _configure(self) -> None:
-        """The palette, then each register's bytes a row, then its rows."""
-        b, place = self.b, on_stack(self.b, LINE)
-        config = struct.pack("<B15x6H20x6B10x", 1, *(LINE, self._step, LINE) * 2, *(ROWS, ROWS, self._step // 4) * 2)
-        b.store(WORDS(list(struct.unpack(f"<{LANES}i", config))), at(b, place, WORDS))
-        amx(b, "ldtilecfg", at(b, place, I8))
 
     def _unpack_codes(self, codes: Any, step: Any) -> None:
         """Into signed bytes, whose order is already AMX's."""

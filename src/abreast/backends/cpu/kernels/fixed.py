@@ -19,7 +19,6 @@ from abreast.backends.cpu.kernels.intrinsics import (
     largest,
     load,
     maximum,
-    record,
     shorts,
     splat,
     sqrt,
@@ -32,11 +31,9 @@ from abreast.backends.cpu.kernels.intrinsics import (
 from abreast.backends.cpu.kernels.maths import ROUNDER, Kernel, Pointer, Vector, load_first
 from abreast.backends.cpu.kernels.products import SUMS_IN_HALVES
 from abreast.backends.cpu.kernels.quantized import halves
-from abreast.backends.cpu.kernels.records import as_frame, as_matmul
+from abreast.backends.cpu.kernels.records import as_embed, as_frame, as_matmul, as_quantize
 from abreast.backends.cpu.kernels.sweep import add_bias, sweep
-from abreast.backends.cpu.registry.matrices import EMBED, QUANTIZE
 
-as_quantize, as_embed = record(QUANTIZE.dtype), record(EMBED.dtype)
 _LEAST_SCALE = 1e-22
 """Under it, the squares of a group's activations underflow."""
 _BY_LENGTH = np.float32(127 / HALF_LENGTH)

@@ -11,6 +11,7 @@ from numba import types
 from numba.core import cgutils
 
 from abreast.backends.cpu.abi import LANES, UNIT
+from abreast.backends.cpu.kernels.fixed_panel import LINE
 from abreast.backends.cpu.kernels.intrinsics import (
     F32,
     FLOATS,
@@ -29,14 +30,13 @@ from abreast.backends.cpu.kernels.intrinsics import (
     widen_half,
 )
 from abreast.backends.cpu.kernels.maths import load_first
-from abreast.backends.cpu.kernels.quantized import as_quantize, ordered_row
-from abreast.backends.cpu.kernels.records import as_frame, as_matmul
+from abreast.backends.cpu.kernels.quantized import ordered_row
+from abreast.backends.cpu.kernels.records import as_frame, as_matmul, as_quantize
 from abreast.backends.cpu.kernels.sweep import add_bias, sweep
 from abreast.backends.cpu.kernels.tile import ask_for_weights, each_shape, offset
 
 _CHUNK = 8
 """Inputs in one iteration of the inner loop."""
-_LINE = 4 * LANES
 _GAIN = 256.0
 """With its sign in place and the rest one bit lower, a float8 is the float16 of 1/256 of its value."""
 
@@ -50,20 +50,20 @@ class _Tile:
     def emit(self, out: Any, out_row: Any, resume: Any, *operands: Any) -> None:
         x, x_row, w, w_panel, groups, chunks, header_bytes, ahead, pace, passing = operands
         b, cells = self.b, [(row, panel) for row in range(self.rows) for panel in self.panels]
-        places = {cell: at(b, offset(b, offset(b, out, cell[0], out_row), cell[1], _LINE), FLOATS) for cell in cells}
+        places = {cell: at(b, offset(b, offset(b, out, cell[0], out_row), cell[1], LINE), FLOATS) for cell in cells}
         nothing, code_bytes = ir.Constant(FLOATS, None), LANES * _CHUNK
         self._sums = {cell: cgutils.alloca_once(b, FLOATS) for cell in cells}
         with b.if_then(b.icmp_signed("==", resume, I64(0))):
             for place in places.values():
                 b.store(nothing, place, align=4)
-        scale_mask = broadcast(b, b.select(b.icmp_signed("==", header_bytes, I64(_LINE)), I32(-256), I32(-1)))
+        scale_mask = broadcast(b, b.select(b.icmp_signed("==", header_bytes, I64(LINE)), I32(-256), I32(-1)))
         with cgutils.for_range(b, groups) as group:
             start = offset(b, w, group.index, offset(b, header_bytes, chunks, code_bytes))
             for total in self._sums.values():
                 b.store(nothing, total)
             with cgutils.for_range(b, chunks) as chunk:
                 iteration = offset(b, chunk.index, group.index, chunks)
-                lines = [offset(b, offset(b, ahead, iteration, pace), it, _LINE) for it in range(code_bytes // _LINE)]
+                lines = [offset(b, offset(b, ahead, iteration, pace), it, LINE) for it in range(code_bytes // LINE)]
                 wanted = [offset(b, line, panel, w_panel) for panel in self.panels for line in lines]
                 ask_for_weights(b, self.rows, passing, wanted)
                 codes = offset(b, b.add(start, header_bytes), chunk.index, code_bytes)

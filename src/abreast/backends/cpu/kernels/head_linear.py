@@ -2,11 +2,11 @@
 
 from abreast.backends.cpu.abi import LANES, MATMUL, UNIT
 from abreast.backends.cpu.kernels.intrinsics import call_kernel, floats, inline, longs, record
-from abreast.backends.cpu.kernels.records import as_frame, as_matmul
+from abreast.backends.cpu.kernels.records import as_frame, as_matmul, as_quantize
 from abreast.backends.cpu.registry.latent_attention import HEAD_LINEAR, PASS_ROWS, RECORDS_BYTES
 from abreast.backends.cpu.registry.matrices import QUANTIZE
 
-as_head_linear, as_quantize = record(HEAD_LINEAR.dtype), record(QUANTIZE.dtype)
+as_head_linear = record(HEAD_LINEAR.dtype)
 _MATMUL_BYTES, _QUANTIZE_BYTES = MATMUL.size, QUANTIZE.size
 
 

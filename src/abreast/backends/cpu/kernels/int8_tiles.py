@@ -5,7 +5,6 @@ for queries, and unsigned for weights. Without VNNI they are held in 16 bits, wi
 """
 
 import itertools
-import struct
 from collections.abc import Callable
 from typing import Any
 
@@ -14,7 +13,7 @@ from numba import types
 from numba.core import cgutils
 
 from abreast.backends.cpu.abi import LANES
-from abreast.backends.cpu.kernels.amx_tile import ROWS, amx, on_stack
+from abreast.backends.cpu.kernels.amx_tile import ROWS, amx, configure
 from abreast.backends.cpu.kernels.fixed_panel import LINE
 from abreast.backends.cpu.kernels.intrinsics import (
     FLOATS,
@@ -130,13 +129,7 @@ def _on_amx(*parameters: Any) -> Callable[[Callable[..., None]], Any]:
     return lambda emit: primitive(types.void, *parameters)(emit if HAS_AMX else lambda *_: None)
 
 
-@_on_amx()
-def begin_amx(b: Any) -> None:
-    config, place = struct.pack("<B15x8H16x8B8x", 1, *[LINE] * 8, *[ROWS] * 8), on_stack(b, LINE)
-    b.store(WORDS(list(struct.unpack(f"<{LANES}i", config))), at(b, place, WORDS))
-    amx(b, "ldtilecfg", at(b, place, I8))
-
-
+begin_amx = _on_amx()(lambda b: configure(b, [(ROWS, LINE)] * 8))
 end_amx = _on_amx()(lambda b: amx(b, "tilerelease"))
 
 

@@ -9,8 +9,16 @@ from typing import Any
 from llvmlite import ir
 from numba import types
 
-from abreast.backends.cpu.abi import ALL_CHUNKS, KEY_CHUNK, LANES, QUERIES, UNIT
-from abreast.backends.cpu.kernels.attention_chunks import CHUNK_PAGES, SCORE_ROW, as_queries, divide, merge, weigh
+from abreast.backends.cpu.abi import ALL_CHUNKS, KEY_CHUNK, LANES, UNIT
+from abreast.backends.cpu.kernels.attention_chunks import (
+    CHUNK_PAGES,
+    QUERIES_BYTES,
+    SCORE_ROW,
+    as_queries,
+    divide,
+    merge,
+    weigh,
+)
 from abreast.backends.cpu.kernels.intrinsics import (
     I16,
     I32,
@@ -34,7 +42,6 @@ from abreast.backends.cpu.registry.latent_attention import ATTEND_LATENT, PASS_R
 from abreast.core.step import PAGE
 
 as_store, as_attend = record(STORE_LATENT.dtype), record(ATTEND_LATENT.dtype)
-_QUERIES_BYTES = QUERIES.itemsize
 _multiply = product("f16")
 _SQUARE = 2 * PAGE * LANES
 """The bytes of LANES inputs in a page."""
@@ -138,7 +145,7 @@ def attend(op_at: int, frame_at: int, lo: int, hi: int, thread: int) -> None:
     for unit in range(lo, hi):
         index, group = unit // op.groups, unit % op.groups
         head = op.heads * group // op.groups
-        heads, block = op.heads * (group + 1) // op.groups - head, as_queries(frame.blocks + index * _QUERIES_BYTES)
+        heads, block = op.heads * (group + 1) // op.groups - head, as_queries(frame.blocks + index * QUERIES_BYTES)
         rows, position, alone = block.count * heads, ints(frame.positions)[block.row], block.chunk == ALL_CHUNKS
         last_page = (position + block.count - 1) // PAGE
         end, out = last_page // CHUNK_PAGES + 1, op.out + block.row * op.out_row + 4 * head * op.latent

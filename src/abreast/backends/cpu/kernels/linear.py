@@ -3,14 +3,11 @@
 from typing import Any
 
 from abreast.backends.cpu.abi import LANES, UNIT
-from abreast.backends.cpu.kernels.intrinsics import floats, from_bits, from_half, inline, ints, record, shorts
+from abreast.backends.cpu.kernels.intrinsics import floats, from_bits, from_half, inline, ints, shorts
 from abreast.backends.cpu.kernels.maths import Kernel
-from abreast.backends.cpu.kernels.records import as_frame, as_matmul
+from abreast.backends.cpu.kernels.records import as_embed, as_frame, as_matmul
 from abreast.backends.cpu.kernels.sweep import add_bias, sweep
 from abreast.backends.cpu.kernels.tile import INPUT_BYTES, product
-from abreast.backends.cpu.registry.matrices import EMBED
-
-as_embed = record(EMBED.dtype)
 
 
 def linear(dtype: str) -> Kernel:

@@ -22,7 +22,6 @@ from abreast.backends.cpu.kernels.intrinsics import (
     largest,
     maximum,
     primitive,
-    record,
     shorts,
     splat,
     store_low_bytes,
@@ -31,10 +30,8 @@ from abreast.backends.cpu.kernels.intrinsics import (
 )
 from abreast.backends.cpu.kernels.maths import ROUNDER, Kernel, Pointer, Vector, load_first
 from abreast.backends.cpu.kernels.products import SUMS_IN_HALVES
-from abreast.backends.cpu.kernels.records import as_frame
-from abreast.backends.cpu.registry.matrices import EMBED, QUANTIZE
+from abreast.backends.cpu.kernels.records import as_embed, as_frame, as_quantize
 
-as_quantize, as_embed = record(QUANTIZE.dtype), record(EMBED.dtype)
 _LEAST = np.float32(1e-30)
 
 

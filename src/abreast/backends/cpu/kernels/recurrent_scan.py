@@ -8,17 +8,14 @@ query and, for the delta rule, by the next token's key. That is 4 multiply-adds 
 
 from typing import Any
 
-from numba import types
-
 from abreast.backends.cpu.abi import LANES
 from abreast.backends.cpu.kernels.intrinsics import (
-    ask_for,
     floats,
     fma,
     inline,
     ints,
     load,
-    primitive,
+    prefetch,
     record,
     splat,
     sqrt,
@@ -32,11 +29,7 @@ from abreast.backends.cpu.registry.recurrent import SCAN, SCAN_CHUNK
 from abreast.core.step import NULL_STATE
 
 as_scan = record(SCAN.dtype)
-_sigmoid, _softplus, _prefetch = (
-    FUNCTIONS["sigmoid"],
-    FUNCTIONS["softplus"],
-    primitive(types.void, types.int64)(ask_for),
-)
+_sigmoid, _softplus = FUNCTIONS["sigmoid"], FUNCTIONS["softplus"]
 _ROW = 4 * LANES
 _FLOOR = 2.0**-70
 """Added with each decay, where it costs nothing. An idle entry then never sinks among the slow subnormal numbers."""
@@ -84,7 +77,7 @@ def _recall(panel: Pointer, key: Pointer, rows: int, ahead: int) -> Vector:
     even = odd = splat(0.0)
     for pair in range(rows >> 1):
         i = 2 * pair
-        _prefetch(ahead + pair * _ROW)
+        prefetch(ahead + pair * _ROW)
         even = fma(load(panel, i * LANES), key[i], even)
         odd = fma(load(panel, (i + 1) * LANES), key[i + 1], odd)
     if rows & 1:
@@ -112,9 +105,9 @@ def _update(
     for pair in range(rows >> 1):
         i = 2 * pair
         if fetched > 0:
-            _prefetch(ahead + fetched * pair * _ROW)
+            prefetch(ahead + fetched * pair * _ROW)
         if fetched > 1:
-            _prefetch(ahead + (fetched * pair + 1) * _ROW)
+            prefetch(ahead + (fetched * pair + 1) * _ROW)
         row = _new_row(before, after, i, decay, key, written)
         even = fma(row, query[i], even)
         if recalls:

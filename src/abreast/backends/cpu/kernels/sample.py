@@ -132,8 +132,8 @@ def _sample(logits: Pointer, n: int, pick: Any, frame: Any, work: Pointer) -> in
 
 
 @inline
-def _sink(heap: Pointer, size: int, token: int, logits: Pointer) -> None:
-    """Puts a token at the root of a heap whose root is its least likely, and lets it sink to its place."""
+def _sift_down(heap: Pointer, size: int, token: int, logits: Pointer) -> None:
+    """Puts a token at the root of a heap whose root is its least likely, and moves it down to its place."""
     at = 0
     while 2 * at + 1 < size:
         child = 2 * at + 1
@@ -163,10 +163,10 @@ def _top(logits: Pointer, n: int, heap: Pointer, size: int) -> None:
         if heap[0] < 0 or any_lane(load(logits, start) > logits[heap[0]]):
             for token in range(start, min(n, start + LANES)):
                 if _worse(heap[0], token, logits):
-                    _sink(heap, size, token, logits)
+                    _sift_down(heap, size, token, logits)
     for last in range(size - 1, 0, -1):
         token, heap[last] = heap[last], heap[0]
-        _sink(heap, last, token, logits)
+        _sift_down(heap, last, token, logits)
 
 
 @inline

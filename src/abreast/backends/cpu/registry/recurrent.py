@@ -23,7 +23,7 @@ _UNITS_A_THREAD = 2
 
 _STATE = Record("state state_row parts out out_row")
 """Each sequence has ``parts`` units of work."""
-CONV = Record("x x_row width padded kept taps bias", base=_STATE)
+CONV = Record("x x_row padded kept taps bias", base=_STATE)
 """``taps`` lists their addresses. A row of the state has ``padded`` floats."""
 WKV = Record("keys keys_row values values_row padded log_rate bonus", base=_STATE)
 SCAN = Record(
@@ -49,7 +49,7 @@ def _narrow(op: Conv | Wkv, source: WeightSource) -> Op:
 def _conv(op: Conv, at: Addresses) -> Array:
     taps = at.keep(np.array([at.weights.address(tap) for tap in op.taps], np.int64)) if op.taps else 0
     weights = {"taps": taps, "bias": at.weights.address(op.bias)}
-    return CONV(**_by_columns(op, at), **at.rows(x=op.x), **weights, width=op.x.width, kept=op.kept)
+    return CONV(**_by_columns(op, at), **at.rows(x=op.x), **weights, kept=op.kept)
 
 
 @lowers(Wkv, "recurrent.wkv", case=_narrow)
