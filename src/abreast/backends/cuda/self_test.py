@@ -69,8 +69,8 @@ class SelfTest:
 
     def choose(self, stages: Sequence[Stage]) -> set[str]:
         """The kernels to run. Raises if an op works in neither form."""
-        real, scaffolding = self._real, (Embed, Select, Columns, *BETWEEN_RANKS)
-        stages = distinct((stage for stage in stages if not isinstance(stage[0], scaffolding)), real.source)
+        real, untested = self._real, (Embed, Select, Columns, *BETWEEN_RANKS)
+        stages = distinct((stage for stage in stages if not isinstance(stage[0], untested)), real.source)
         expected = [self._plain_results(stage) for stage in stages]
         if not real.table.available:
             return set()
@@ -81,14 +81,14 @@ class SelfTest:
         with progress("compiling and testing kernels", len(stages) + 1, delay=2, leave=False) as bar:
             for name, stage, wanted in zip(names, stages, expected, strict=True):
                 if name in chosen:
-                    with self.judging(name, chosen):
+                    with self.disabling_on_failure(name, chosen):
                         executor = self.executor(self.case(stage), {name, *self._plain_failures})
                         for got, plain in zip(self.results(executor, stage), wanted, strict=True):
                             compare(got, plain, TOLERANCE[real.dtype])
                 bar.update()
             last, self.doing = real.program.head[-1], "sampling"
             width = last.width if isinstance(last, Gather) else (real.program.whole or real.program).logits.width
-            with self.judging(SAMPLING, chosen):
+            with self.disabling_on_failure(SAMPLING, chosen):
                 check_sampler(self.executor(sampler_case(real.source, width, real.sampleable), {SAMPLING}))
         for name, error in self._plain_failures.items():
             problem = str(error).removesuffix(faults.OTHER_BUILD).strip()
@@ -148,20 +148,20 @@ class SelfTest:
         except Exception as error:
             explained = faults.explain(error, self.doing, *self._where)
             failed = stage if set(executor.running) <= set(stage) else executor.running  # or an op that came along
-            if out_of_memory(error) or not self.alive() or not (kernel := self._real.table.match(failed)):
+            if out_of_memory(error) or not self.gpu_responds() or not (kernel := self._real.table.match(failed)):
                 raise explained from error
             self._plain_failures.setdefault(kernel.name, explained)
         return list(self.results(TorchExecutor(case, self._config, "cpu"), stage))
 
     @contextlib.contextmanager
-    def judging(self, name: str, chosen: set[str]) -> Iterator[None]:
+    def disabling_on_failure(self, name: str, chosen: set[str]) -> Iterator[None]:
         """A kernel that fails is turned off, unless nothing can take its place."""
         try:
             yield
         except Exception as caught:
             error = caught.__cause__ if isinstance(caught, AbreastError) and caught.__cause__ else caught
             doing = f"the {name} kernel, for {self.doing},"
-            if out_of_memory(error) or not self.alive():
+            if out_of_memory(error) or not self.gpu_responds():
                 raise faults.explain(error, doing, *self._where, _NO_KERNELS) from error
             if name in self._plain_failures:
                 raise self._plain_failures[name] from error
@@ -175,7 +175,7 @@ class SelfTest:
                 toolchain.REINSTALL,
             )
 
-    def alive(self) -> bool:
+    def gpu_responds(self) -> bool:
         """An illegal address, for one, leaves the GPU unusable for the rest of the process."""
         try:
             return bool(torch.ones(1, device=self._real.device).add(1).item() == 2)

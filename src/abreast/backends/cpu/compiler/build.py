@@ -12,7 +12,7 @@ from abreast.backends.cpu.compiler.target import Target
 
 def features_of(target: Target) -> str:
     """On Intel's CPUs LLVM would split each vpdpwssd in two, for a shorter latency that a tile has no use for."""
-    return target.features + ",+fast-dpwssd" * (target.x86 and target.multiplies_bytes)
+    return target.features + (",+fast-dpwssd" if target.x86 and target.multiplies_bytes else "")
 
 
 def target_machine(target: Target) -> Any:

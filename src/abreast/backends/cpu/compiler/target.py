@@ -74,7 +74,7 @@ class Target:
     @property
     def arithmetic(self) -> str:
         """Equal for CPUs that give the same bits. A virtual machine may hide a feature and keep the name."""
-        return f"{self.name} ({self.label}{' with byte products' * self.multiplies_bytes})"
+        return f"{self.name} ({self.label}{' with byte products' if self.multiplies_bytes else ''})"
 
 
 def _may_use_amx() -> bool:

@@ -49,13 +49,13 @@ class Pool:
             self._workers.wake(self)
             self._run(self._address, first_stage, last_stage)
 
-    def dismiss(self, workers: bool) -> None:
+    def set_paused(self, paused: bool) -> None:
         """While this is set, no stage begins and no worker spins."""
-        self._words[abi.ABORT // 8] = workers or self._closed
+        self._words[abi.ABORT // 8] = paused or self._closed
 
     def close(self) -> None:
         self._closed = True
-        self.dismiss(True)
+        self.set_paused(True)
         self._workers.leave(self)
 
 
@@ -106,13 +106,13 @@ class Workers:
                     worker.thread.join()
 
     def wake(self, pool: Pool | None) -> None:
-        """With the lock held. The pool that they spun for stays dismissed, so a worker that is late holds up no one."""
+        """With the lock held. The pool that they spun for stays paused, so a worker that is late holds up no one."""
         if (old := self._current) is not pool:
             self._current = pool
             if old:
-                old.dismiss(True)
+                old.set_paused(True)
             if pool:
-                pool.dismiss(False)
+                pool.set_paused(False)
         for worker in self._workers:
             if worker.wake.locked():
                 with contextlib.suppress(RuntimeError):

@@ -68,7 +68,7 @@ class WeightFile:
         """The file's state when a piece was last found sound."""
         self._mapped_state: Hashable = None
         self._direct: int | None = None
-        self._complained = False
+        self._notified = False
 
     def open(self, each: Each, to_map: bool) -> None:
         """Builds it if need be. Raises OSError if the disk will not have it."""
@@ -164,8 +164,8 @@ class WeightFile:
         return halves[0], halves[1]
 
     def _repair(self, piece: Piece, buffer: Array) -> bool:
-        if not self._complained:
-            self._complained = True
+        if not self._notified:
+            self._notified = True
             notice(f"the packed weights in {self._entry.folder} were damaged, and are rebuilt from the checkpoint.")
         with contextlib.suppress(OSError):
             if self._write(piece, buffer) == self._hashes[self._key(piece)]:

@@ -79,7 +79,7 @@ class _Tuner:
             for stage in stages:
                 if (kernel := real.table.match(stage)) and kernel.name in {*self._kernels, MATMUL}:
                     sizes = sizes_of(stage, real.program, self._config, self._test.tiling.itemsize)
-                    with self._test.judging(kernel.name, self._kernels):
+                    with self._test.disabling_on_failure(kernel.name, self._kernels):
                         choices = [self._choice(stage, kernel, size) for size in sizes]
                         tuned[signature(stage, real.source)] = kernel.name, by_size(choices)
                 bar.update()
@@ -100,7 +100,7 @@ class _Tuner:
             try:
                 timings = self._timings(stage, kernel, size, candidates, timings)
             except Exception as error:
-                self._survive(error, "the kernels")
+                self._raise_if_gpu_failed(error, "the kernels")
                 self._untimed[str(error) if isinstance(error, TimeoutError) else faults.cause(error)] += 1
                 return Choice(size, candidates[default], candidates[default])
         self._real.timings += timings
@@ -153,12 +153,12 @@ class _Tuner:
         try:
             return *trial.check(variant), ""
         except Exception as error:
-            self._survive(error, name)
+            self._raise_if_gpu_failed(error, name)
             if out_of_memory(error):
                 raise
             return 0, None, faults.cause(error)
 
-    def _survive(self, error: Exception, what: str) -> None:
-        if not self._test.alive():
+    def _raise_if_gpu_failed(self, error: Exception, what: str) -> None:
+        if not self._test.gpu_responds():
             doing = f"tuning {what}, for {self._test.doing},"
             raise faults.explain(error, doing, self._real.device, self._real.dtype, _NO_TUNING) from None
