@@ -1,6 +1,7 @@
 """Packed weights on disk, and ``abreast cache``."""
 
 import errno
+import mmap
 import os
 import shutil
 import subprocess
@@ -116,6 +117,18 @@ def test_a_disk_that_will_not_have_it_costs_a_notice_and_leaves_nothing(tiny, ll
     monkeypatch.setattr(os, "pwrite", refuse)
     assert reply(tiny) == llm.generate("abc", SamplingParams(seed=1, logprobs=1))[0].outputs and not entries(cache)
     assert f"({os.strerror(code)}), so each start packs them again" in capsys.readouterr().err
+
+
+def test_a_file_system_that_maps_no_files_is_read_from(tiny, monkeypatch):
+    def anonymous_only(descriptor, *arguments, **options):
+        if descriptor != -1:
+            raise OSError(errno.ENODEV, os.strerror(errno.ENODEV))
+        return real(descriptor, *arguments, **options)
+
+    expected, real = reply(tiny), mmap.mmap
+    monkeypatch.setattr(mmap, "mmap", anonymous_only)
+    monkeypatch.setattr(StoredWeights, "blocks", None)
+    assert reply(tiny) == expected
 
 
 def test_list_and_clear_also_under_a_running_model(tiny, folder, cache, capsys):

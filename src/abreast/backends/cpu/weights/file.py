@@ -101,8 +101,11 @@ class WeightFile:
             os.fdatasync(self._file)
 
     def map(self, each: Each) -> Array | None:
-        """All of it, or None if it is damaged and cannot be repaired."""
-        memory = np.frombuffer(self._mapping(), np.uint8)
+        """All of it, or None if it cannot be mapped, or is damaged and cannot be repaired."""
+        try:
+            memory = np.frombuffer(self._mapping(), np.uint8)
+        except OSError:  # some FUSE and network file systems map no files
+            return None
         return memory if self.keep_sound(memory, each) else None
 
     def keep_sound(self, memory: Array, each: Each) -> bool:
