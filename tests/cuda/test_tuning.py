@@ -202,7 +202,7 @@ def test_a_fault_that_is_no_candidates_own_leaves_the_defaults_and_is_not_kept(b
 
 def test_a_candidate_that_kills_the_gpu_is_named(bench, monkeypatch):
     bench.faults["narrow"] = RuntimeError("CUDA error: an illegal memory access")
-    monkeypatch.setattr(SelfTest, "alive", lambda self: False)
+    monkeypatch.setattr(SelfTest, "gpu_responds", lambda self: False)
     with pytest.raises(
         AbreastError, match=r"Tuning narrow, for Elementwise of \[64, 8\].*illegal.*max_tuning_seconds=0"
     ):
