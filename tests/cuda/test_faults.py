@@ -177,7 +177,7 @@ def test_and_without_triton_it_is_reported_as_what_it_is(start, monkeypatch):
 
 def test_a_fault_that_kills_the_gpu_names_its_kernel(start, put, monkeypatch):
     put("rope", raises(RuntimeError("CUDA error: an illegal memory access")))
-    monkeypatch.setattr(SelfTest, "alive", lambda self: False)
+    monkeypatch.setattr(SelfTest, "gpu_responds", lambda self: False)
     with pytest.raises(AbreastError, match=r"The rope kernel, for Rope \+ Rope \+ Store.*illegal.*tuned_kernels=False"):
         start()
 

@@ -14,7 +14,7 @@ import pytest
 import torch
 
 from abreast import LLM, AbreastError, SamplingParams
-from abreast.backends import self_test
+from abreast.backends import made_up_weights
 from abreast.backends.base import Shard
 from abreast.backends.cpu.compiler import load
 from abreast.backends.cpu.compiler.target import PORTABLE, Target
@@ -108,7 +108,9 @@ def test_the_self_test_passes_whatever_the_weights_are_called(tmp_path, monkeypa
     folder = write_checkpoint(tmp_path, hidden_size=240, tie_word_embeddings=True)
     model, target = open_model(EngineConfig(str(folder), quantization="int8")), Target.host()
     for salt in range(1, 30):
-        monkeypatch.setattr(self_test, "zlib", SimpleNamespace(crc32=lambda name, salt=salt: zlib.crc32(name, salt)))
+        monkeypatch.setattr(
+            made_up_weights, "zlib", SimpleNamespace(crc32=lambda name, salt=salt: zlib.crc32(name, salt))
+        )
         run_self_test(Shard(model.program, model.source, 260), forms(target), 1, target)
 
 
