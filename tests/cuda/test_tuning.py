@@ -14,7 +14,8 @@ from abreast.backends.cuda.buffers import Bucket
 from abreast.backends.cuda.executor import GpuExecutor
 from abreast.backends.cuda.self_test import SelfTest
 from abreast.backends.cuda.tuning import cache, timer, tuner
-from abreast.backends.self_test import TOKENS, MadeUpWeights
+from abreast.backends.made_up_weights import MadeUpWeights
+from abreast.backends.self_test import TOKENS
 from abreast.backends.torch import table
 from abreast.backends.torch.ops import run_plain
 from abreast.backends.worst_step import made_up_step
@@ -201,7 +202,7 @@ def test_a_fault_that_is_no_candidates_own_leaves_the_defaults_and_is_not_kept(b
 
 def test_a_candidate_that_kills_the_gpu_is_named(bench, monkeypatch):
     bench.faults["narrow"] = RuntimeError("CUDA error: an illegal memory access")
-    monkeypatch.setattr(SelfTest, "alive", lambda self: False)
+    monkeypatch.setattr(SelfTest, "gpu_responds", lambda self: False)
     with pytest.raises(
         AbreastError, match=r"Tuning narrow, for Elementwise of \[64, 8\].*illegal.*max_tuning_seconds=0"
     ):

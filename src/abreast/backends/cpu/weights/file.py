@@ -19,11 +19,11 @@ import xxhash
 
 from abreast.backends.cpu.memory import in_huge_pages
 from abreast.backends.cpu.weights.packing import Piece, pack
+from abreast.backends.source_digest import source_digest
 from abreast.core.notices import notice
 from abreast.core.sizes import GIB, format_size, round_up
 from abreast.core.step import Array
 from abreast.system import disk_cache
-from abreast.system.children import PACKAGE
 from abreast.weights.source import WeightSource
 
 SECTOR = 4096
@@ -49,10 +49,8 @@ Each = Callable[[str, Sequence[Piece], Callable[[Piece, Array], Any]], list[Any]
 
 def version_of(source: WeightSource) -> str:
     """Of what is made from a checkpoint and kept on disk."""
-    version = hashlib.sha256(f"{source.stamp()} {source.fingerprint()}".encode(errors="replace"))
-    for path in (path for pattern in _LAYOUT for path in sorted(PACKAGE.glob(pattern))):
-        version.update(path.read_bytes())
-    return version.hexdigest()
+    about = f"{source.stamp()} {source.fingerprint()} {source_digest(_LAYOUT)}"
+    return hashlib.sha256(about.encode(errors="replace")).hexdigest()
 
 
 class WeightFile:
@@ -70,7 +68,7 @@ class WeightFile:
         """The file's state when a piece was last found sound."""
         self._mapped_state: Hashable = None
         self._direct: int | None = None
-        self._complained = False
+        self._notified = False
 
     def open(self, each: Each, to_map: bool) -> None:
         """Builds it if need be. Raises OSError if the disk will not have it."""
@@ -103,8 +101,11 @@ class WeightFile:
             os.fdatasync(self._file)
 
     def map(self, each: Each) -> Array | None:
-        """All of it, or None if it is damaged and cannot be repaired."""
-        memory = np.frombuffer(self._mapping(), np.uint8)
+        """All of it, or None if it cannot be mapped, or is damaged and cannot be repaired."""
+        try:
+            memory = np.frombuffer(self._mapping(), np.uint8)
+        except OSError:  # some FUSE and network file systems map no files
+            return None
         return memory if self.keep_sound(memory, each) else None
 
     def keep_sound(self, memory: Array, each: Each) -> bool:
@@ -166,8 +167,8 @@ class WeightFile:
         return halves[0], halves[1]
 
     def _repair(self, piece: Piece, buffer: Array) -> bool:
-        if not self._complained:
-            self._complained = True
+        if not self._notified:
+            self._notified = True
             notice(f"the packed weights in {self._entry.folder} were damaged, and are rebuilt from the checkpoint.")
         with contextlib.suppress(OSError):
             if self._write(piece, buffer) == self._hashes[self._key(piece)]:
