@@ -1,6 +1,7 @@
 """The system's Chromium, headless and able to reach 127.0.0.1 alone."""
 
 import contextlib
+import re
 import shutil
 
 import pytest
@@ -43,7 +44,7 @@ class Chat:
 
     @property
     def bodies(self):
-        return [request.post_data_json for request in self.requests if request.method == "POST"]
+        return [request.post_data_json for request in self.requests if request.url.endswith("/chat/completions")]
 
     def press(self, name):
         self.page.get_by_role("button", name=name, exact=True).click()
@@ -58,6 +59,24 @@ class Chat:
     def send(self, text):
         self.start(text)
         self.wait()
+
+    def titles(self):
+        return self.page.locator("#conversations a").all_text_contents()
+
+    def stored(self):
+        return self.page.evaluate("({...localStorage})")
+
+    def downloaded(self, button):
+        with self.page.expect_download() as download:
+            self.press(button)
+        return download.value.path().read_text(encoding="utf-8")
+
+    def upload(self, data):
+        """Imports a file, and returns what the page says of it."""
+        result = self.page.locator("#import-result")
+        result.evaluate("node => node.replaceChildren()")
+        self.page.set_input_files("#import-file", {"name": "a.json", "mimeType": "application/json", "buffer": data})
+        return result.filter(has_text=re.compile(".")).text_content()
 
     def transcript(self):
         return self.page.locator(".user, .assistant > .markdown").all_text_contents()

@@ -4,9 +4,10 @@ import { words } from "./words.js";
 export const apiKey = stored("sessionStorage", "key");
 
 export class ApiError extends Error {
-  constructor(message, status = 0) {
+  /** `offline` means that the server did not answer, or that a proxy answered for it. */
+  constructor(message, { status = 0, code = null, offline = false } = {}) {
     super(message);
-    this.status = status;
+    Object.assign(this, { status, code, offline });
   }
 }
 
@@ -18,16 +19,29 @@ async function call(path, body, signal) {
   }
   const options = { method: body ? "POST" : "GET", body: body && JSON.stringify(body), headers, signal };
   const response = await fetch(path, options).catch(() => {
-    throw new ApiError(words.unreachable);
+    throw new ApiError(words.unreachable, { offline: true });
   });
   if (response.ok) return response;
-  const answer = await response.json().catch(() => null); // a proxy's error page is not JSON
-  throw new ApiError(answer?.error?.message ?? words.refused(response.status), response.status);
+  const { status } = response;
+  const error = (await response.json().catch(() => null))?.error; // a proxy's error page is not JSON
+  const offline = !error && status >= 502;
+  throw new ApiError(error?.message ?? words.refused(status), { status, code: error?.code, offline });
 }
 
-export async function fetchModel() {
-  const { data } = await (await call("v1/models")).json();
-  return data.find((model) => model.task === "generate") ?? data[0];
+async function json(path, body, signal) {
+  return (await call(path, body, signal)).json().catch(() => {
+    throw new ApiError(words.unreachable, { offline: true });
+  });
+}
+
+export const fetchModels = async (signal) => (await json("v1/models", null, signal)).data;
+
+export async function fetchTemplate(model, signal) {
+  return (await json(`tokenizer_info?${new URLSearchParams({ model })}`, null, signal)).chat_template;
+}
+
+export async function countTokens(model, messages, signal) {
+  return (await json("tokenize", { model, messages }, signal)).count;
 }
 
 /** Yields the chunks of a reply. It throws unless the server marks the end. */
@@ -51,5 +65,5 @@ export async function* streamChat(request, signal) {
       yield chunk;
     }
   }
-  if (!ended) throw new ApiError(words.broken);
+  if (!ended) throw new ApiError(words.broken, { offline: true });
 }

@@ -1,177 +1,221 @@
-import { apiKey, fetchModel, streamChat } from "./api.js";
-import { invalidField, samplingFields, setUpControls, showDefaults } from "./controls.js";
-import { byId } from "./dom.js";
-import { Question, Reply } from "./messages.js";
+// Joins the page's parts: which conversation is open, and what Send, Edit, Regenerate and Stop do to it.
+
+import { Composer } from "./composer.js";
+import { Connection } from "./connection.js";
+import { invalidField, samplingFields, setUpControls, showDefaults, showSampling } from "./controls.js";
+import { newQuestion } from "./conversation.js";
+import { byId, element, setText } from "./dom.js";
+import { Generation } from "./generation.js";
+import { closePanels, setUpPanels, showPanel } from "./panels.js";
+import { Sidebar } from "./sidebar.js";
+import { keyOf, Store } from "./store.js";
 import { setUpTheme } from "./theme.js";
+import { Transcript } from "./transcript.js";
 import { translatePage, words } from "./words.js";
 
-const input = byId("input");
-const scroller = byId("scroller");
+const store = new Store({ onChange: showSaved, onOutsideChange });
+const sidebar = new Sidebar(store, remove);
+const connection = new Connection(showModels);
+const composer = new Composer({ onInput: saveDraft, onSend: send, onStop: () => finish("stopped") });
+const transcript = new Transcript({ choose, edit, sendEdit, regenerate });
 
-let model = null;
-let messages = [];
-let running = null; // the AbortController of the reply that is being written
-let following = true;
+let chat = store.create();
+let running = null; // the Generation of the reply that is being written
+// Until that reply has a first word, it is not in the conversation, and its question is still saved as a draft or as an
+// edit. A failure or a reload then leaves all as it was. `pending` has the `draft` or the `edited` message meanwhile.
+let pending = null;
 
-function setMessages(next) {
-  for (const message of messages) if (!next.includes(message)) message.node.remove();
-  for (const message of next) if (!message.node.isConnected) byId("messages").append(message.node);
-  messages = next;
+const savedDraft = () => [pending?.draft, composer.text].filter(Boolean).join("\n");
+const editsWithout = (message) => Object.fromEntries(Object.entries(chat.edits).filter(([id]) => id !== message?.id));
+
+function showMessages() {
+  const messages = pending ? [...running.history, running.reply] : chat.path();
+  transcript.show(chat, messages, { running: running?.reply, model: connection.model(chat.model)?.id });
 }
 
-function setRunning(controller) {
-  const buttonGoes = document.activeElement?.matches("#send, #stop, .regenerate");
-  running = controller;
-  byId("send").hidden = Boolean(running);
-  byId("stop").hidden = !running;
-  if (buttonGoes) (running ? byId("stop") : byId("send")).focus();
+function showModel() {
+  const model = connection.model(chat.model);
+  byId("model").value = model?.id;
+  byId("model").title = model ? words.context(model.max_model_len) : "";
+  showDefaults(model?.generation_defaults ?? {});
+  showMessages();
 }
 
-function setInput(text) {
-  input.value = text;
-  fitInput();
+function showModels() {
+  byId("model").replaceChildren(...connection.models.map(({ id }) => element("option", { value: id }, [id])));
+  byId("model").hidden = !connection.models.length;
+  if (!connection.models.length) connection.showError(words.noChatModel);
+  showModel();
 }
 
-function fitInput() {
-  input.style.height = "auto";
-  input.style.height = `${input.scrollHeight}px`;
+function showChat() {
+  if (chat.draft !== savedDraft()) composer.text = chat.draft;
+  if (byId("system").value !== chat.system) byId("system").value = chat.system;
+  showSampling(chat.sampling);
+  showModel();
 }
 
-function showSettings(shown) {
-  byId("settings").hidden = !shown;
-  byId("toggle-settings").setAttribute("aria-expanded", shown);
+/** The address names the open conversation, so that a reload and Back return to it. */
+function showSaved() {
+  const hash = store.find(chat.id) ? `#${chat.id}` : "";
+  if (hash !== location.hash) history.replaceState(null, "", location.pathname + location.search + hash);
+  document.title = hash && chat.title ? `${chat.title} · Abreast` : "Abreast";
+  setText(byId("not-saved"), { full: words.storageFull, disabled: words.storageDisabled }[store.failure] ?? "");
+  sidebar.show(chat);
 }
 
-function showError(error) {
-  if (error.status === 404) model = null; // the server may have been started again with another model
-  if (error.status !== 401) return void (byId("error").textContent = error.message);
-  byId("key-error").textContent = apiKey.get() ? words.wrongKey : "";
-  apiKey.set(null);
-  if (!byId("key-dialog").open) byId("key-dialog").showModal();
-  byId("key").select();
+function open(conversation) {
+  finish("stopped");
+  chat = conversation;
+  transcript.following = true;
+  byId("status").textContent = "";
+  connection.dismissError();
+  showChat();
+  showSaved();
 }
 
-async function connect() {
-  model = await fetchModel();
-  byId("model").textContent = model.id;
-  byId("model").title = words.context(model.max_model_len);
-  showDefaults(model.generation_defaults ?? {});
+function openAddress() {
+  const id = location.hash.slice(1);
+  const found = store.find(id);
+  if (found !== chat) open(found ?? store.create());
+  if (id && !found) connection.showError(words.notFound);
+}
+
+function newChat() {
+  finish("stopped");
+  if (!chat.isEmpty) history.pushState(null, "", location.pathname + location.search);
+  open(chat.isEmpty ? chat : store.create());
+  closePanels();
+  composer.focus();
+}
+
+function remove(key) {
+  if (key === keyOf(chat)) open(store.create());
+  store.remove(key);
+}
+
+function onOutsideChange(conversation) {
+  if (conversation !== chat) return;
+  if (store.find(chat.id)) showChat();
+  else if (!running) open(store.create());
+}
+
+function saveDraft() {
+  chat.change({ draft: savedDraft() });
+  store.saveSoon(chat);
+}
+
+function saveSettings(fields) {
+  chat.change(fields);
+  store.saveSoon(chat);
+  store.rememberSettings(fields);
+}
+
+function choose(version, step) {
+  if (running) return;
+  chat.shown = version.id;
+  store.save(chat);
+  showMessages();
+  const { back, forward } = transcript.viewOf(version).versions;
+  (step < 0 ? back : forward).focus();
+}
+
+/** Without a text, it closes the editor. */
+function edit(message, text) {
+  chat.change({ edits: text === undefined ? editsWithout(message) : { ...chat.edits, [message.id]: text } });
+  store.saveSoon(chat);
+  transcript.viewOf(message).show(chat);
 }
 
 function canAsk() {
   const field = invalidField();
   if (field) {
-    showSettings(true);
+    showPanel("settings", true);
     field.reportValidity();
   }
   return !field && !running;
 }
 
-function request(history) {
-  const system = byId("system").value.trim();
-  const turns = history.map(({ role, content }) => ({ role, content }));
-  if (system) turns.unshift({ role: "system", content: system });
-  return { model: model.id, messages: turns, ...samplingFields() };
-}
-
-/** Writes a reply to `history`. If the request fails before a word of it, the chat is put back and `undo` is called. */
-async function ask(history, undo) {
-  const [before, reply, controller] = [messages, new Reply(regenerate), new AbortController()];
-  setRunning(controller);
-  setMessages([...history, reply]);
-  following = true;
-  byId("error").textContent = "";
-  byId("status").textContent = words.replying;
-  let error = null;
-  try {
-    if (!model) await connect();
-    for await (const chunk of streamChat(request(history), controller.signal)) reply.add(chunk);
-  } catch (caught) {
-    if (!controller.signal.aborted) error = caught;
-  }
-  if (running !== controller) return; // a new chat has begun
-  setRunning(null);
-  reply.end({ stopped: controller.signal.aborted, error });
-  if (error && reply.isEmpty) {
-    setMessages(before);
-    undo?.();
-    showError(error);
-  }
-  byId("status").textContent = reply.node.isConnected ? reply.spoken : "";
-}
-
 function send() {
-  const text = input.value;
-  if (!text.trim() || !canAsk()) return;
-  setInput("");
-  ask([...messages, new Question(text)], () => setInput(input.value ? `${text}\n${input.value}` : text));
+  const draft = composer.text;
+  if (!draft.trim() || !canAsk()) return;
+  composer.text = "";
+  const path = chat.path();
+  ask([...path, newQuestion(path.at(-1)?.id ?? null, draft)], { draft }, send);
 }
 
-function regenerate() {
-  if (canAsk()) ask(messages.slice(0, -1));
+function sendEdit(edited) {
+  const text = chat.edits[edited.id];
+  if (!text?.trim() || !canAsk()) return;
+  ask([...chat.pathTo(edited.parent), newQuestion(edited.parent, text)], { edited }, () => sendEdit(edited));
 }
 
-function newChat() {
-  running?.abort();
-  setRunning(null);
-  setMessages([]);
-  byId("error").textContent = byId("status").textContent = "";
-  input.focus();
+function regenerate(reply) {
+  if (canAsk()) ask(chat.pathTo(reply.parent), {}, () => regenerate(reply));
 }
 
-// Safari ends the composition before the keydown that confirmed it, which then has only its keyCode to tell it by.
-const isComposing = (event) => event.isComposing || event.keyCode === 229;
+/** Writes a reply to the last of `messages`. `again` repeats the user's action, if the server wants a key first. */
+async function ask(messages, source, again) {
+  const onSilence = (silent) => setText(byId("silence"), silent ? words.silent : "");
+  const generation = new Generation(messages, { onChunk, onSilence });
+  [running, pending] = [generation, source];
+  connection.showError("");
+  byId("status").textContent = words.replying;
+  composer.showRunning(true);
+  transcript.following = true;
+  showMessages();
+  const settings = { model: chat.model, system: chat.system, sampling: samplingFields() };
+  const [end, error] = await generation.run(connection, settings).then((how) => [how], (caught) => ["error", caught]);
+  if (running === generation) finish(end, error, again);
+}
 
-input.addEventListener("input", fitInput);
-input.addEventListener("keydown", (event) => {
-  if (event.key !== "Enter" || event.shiftKey || isComposing(event)) return;
-  event.preventDefault();
-  send();
-});
-byId("composer").addEventListener("submit", (event) => {
-  event.preventDefault();
-  send();
-});
-byId("stop").addEventListener("click", (event) => {
-  if (event.detail < 2) running?.abort(); // the second half of a double click on Send lands here
-});
-byId("new-chat").addEventListener("click", newChat);
-byId("toggle-settings").addEventListener("click", () => showSettings(byId("settings").hidden));
-byId("settings").addEventListener("keydown", (event) => {
-  if (event.key !== "Escape" || isComposing(event)) return;
-  showSettings(false);
-  byId("toggle-settings").focus();
-});
-byId("key-form").addEventListener("submit", async (event) => {
-  event.preventDefault();
-  apiKey.set(byId("key").value.trim());
-  try {
-    await connect();
-    byId("key").value = "";
-    byId("key-dialog").close();
-  } catch (error) {
-    if (error.status === 401) showError(error);
-    else byId("key-error").textContent = error.message;
+function onChunk() {
+  if (pending && running.hasText) {
+    commit();
+    store.save(chat);
+    showMessages();
+  } else if (!pending) {
+    store.saveSoon(chat);
+    transcript.viewOf(running.reply).drawSoon();
   }
-});
+}
 
-// The view follows a growing reply until the reader scrolls up, and again once they are back at the end.
-let lastTop = 0;
-scroller.addEventListener("scroll", () => {
-  const atEnd = scroller.scrollHeight - scroller.scrollTop - scroller.clientHeight < 8;
-  following = atEnd || (following && scroller.scrollTop >= lastTop);
-  lastTop = scroller.scrollTop;
-});
-scroller.addEventListener("click", ({ target }) => {
-  if (target.matches("summary")) following = false;
-});
-const follower = new ResizeObserver(() => {
-  if (following) scroller.scrollTop = scroller.scrollHeight;
-});
-follower.observe(byId("messages"));
-follower.observe(scroller);
+function commit() {
+  const { question, reply } = running;
+  chat.messages.push(...(chat.messages.includes(question) ? [reply] : [question, reply]));
+  chat.change({ shown: reply.id, draft: composer.text, edits: editsWithout(pending.edited) });
+  pending = null;
+}
+
+function finish(end, error, again) {
+  if (!running) return;
+  const { question, reply } = running;
+  running.close();
+  // A new question stays even if it was stopped at once. A Regenerate that wrote nothing leaves the old reply on view.
+  if (pending && !error && (end !== "stopped" || !chat.messages.includes(question))) commit();
+  Object.assign(reply, { end, error: error?.message ?? null });
+  const isKept = !pending;
+  if (!isKept) composer.text = savedDraft();
+  running = pending = null;
+  store.save(chat);
+  composer.showRunning(false);
+  showMessages();
+  byId("status").textContent = isKept ? transcript.viewOf(reply).spoken : "";
+  if (error && !isKept) connection.report(error, again);
+  else if (error?.offline) connection.check();
+}
 
 translatePage();
 setUpTheme(byId("theme"));
-setUpControls();
-connect().catch(showError);
+setUpPanels();
+setUpControls((sampling) => saveSettings({ sampling }));
+byId("system").addEventListener("input", ({ target }) => saveSettings({ system: target.value }));
+byId("model").addEventListener("change", ({ target }) => {
+  saveSettings({ model: target.value });
+  showModel();
+});
+byId("new-chat").addEventListener("click", newChat);
+addEventListener("popstate", openAddress);
+openAddress();
+composer.focus();
+connection.check();

@@ -15,11 +15,11 @@ class Control {
   constructor({ name, usual, field, slider }) {
     this.name = name;
     this.usual = usual;
-    this.field = element("input", { type: "number", id: name, ...field });
+    this.field = element("input", { type: "number", id: name, autocomplete: "off", ...field });
     const label = element("label", { htmlFor: name }, [words[name]]);
     this.node = element("div", { className: "control" }, [label, this.field]);
     if (slider) {
-      this.slider = element("input", { type: "range", ariaLabel: words[name], ...slider });
+      this.slider = element("input", { type: "range", autocomplete: "off", ariaLabel: words[name], ...slider });
       this.slider.addEventListener("input", () => this.set(this.slider.value));
       this.node.append(this.slider);
     }
@@ -39,10 +39,18 @@ class Control {
 
 const controls = CONTROLS.map((control) => new Control(control));
 
-export function setUpControls() {
+export function setUpControls(onChange) {
   byId("controls").append(...controls.map((control) => control.node));
-  byId("reset").addEventListener("click", () => controls.forEach((control) => control.set("")));
+  byId("controls").addEventListener("input", () => onChange(samplingFields()));
+  byId("reset").addEventListener("click", () => {
+    showSampling({});
+    onChange({});
+  });
   showDefaults({});
+}
+
+export function showSampling(fields) {
+  for (const control of controls) control.set(fields[control.name] ?? "");
 }
 
 export function showDefaults(defaults) {

@@ -36,6 +36,26 @@ export function patch(parent, old, wanted) {
   }
 }
 
+/** Makes `nodes` the children of `parent`. Those that are in place are not touched, so they keep the focus. */
+export function arrange(parent, nodes) {
+  const wanted = new Set(nodes);
+  for (const child of [...parent.children]) if (!wanted.has(child)) child.remove();
+  let next = parent.firstChild;
+  for (const node of nodes) {
+    if (node === next) next = next.nextSibling;
+    else parent.insertBefore(node, next);
+  }
+}
+
+/** An unchanged text is left alone, or a screen reader would say an alert again. */
+export function setText(node, text) {
+  if (node.textContent !== text) node.textContent = text;
+}
+
+export function button(text, onclick, properties = {}) {
+  return element("button", { type: "button", className: "quiet", onclick, ...properties }, [text]);
+}
+
 function rewrite(old, node) {
   const grew = old instanceof Text && node instanceof Text && node.data.startsWith(old.data);
   if (grew) old.appendData(node.data.slice(old.length));
@@ -57,4 +77,10 @@ export async function copy(text) {
     focused?.focus({ preventScroll: true });
     return copied;
   }
+}
+
+/** Makes a textarea as high as its text. */
+export function fitHeight(field) {
+  field.style.height = "auto";
+  field.style.height = `${field.scrollHeight}px`;
 }

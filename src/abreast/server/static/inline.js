@@ -1,20 +1,26 @@
 // Markdown within a block, in one pass. Marks are kept as text until their closer arrives, so nothing is read twice.
 
 import { element } from "./dom.js";
+import { canClose, canOpen, encloses, runAt } from "./emphasis.js";
 
-const TOKEN = /\\[!-/:-@[-`{-~]|`+|\*+|_+|~+|!?\[|\]|\n|<br ?\/?>|<(?:https?|mailto):[^\s<>]+>|https?:\/\//g;
-const TARGET = /\(((?:[^\s()]|\([^\s()]*\)){0,2000})(?: "[^"\n]*")?\)/y;
+/** LaTeX, which is shown as it was written. Prices, as in "$5 or $6", do not match. */
+export const MATH = /\\\(.{1,300}?\\\)|\\\[.{1,300}?\\\]|(?<![\w$])\$\$?[^\s$`](?:[^$`\n]{0,300}[^\s$`])?\$\$?(?!\w)/;
+// Paths and regular expressions are full of backslashes, so only those of a pair, as in "\*text\*", are left out.
+const ESCAPED = /(?<!\S)(?<marks>(?:\\[*_`]){1,3})[\p{L}\p{N}][\p{L}\p{N} ]{0,200}(?<! )\k<marks>/;
+const LINK = /<(?:https?|mailto):[^\s<>]+>|https?:\/\//;
+const MARK = /\\`|<br ?\/?>|`+|\*+|_+|~+|!?\[|[\]()\n]/;
+const TOKEN = new RegExp([ESCAPED, MATH, LINK, MARK].map(({ source }) => source).join("|"), "gu");
+const TARGET = /\(((?:https?:\/\/|mailto:)(?:[^\s()]|\([^\s()]*\)){1,2000})(?: "([^"\n]*)")?\)/iy;
 const BARE_URL = /(?:[\w\-.~:/?#@!$&+,;=%]|\([\w\-.,%]*\)){0,2000}/y;
-const WORD = /[\p{L}\p{N}]/u;
 const MOST_OPEN = 16; // bounds the search for an opener, and the depth of the tree
 
-export function inline(text) {
-  return new Reader(text).read();
+export function inline(text, inTable = false) {
+  return new Reader(text, inTable).read();
 }
 
-function link(target, children) {
-  if (!/^(https?:\/\/|mailto:)/i.test(target)) return element("span", {}, children);
-  return element("a", { href: target, target: "_blank", rel: "noopener noreferrer" }, children);
+function link(target, children, title) {
+  const properties = { href: target, target: "_blank", rel: "noopener noreferrer" };
+  return element("a", title ? { ...properties, title } : properties, children);
 }
 
 /** By length, where the runs of backticks are, with the first one last. */
@@ -28,8 +34,9 @@ function backtickRuns(text) {
 }
 
 class Reader {
-  constructor(text) {
+  constructor(text, inTable) {
     this.text = text;
+    this.inTable = inTable;
     this.at = 0;
     this.out = [];
     this.openers = [];
@@ -41,12 +48,15 @@ class Reader {
       const [token] = found;
       this.out.push(this.text.slice(this.at, found.index));
       this.at = found.index + token.length;
-      if (token[0] === "\\") this.out.push(token[1]);
+      if (found.groups.marks) this.out.push(token.replaceAll("\\", ""));
+      else if ("\\$".includes(token[0])) this.out.push(token);
       else if (token[0] === "`") this.code(token);
-      else if ("*_~".includes(token[0])) this.emphasis(token);
-      else if (token.endsWith("[")) this.open(token);
+      else if ("*_~".includes(token[0])) this.emphasis(runAt(this.text, found.index, this.at));
+      else if (token === "(" || token.endsWith("[")) this.open(token);
+      else if (token === ")") this.closeParenthesis();
       else if (token === "]") this.closeLink();
-      else if (token === "\n" || token.startsWith("<br")) this.out.push(element("br"));
+      else if (token === "\n") this.out.push(element("br"));
+      else if (token.startsWith("<br")) this.out.push(this.breaksCell(found.index) ? element("br") : token);
       else if (token[0] === "<") this.out.push(link(token.slice(1, -1), [token.slice(1, -1)]));
       else this.bareLink(token);
     }
@@ -59,9 +69,9 @@ class Reader {
     return pattern.exec(this.text);
   }
 
-  open(mark) {
+  open(mark, run) {
     if (this.openers.length === MOST_OPEN) this.openers.shift();
-    this.openers.push({ mark, index: this.out.length });
+    this.openers.push({ mark, run, index: this.out.length });
     this.out.push(mark);
   }
 
@@ -82,25 +92,37 @@ class Reader {
     this.at = later.at(-1) + run.length;
   }
 
-  // Unlike in CommonMark, punctuation beside a mark does not matter: Chinese has no space after "**注意：**".
+  /** A table's cell has no other way to start a new line. Anywhere else "<br>" is text. */
+  breaksCell(start) {
+    const [before, after] = [this.text[start - 1], this.text[this.at]];
+    return this.inTable && before && after && !(before === " " && after === " ");
+  }
+
   emphasis(run) {
-    const [sign] = run;
-    if (sign === "~" ? run.length !== 2 : run.length > 3) return void this.out.push(run);
-    const before = this.text[this.at - run.length - 1] ?? " ";
-    const after = this.text[this.at] ?? " ";
-    const opens = /\S/.test(after) && !(sign === "_" && WORD.test(before));
-    const closes = /\S/.test(before) && !(sign === "_" && WORD.test(after));
-    while (closes && run) {
-      const fits = ({ mark }) => mark[0] === sign && !(opens && mark.length + run.length === 3);
-      const opener = this.openers.findLast(fits);
-      if (!opener) break;
-      const used = Math.min(2, run.length, opener.mark.length);
+    let mark = run.sign.repeat(run.length);
+    while (mark && canClose(run)) {
+      const fits = (each) => each.mark[0] === run.sign && each.mark.length + mark.length !== 3;
+      const opener = this.openers.findLast((each) => fits(each) || (run.length === 1 && each.mark === "("));
+      if (!opener?.run) break; // "*args (char*)"
+      if (!encloses(opener.run, this.text.slice(opener.run.end, run.start), run)) {
+        this.openers.splice(this.openers.indexOf(opener), 1);
+        // The two belong together, as in "__init__", so the second opens nothing either.
+        return void this.out.push(mark);
+      }
+      const used = Math.min(2, mark.length, opener.mark.length);
       const children = this.close(opener, opener.mark.slice(used));
-      this.out.push(element(sign === "~" ? "del" : used === 2 ? "strong" : "em", {}, children));
-      run = run.slice(used);
+      this.out.push(element(run.sign === "~" ? "del" : used === 2 ? "strong" : "em", {}, children));
+      mark = mark.slice(used);
     }
-    if (run && opens) this.open(run);
-    else this.out.push(run);
+    if (mark && canOpen(run)) this.open(mark, run);
+    else this.out.push(mark);
+  }
+
+  /** What opened within parentheses cannot close after them: "f(*args) and g(x)*". */
+  closeParenthesis() {
+    const index = this.openers.findLastIndex(({ mark }) => mark === "(");
+    if (index >= 0) this.openers.length = index;
+    this.out.push(")");
   }
 
   // An image becomes a link too. Loading it would tell its host what the model chose to put in the address.
@@ -111,8 +133,9 @@ class Reader {
       this.openers = this.openers.filter((each) => each !== opener);
       return void this.out.push("]");
     }
+    const isExclamation = opener.mark === "![" && /[\p{L}\p{N}]$/u.test(this.out[opener.index - 1]);
     const label = this.close(opener).map((part) => (part.nodeName === "A" ? part.textContent : part));
-    this.out.push(link(target[1], label.some(Boolean) ? label : [target[1]]));
+    this.out.push(isExclamation ? "!" : "", link(target[1], label.some(Boolean) ? label : [target[1]], target[2]));
     this.at += target[0].length;
   }
 
