@@ -263,6 +263,7 @@ def test_errors_lose_nothing(chat, say):
     assert "1024 tokens. Shorten it, or the system prompt." in chat.page.inner_text("#error")
     assert chat.input.input_value() == "x" * 2000
 
+    chat.page.route("**/v1/models", lambda route: route.abort())  # or the warnings would soon clear
     held = hold(chat)
     chat.start("First")
     chat.input.fill("Second")
@@ -288,11 +289,11 @@ def test_a_stop_before_the_first_token_keeps_the_old_reply_and_the_draft(chat, s
     say("Old")
     chat.send("Hi")
     chat.input.fill("Draft")
-    for stop in (lambda: chat.page.dblclick("#stop"), lambda: chat.page.dblclick("#stop", delay=600)):
+    for delay in (0, 600):  # a slow double click is known only by its count
         held = hold(chat)
         chat.press("Regenerate")
         until(chat, held.__len__)
-        stop()
+        chat.page.dblclick("#stop", delay=delay)
         assert chat.transcript() == ["Hi", "Old"] and chat.input.input_value() == "Draft"
     assert len(chat.bodies) == 3
     chat.page.reload()
@@ -435,6 +436,16 @@ def test_two_tabs_erase_nothing_of_each_other(chat, context, say):
     assert chat.transcript() == ["A", "One", "C", "Four"] and chat.titles() == ["A", "B"]
     chat.press("Previous version")
     assert chat.transcript() == ["A", "One", "D", "Three"]
+
+    key = f"abreast.conversation.{chat.page.url.split('#')[1]}"
+    record = json.loads(chat.stored()[key])
+    record["messages"].append({"id": "e", "parent": None, "role": "user", "content": "E"})
+    # A tab gets no event for its own write, so this is a write of another tab that it has not heard of yet.
+    chat.page.evaluate("records => { Object.assign(localStorage, records); }", {key: json.dumps(record)})
+    chat.input.fill("Draft")
+    chat.page.reload()
+    saved = json.loads(chat.stored()[key])
+    assert saved["draft"] == "Draft" and saved["messages"] == record["messages"]
 
 
 def test_version_1_opens_and_is_exported_deleted_and_imported(chat):

@@ -28,9 +28,9 @@ MARKDOWN = {
         '<p>a</p><p>b</p><ol start="3"><li><p>c</p><ul><li><p>d</p><ul><li><p>e</p></li></ul></li></ul></li>'
         "<li><p>f</p></li></ol><p>g</p>"
     ),
-    "3. a\n7) b\n\nc\n+ d": (
+    "3. a\n7) b\n\nc\n+ d\n- e": (
         '<ol start="3"><li><p>a</p></li><li value="7" class="parenthesis"><p>b</p></li></ol><p>c</p>'
-        '<ul><li class="plus"><p>d</p></li></ul>'
+        '<ul><li class="plus"><p>d</p></li><li class="minus"><p>e</p></li></ul>'
     ),
     "> a\r\n> > b\r\n\r\nc": "<blockquote><p>a</p><blockquote><p>b</p></blockquote></blockquote><p>c</p>",
     "t\n| a | b |\n|---|--:|\n| `x\\|y` | 2 |": (
@@ -60,6 +60,7 @@ EMPHASIS = {
     "**__init__** *`a`* **f(x)**": "<strong>__init__</strong> <em><code>a</code></em> <strong>f(x)</strong>",
     "**Note:**a **H**yper a.**B**": "<strong>Note:</strong>a <strong>H</strong>yper a.<strong>B</strong>",
     "*a\nb* **c\nd**": "<em>a<br>b</em> <strong>c<br>d</strong>",
+    "**a[0]** [*b*] *(c)* _d_.": "<strong>a[0]</strong> [<em>b</em>] <em>(c)</em> <em>d</em>.",
     "*a* or *b*, *See* (c)": "<em>a</em> or <em>b</em>, <em>See</em> (c)",
     "这是**重点**和*斜体*文字，~~删除~~了": "这是<strong>重点</strong>和<em>斜体</em>文字，<del>删除</del>了",
     "他说**“你好”**，读**《书》**吧": "他说<strong>“你好”</strong>，读<strong>《书》</strong>吧",
@@ -84,6 +85,10 @@ A* and B*
 __init__
 __name__ == "__main__"
 obj.__dict__
+__import__(m).__doc__
+d['_order_']
+-*- coding -*-
+f(char *s, void*)
 __init__.py
 snake_case
 _private_name
@@ -104,6 +109,7 @@ int *p = &x;
 *.py and *.js
 src/**/*.ts
 **/build/**
+"*glob*"
 "*" or '*'
 SELECT COUNT(*) FROM t
 C:\Users\me\_new\*.txt

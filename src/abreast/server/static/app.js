@@ -36,13 +36,17 @@ function showMessages() {
 function showModel() {
   const model = connection.model(chat.model);
   byId("model").value = model?.id;
-  byId("model").title = model ? words.context(model.max_model_len) : "";
+  byId("model").title = model ? `${model.id}\n${words.context(model.max_model_len)}` : "";
   showDefaults(model?.generation_defaults ?? {});
   showMessages();
 }
 
 function showModels() {
-  byId("model").replaceChildren(...connection.models.map(({ id }) => element("option", { value: id }, [id])));
+  // A phone has room only for the start of a name, so its owner or folder is left out where that confuses no two.
+  const ids = connection.models.map(({ id }) => id);
+  const short = ids.map((id) => id.split(/[/\\]/).findLast(Boolean) ?? id);
+  const names = new Set(short).size === ids.length ? short : ids;
+  byId("model").replaceChildren(...ids.map((value, index) => element("option", { value }, [names[index]])));
   byId("model").hidden = !connection.models.length;
   if (!connection.models.length) connection.showError(words.noChatModel);
   showModel();
@@ -60,7 +64,7 @@ function showSaved() {
   const hash = store.find(chat.id) ? `#${chat.id}` : "";
   if (hash !== location.hash) history.replaceState(null, "", location.pathname + location.search + hash);
   document.title = hash && chat.title ? `${chat.title} · Abreast` : "Abreast";
-  setText(byId("not-saved"), { full: words.storageFull, disabled: words.storageDisabled }[store.failure] ?? "");
+  setText(byId("not-saved"), words.notSaved[store.failure] ?? "");
   sidebar.show(chat);
 }
 

@@ -45,9 +45,11 @@ export class Composer {
   }
 
   showRunning(running) {
-    const buttonGoes = document.activeElement?.matches("#send, #stop, .regenerate, .editor *");
+    const focused = document.activeElement;
     byId("send").hidden = running;
     byId("stop").hidden = !running;
-    if (buttonGoes) this.focus();
+    // From Stop the focus does not go to the field, where a second Enter would send the draft.
+    if (focused === byId("stop")) byId("send").focus();
+    else if (running && focused?.matches("#send, .regenerate, .editor *")) this.focus();
   }
 }

@@ -8,7 +8,7 @@ export const MATH = /\\\(.{1,300}?\\\)|\\\[.{1,300}?\\\]|(?<![\w$])\$\$?[^\s$`](
 // Paths and regular expressions are full of backslashes, so only those of a pair, as in "\*text\*", are left out.
 const ESCAPED = /(?<!\S)(?<marks>(?:\\[*_`]){1,3})[\p{L}\p{N}][\p{L}\p{N} ]{0,200}(?<! )\k<marks>/;
 const LINK = /<(?:https?|mailto):[^\s<>]+>|https?:\/\//;
-const MARK = /\\`|<br ?\/?>|`+|\*+|_+|~+|!?\[|[\]()\n]/;
+const MARK = /\\`|<br ?\/?>|`+|\*+|_+|~+|!?\[|[\](){}\n]/;
 const TOKEN = new RegExp([ESCAPED, MATH, LINK, MARK].map(({ source }) => source).join("|"), "gu");
 const TARGET = /\(((?:https?:\/\/|mailto:)(?:[^\s()]|\([^\s()]*\)){1,2000})(?: "([^"\n]*)")?\)/iy;
 const BARE_URL = /(?:[\w\-.~:/?#@!$&+,;=%]|\([\w\-.,%]*\)){0,2000}/y;
@@ -52,8 +52,8 @@ class Reader {
       else if ("\\$".includes(token[0])) this.out.push(token);
       else if (token[0] === "`") this.code(token);
       else if ("*_~".includes(token[0])) this.emphasis(runAt(this.text, found.index, this.at));
-      else if (token === "(" || token.endsWith("[")) this.open(token);
-      else if (token === ")") this.closeParenthesis();
+      else if ("({".includes(token) || token.endsWith("[")) this.open(token);
+      else if (")}".includes(token)) this.closeBracket(token);
       else if (token === "]") this.closeLink();
       else if (token === "\n") this.out.push(element("br"));
       else if (token.startsWith("<br")) this.out.push(this.breaksCell(found.index) ? element("br") : token);
@@ -118,21 +118,19 @@ class Reader {
     else this.out.push(mark);
   }
 
-  /** What opened within parentheses cannot close after them: "f(*args) and g(x)*". */
-  closeParenthesis() {
-    const index = this.openers.findLastIndex(({ mark }) => mark === "(");
+  /** What opened within brackets cannot close after them: "[*items] and A*". */
+  closeBracket(bracket) {
+    const opening = { ")": "(", "]": "[", "}": "{" }[bracket];
+    const index = this.openers.findLastIndex(({ mark }) => mark.endsWith(opening));
     if (index >= 0) this.openers.length = index;
-    this.out.push(")");
+    this.out.push(bracket);
   }
 
   // An image becomes a link too. Loading it would tell its host what the model chose to put in the address.
   closeLink() {
     const opener = this.openers.findLast(({ mark }) => mark.endsWith("["));
     const target = opener && this.match(TARGET);
-    if (!target) {
-      this.openers = this.openers.filter((each) => each !== opener);
-      return void this.out.push("]");
-    }
+    if (!target) return this.closeBracket("]");
     const isExclamation = opener.mark === "![" && /[\p{L}\p{N}]$/u.test(this.out[opener.index - 1]);
     const label = this.close(opener).map((part) => (part.nodeName === "A" ? part.textContent : part));
     this.out.push(isExclamation ? "!" : "", link(target[1], label.some(Boolean) ? label : [target[1]], target[2]));

@@ -150,6 +150,7 @@ function list(lines, start, depth) {
   const node = first[2] ? element("ol", { start: Number(first[2]) }) : element("ul");
   let at = start;
   let next = node.start;
+  const bullets = [];
   while (at < lines.length) {
     const [marker, bullet, number, delimiter] = lines[at].match(ITEM) ?? [];
     if (!marker || !number !== !first[2] || isRule(lines[at])) break;
@@ -161,12 +162,17 @@ function list(lines, start, depth) {
     const child = rest.find((line) => !isBlank(line) && indentOf(line) >= inside) ?? "";
     const width = Math.min(marker.replaceAll("\t", "    ").length, indentOf(child));
     const item = nested("li", [lines[at].slice(marker.length), ...rest.map((line) => dedent(line, width))], depth);
-    // Each item shows the number that was written, and a plus may be a sign or a line of a diff.
+    // Each item shows the number that was written.
     if (number && Number(number) !== next) item.value = Number(number);
-    if (bullet === "+" || delimiter === ")") item.className = bullet ? "plus" : "parenthesis";
+    if (delimiter === ")") item.className = "parenthesis";
+    bullets.push([item, bullet]);
     node.append(item);
     next = Number(number) + 1;
     at = end;
+  }
+  // A list with a plus may be a sum or a diff, so its signs are shown.
+  if (bullets.some(([, bullet]) => bullet === "+")) {
+    for (const [item, bullet] of bullets) item.className = { "+": "plus", "-": "minus" }[bullet] ?? "";
   }
   return [node, at];
 }

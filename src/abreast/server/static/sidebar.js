@@ -95,7 +95,9 @@ export class Sidebar {
     try {
       const records = await fromFile(file);
       const added = this.store.add(records);
-      Object.assign(result, { className: "hint", textContent: words.imported(added, records.length - added) });
+      const warning = words.notSaved[this.store.failure];
+      result.className = warning ? "warning" : "hint";
+      result.textContent = [words.imported(added, records.length - added), warning].join(" ").trim();
     } catch (error) {
       Object.assign(result, { className: "error", textContent: error.message });
     }
