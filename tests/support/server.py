@@ -15,8 +15,9 @@ from unittest import mock
 from abreast import AsyncLLM
 from abreast.options.config import EngineConfig
 from abreast.server.budget import Budget
+from abreast.server.listeners import bind
 from abreast.server.models import Models, start_models
-from abreast.server.run import bind, web_server
+from abreast.server.run import web_server
 from abreast.server.served import served_models
 from abreast.server.service import Service
 from abreast.server.settings import MAX_LOGPROBS, ServerConfig
@@ -27,6 +28,7 @@ from support.ranks import eventually
 
 HELLO = [{"role": "user", "content": "Hello"}]
 CHAT, COMPLETE = "/v1/chat/completions", "/v1/completions"
+_QUIET = {"port": 0, "uvicorn_log_level": "warning", "disable_log_stats": True, "drain_seconds": 1}
 
 
 def strict_json(text):
@@ -93,7 +95,7 @@ class Client:
 @contextlib.contextmanager
 def serving(folder, engine=None, middleware=(), budget=None, **options):
     """Yields a Client whose ``llm`` and ``budget`` are the server's. The model's name is "tiny"."""
-    config = ServerConfig(port=0, uvicorn_log_level="warning", drain_seconds=1, **options)
+    config = ServerConfig(**_QUIET | options)
     llm = AsyncLLM(folder, **{"device": "cpu", "max_logprobs": MAX_LOGPROBS} | (engine or {}))
     service = Service(llm, config, config.served_model_name or ["tiny"])
     service.budget = Budget(budget, None) if budget else service.budget
@@ -105,7 +107,7 @@ def serving(folder, engine=None, middleware=(), budget=None, **options):
 def serving_several(folders, engine=None, **options):
     """``folders`` has each model by its name. The Client's ``models`` are the server's."""
     (name, first), *others = folders.items()
-    config = ServerConfig(port=0, uvicorn_log_level="warning", drain_seconds=1, served_model_name=[name], **options)
+    config = ServerConfig(**_QUIET | options, served_model_name=[name])
     others = [json.dumps({"model": str(folder), "served_model_name": name}) for name, folder in others]
     served = served_models(EngineConfig(first, device="cpu", **engine or {}), config, others)
     with contextlib.ExitStack() as stack, _listening(start_models(served, stack)) as client:

@@ -96,7 +96,7 @@ def _serve_metrics(service: "Service", stack: contextlib.ExitStack) -> None:
 
     host, port = service.config.host, service.config.port
     try:
-        server, _ = start_http_server(port, host, service.metrics._registry)
+        server, _ = start_http_server(port, host, service.metrics.registry)
     except OSError as error:
         raise ConfigError(
             f"The metrics cannot be served on {host}:{port} ({error.strerror}). Give another --host or --port."

@@ -26,7 +26,7 @@ _OPEN = ("", "/", "/health", "/ping", "/api/check_health", "/version", "/metrics
 class Guard:
     def __init__(self, app: ASGIApp, config: ServerConfig, budget: Budget) -> None:
         self._app, self._config, self._budget = app, config, budget
-        self._keys = [hashlib.sha256(key.encode()).digest() for key in config.api_key or ()]
+        self._keys = [hashlib.sha256(key.encode(errors="surrogateescape")).digest() for key in config.api_key or ()]
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http":

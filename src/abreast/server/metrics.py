@@ -1,6 +1,8 @@
-"""Prometheus metrics under vLLM's names, so that its dashboards work; and a line of speeds for the log."""
+"""Prometheus metrics under vLLM's names, so that its dashboards work."""
 
+import collections
 import time
+import weakref
 from collections import deque
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
@@ -8,23 +10,24 @@ from typing import Any
 
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector, generate_latest
 
-from abreast.core.notices import notice
 from abreast.core.step import PAGE
 from abreast.engine.engine import Engine
 from abreast.engine.replicas import Replicas, replicas_of, schedulers_of
 from abreast.engine.request import Request
 from abreast.scheduler.scheduler import Scheduler
 from abreast.server.replica_metrics import ReplicaMetrics
+from abreast.server.stats_line import StatsLine
 
 _SECONDS = [round(digit * 10.0**power, 4) for power in range(-3, 4) for digit in (1, 1.5, 2, 3, 5, 7.5)]
 _COUNTS = [digit * 10**power for power in range(6) for digit in (1, 2, 5)]
-_LOG_SECONDS = 10
 _COUNTERS = {
     "prompt_tokens": "Prompt tokens, including cached ones.",
     "generation_tokens": "Tokens generated.",
     "num_preemptions": "Sequences that were preempted.",
     "prefix_cache_queries": "Prompt tokens looked up in the prefix cache.",
     "prefix_cache_hits": "Prompt tokens found in the prefix cache.",
+    "spec_decode_num_draft_tokens": "Tokens that speculative decoding has drafted.",
+    "spec_decode_num_accepted_tokens": "Drafted tokens that were right.",
 }
 _HISTOGRAMS = {
     "time_to_first_token_seconds": "From arrival to the first token.",
@@ -57,17 +60,19 @@ class Metrics:
 
     def __init__(self, engine: Engine, model: str, log: bool, beside: "Metrics | None" = None) -> None:
         """It shares a page with the metrics that it is ``beside``."""
-        self._engine, self._log, self._labels = engine, log, {"model_name": model, "engine": "0"}
-        self._registry: CollectorRegistry = beside._registry if beside else CollectorRegistry()
+        self._engine, self._labels = engine, {"model_name": model, "engine": "0"}
+        self.registry: CollectorRegistry = beside.registry if beside else CollectorRegistry()
         self._families: dict[str, Any] = beside._families if beside else {}
-        self._title = f"{model}: " if beside else ""
+        self.stats_line = StatsLine(model, lambda: (len(self._times), self._queued(), self._usage())) if log else None
         self._arrivals: deque[Request] = deque()
         self._waiting: list[Request] = []
         self._times: dict[Request, _Times] = {}
-        self._preemptions = 0
-        self._since, self._prompted, self._generated = 0.0, 0, 0
+        self._step: collections.Counter[str] = collections.Counter()
+        """What the step adds to each counter."""
+        self._seen: weakref.WeakKeyDictionary[Scheduler, dict[str, int]] = weakref.WeakKeyDictionary()
+        """Each scheduler's own counts, after the last step. A model that loads again has a new scheduler."""
         if not beside:
-            ProcessCollector(registry=self._registry)
+            ProcessCollector(registry=self.registry)
         self._counters = {name: self._make(Counter, name, doc) for name, doc in _COUNTERS.items()}
         self._histograms = {
             name: self._make(Histogram, name, doc, buckets=_SECONDS if name.endswith("seconds") else _COUNTS)
@@ -78,7 +83,7 @@ class Metrics:
             for it in ("stop", "length", "abort", "error")
         }
         self._gauge("num_requests_running", "Requests that have begun.", lambda: len(self._times))
-        self._gauge("num_requests_waiting", "Requests in the queue.", lambda: len(self._waiting) + len(self._arrivals))
+        self._gauge("num_requests_waiting", "Requests in the queue.", self._queued)
         for name in ("kv_cache_usage_perc", "gpu_cache_usage_perc"):
             self._gauge(name, "The share of the KV cache that is in use, from 0 to 1.", self._usage)
         pages = len(self._schedulers) * (engine.plan.limits.pages[0] - 1)
@@ -86,7 +91,7 @@ class Metrics:
         cache["enable_prefix_caching"] = engine.config.enable_prefix_caching
         self._make(Gauge, "cache_config_info", "The KV cache.", cache).set(1)
         if isinstance(engine, Replicas):
-            self._registry.register(ReplicaMetrics(engine, model))
+            self.registry.register(ReplicaMetrics(engine, model))
 
     @property
     def _schedulers(self) -> Sequence[Scheduler]:
@@ -95,11 +100,18 @@ class Metrics:
     def _make(self, kind: type, name: str, doc: str, labels: Mapping[str, Any] | None = None, **options: Any) -> Any:
         labels = labels or self._labels
         if name not in self._families:
-            self._families[name] = kind(f"vllm:{name}", doc, list(labels), registry=self._registry, **options)
+            self._families[name] = kind(f"vllm:{name}", doc, list(labels), registry=self.registry, **options)
         return self._families[name].labels(**labels)
 
     def _gauge(self, name: str, doc: str, read: Callable[[], float]) -> None:
         self._make(Gauge, name, doc).set_function(read)
+
+    def _queued(self) -> int:
+        return len(self._waiting) + len(self._arrivals)
+
+    def _count(self, name: str, amount: int) -> None:
+        self._counters[name].inc(amount)
+        self._step[name] += amount
 
     def _usage(self) -> float:
         """Of the replicas that are up."""
@@ -107,15 +119,13 @@ class Metrics:
         return sum(scheduler.state.usage for scheduler in up) / len(up)
 
     def page(self) -> bytes:
-        return generate_latest(self._registry)
+        return generate_latest(self.registry)
 
     def expect(self, requests: Sequence[Request]) -> None:
         self._arrivals.extend(requests)
 
     def after_step(self, began: float, changed: Sequence[Request]) -> None:
         now, engine = time.monotonic(), self._engine
-        if not self._times:
-            self._since, self._prompted, self._generated = began, 0, 0
         waiting = self._waiting + [self._arrivals.popleft() for _ in range(len(self._arrivals))]
         self._waiting = [request for request in waiting if not self._begins(request, began)]
         for request in changed:
@@ -123,17 +133,22 @@ class Metrics:
                 self._follow(request, times, now)
         for tokens in filter(None, engine.step_sizes if isinstance(engine, Replicas) else [engine.stepped]):
             self._histograms["iteration_tokens_total"].observe(tokens)
-        preemptions = sum(scheduler.preemptions for scheduler in self._schedulers)
-        self._counters["num_preemptions"].inc(max(0, preemptions - self._preemptions))  # a load starts anew
-        self._preemptions = preemptions
-        if self._log and (span := now - self._since) > _LOG_SECONDS:
-            notice(
-                f"{self._title}{self._prompted / span:.0f} prompt tokens/s, "
-                f"{self._generated / span:.1f} generated tokens/s; "
-                f"{len(self._times)} requests run and {len(self._waiting)} wait; "
-                f"{self._usage():.0%} of the KV cache is in use."
-            )
-            self._since, self._prompted, self._generated = now, 0, 0
+        for scheduler in self._schedulers:
+            self._read(scheduler)
+        if self.stats_line:
+            self.stats_line.add(began, self._step)
+        self._step.clear()
+
+    def _read(self, scheduler: Scheduler) -> None:
+        counts = {
+            "num_preemptions": scheduler.preemptions,
+            "spec_decode_num_accepted_tokens": scheduler.accepted,
+            "spec_decode_num_draft_tokens": scheduler.drafted,
+        }
+        if counts != (seen := self._seen.get(scheduler, {})):
+            self._seen[scheduler] = counts
+            for name, count in counts.items():
+                self._count(name, count - seen.get(name, 0))
 
     def _begins(self, request: Request, began: float) -> bool:
         cached = request.first.cached
@@ -141,8 +156,8 @@ class Metrics:
             return False
         self._times[request] = _Times(max(began, request.arrived))
         if cached is not None and self._engine.config.enable_prefix_caching:
-            self._counters["prefix_cache_queries"].inc(request.prompt_length)
-            self._counters["prefix_cache_hits"].inc(cached)
+            self._count("prefix_cache_queries", request.prompt_length)
+            self._count("prefix_cache_hits", cached)
         return True
 
     def _follow(self, request: Request, times: _Times, now: float) -> None:
@@ -153,17 +168,17 @@ class Metrics:
         whole = reasons and not {"abort", "error"} & set(reasons)
         if not times.first and (fresh or whole):
             times.first, observed["time_to_first_token_seconds"] = now, now - request.arrived
-            self._counters["prompt_tokens"].inc(request.prompt_length)
-            self._prompted += request.prompt_length
+            self._count("prompt_tokens", request.prompt_length)
         elif fresh:
             observed["inter_token_latency_seconds"] = observed["time_per_output_token_seconds"] = now - times.latest
         if fresh:
-            times.latest, self._generated = now, self._generated + fresh
-            self._counters["generation_tokens"].inc(fresh)
+            times.latest = now
+            self._count("generation_tokens", fresh)
         for reason in reasons:
             self._ends[str(reason)].inc()
         if reasons:
             del self._times[request]
+            self._step["finished"] += 1
         if whole:
             observed |= {
                 "e2e_request_latency_seconds": now - request.arrived,

@@ -1,6 +1,5 @@
 """The routes."""
 
-from pathlib import Path
 from typing import Any
 
 from fastapi import FastAPI, Request, Response
@@ -28,19 +27,12 @@ from abreast.server.adapters import add_adapter_routes
 from abreast.server.errors import ApiError, api_of, json_response
 from abreast.server.guard import CLEANUP
 from abreast.server.models import Models
+from abreast.server.page import add_page_routes
 from abreast.server.protocol import ChatBody, CompletionBody, DetokenizeBody, JittorBody, TokenizeBody
 from abreast.server.replies import answer
 from abreast.server.response_store import ResponseStore
 from abreast.system.reservations import NoRoom
 
-_STATIC = Path(__file__).with_name("static")
-_TYPES = {".html": "text/html", ".css": "text/css", ".js": "text/javascript", ".svg": "image/svg+xml"}
-_PAGE_HEADERS = {
-    "Content-Security-Policy": "default-src 'self'; base-uri 'none'; form-action 'none'; frame-ancestors 'none'",
-    "X-Content-Type-Options": "nosniff",
-    "Referrer-Policy": "no-referrer",
-    "Cache-Control": "no-cache",
-}
 _ERRORS: dict[int | str, dict[str, Any]] = {"4XX": {"description": "An error, in the shape of the route's own API."}}
 
 
@@ -53,7 +45,7 @@ def build_app(models: Models) -> FastAPI:
     for add in (_add_openai, _add_responses, _add_anthropic, _add_ollama, _add_pooling, _add_tokens, _add_status):
         add(app, models)
     add_adapter_routes(app, models.first)
-    _add_page(app)
+    add_page_routes(app)
     return app
 
 
@@ -212,18 +204,3 @@ def _add_status(app: FastAPI, models: Models) -> None:
     @app.get("/metrics", response_class=Response)
     async def metrics() -> Response:
         return Response(models.first.metrics.page(), media_type=CONTENT_TYPE_LATEST)
-
-
-def _add_page(app: FastAPI) -> None:
-    files = {path.name: (path.read_bytes(), _TYPES[path.suffix]) for path in _STATIC.iterdir() if path.suffix in _TYPES}
-
-    @app.get("/static/{name}", include_in_schema=False)
-    async def file(name: str) -> Response:
-        if name not in files:
-            raise HTTPException(404)
-        return Response(files[name][0], headers=_PAGE_HEADERS, media_type=files[name][1])
-
-    @app.get("/", include_in_schema=False)
-    @app.head("/", include_in_schema=False)  # Ollama's command asks so whether a server is there
-    async def page() -> Response:
-        return await file("index.html")

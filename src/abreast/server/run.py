@@ -1,11 +1,9 @@
 """Starts the server. Settings are checked before the model loads, and it listens only once a step has run."""
 
 import contextlib
-import errno
 import gc
 import importlib
 import inspect
-import ipaddress
 import os
 import signal
 import socket
@@ -19,10 +17,10 @@ from starlette.middleware.cors import CORSMiddleware
 from starlette.types import ASGIApp
 
 from abreast.core.errors import ConfigError, one_line
-from abreast.core.notices import notice
-from abreast.distributed.network import show
+from abreast.server.access import ID_HEADER, Access
 from abreast.server.connections import bounded_protocol
 from abreast.server.guard import Guard
+from abreast.server.listeners import reserve
 from abreast.server.models import Models, start_models
 from abreast.server.routes import build_app
 from abreast.server.served import ServedModel
@@ -40,18 +38,17 @@ def serve(served: Sequence[ServedModel]) -> None:
     middleware = [_imported(path) for path in config.middleware or ()]
     _check_tls(config)
     with contextlib.ExitStack() as stack:
-        listener = socket.socket() if options.node_rank else stack.enter_context(bind(config))
+        listen = socket.socket if options.node_rank else stack.enter_context(reserve(config))
         if options.max_memory is not None:
             allocator.keep_little()
         server = web_server(start_models(served, stack), middleware)
-        _listen(listener, config)
         gc.collect()
         gc.freeze()  # the budget collects garbage often, and need not look through all that is loaded
         sys.setswitchinterval(_SWITCH_SECONDS)
         # uvicorn finishes open requests on these signals, and then raises them again.
         for number in (signal.SIGTERM, signal.SIGINT):
             signal.signal(number, lambda *_: setattr(server, "should_exit", True))
-        server.run([listener])
+        server.run([listen()])
 
 
 def web_server(models: Models, middleware: Sequence[Any] = ()) -> uvicorn.Server:
@@ -61,9 +58,20 @@ def web_server(models: Models, middleware: Sequence[Any] = ()) -> uvicorn.Server
     app: ASGIApp = Guard(inner, config, budget)
     if config.allowed_origins:
         methods, headers = config.allowed_methods or ["*"], config.allowed_headers or ["*"]
-        app = CORSMiddleware(app, config.allowed_origins, methods, headers, config.allow_credentials)
+        app = CORSMiddleware(
+            app, config.allowed_origins, methods, headers, config.allow_credentials, expose_headers=[ID_HEADER]
+        )
+    app = Access(app, inner.routes, config, models.first.metrics.registry)
+
+    async def log_stats() -> None:
+        """A period that ends after its last step would otherwise wait for the next request."""
+        for service in models.services:
+            if service.metrics.stats_line:
+                service.metrics.stats_line.log_if_due()
+
     options: dict[str, Any] = {name: value for name, value in vars(config).items() if name.startswith("ssl_")}
-    options |= {"log_level": config.uvicorn_log_level, "access_log": not config.disable_uvicorn_access_log}
+    options |= {"log_level": config.uvicorn_log_level, "log_config": None, "access_log": False}
+    options |= {"callback_notify": log_stats, "timeout_notify": 0}  # uvicorn then calls it every second
     options |= {"timeout_keep_alive": _KEEP_ALIVE_SECONDS, "timeout_graceful_shutdown": config.drain_seconds}
     return uvicorn.Server(uvicorn.Config(app, ws="none", http=bounded_protocol(budget.capacity), **options))
 
@@ -98,40 +106,3 @@ def _check_tls(config: ServerConfig) -> None:
             f"HTTPS cannot be set up from {files} ({one_line(error)}). Give a certificate and its key, without a "
             "password, as PEM files."
         ) from None
-
-
-def bind(config: ServerConfig) -> socket.socket:
-    try:
-        found = socket.getaddrinfo(config.host, config.port, type=socket.SOCK_STREAM)
-    except (OSError, UnicodeError):
-        raise ConfigError(f"--host {config.host} is not known here. Give 127.0.0.1, 0.0.0.0 or an address.") from None
-    family, kind, protocol, _, address = min(found, key=lambda entry: entry[0] != socket.AF_INET)
-    listener = socket.socket(family, kind, protocol)
-    if sys.platform != "win32":
-        listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
-    try:
-        listener.bind(address)
-    except OSError as error:
-        listener.close()
-        raise _cannot_listen(config, error) from None
-    return listener
-
-
-def _listen(listener: socket.socket, config: ServerConfig) -> None:
-    try:
-        listener.listen(socket.SOMAXCONN)
-    except OSError as error:  # another program took the port while the model loaded
-        raise _cannot_listen(config, error) from None
-    host, port, *_ = listener.getsockname()
-    url = f"{'https' if config.ssl_certfile else 'http'}://{show((host, port))}"
-    if not (config.api_key or ipaddress.ip_address(host.partition("%")[0]).is_loopback):
-        notice("anyone who can reach this machine can use the server.", "Give it an --api-key.")
-    notice(f"serving at {url}/v1, with a chat page at {url}/")
-
-
-def _cannot_listen(config: ServerConfig, error: OSError) -> ConfigError:
-    fix = "End the program that has it, or give another --port" if error.errno == errno.EADDRINUSE else None
-    return ConfigError(
-        f"The server cannot listen on {show((config.host, config.port))} ({error.strerror}). "
-        f"{fix or 'Give a --host that this machine has, and a --port above 1023'}."
-    )

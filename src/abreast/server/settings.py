@@ -42,8 +42,14 @@ def _listed(text: str) -> Any:
     return json.loads(text) if text.lstrip().startswith("[") else [word.strip() for word in text.split(",")]
 
 
+def _keys(given: Any) -> list[str]:
+    """No header can hold a line break, so each line is a key."""
+    lines = (line.strip() for text in ([given] if isinstance(given, str) else given) for line in str(text).split("\n"))
+    return list(dict.fromkeys(filter(None, lines)))
+
+
 _LIST = Kind('a JSON list, such as ["https://example.com"]', TEXTS.convert, _listed)
-_KEYS = Kind("a string", lambda keys: [key.strip() for key in keys if key.strip()])
+_KEYS = Kind("a string", _keys)
 _ROOT = Kind("a path such as /llm", lambda path: f"/{path.strip('/')}".rstrip("/"))
 _CALLS = choice("auto", *known.CALLS, **known.CALL_ALIASES)
 _REASONING = choice(*known.REASONING, "none", **known.REASONING_ALIASES)
@@ -53,8 +59,12 @@ _REASONING = choice(*known.REASONING, "none", **known.REASONING_ALIASES)
 class ServerConfig:
     host: str = option("127.0.0.1", TEXT, "The address to listen on. 0.0.0.0 opens the server to other machines.")
     port: int = option(8000, whole(0, 65535), "0 takes a free one.")
+    uds: str | None = option(None, PATH, "The path of a Unix domain socket to listen on, in place of host and port.")
     api_key: list[str] | None = option(
-        None, _KEYS, "A key that clients must send. May be repeated. Also ABREAST_API_KEY or VLLM_API_KEY.", secret=True
+        None,
+        _KEYS,
+        "Clients must send one of these keys. Also ABREAST_API_KEY, VLLM_API_KEY or, for several, ABREAST_API_KEYS.",
+        secret=True,
     )
     served_model_name: list[str] | None = option(None, TEXTS, "The names that requests may use, in place of MODEL.")
     response_role: str = option("assistant", TEXT, "The role of a reply.")
@@ -100,11 +110,12 @@ class ServerConfig:
     max_body_size: int = option(8 * MIB, SIZE, "A larger request gets 413.")
     drain_seconds: float = option(60.0, real(0, 86400), "How long open requests may go on after SIGTERM.")
 
+    log_format: str = option("text", choice("text", "json"), "json logs one object on each line.")
     uvicorn_log_level: str = option(
         "info", choice("critical", "error", "warning", "info", "debug", "trace"), "What the web server logs."
     )
     disable_uvicorn_access_log: bool = option(False, SWITCH, "Log no line for each request.")
-    disable_log_stats: bool = option(False, SWITCH, "Log no line of speeds every ten seconds of work.")
+    disable_log_stats: bool = option(False, SWITCH, "Log no line of statistics every ten seconds of work.")
     enable_log_requests: bool = option(False, SWITCH, "Log each request's prompt.")
     disable_log_requests: bool = option(False, SWITCH, "Log no prompt, which is the default.")
     max_log_len: int | None = option(None, whole(0), "Log at most this many characters or ids of a prompt.")
