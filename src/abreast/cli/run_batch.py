@@ -12,7 +12,8 @@ from abreast.options.command import typed
 from abreast.options.foreign import Foreign
 from abreast.options.foreign_server import SERVER_OPTIONS
 from abreast.options.kinds import whole
-from abreast.server.settings import MAX_LOGPROBS, ServerConfig, check_adapter_names
+from abreast.server.served import served_models
+from abreast.server.settings import MAX_LOGPROBS, ServerConfig
 from abreast.system.files import check_destination, read_user_text
 
 if TYPE_CHECKING:
@@ -72,8 +73,7 @@ def run(args: argparse.Namespace) -> int:
     from abreast.batch.run import Batch, run_batch
     from abreast.engine.async_llm import AsyncLLM
 
-    names, cached_tokens = config.served_model_name or [options.model], bool(args.enable_prompt_tokens_details)
-    check_adapter_names(options, names)
+    names, cached_tokens = served_models(options, config, ())[0].names, bool(args.enable_prompt_tokens_details)
     settings = {flags.flag_of(name): getattr(config, name) for name in _SHAPING_OPTIONS}
     settings |= {"the command": "run-batch", "--served-model-name": names}
     if config.default_chat_template_kwargs:

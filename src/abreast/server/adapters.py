@@ -18,7 +18,7 @@ if TYPE_CHECKING:
 _MOST_ADAPTERS = 1024
 
 
-class Served(NamedTuple):
+class ServedAdapter(NamedTuple):
     adapter: Adapter
     path: str
     parent: str
@@ -61,7 +61,7 @@ def add_adapter_routes(app: FastAPI, service: "Service") -> None:
         check_name(body)
         adapter = await service.prepare(lambda: service.engine.adapters.open(body.lora_path), "lora_path")
         check_name(body)  # another request may have taken it meanwhile
-        service.adapters[body.lora_name] = Served(adapter, body.lora_path, service.names[0])
+        service.adapters[body.lora_name] = ServedAdapter(adapter, body.lora_path, service.names[0])
         notice(f"the adapter {brief(body.lora_name)} is loaded, from {adapter.folder}.")
         return PlainTextResponse(f"Success: LoRA adapter '{body.lora_name}' added successfully.")
 

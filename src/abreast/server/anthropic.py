@@ -10,8 +10,10 @@ from starlette.responses import Response
 
 from abreast.core.errors import RequestError, brief
 from abreast.server import chat, tokens
-from abreast.server.errors import ApiError, json_response, validated
+from abreast.server.encoding import json_response
+from abreast.server.errors import ApiError, validated
 from abreast.server.events import Reply, named_event, parsed_arguments
+from abreast.server.extra_fields import refuse
 from abreast.server.protocol import Body, ChatBody, Json, ModelBody, Stop, within_parts
 from abreast.server.replies import streamed
 from abreast.server.service import Service
@@ -179,8 +181,7 @@ async def count_tokens(service: Service, body: CountBody) -> Response:
 
 async def create(service: Service, body: MessagesBody, cleanup: contextlib.ExitStack) -> Response:
     model, _ = service.check(body)
-    if (body.model_extra or {}).get("mcp_servers"):
-        raise ApiError("mcp_servers is not supported: the server calls no tool itself. Give them as tools.")
+    refuse(body.model_extra, {"mcp_servers": "the server calls no tool itself. Give them as tools"})
     reply = await Reply.start(
         service, lambda: chat.request_of(service, _chat_body(body)), _FIELDS, bool(body.stream), cleanup
     )

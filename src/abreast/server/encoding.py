@@ -1,8 +1,10 @@
 """JSON for replies. An iterator stands for a list, so that a large reply never has to exist all at once."""
 
 import json
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
+
+from starlette.responses import Response
 
 PIECE_BYTES = 32 << 10
 
@@ -22,6 +24,10 @@ _WHOLE, _PLAIN = json.JSONEncoder(default=list, **_STRICT), json.JSONEncoder(def
 def encode(value: Any, encoder: json.JSONEncoder = _WHOLE) -> bytes:
     """Strict JSON. A lone surrogate, which a client can send, goes back as its escape."""
     return encoder.encode(value).encode(errors="backslashreplace")
+
+
+def json_response(value: Any, status: int = 200, headers: Mapping[str, str] | None = None) -> Response:
+    return Response(encode(value), status, headers, "application/json")
 
 
 def encode_lazily(value: Any) -> Iterator[bytes]:

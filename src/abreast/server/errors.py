@@ -11,16 +11,12 @@ from starlette.responses import Response
 from starlette.types import Scope
 
 from abreast.core.errors import AbreastError, ContextOverflow, RequestError, brief
-from abreast.server.encoding import encode
+from abreast.server.encoding import json_response
 from abreast.server.missing_routes import hint_for
 from abreast.system.reservations import NoRoom
 
 Model = TypeVar("Model", bound=BaseModel)
 _TYPES = {401: "authentication_error", 403: "permission_error", 404: "not_found_error", 429: "rate_limit_error"}
-
-
-def json_response(value: Any, status: int = 200, headers: Mapping[str, str] | None = None) -> Response:
-    return Response(encode(value), status, headers, "application/json")
 
 
 class ApiError(AbreastError):
@@ -42,9 +38,14 @@ class ApiError(AbreastError):
         return json_response(bodies[api_of(scope)], self.status, headers)
 
 
+def route_path(scope: Scope) -> str:
+    """Without the prefix of ``--root-path``."""
+    return str(scope["path"]).removeprefix(scope.get("root_path", ""))
+
+
 def api_of(scope: Scope) -> Literal["openai", "anthropic", "ollama"]:
     """The API whose client has sent the request, even if its URL has a prefix too many."""
-    path = scope["path"].removeprefix(scope.get("root_path", ""))
+    path = route_path(scope)
     if "/v1/messages" in path or any(name == b"anthropic-version" for name, _ in scope["headers"]):
         return "anthropic"
     return "ollama" if re.search(r"/api/(?!check_health$|v1/)", path) else "openai"

@@ -13,7 +13,7 @@ from abreast.server import bodies
 from abreast.server.budget import Budget, RequestAccount
 from abreast.server.connections import ABORT
 from abreast.server.encoding import PIECE_BYTES
-from abreast.server.errors import ApiError, api_of, from_no_room
+from abreast.server.errors import ApiError, api_of, from_no_room, route_path
 from abreast.server.settings import ServerConfig
 from abreast.system.reservations import CURRENT, NoRoom
 
@@ -71,7 +71,7 @@ class Guard:
         raise ApiError("Pages of other origins may not call this server. Start it with --allowed-origins.", status=403)
 
     def _check_key(self, scope: Scope, headers: Headers) -> None:
-        path = scope["path"].removeprefix(self._config.root_path)
+        path = route_path(scope)
         if not self._keys or (scope["method"] in ("GET", "HEAD") and (path in _OPEN or path.startswith("/static/"))):
             return
         scheme, _, key = headers.get("authorization", "").partition(" ")

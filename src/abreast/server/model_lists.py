@@ -3,9 +3,9 @@
 import hashlib
 import time
 from collections.abc import Iterator
-from datetime import datetime, timezone
 
 from abreast.server.models import Models
+from abreast.server.ollama import timestamp
 from abreast.server.protocol import Json, ModelBody
 from abreast.server.service import Service
 from abreast.text.chat.request import Chat
@@ -13,7 +13,7 @@ from abreast.text.chat.request import Chat
 OLLAMA_VERSION = "0.13.0"
 """Of the API. Clients ask for it to learn which fields they may use."""
 _STARTED = int(time.time())
-_SINCE = datetime.fromtimestamp(_STARTED, timezone.utc).isoformat().replace("+00:00", "Z")
+_SINCE = timestamp(_STARTED)
 _NEVER = "2262-01-01T00:00:00Z"
 
 

@@ -11,9 +11,10 @@ from starlette.responses import Response
 
 from abreast.engine.request import Request
 from abreast.server import chat, sampling
-from abreast.server.encoding import encode
-from abreast.server.errors import ApiError, json_response, validated
+from abreast.server.encoding import encode, json_response
+from abreast.server.errors import ApiError, validated
 from abreast.server.events import Reply, parsed_arguments
+from abreast.server.extra_fields import refuse
 from abreast.server.protocol import Body, ChatBody, ChatMessage, Generation, Json, ModelBody, Tool
 from abreast.server.replies import streamed
 from abreast.server.service import Service
@@ -71,8 +72,8 @@ class GenerateBody(Generating):
     raw: bool | None = None
 
 
-def now() -> str:
-    return datetime.now(timezone.utc).isoformat().replace("+00:00", "Z")
+def timestamp(seconds: float) -> str:
+    return datetime.fromtimestamp(seconds, timezone.utc).isoformat().replace("+00:00", "Z")
 
 
 def nanoseconds(start: float, end: float) -> int:
@@ -149,14 +150,13 @@ async def _answer(
     cleanup: contextlib.ExitStack,
 ) -> Response:
     """With nothing to answer, a request only loads the model."""
-    for name, value in (body.model_extra or {}).items():
-        if value and name in _REFUSED:
-            raise ApiError(f"{name} is not supported: {_REFUSED[name]}.")
+    refuse(body.model_extra, _REFUSED)
     (model, _), arrived, streams = service.check(body), time.monotonic(), body.stream is not False
-    service.check_fields({f"options.{name}": None for name in (body.options and body.options.model_extra) or ()})
+    unknown = (body.options and body.options.model_extra) or ()
+    service.extra_fields.check({f"options.{name}": None for name in unknown})
 
     def whole(fields: Json, done: bool) -> Json:
-        return {"model": model, "created_at": now(), **fields, "done": done}
+        return {"model": model, "created_at": timestamp(time.time()), **fields, "done": done}
 
     if make is None:
         unloads = body.keep_alive in (0, "0", "0s", "0m")

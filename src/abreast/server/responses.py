@@ -12,9 +12,10 @@ from starlette.responses import Response
 from abreast.core.errors import RequestError, brief
 from abreast.engine.request import Request
 from abreast.server import chat
-from abreast.server.encoding import encode
-from abreast.server.errors import ApiError, json_response, validated
+from abreast.server.encoding import encode, json_response
+from abreast.server.errors import ApiError, validated
 from abreast.server.events import Reply
+from abreast.server.extra_fields import refuse
 from abreast.server.protocol import Body, ChatBody, Json, ModelBody, within_parts
 from abreast.server.replies import streamed
 from abreast.server.response_events import ResponseWriter
@@ -172,12 +173,10 @@ def _echo(body: ResponsesBody) -> Json:
 async def create(
     service: Service, store: ResponseStore, body: ResponsesBody, cleanup: contextlib.ExitStack
 ) -> Response:
-    extra = body.model_extra or {}
-    for name in sorted(_REFUSED.keys() & {name for name, value in extra.items() if value}):
-        raise ApiError(f"{name} is not supported: {_REFUSED[name]}.", name)
+    refuse(body.model_extra, _REFUSED)
     model, _ = service.check(body, known=_SAMPLING)
     tools = Tools(body.tools or ())
-    service.check_fields(dict.fromkeys(f"tools.{it}" for it in tools.left_out))
+    service.extra_fields.check(dict.fromkeys(f"tools.{it}" for it in tools.left_out))
     name, conversation = f"resp_{uuid.uuid4().hex}", list[Json]()
     head = {"id": name, "object": "response", "created_at": int(time.time()), "model": model}
 

@@ -24,7 +24,8 @@ from abreast.server import (
     tokens,
 )
 from abreast.server.adapters import add_adapter_routes
-from abreast.server.errors import ApiError, api_of, json_response
+from abreast.server.encoding import json_response
+from abreast.server.errors import ApiError, api_of
 from abreast.server.guard import CLEANUP
 from abreast.server.models import Models
 from abreast.server.page import add_page_routes
@@ -55,7 +56,7 @@ async def _on_error(request: Request, error: Exception) -> Response:
     if isinstance(error, NoRoom):
         return errors.from_no_room(error).response(request.scope)
     if isinstance(error, HTTPException):
-        path = request.scope["path"].removeprefix(request.scope["root_path"])
+        path = errors.route_path(request.scope)
         response = errors.from_http(error, path, [it.path for it in request.app.routes]).response(request.scope)
         response.headers.update(error.headers or {})
         return response

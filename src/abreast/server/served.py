@@ -9,7 +9,7 @@ from abreast.core.errors import ConfigError, brief, did_you_mean
 from abreast.core.notices import notice
 from abreast.options.config import EngineConfig
 from abreast.options.names import full_name
-from abreast.server.settings import ServerConfig, check_adapter_names
+from abreast.server.settings import ServerConfig
 
 _OF_ONE_MODEL = (
     *("tokenizer", "revision", "tokenizer_revision", "hf_overrides", "chat_template", "skip_tokenizer_init", "task"),
@@ -49,7 +49,9 @@ def served_models(options: EngineConfig, config: ServerConfig, others: Sequence[
                 f"""'{{"model": "{added.options.model}", "served_model_name": "other"}}'."""
             )
         served.append(added)
-    check_adapter_names(options, [name for it in served for name in it.names])
+    for module in options.lora_modules or ():
+        if any(module.name in it.names for it in served):
+            raise ConfigError(f"--lora-modules has the name {module.name}, which is the model's own. Choose another.")
     return served
 
 

@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 
 from abreast.api.sampling_params import SamplingParams
 from abreast.core.errors import BackendError, RequestError, brief
-from abreast.core.notices import logger, notice
+from abreast.core.notices import logger
 from abreast.core.sizes import MIB, ceil_div
 from abreast.engine.async_llm import AsyncLLM
 from abreast.engine.replicas import schedulers_of
@@ -19,9 +19,10 @@ from abreast.options.names import SHORT_NAMES, full_name
 from abreast.runner.adapters import Adapter
 from abreast.runner.model import Model
 from abreast.scheduler.sequence import Flow
-from abreast.server.adapters import Served
+from abreast.server.adapters import ServedAdapter
 from abreast.server.budget import SETTLE_SECONDS, Budget
 from abreast.server.errors import ApiError, from_refusal
+from abreast.server.extra_fields import ExtraFields
 from abreast.server.metrics import Metrics
 from abreast.server.protocol import ModelBody, Sampled
 from abreast.server.sampling import FIELDS, sampling_params
@@ -32,20 +33,6 @@ from abreast.system.reservations import account
 from abreast.text.grammar import read_vocabulary
 
 T = TypeVar("T")
-_TEXT_ONLY = "the model reads and writes only text"
-_REFUSED = {
-    "suffix": "the model only continues a text",
-    "functions": "use tools",
-    "function_call": "use tool_choice",
-    "chat_template": "the server's own is used, which --chat-template sets",
-    "logits_processors": "use logit_bias, allowed_token_ids or bad_words",
-    "cache_salt": "all clients share the prefix cache, unless the server runs with --no-enable-prefix-caching",
-    "web_search_options": "the server searches nothing",
-    "lora_request": "name the adapter as the model",
-    **dict.fromkeys(("audio", "prompt_embeds", "mm_processor_kwargs"), _TEXT_ONLY),
-}
-_IGNORED_FIELDS = ("user", "metadata", "store", "service_tier", "prediction", "safety_identifier", "prompt_cache_key")
-_MAX_REMEMBERED = 100
 _MOST_LISTED = 16
 _REQUEST_BYTES = 256 * MIB
 _CACHED_WORDS = 256
@@ -73,7 +60,7 @@ class Service:
         self._aliases = set() if config.served_model_name else _aliases(self.engine.config.model)
         self.limit_batches()
         self.adapters = {
-            name: Served(self.engine.model.adapters.named[name], path, parent or names[0])
+            name: ServedAdapter(self.engine.model.adapters.named[name], path, parent or names[0])
             for name, path, parent in self.engine.config.lora_modules or ()
         }
         others = beside.metrics if beside else None
@@ -89,7 +76,7 @@ class Service:
         """Large replies take turns to format a piece, so that the event loop never has more than one to do."""
         self._started: set[Request] = set()
         self._preparing, self._ended_grammar = 0, 0.0
-        self._unknown = set(_IGNORED_FIELDS)
+        self.extra_fields = ExtraFields()
 
     def limit_batches(self) -> None:
         for scheduler in schedulers_of(self.engine):
@@ -122,17 +109,8 @@ class Service:
         """Returns the model's name and adapter."""
         if body.model and not self.answers_to(body.model):
             raise no_such_model(body.model, [self])
-        self.check_fields({name: it for name, it in (body.model_extra or {}).items() if name not in known})
+        self.extra_fields.check({name: it for name, it in (body.model_extra or {}).items() if name not in known})
         return body.model or self.names[0], self.adapter_of(body.model)
-
-    def check_fields(self, unknown: Mapping[str, Any]) -> None:
-        """One that would change the reply is refused. Any other is logged once."""
-        for name, value in unknown.items():
-            if value and (name in _REFUSED or (name == "modalities" and value != ["text"])):
-                raise ApiError(f"{name} is not supported: {_REFUSED.get(name, _TEXT_ONLY)}.", name)
-            if name not in self._unknown and len(self._unknown) < _MAX_REMEMBERED:
-                self._unknown.add(name[:100])
-                notice(f"a request has the field {brief(name)}, which is ignored.")
 
     async def prepare(self, work: Callable[[], T], default: str, renamed: Mapping[str, str] | None = None) -> T:
         """Runs ``work`` off the event loop, since templates, tokenizing and grammars can take long.
@@ -178,7 +156,8 @@ class Service:
         if self.config.enable_log_requests and not self.config.disable_log_requests:
             for request in requests:
                 prompt = request.prompt or request.first.tokens[: request.prompt_length].tolist()
-                logger.info("request %s: %r, %s", request.id, prompt[: self.config.max_log_len], _brief(request))
+                shown = prompt[: self.config.max_log_len]
+                logger.info("request %s: %r, %s", request.id, shown, _settings_of(request))
         return changed
 
     def _places(self, requests: Collection[Request]) -> int:
@@ -213,7 +192,7 @@ def no_such_model(name: str, services: Sequence[Service]) -> ApiError:
     return ApiError(message, "model", 404, "model_not_found")
 
 
-def _brief(request: Request) -> str:
+def _settings_of(request: Request) -> str:
     params = vars(request.params)
     return ", ".join(
         f"{name}={reprlib.repr(params[name])}" for name in ("n", "max_tokens", "temperature", "seed", "stop")

@@ -1,14 +1,13 @@
 """The server's own options, and its limits."""
 
 import json
-from collections.abc import Collection, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
 from abreast.api.beam_params import MAX_BEAMS
 from abreast.core.errors import ConfigError
 from abreast.core.sizes import MIB
-from abreast.options.config import EngineConfig
 from abreast.options.kinds import (
     MAPPING,
     PATH,
@@ -128,9 +127,3 @@ class ServerConfig:
             raise ConfigError("The other ssl flags need --ssl-certfile. Give it, or leave them out.")
         if self.ssl_cert_reqs and not self.ssl_ca_certs:
             raise ConfigError("No client's certificate can be checked without --ssl-ca-certs. Give it.")
-
-
-def check_adapter_names(options: EngineConfig, names: Collection[str]) -> None:
-    for module in options.lora_modules or ():
-        if module.name in names:
-            raise ConfigError(f"--lora-modules has the name {module.name}, which is the model's own. Choose another.")
