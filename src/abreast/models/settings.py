@@ -1,5 +1,6 @@
 """Settings that several families share, with every spelling of each brought to one form."""
 
+import operator
 from collections.abc import Callable
 
 from abreast.checkpoint.model_config import ModelConfig
@@ -12,7 +13,7 @@ _TANH_GELUS = dict.fromkeys(("gelu_new", "gelu_fast", "gelu_pytorch_tanh"), "gel
 _FUNCTIONS = choice("silu", "gelu", "gelu_tanh", "relu", "relu2", swish="silu", **_TANH_GELUS)
 _LAYER_TYPES = list_of(choice(*LAYER_TYPES), "a list of full_attention and sliding_attention")
 
-# Settings of kindred architectures, which turn up under a borrowed model_type, by the value that does nothing.
+# Settings of related architectures, which turn up under a borrowed model_type, by the value that does nothing.
 _OTHER_MATHS = (
     (None, ("attention_chunk_size", "attention_multiplier", "clip_qkv", "dual_chunk_attention_config")),
     (None, ("no_rope_layers", "query_pre_attn_scalar", "scale_depth")),
@@ -61,10 +62,11 @@ def windows(config: ModelConfig, default: int, usually: Callable[[int], bool] = 
     return [size if slides else None for slides in sliding_layers(config, usually)]
 
 
-def qwen_windows(config: ModelConfig) -> list[int | None]:
-    size, first = config.get("sliding_window", whole(0), 4096), config.get("max_window_layers", whole(0), 28)
+def qwen_windows(config: ModelConfig, usually: Callable[[int, int], bool] = operator.ge) -> list[int | None]:
+    """``usually`` says from a layer's index and ``max_window_layers`` whether it has the window."""
+    size, bound = config.get("sliding_window", whole(0), 4096), config.get("max_window_layers", whole(0), 28)
     window = size if config.flag("use_sliding_window", False) and size else None
-    return [window if slides else None for slides in sliding_layers(config, lambda index: index >= first)]
+    return [window if slides else None for slides in sliding_layers(config, lambda index: usually(index, bound))]
 
 
 def one_window(config: ModelConfig, default: int | None) -> int | None:
