@@ -36,6 +36,7 @@ def start(monkeypatch, capsys, tmp_path):
     [
         ("--api-key SECRET1", [DEFAULT], 1),
         ("--api-key SECRET1 qwen3", ["qwen3"], 1),
+        ("qwen3 --api-key SECRET1 user:SECRET2", ["qwen3"], 2),
         ("--api-key SECRET1 owner/name --port 1", ["owner/name"], 1),
         ("--api-key SECRET1 owner/name:Q4_K_M", ["owner/name:Q4_K_M"], 1),
         ("--api-key SECRET1 mine distilgpt2 owner/name", ["mine", "distilgpt2", "owner/name"], 1),
@@ -64,6 +65,7 @@ def test_keys_and_models_are_told_apart(start, line, models, keys):
         "--api-key SECRET1 SECRET2 SECRET/3",
         "--api-key SECRET1 qwen3 SECRET2",
         "qwen3 --api-key SECRET1 gemma3",
+        "qwen3 --api-key SECRET1 gemma3:4b",
         "qwen3 --api-key SECRET1 SECRET/2",
     ],
 )

@@ -56,7 +56,7 @@ def _looks_like_model(word: str) -> bool:
 def _is_known_model(word: str) -> bool:
     """Decided without the network."""
     is_local = os.path.exists(os.path.expanduser(word)) or _is_downloaded(word)
-    return is_local or word.lower() in SHORT_NAMES or word.lstrip().startswith("{")
+    return is_local or word.lower().partition(":")[0] in SHORT_NAMES or word.lstrip().startswith("{")
 
 
 def _is_downloaded(word: str) -> bool:
