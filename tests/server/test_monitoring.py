@@ -1,5 +1,6 @@
 """The log, request ids, the line of statistics, and the metrics of HTTP and of speculation."""
 
+import asyncio
 import contextlib
 import http.client
 import json
@@ -107,6 +108,21 @@ def test_a_client_that_leaves_is_logged(server, capsys):
         server.send(COMPLETE, b"{", KEY | {"Content-Length": "9"}).close()
         (entry,) = eventually(lambda: [it for it in lines() if it.get("status") == 499])
     assert entry["complete"] is False
+
+
+def test_a_request_that_outlasts_the_drain_gets_503_with_its_id(tiny):
+    arrived = threading.Event()
+
+    async def stuck(request, call_next):
+        arrived.set()
+        await asyncio.Event().wait()
+
+    with serving(tiny, middleware=[stuck], drain_seconds=0) as server:
+        connection = server.send(COMPLETE, SHORT, {"X-Request-Id": "late"})
+        assert arrived.wait(30)
+    with contextlib.closing(connection):
+        response = connection.getresponse()
+    assert (response.status, response.getheader("x-request-id")) == (503, "late")
 
 
 @pytest.mark.parametrize("log_format", ["text", "json"])

@@ -2,6 +2,7 @@
 
 import io
 import logging
+import re
 from typing import TYPE_CHECKING, Any, NoReturn
 
 from tqdm import tqdm
@@ -19,8 +20,9 @@ class LoggedBar(_Bar):
 
     def __init__(self, logger: logging.Logger, **style: Any) -> None:
         self._logger, self._last = logger, ""
-        style |= {"mininterval": _INTERVAL_SECONDS, "miniters": 0, "ascii": True}
-        style["ncols"] = None if "bar_format" in style else 0  # with no width, tqdm gives only the figures
+        style |= {"mininterval": _INTERVAL_SECONDS, "miniters": 0}
+        figures = "{desc}: {percentage:.0f}% {n_fmt}/{total_fmt} [{elapsed}<{remaining}, {rate_fmt}]"
+        style["bar_format"] = re.sub(r"\|\{bar.*?\}\| ?", "", style.get("bar_format", figures))
         super().__init__(file=io.StringIO(), **style)
 
     def display(self, msg: str | None = None, pos: int | None = None) -> None:
