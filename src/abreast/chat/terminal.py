@@ -5,7 +5,7 @@ import os
 import re
 import sys
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, TextIO
 
 from abreast.core.notices import notice
 from abreast.system.files import unicode_encoding
@@ -14,12 +14,17 @@ _SURROGATES = re.compile("[\ud800-\udfff]+")
 _CONTROLS = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
 
-def show(text: str) -> None:
+def show(text: str, stream: TextIO | None = None) -> None:
     """At a terminal, control characters are escaped, so that a model cannot move the cursor or set the title."""
-    if sys.stdout.isatty():
+    stream = stream or sys.stdout
+    if stream.isatty():
         text = _CONTROLS.sub(lambda match: "" if match[0] == "\r" else f"\\x{ord(match[0]):02x}", text)
-    sys.stdout.write(text)
-    sys.stdout.flush()
+    stream.write(text)
+    stream.flush()
+
+
+def status(text: str) -> None:
+    show(f"{text}\n", sys.stderr)
 
 
 def interactive() -> bool:
@@ -57,7 +62,7 @@ def _typed() -> Iterator[str]:
         try:
             yield session.prompt(">>> ", prompt_continuation="... ")
         except KeyboardInterrupt:
-            print("Type /exit or press Ctrl-D to leave.", file=sys.stderr)
+            status("Type /exit or press Ctrl-D to leave.")
         except EOFError:
             return
 

@@ -61,7 +61,10 @@ class HubRepo:
                 wanted = *(name for name in _SMALL_FILES if name in sizes and name != INDEX), *files
                 return [self.download(name, self.revision) for name in wanted][-1].parent
             if peft_config.CONFIG in needed:
-                raise CheckpointError(f"{self.name} holds no {peft_config.CONFIG}. Name an adapter that PEFT saved.")
+                fix = "Name an adapter that PEFT saved."
+                if "config.json" in sizes or old_files.has_only_gguf(sizes):
+                    fix = f"It is a whole model, and no adapter. Give it as the model: `abreast chat {self.name}`."
+                raise CheckpointError(f"{self.name} holds no {peft_config.CONFIG}. {fix}")
             if old_files.has_only_gguf(sizes) and not set(needed) <= sizes.keys() & {"tokenizer.json"}:
                 raise OnlyGguf(self.name, sizes)
             if "config.json" not in sizes and "config.json" in needed:

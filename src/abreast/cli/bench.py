@@ -36,7 +36,7 @@ def add_arguments(bench: argparse.ArgumentParser) -> None:
     parser.add_argument("--dataset-path", "--dataset", type=Path, metavar="FILE", help="a ShareGPT file")
     parser.add_argument("--prefix-len", "--random-prefix-len", default=0, help="shared tokens", **_COUNT_OR_ZERO)
     parser.add_argument(
-        "--random-range-ratio", type=typed(real(0, 1)), default=0.0, metavar="X", help="lengths vary by this share"
+        "--random-range-ratio", type=typed(real(0, 1)), default=0.0, metavar="SHARE", help="lengths vary by this share"
     )
     for name, default in (("prefix-len", 256), ("suffix-len", 256), ("num-prefixes", 10), ("output-len", 128)):
         parser.add_argument(f"--prefix-repetition-{name}", default=default, help=f"default: {default}", **_COUNT)

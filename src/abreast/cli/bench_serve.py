@@ -22,6 +22,7 @@ from abreast.system.files import check_destination, writing
 SUMMARY = "Put load on an OpenAI-compatible server, and time its streams."
 _SAMPLING = ("temperature", "top_p", "top_k", "min_p", "logprobs", "ignore_eos")
 _PENALTIES = ("presence_penalty", "frequency_penalty", "repetition_penalty")
+_BACKENDS = choice("openai", "openai-chat", vllm="openai", abreast="openai")
 _TIMES = choice("ttft", "tpot", "itl", "e2el")
 _RATE = Kind(
     "a number above 0, or inf", lambda rate: rate if rate == math.inf else real(0, above=True).convert(rate), float
@@ -48,17 +49,15 @@ def add_arguments(parser: Any) -> None:
     add, count = parser.add_argument, {"type": typed(whole(1)), "metavar": "N"}
     pairs = {"nargs": "+", "default": [], "type": typed(Kind("NAME=VALUE", tuple, _pair)), "metavar": "NAME=VALUE"}
     add("--base-url", metavar="URL", help="in place of --host and --port")
-    add("--host", default="127.0.0.1")
-    add("--port", default=8000, **count)
-    add(
-        "--backend", type=typed(choice("openai", "openai-chat", vllm="openai", abreast="openai")), help="or openai-chat"
-    )
+    add("--host", default="127.0.0.1", help="default: 127.0.0.1")
+    add("--port", default=8000, help="default: 8000", **count)
+    add("--backend", type=typed(_BACKENDS), metavar="{openai,openai-chat}", help="completions, or chat completions")
     add("--endpoint", metavar="PATH", help="default: /v1/completions, or the chat route for openai-chat")
     add("--header", help="a key also comes from OPENAI_API_KEY", **pairs)
     add("--model", help="default: the server's first")
-    add("--served-model-name", help="the name to send, if not that")
-    add("--tokenizer", help="for a ShareGPT file (default: the model's)")
-    add("--ready-check-timeout-sec", type=typed(real(0)), default=600.0, metavar="X", help="how long to wait for it")
+    add("--served-model-name", metavar="NAME", help="the name to send, if not that")
+    add("--tokenizer", metavar="MODEL", help="for a ShareGPT file (default: the model's)")
+    add("--ready-check-timeout-sec", type=typed(real(0)), default=600.0, metavar="SECONDS", help="to wait for it")
 
     add("--dataset-name", type=typed(choice("random", "sharegpt")), metavar="NAME", help="random or sharegpt")
     add("--dataset-path", "--dataset", type=Path, metavar="FILE", help="a ShareGPT file")
@@ -68,10 +67,10 @@ def add_arguments(parser: Any) -> None:
         "--output-len", "--random-output-len", "--sharegpt-output-len", help="tokens in a reply (default: 128)", **count
     )
     add("--random-prefix-len", default=0, type=typed(whole(0)), metavar="N", help="words that all prompts share")
-    add("--random-range-ratio", type=typed(real(0, 1)), default=0.0, metavar="X", help="lengths vary by this share")
-    add("--seed", type=int, default=0, help="of the prompts and their times")
-    add("--request-rate", type=typed(_RATE), default=math.inf, metavar="X", help="a second (default: all at once)")
-    add("--burstiness", type=typed(real(0, above=True)), default=1.0, metavar="X", help="1 is a Poisson process")
+    add("--random-range-ratio", type=typed(real(0, 1)), default=0.0, metavar="SHARE", help="lengths vary by this share")
+    add("--seed", type=int, default=0, metavar="N", help="of the prompts and their times")
+    add("--request-rate", type=typed(_RATE), default=math.inf, metavar="RATE", help="a second (default: all at once)")
+    add("--burstiness", type=typed(real(0, above=True)), default=1.0, metavar="NUMBER", help="1 is a Poisson process")
     add("--max-concurrency", help="the most requests that are open", **count)
     add("--num-warmups", default=0, type=typed(whole(0)), metavar="N", help="requests to send first, untimed")
     flags.add_sampling_flags(parser, (*_SAMPLING, *_PENALTIES), "Replies are greedy unless these say otherwise.")
@@ -83,12 +82,12 @@ def add_arguments(parser: Any) -> None:
     add("--goodput", nargs="+", type=typed(Kind("such as ttft:200", tuple, _limit)), default=[], metavar="KEY:MS")
     add("--output-json", "--result-filename", type=Path, metavar="FILE", help="write the figures here too")
     add("--save-result", action="store_true", help="the same, under a name with the time")
-    add("--result-dir", type=Path, default=Path(), metavar="DIR")
+    add("--result-dir", type=Path, default=Path(), metavar="DIR", help="the folder of that file")
     add("--append-result", action="store_true", help="as a line at the end of that file")
     add("--save-detailed", action="store_true", help="with each request's times")
-    add("--label")
+    add("--label", metavar="TEXT", help="saved with the figures")
     add("--metadata", help="saved with the figures", **pairs)
-    add("--disable-tqdm", action="store_true")
+    add("--disable-tqdm", action="store_true", help="show no progress bar")
     flags.add_foreign_flags(parser, SERVE_BENCH_OPTIONS)
 
 

@@ -33,7 +33,7 @@ def run(args: argparse.Namespace) -> int:
     findings: list[Finding] = []
     given = flags.given(args, "engine.")
     with notices_as("options", findings):
-        config, named = flags.engine_config(args), args.model is not None or "model" in given
+        config, named = flags.engine_config(args), flags.named_model(args) is not None
     if args.assume and not named:
         raise ConfigError("--assume plans the memory of a model. Name one.")
     if args.assume:

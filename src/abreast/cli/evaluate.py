@@ -29,8 +29,7 @@ _NUMBERS = {
     "min_out_len": "the fewest tokens in a reply",
     "max_seq_len": "the most tokens in a prompt; shots are dropped to fit",
     "hf_num_gpus": "the GPUs to use, unless -tp is given",
-    **dict.fromkeys(("batch_size", "max_num_workers"), "accepted; the engine batches by itself"),
-    **dict.fromkeys(("max_workers_per_gpu", "pad_token_id"), argparse.SUPPRESS),
+    **dict.fromkeys(("batch_size", "max_num_workers", "max_workers_per_gpu", "pad_token_id"), argparse.SUPPRESS),
 }
 _SCORERS = ("contains", "exact", "numeric", "regex", "math", "judge", "rating")
 _ENDPOINT_NUMBERS = (
@@ -50,26 +49,31 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add(
         "--models",
-        metavar="M",
+        metavar="MODEL",
         help="Hub ids, folders, endpoints' URLs, or OpenCompass's model files or their names",
         **many,
     )
     add(
         "--variants",
-        metavar="V",
+        metavar="VARIANT",
         help="to compare with the model: int8, int4, a GGUF file, an adapter, or K=V options",
         **many,
     )
     add(
         "--datasets",
-        metavar="D",
+        metavar="DATASET",
         help="names such as ceval_ppl; CSV, TSV, JSONL or .xlsx files; or .toml definitions",
         **many,
     )
     add("--text", metavar="FILE", help="plain text of your own, for its perplexity and the variants' KL", **many)
-    add("--data-dir", type=_folder, help="where the benchmarks' files are (default: download them)")
-    add("--config-dir", type=_folder, help="where to look for model files, before ./configs and OpenCompass's own")
-    add("-w", "--work-dir", type=_path, default=Path("outputs/default"), help="holds a folder for each run")
+    add("--data-dir", type=_folder, metavar="DIR", help="where the benchmarks' files are (default: download them)")
+    add(
+        "--config-dir",
+        type=_folder,
+        metavar="DIR",
+        help="where to look for model files, before ./configs and OpenCompass's own",
+    )
+    add("-w", "--work-dir", type=_path, default=Path("outputs/default"), metavar="DIR", help="holds each run's folder")
     add("-r", "--reuse", nargs="?", const="latest", metavar="RUN", help="resume the last run, or the one named")
     add("--limit", type=typed(whole(1)), metavar="N", help="the items of each subject, or the windows of text")
     add("--dry-run", action="store_true", help="check everything, print the first prompts, and load no model")
@@ -94,7 +98,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="REGEX",
         help="finds the answer in a reply, as its first group; implies --scorer regex",
     )
-    add("--judge", metavar="M", help="the model or endpoint that marks mt_bench and your own open answers")
+    add("--judge", metavar="MODEL", help="the model or endpoint that marks mt_bench and your own open answers")
     add("--allow-code-execution", action="store_true", help="run the code that the model writes; this is not sandboxed")
 
     add = parser.add_argument_group("endpoints", "They win over a model's file.").add_argument
@@ -107,16 +111,16 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument_group(
         "as in OpenCompass", "They apply to every model, and win over its file."
     ).add_argument
-    add("--hf-path", "--model", dest="models", metavar="M", help="the same as --models", **many)
+    add("--hf-path", "--model", dest="models", metavar="MODEL", help="the same as --models", **many)
     add(
         "--hf-type",
         choices=("base", "chat"),
         help="chat asks for replies through the template (default: if it has one)",
     )
-    add("--tokenizer-path", dest="model.tokenizer_path", metavar="X", help="the same as --tokenizer", **absent)
+    add("--tokenizer-path", dest="model.tokenizer_path", metavar="MODEL", help="the same as --tokenizer", **absent)
     add("--stop-words", dest="model.stop_words", nargs="+", metavar="TEXT", help="text that ends a reply", **absent)
-    add("-a", "--accelerator", dest="model.accelerator", metavar="X", help="accepted; Abreast runs the model", **absent)
-    add("--peft-path", dest="model.peft_path", metavar="X", help="the same as --lora-path", **absent)
+    add("-a", "--accelerator", dest="model.accelerator", help=argparse.SUPPRESS, **absent)
+    add("--peft-path", dest="model.peft_path", metavar="ADAPTER", help="the same as --lora-path", **absent)
     for name, text in _PAIRS.items():
         add(flags.flag_of(name), dest=f"model.{name}", nargs="+", action="extend", metavar="K=V", help=text, **absent)
     for name, text in _NUMBERS.items():
@@ -221,6 +225,7 @@ def _datasets(args: argparse.Namespace, specs: "list[ModelSpec]") -> "list[Datas
 
 
 def run(args: argparse.Namespace) -> int:
+    from abreast.cli import misplaced
     from abreast.evaluate import definition, model_specs, session, variants
 
     if not args.models or not (args.datasets or args.text or args.variants):
@@ -228,6 +233,7 @@ def run(args: argparse.Namespace) -> int:
             "Name a model and a dataset, as in `abreast eval --models gpt2 --datasets wikitext2_ppl`. The datasets "
             f"are {', '.join(definition.built_in())}, or a file of your own."
         )
+    misplaced.check_evaluated(args)
     for name in (*args.datasets, *args.text, *args.models):
         check_destination(args.output_json, Path(name))
     with each_once():

@@ -8,6 +8,7 @@ from typing import Any
 
 from abreast.api.sampling_params import SamplingParams
 from abreast.batch.defaults import reply_params
+from abreast.cli.metavars import metavar_of
 from abreast.core.errors import ConfigError
 from abreast.options.command import typed
 from abreast.options.config import EngineConfig
@@ -34,9 +35,8 @@ def add_options(group: Any, owner: type, names: Collection[str], prefix: str) ->
         kind = field.metadata["kind"]
         how: dict[str, Any] = {"action": argparse.BooleanOptionalAction}
         if kind is not SWITCH:
-            metavar = "{" + ",".join(kind.choices) + "}" if kind.choices else "X"
-            parse = _none_or_text if field.name == "quantization" else typed(kind, checked=False)
-            how = {"type": parse, "metavar": metavar}
+            parse = {"quantization": _none_or_text, "hf_token": _switch_or_text}.get(field.name)
+            how = {"type": parse or typed(kind, checked=False), "metavar": metavar_of(field.name, kind)}
             how |= {"action": "append"} if field.name in _REPEATED else {}
             how |= {"nargs": "+"} if field.name == "served_model_name" else {}
             how |= {"nargs": "+", "action": "extend"} if field.name == "lora_modules" else {}
@@ -44,6 +44,10 @@ def add_options(group: Any, owner: type, names: Collection[str], prefix: str) ->
         group.add_argument(
             *spellings, dest=prefix + field.name, default=argparse.SUPPRESS, help=field.metadata["doc"], **how
         )
+
+
+def _switch_or_text(text: str) -> bool | str:
+    return {"true": True, "false": False}.get(text.lower(), text)
 
 
 def add_foreign_flags(parser: argparse.ArgumentParser, table: Mapping[str, Foreign], prefix: str = "foreign.") -> None:
@@ -72,7 +76,7 @@ def _literal(text: str) -> Any:
 def add_engine_flags(
     parser: argparse.ArgumentParser, without: Collection[str] = (), default: str = DEFAULT_MODEL
 ) -> None:
-    models = f"a Hub id, a folder, or one of {', '.join(SHORT_NAMES)} (default: {default})"
+    models = f"a Hub id, a folder, a GGUF file, an Ollama name, or one of {', '.join(SHORT_NAMES)} (default: {default})"
     parser.add_argument("model", nargs="?", metavar="MODEL", help=models)
     add_engine_options(parser, without)
 
@@ -92,11 +96,25 @@ def given(args: argparse.Namespace, prefix: str) -> dict[str, Any]:
     return {name.removeprefix(prefix): value for name, value in vars(args).items() if name.startswith(prefix)}
 
 
+def named_model(args: argparse.Namespace) -> str | None:
+    """As the first argument, or as --model."""
+    first, flag = args.model, given(args, "engine.").get("model")
+    if None not in (first, flag) and first != flag:
+        raise ConfigError("The model is given twice, as an argument and as --model. Leave out one.")
+    name: str | None = flag if first is None else first
+    return name
+
+
 def engine_config(args: argparse.Namespace, **defaults: Any) -> EngineConfig:
-    options = {**defaults, **given(args, "engine.")}
-    if args.model is not None and options.setdefault("model", args.model) != args.model:
-        raise ConfigError(f"The model is given twice, as {args.model} and as {options['model']}. Leave out one.")
-    return EngineConfig.from_options({"model": DEFAULT_MODEL, **options})
+    from abreast.cli import default_model, misplaced
+
+    name = named_model(args)
+    options = {**defaults, **given(args, "engine."), "model": DEFAULT_MODEL if name is None else name}
+    config = EngineConfig.from_options(options)
+    misplaced.check_names(args, config)
+    if name is None and args.command in default_model.COMMANDS:
+        default_model.introduce(args.command, config)
+    return config
 
 
 def sampling_options(args: argparse.Namespace) -> dict[str, Any]:

@@ -1,8 +1,9 @@
 """Errors meant for the user. Each message is one paragraph that gives the cause and the fix."""
 
-import difflib
 from collections.abc import Iterable, Sequence
 from typing import Any
+
+from abreast.core.near_misses import near_misses
 
 
 class AbreastError(Exception):
@@ -68,9 +69,9 @@ class GenerationError(AbreastError, RuntimeError):
 
 
 def did_you_mean(name: str, known: Iterable[str]) -> str:
-    """A sentence, with a space before it, that suggests the nearest known name. Empty if none is near."""
-    nearest = difflib.get_close_matches(name, list(known), n=1, cutoff=0.55)
-    return f" Did you mean {nearest[0]!r}?" if nearest else ""
+    """A sentence, with a space before it, that suggests a near miss, or else nothing. All of ``known`` must work."""
+    nearest = near_misses(name, known)
+    return f" Did you mean {' or '.join(map(repr, nearest))}?" if nearest else ""
 
 
 def brief(value: object, limit: int = 60) -> str:
@@ -83,3 +84,8 @@ def one_line(error: BaseException | str, limit: int = 300) -> str:
     """Another library's error, fit to stand inside a sentence of ours."""
     text = " ".join(str(error).split()).rstrip(".") or type(error).__name__
     return text if len(text) <= limit else text[: limit - 3] + "..."
+
+
+def printable(text: str) -> str:
+    """Text from a file or a server, without the control characters that a terminal would obey."""
+    return "".join(character if character.isprintable() else "?" for character in text)

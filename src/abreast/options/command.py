@@ -3,6 +3,7 @@
 import argparse
 import io
 import os
+import re
 import sys
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NoReturn
@@ -10,31 +11,80 @@ from typing import Any, NoReturn
 from abreast.core.errors import AbreastError, did_you_mean, one_line
 from abreast.options.kinds import Kind
 
+_SECRET = re.compile(r"api.key|hf.token|header|environ")
+"""In the flags whose values may hold a key."""
+_KEY_LIKE = re.compile(
+    r"\bsk-|\bhf_\w{20}|bearer|(key|token|secret|password)\W*[:=]|://\S*@|[a-z\d]{24}", re.IGNORECASE
+)
+_FLAG = re.compile(r"--?[a-zA-Z][\w.-]{0,60}")
+
 
 class Parser(argparse.ArgumentParser):
+    """Its errors never show a value that may be a key, since they end up in logs."""
+
     def __init__(self, **options: Any) -> None:
         super().__init__(allow_abbrev=False, **options)
 
     def parse_known_args(self, args: Iterable[str] | None = None, namespace: Any = None) -> Any:
         """``--max_model_len`` is ``--max-model-len``. Each command refuses unknown flags itself, to suggest one."""
-        given, words = list(args or ()), []
-        for word in given:
-            flag, equals, value = word.partition("=")
-            dashed = flag.replace("_", "-")
-            words.append(dashed + equals + value if dashed in self._option_string_actions else word)
+        given = list(args or ())
+        words = [self.respelled(word) for word in given]
         parsed, unknown = super().parse_known_args(words, namespace)
         if unknown:
-            flag = unknown[0].partition("=")[0]
-            hint = did_you_mean(flag, self._option_string_actions) if flag.startswith("-") else ""
-            self.error(f"{unknown[0]!r} is not an argument of this command.{hint}")
+            self.error(self._unknown(unknown, words))
         for action in self._actions:
             if action.nargs == argparse.REMAINDER:  # another program's arguments stay as they were typed
                 setattr(parsed, action.dest, given[len(given) - len(getattr(parsed, action.dest)) :])
         return parsed, unknown
 
+    def respelled(self, word: str) -> str:
+        flag, equals, value = word.partition("=")
+        dashed = flag.replace("_", "-")
+        return dashed + equals + value if dashed in self._option_string_actions else word
+
+    def action_of(self, word: str) -> argparse.Action | None:
+        """Of a flag in either spelling, with or without ``=value``."""
+        return self._option_string_actions.get(word.partition("=")[0].replace("_", "-"))
+
+    def offered_flags(self) -> list[str]:
+        """Those that the help shows. Other tools' flags, which are ignored or refused, are not among them."""
+        return [flag for action in self._actions if action.help != argparse.SUPPRESS for flag in action.option_strings]
+
+    def _unknown(self, unknown: Sequence[str], words: Sequence[str]) -> str:
+        word = next((it for it in unknown if it.startswith("-")), unknown[0])
+        before = words[: len(words) - 1 - words[::-1].index(word)]
+        last = next((it.partition("=")[0] for it in reversed(before) if self.action_of(it)), None)
+        flag, offered = word.partition("=")[0], self.offered_flags()
+        if hint := did_you_mean(flag, offered) if _FLAG.fullmatch(flag) else "":
+            return f"{flag!r} is not an argument of this command.{hint}"
+        if joined := next((it for it in offered if _SECRET.search(it) and word.startswith(it)), None):
+            if not re.fullmatch(r"(-[a-z]{1,8})+", flag.removeprefix(joined)):
+                return f"{joined} needs a space or = before its value"
+        elif last and _SECRET.search(last) and not flag.startswith("--"):
+            return f"a value after {last} belongs to no flag. Give it as {last}=VALUE"
+        if _FLAG.fullmatch(flag) and not _KEY_LIKE.search(flag):
+            return f"{flag!r} is not an argument of this command"
+        place = f"after {last}" if last else "before the flags"
+        return f"there is one value too many {place}. Put its flag before it, or quotes around a value with spaces"
+
+    def _get_value(self, action: argparse.Action, arg_string: str) -> Any:
+        try:
+            return super()._get_value(action, arg_string)
+        except argparse.ArgumentError as error:
+            if any(map(_SECRET.search, action.option_strings)):
+                error.message = error.message.replace(repr(arg_string), "the value that was given")
+            raise
+
     def error(self, message: str) -> NoReturn:
+        message = without_keys(message)
         end = "" if message.endswith((".", "?")) else "."
         self.exit(2, f"abreast: error: {message}{end} See `{self.prog} --help`.\n")
+
+
+def without_keys(message: str) -> str:
+    """Each quoted value that looks like a key, or holds one, is masked."""
+    quoted = r"""(?<!\w)('(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*")"""
+    return re.sub(quoted, lambda value: "'***'" if _KEY_LIKE.search(value[0]) else value[0], message)
 
 
 def add_command(commands: Any, name: str, summary: str, run: Callable[[argparse.Namespace], int]) -> Any:
