@@ -16,11 +16,12 @@ def build_parser() -> CommandParser:
     parser = CommandParser(prog="abreast", description="Chat with, serve, evaluate and benchmark open language models.")
     parser.add_argument("--version", action="version", version=f"abreast {__version__}")
     commands = parser.add_subparsers(metavar="COMMAND", required=True)
-    modules = {"chat": chat, "generate": generate, "run-batch": run_batch, "serve": serve, "eval": evaluate}
-    modules |= {"bench": bench, "doctor": doctor, "cache": cache, "launch": launch, "completion": completion}
-    for name, module in modules.items():
+    for name, module in {"chat": chat, "generate": generate, "run-batch": run_batch, "serve": serve}.items():
         module.add_arguments(add_command(commands, name, module.SUMMARY, module.run))
     models.add_commands(commands)
+    modules = {"eval": evaluate, "bench": bench, "doctor": doctor, "cache": cache, "launch": launch}
+    for name, module in (modules | {"completion": completion}).items():
+        module.add_arguments(add_command(commands, name, module.SUMMARY, module.run))
     for name in _WITH_CONFIG:
         for command in parser.subcommands[name].walk():
             if not command.subcommands:

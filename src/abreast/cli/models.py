@@ -6,7 +6,7 @@ import sys
 from typing import Any
 
 from abreast.cli import flags
-from abreast.core.errors import AbreastError, printable
+from abreast.core.errors import AbreastError, ConfigError, printable
 from abreast.core.notices import notice
 from abreast.core.sizes import format_size
 from abreast.options.command import add_command
@@ -46,6 +46,8 @@ def _pull(args: argparse.Namespace) -> int:
     status = 0
     for name in dict.fromkeys(args.models):
         config = EngineConfig.from_options({**flags.given(args, "engine."), "model": name})
+        if config.load_format == "dummy":
+            raise ConfigError("With --load-format dummy there are no weights to download. Leave it out.")
         try:
             misplaced.check_model(args.command, name)
             checkpoint = open_model(config).checkpoint

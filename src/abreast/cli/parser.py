@@ -14,6 +14,15 @@ from abreast.options.command import Parser
 
 _OTHER_TOOLS = {"run": "chat", "ls": "list", "download": "pull", "remove": "rm", "delete": "rm", "complete": "generate"}
 """Commands of Ollama, vLLM and the Hub's own tool, and ours for each."""
+_RESUMES = "The same command resumes an unfinished run by itself."
+_ADVICE = {
+    "run-batch": {"--resume": _RESUMES},
+    "generate": {"--resume": _RESUMES},
+    "eval": {"--resume": "--reuse resumes the last run."}
+    | dict.fromkeys(("--base-url", "--url"), "A server is given as a model: --models URL."),
+    "chat": dict.fromkeys(("--host", "--port"), "A running server is given as --url http://HOST:PORT."),
+}
+"""For flags that people try, and whose work is done under quite another name."""
 
 
 class CommandParser(Parser):
@@ -37,6 +46,10 @@ class CommandParser(Parser):
     def add_config_flag(self) -> None:
         about = "a YAML file whose keys are the long flags; the command line wins"
         self.add_argument("--config", metavar="FILE", default=argparse.SUPPRESS, help=about)
+
+    def advice(self, flag: str) -> str:
+        known = _ADVICE.get(self.command, {}).get(flag.replace("_", "-"))
+        return f" {known}" if known else super().advice(flag)
 
     def format_help(self) -> str:
         return help_text.full(self, self._topic) if self._topic else help_text.short(self)

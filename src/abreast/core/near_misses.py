@@ -40,6 +40,8 @@ def _is_mistyped(typed: list[str], known: list[str]) -> bool:
     whole, other = "".join(typed), "".join(known)
     if re.findall(r"\d", whole) != re.findall(r"\d", other):
         return False
+    if len(whole) < 6 and whole[0] != other[0] and sorted(whole) != sorted(other):  # top is not stop
+        return False
     if min(len(whole), len(other)) >= 3 and _within(whole, other, 1):
         return True
     return len(typed) == len(known) and all(

@@ -29,6 +29,7 @@ class Parser(argparse.ArgumentParser):
         """``--max_model_len`` is ``--max-model-len``. Each command refuses unknown flags itself, to suggest one."""
         given = list(args or ())
         words = [self.respelled(word) for word in given]
+        self._refuse_keys_with_a_dash(words)
         parsed, unknown = super().parse_known_args(words, namespace)
         if unknown:
             self.error(self._unknown(unknown, words))
@@ -50,22 +51,31 @@ class Parser(argparse.ArgumentParser):
         """Those that the help shows. Other tools' flags, which are ignored or refused, are not among them."""
         return [flag for action in self._actions if action.help != argparse.SUPPRESS for flag in action.option_strings]
 
+    def advice(self, flag: str) -> str:
+        """For a flag that the command lacks: a sentence with a space before it, or nothing."""
+        return did_you_mean(flag, self.offered_flags())
+
+    def _last_flag(self, words: Sequence[str]) -> str:
+        return next((it.partition("=")[0] for it in reversed(words) if self.action_of(it)), "")
+
+    def _refuse_keys_with_a_dash(self, words: Sequence[str]) -> None:
+        """argparse would read the key -hunter2 as -h, and show the rest."""
+        for index, word in enumerate(words):
+            is_loose = re.match(r"-[^-]{4}", word) and not self.action_of(word)
+            if is_loose and _SECRET.search(last := self._last_flag(words[:index])):
+                self.error(f"a word after {last} begins with a dash, and is no flag. Give a value as {last}=VALUE")
+
     def _unknown(self, unknown: Sequence[str], words: Sequence[str]) -> str:
         word = next((it for it in unknown if it.startswith("-")), unknown[0])
-        before = words[: len(words) - 1 - words[::-1].index(word)]
-        last = next((it.partition("=")[0] for it in reversed(before) if self.action_of(it)), None)
-        flag, offered = word.partition("=")[0], self.offered_flags()
-        if hint := did_you_mean(flag, offered) if _FLAG.fullmatch(flag) else "":
-            return f"{flag!r} is not an argument of this command.{hint}"
-        if joined := next((it for it in offered if _SECRET.search(it) and word.startswith(it)), None):
-            if not re.fullmatch(r"(-[a-z]{1,8})+", flag.removeprefix(joined)):
-                return f"{joined} needs a space or = before its value"
-        elif last and _SECRET.search(last) and not flag.startswith("--"):
-            return f"a value after {last} belongs to no flag. Give it as {last}=VALUE"
-        if _FLAG.fullmatch(flag) and not _KEY_LIKE.search(flag):
-            return f"{flag!r} is not an argument of this command"
-        place = f"after {last}" if last else "before the flags"
-        return f"there is one value too many {place}. Put its flag before it, or quotes around a value with spaces"
+        flag = word.partition("=")[0]
+        for secret in filter(_SECRET.search, self.offered_flags()):
+            if flag.startswith(secret) and not re.fullmatch(r"s?(-[a-z]{1,8})*", flag.removeprefix(secret)):
+                return f"{secret} needs a space or = before its value"
+        if _FLAG.fullmatch(flag):
+            return f"{flag!r} is not an argument of this command.{self.advice(flag)}"
+        last = self._last_flag(words[: max((index for index, it in enumerate(words) if it == word), default=0)])
+        place = f" after {last}" if last else ""
+        return f"there is one value too many{place}. Put its flag before it, or quotes around a value with spaces"
 
     def _get_value(self, action: argparse.Action, arg_string: str) -> Any:
         try:
@@ -76,12 +86,12 @@ class Parser(argparse.ArgumentParser):
             raise
 
     def error(self, message: str) -> NoReturn:
-        message = without_keys(message)
+        message = _without_keys(message)
         end = "" if message.endswith((".", "?")) else "."
         self.exit(2, f"abreast: error: {message}{end} See `{self.prog} --help`.\n")
 
 
-def without_keys(message: str) -> str:
+def _without_keys(message: str) -> str:
     """Each quoted value that looks like a key, or holds one, is masked."""
     quoted = r"""(?<!\w)('(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*")"""
     return re.sub(quoted, lambda value: "'***'" if _KEY_LIKE.search(value[0]) else value[0], message)
