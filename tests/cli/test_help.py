@@ -26,8 +26,8 @@ def test_help_fits_one_screen_and_all_that_it_shows_works(command, capsys):
         assert list(page.common) == list(parser.subcommands)
     assert set(re.findall(r"(?<![\w-])--?[a-z][a-z-]*", " ".join(page.common))) <= set(parser.offered_flags())
     for example in page.examples:
-        first, *words = shlex.split(example.partition(" >")[0])
-        assert f"  {example}" in lines and first == "abreast"
+        words = shlex.split(re.search("abreast ([^)>]*)", example)[1])
+        assert f"  {example}" in lines
         assert PARSERS[""].parse_args(words).command.startswith(command)
 
 
@@ -151,10 +151,12 @@ def completions(line, tmp_path):
     return (tmp_path / "out").read_text().split()
 
 
+@pytest.mark.slow
 def test_completion_offers_the_flags_of_the_help_and_their_values(tmp_path):
     assert set(completions("abreast serve -", tmp_path)) == set(PARSERS["serve"].offered_flags())
     assert any(it.help == argparse.SUPPRESS for it in PARSERS["serve"]._actions)
     assert completions("abreast bench latency --dtype b", tmp_path) == ["bfloat16"]
+    assert completions(f"abreast serve --config {tmp_path}/ou", tmp_path) == [f"{tmp_path}/out"]
     (tmp_path / "models--me--tiny/snapshots").mkdir(parents=True)
     assert completions("abreast rm ", tmp_path) == ["me/tiny"]
 

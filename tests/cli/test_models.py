@@ -152,8 +152,9 @@ def test_the_default_model_is_introduced_once_and_only_when_none_is_named(hub, m
 
 
 def test_a_larger_machine_is_offered_a_larger_model():
-    offered = [default_model.best_fit(size * GIB) for size in (1, 2, 6, 21)]
+    offered = [default_model.best_fit(size * GIB, on_gpu=True) for size in (1, 2, 6, 21)]
     assert offered == [None, "HuggingFaceTB/SmolLM2-360M-Instruct", "Qwen/Qwen3-1.7B", "Qwen/Qwen3-8B"]
+    assert default_model.best_fit(512 * GIB, on_gpu=False) == "Qwen/Qwen3-4B-Instruct-2507"
 
 
 def test_a_model_of_the_hub_is_no_adapter(hub, tiny):

@@ -72,6 +72,8 @@ def check_deletable(model: StoredModel) -> None:
         if any(it.path in paths or it.path.startswith(inside) for it in process.info["open_files"] or ()):
             user = f"process {process.pid} ({process.info['name']})"
             raise ConfigError(f"{model.name} is in use by {user}. Stop that, and run this again.")
+    if model.repo and model.repo.is_symlink():
+        raise ConfigError(f"{model.repo} is a link that you made. Delete it, or the folder that it leads to, yourself.")
     if model.repo and not (os.access(model.repo, os.W_OK) and os.access(model.repo.parent, os.W_OK)):
         raise ConfigError(f"{model.name} cannot be deleted: {model.repo} may not be written. Check its permissions.")
 
@@ -81,8 +83,6 @@ def delete_download(model: StoredModel, others: Sequence[StoredModel]) -> int:
     from huggingface_hub import scan_cache_dir
 
     assert model.repo
-    if model.repo.is_symlink():
-        raise ConfigError(f"{model.repo} is a link that you made. Delete it, or the folder that it leads to, yourself.")
     cache = scan_cache_dir(model.repo.parent)
     # delete_revisions goes by commit, which a copy of the repository has too. So its empty plan is filled in here.
     nothing, links = cache.delete_revisions(), frozenset(it.file_path for it in model.files)

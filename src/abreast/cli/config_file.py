@@ -22,6 +22,13 @@ _MOST_VALUES = 100_000
 _TAG = "tag:yaml.org,2002:"
 _SWITCH_WORDS = yaml.SafeLoader.bool_values
 _EXPONENT = re.compile(r"[-+]?\d+(\.\d*)?[eE][-+]?\d+")
+_PASTED = {
+    r"\s*```": "this is a Markdown fence. Delete the line",
+    r"[ \w.:-]*[\xa0\u3000]": "it has a no-break or full-width space. Type a plain one",
+    r"[ \w.-]*\uff1a": "it has a full-width colon. Type a plain one, and a space",
+}
+"""What comes with text from a page or an input method, and is hard to see. Each matches from a line's start."""
+_CURLY_QUOTES = re.compile("[\u2018\u201c].*[\u2019\u201d]", re.DOTALL)
 
 
 class Setting(NamedTuple):
@@ -41,7 +48,10 @@ def read_config_file(parser: Parser, path: Path) -> list[Setting]:
         raise ConfigError(f"{path} is over {format_size(_LARGEST)}. Give --config a YAML file of flags")
     text = decode_user_text(data, str(path))
     try:
-        return list(_settings(parser, yaml.compose(text, yaml.SafeLoader)))
+        root = yaml.compose(text, yaml.SafeLoader)
+        if root is None or root.tag == _TAG + "null":  # a failed copy must not start a server without its key
+            raise ConfigError(f"{path} holds no setting. Fill it, or leave out --config")
+        return list(_settings(parser, root))
     except _Fault as fault:
         line, problem = fault.args[0].start_mark.line, fault.args[1]
     except yaml.MarkedYAMLError as error:
@@ -50,6 +60,11 @@ def read_config_file(parser: Parser, path: Path) -> list[Setting]:
         line, problem = text.count("\n", 0, error.position), "it holds a control character. Delete that"
     except RecursionError:
         raise ConfigError(f"{path} nests too deeply, or a value in it holds itself. Simplify it") from None
+    lines = text.split("\n")
+    for number in range(max(0, line - 1), min(line + 1, len(lines))):  # YAML often stumbles only on the next line
+        for pattern, cause in _PASTED.items():
+            if re.match(pattern, lines[number]):
+                line, problem = number, cause
     raise ConfigError(f"{path}, line {line + 1}: {problem}")
 
 
@@ -67,9 +82,7 @@ def _yaml_problem(error: yaml.MarkedYAMLError) -> tuple[int, str]:
     return mark.line if mark else 0, f"this is not valid YAML ({problem}). {fix}"
 
 
-def _settings(parser: Parser, root: yaml.Node | None) -> Iterator[Setting]:
-    if root is None or (root.tag == _TAG + "null"):
-        return
+def _settings(parser: Parser, root: yaml.Node) -> Iterator[Setting]:
     if not isinstance(root, yaml.MappingNode):
         raise _Fault(root, "each line must be a flag and its value, with a space after the colon, as in `seed: 1`")
     earlier: dict[str, yaml.Node] = {}
@@ -166,6 +179,10 @@ def _plain(root: yaml.Node) -> Any:
                 mapping[key.value] = plain(value)
             return mapping
         assert isinstance(node, yaml.ScalarNode)
+        if not node.style and _CURLY_QUOTES.fullmatch(node.value):
+            raise _Fault(node, "the value has curly quotes, which would be a part of it. Type straight ones")
+        if not node.style and node.value != node.value.strip():
+            raise _Fault(node, "the value begins or ends with a no-break or full-width space. Delete that")
         if not node.style and _EXPONENT.fullmatch(node.value):  # PyYAML would take 1e6 for text
             return float(node.value)
         try:

@@ -2,6 +2,7 @@
 
 import argparse
 import contextlib
+import itertools
 import json
 import re
 from collections.abc import Sequence
@@ -53,7 +54,7 @@ def join_dotted_flags(parser: Parser, words: Sequence[str]) -> list[str]:
 
 def _so_far(parser: Parser, action: argparse.Action, words: list[str]) -> dict[str, Any]:
     """The JSON object that this flag was last given."""
-    for word, following in reversed(list(zip(words, [*words[1:], ""], strict=False))):
+    for word, following in reversed(list(itertools.pairwise([*words, ""]))):
         if parser.action_of(word) is action:
             with contextlib.suppress(ValueError, TypeError):
                 mapping = MAPPING.convert(MAPPING.from_text(word.partition("=")[2] or following))

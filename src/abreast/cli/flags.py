@@ -27,6 +27,10 @@ def flag_of(name: str) -> str:
     return "--" + name.replace("_", "-")
 
 
+def _switch_or_text(text: str) -> bool | str:
+    return {"true": True, "false": False}.get(text.lower(), text)
+
+
 def add_options(group: Any, owner: type, names: Collection[str], prefix: str) -> None:
     """A flag that is not given is absent from the parsed arguments, so the option's own default applies."""
     for field in dataclasses.fields(owner):
@@ -44,10 +48,6 @@ def add_options(group: Any, owner: type, names: Collection[str], prefix: str) ->
         group.add_argument(
             *spellings, dest=prefix + field.name, default=argparse.SUPPRESS, help=field.metadata["doc"], **how
         )
-
-
-def _switch_or_text(text: str) -> bool | str:
-    return {"true": True, "false": False}.get(text.lower(), text)
 
 
 def add_foreign_flags(parser: argparse.ArgumentParser, table: Mapping[str, Foreign], prefix: str = "foreign.") -> None:

@@ -221,7 +221,7 @@ PAGES = {
         "SHELL",
         {"SHELL": "bash, zsh or fish"},
         (
-            "abreast completion bash >> ~/.bashrc",
+            'eval "$(abreast completion bash)"',
             "abreast completion fish > ~/.config/fish/completions/abreast.fish",
         ),
     ),

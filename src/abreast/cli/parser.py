@@ -2,6 +2,7 @@
 
 import argparse
 import contextlib
+import itertools
 import os
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from pathlib import Path
@@ -83,7 +84,7 @@ class CommandParser(Parser):
 
     def _refuse_quoted_flags(self, words: Sequence[str]) -> None:
         """argparse would take ``"--api-key KEY"`` for the model, and the model's error would show it."""
-        for before, word in zip(["", *words], words, strict=False):
+        for before, word in itertools.pairwise(["", *words]):
             flag, space, _ = word.partition(" ")
             is_value = (action := self.action_of(before)) and action.nargs != 0 and "=" not in before
             if space and "=" not in flag and self.action_of(flag) and not is_value:
@@ -115,13 +116,14 @@ class CommandParser(Parser):
     def _config_file(self, words: list[str]) -> Path | None:
         if not self.action_of("--config"):
             return None
-        pairs = zip(words, [*words[1:], ""], strict=False)
+        pairs = itertools.pairwise([*words, ""])
         named = [word.partition("=")[2] or after for word, after in pairs if word.partition("=")[0] == "--config"]
         if len(named) > 1:
             raise ConfigError("--config is given twice. Put all settings into one file")
-        if named and (not named[0] or named[0].startswith("-")):
+        if "--config=" in words or ("--config", "") in itertools.pairwise(words):  # as from a variable that is not set
             raise ConfigError("--config needs the path of a YAML file")
-        return Path(os.path.expanduser(named[0])) if named else None
+        lacks_value = not named or not named[0] or named[0].startswith("-")  # argparse reports that
+        return None if lacks_value else Path(os.path.expanduser(named[0]))
 
     @contextlib.contextmanager
     def _not_required(self, actions: Collection[argparse.Action]) -> Iterator[None]:
