@@ -93,7 +93,7 @@ def test_one_gguf_model_goes_and_the_others_stay(hub, ggufs):
     assert list(listed) == names and listed[names[1]]["size"] == split
     assert [bool(it["packed"]) for it in listed.values()] == [True, False, False]
     assert "stands for several" in refusal(hub.run("rm", "me/tiny"))
-    assert f"freed {format_size(split)}" in hub.run("rm", "me/tiny:q8_0").stdout
+    assert f"freed {format_size(split)}" in hub.run("rm", "hf.co/me/tiny:q8_0").stdout
     assert hub.run("rm", "me/tiny:tiny-Q4_K_M.gguf").returncode == 0
     assert "There is me/tiny:UD-Q4_K_M" in refusal(hub.run("rm", names[0]))
     hub.seen.clear()

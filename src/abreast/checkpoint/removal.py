@@ -31,7 +31,7 @@ def choose(name: str, models: Sequence[StoredModel]) -> StoredModel:
         if not found and os.path.exists(path):
             raise ConfigError(f"{why_kept(StoredModel(place, 'local'))} It has no packed weights.")
     else:
-        found = _named(name, models)
+        found = _named(name, models) or _named(name.removeprefix("hf.co/"), models)
     if len(found) > 1:
         raise ConfigError(f"{name} stands for several: {', '.join(it.name for it in found)}. Name each one to delete.")
     if not found:

@@ -129,7 +129,8 @@ class CommandParser(Parser):
     def _not_required(self, actions: Collection[argparse.Action]) -> Iterator[None]:
         """For flags that the file has, and the command line then need not."""
         groups = [it for it in self._mutually_exclusive_groups if any(each in actions for each in it._group_actions)]
-        required: list[Any] = [it for it in (*actions, *groups) if it.required]
+        required: list[Any] = [it for it in actions if it.required]
+        required += [it for it in groups if it.required]
         try:
             for each in required:
                 each.required = False
