@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 from abreast.api.outputs import Logprob
 from abreast.core.errors import RequestError
+from abreast.options.foreign import foreign_keywords
 from abreast.options.kinds import SWITCH, Kind, check_options, option, real, whole
 
 MAX_BEAMS = 256
@@ -13,6 +14,7 @@ _POWER = real(-8, 8)
 _EARLY = Kind("True, False or 'never'", lambda value: value if value == "never" else SWITCH.convert(value))
 
 
+@foreign_keywords
 @dataclass
 class BeamSearchParams:
     beam_width: int = option(dataclasses.MISSING, whole(1, MAX_BEAMS), "How many beams are kept, and returned.")

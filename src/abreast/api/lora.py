@@ -4,9 +4,11 @@ import os
 from dataclasses import dataclass
 
 from abreast.core.errors import RequestError
+from abreast.options.foreign import foreign_keywords
 from abreast.options.kinds import INTEGER, PATH, TEXT
 
 
+@foreign_keywords
 @dataclass(frozen=True)
 class LoRARequest:
     """An adapter is known by the contents of its files, which are read again if they have changed.

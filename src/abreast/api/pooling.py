@@ -3,9 +3,12 @@
 from dataclasses import dataclass
 from typing import Generic, TypeVar
 
+from abreast.options.foreign import foreign_keywords
+
 _Output = TypeVar("_Output")
 
 
+@foreign_keywords
 @dataclass
 class PoolingParams:
     dimensions: int | None = None

@@ -84,8 +84,8 @@ class SamplingParams:
                 self.structured_outputs = options.get("structured_outputs") or value
             elif name not in SAMPLING_OPTIONS:
                 raise UnknownOptionError.among(name, defaults, "a sampling parameter")
-            elif (name, value) != ("best_of", n):
-                SAMPLING_OPTIONS[name].judge(name, value, RequestError)
+            elif name != "best_of" or value != n:
+                SAMPLING_OPTIONS[name].judge(name, value, RequestError, once=True)
         unlimited = self.max_tokens is None
         kinds.check_options(self, RequestError)
         if unlimited:

@@ -2,12 +2,12 @@
 
 import argparse
 import dataclasses
-import json
 from collections.abc import Collection, Mapping
 from typing import Any
 
 from abreast.api.sampling_params import SamplingParams
 from abreast.batch.defaults import reply_params
+from abreast.cli.foreign_flags import add_foreign_flags as add_foreign_flags
 from abreast.core.errors import ConfigError
 from abreast.options.command import typed
 from abreast.options.config import EngineConfig
@@ -46,13 +46,6 @@ def add_options(group: Any, owner: type, names: Collection[str], prefix: str) ->
         )
 
 
-def add_foreign_flags(parser: argparse.ArgumentParser, table: Mapping[str, Foreign], prefix: str = "foreign.") -> None:
-    for name, foreign in table.items():
-        how: dict[str, Any] = {"action": argparse.BooleanOptionalAction} if foreign.switch else {"type": _literal}
-        spellings = flag_of(name), *foreign.flags
-        parser.add_argument(*spellings, dest=prefix + name, default=argparse.SUPPRESS, help=argparse.SUPPRESS, **how)
-
-
 def check_foreign_flags(args: argparse.Namespace, table: Mapping[str, Foreign]) -> None:
     for name, value in given(args, "foreign.").items():
         table[name].judge(flag_of(name), value, ConfigError)
@@ -60,13 +53,6 @@ def check_foreign_flags(args: argparse.Namespace, table: Mapping[str, Foreign]) 
 
 def _none_or_text(text: str) -> str | None:
     return None if text == "None" else text
-
-
-def _literal(text: str) -> Any:
-    try:
-        return json.loads(text)
-    except ValueError:
-        return _none_or_text(text)
 
 
 def add_engine_flags(

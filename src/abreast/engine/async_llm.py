@@ -1,31 +1,32 @@
 """The API for asyncio. Requests that are open together share steps, and a slow reader holds up no other."""
 
 import asyncio
-import math
 import os
 import weakref
-from collections.abc import AsyncGenerator, Mapping, Sequence
-from typing import Any
+from collections.abc import AsyncGenerator, Iterable, Mapping, Sequence
+from typing import Any, TypeVar
 
 from abreast.api.beam_params import BeamSearchOutput, BeamSearchParams
 from abreast.api.lora import LoRARequest
-from abreast.api.outputs import CompletionOutput, RequestOutput
+from abreast.api.outputs import RequestOutput
 from abreast.api.pooling import EmbeddingRequestOutput, PoolingParams, RerankOutput
 from abreast.api.prompts import Message, Prompt
 from abreast.api.sampling_params import SamplingParams
 from abreast.core.errors import BackendError, GenerationError, RequestError
 from abreast.engine import calls, pooling_calls
-from abreast.engine.cursor import Cursor, Delta
 from abreast.engine.engine import Engine
+from abreast.engine.output_reader import OutputReader
 from abreast.engine.replicas import start_engine
 from abreast.engine.request import Request
 from abreast.engine.thread import EngineThread
 from abreast.options.config import EngineConfig
+from abreast.options.foreign import foreign_keywords
 from abreast.options.kinds import INTEGER
 from abreast.scheduler.sequence import Flow
 from abreast.text.tokenizer import Tokenizer
 
 Outputs = AsyncGenerator[RequestOutput, None]
+_Self = TypeVar("_Self")
 
 
 class AsyncLLM:
@@ -45,6 +46,7 @@ class AsyncLLM:
         llm._drive(engine)
         return llm
 
+    @foreign_keywords
     def generate(
         self,
         prompt: Prompt,
@@ -126,10 +128,11 @@ class AsyncLLM:
                     await changed.wait()
                     changed.clear()
 
-    async def abort(self, request_id: str) -> None:
+    async def abort(self, request_id: str | Iterable[str]) -> None:
         """Its iterator ends, after an output whose finish_reason is "abort". An id that is not open is ignored."""
-        if request := self._named.get(request_id):
-            self._thread.abort(request)
+        for name in request_ids(request_id):
+            if request := self._named.get(name):
+                self._thread.abort(request)
 
     async def check_health(self) -> None:
         """Raises if the engine has given up, or has stopped making progress."""
@@ -143,7 +146,7 @@ class AsyncLLM:
         """Fails the requests that are open, stops the threads and frees the memory."""
         self._close()
 
-    async def __aenter__(self) -> "AsyncLLM":
+    async def __aenter__(self: _Self) -> _Self:
         return self
 
     async def __aexit__(self, *exception: object) -> None:
@@ -164,36 +167,20 @@ class AsyncLLM:
         request.id = request.id if name is None else name
         if self._named.setdefault(request.id, request) is not request:
             raise RequestError(f"request_id {name!r} is in use. Give each open request its own, or leave it out.")
-        cursors, kind = [Cursor(request, choice) for choice in request.choices], request.params.output_kind
-        so_far = [CompletionOutput(index, "", [], None, None) for index in range(len(cursors))]
+        reader = OutputReader(request, compact)
         try:
-            with self._thread.running([request], Flow(priority, streams=kind != "final_only")) as changed:
-                while not all(cursor.done for cursor in cursors):
+            with self._thread.running([request], Flow(priority, streams=reader.kind != "final_only")) as changed:
+                while not reader.done:
                     await changed.wait()
                     changed.clear()
-                    grown = {index: delta for index, cursor in enumerate(cursors) if (delta := cursor.read())}
+                    output = reader.read()
                     if request.error:
                         raise GenerationError(request.error)
-                    finished = all(cursor.done for cursor in cursors)
-                    if finished and kind != "delta":
-                        yield request.output(compact)
-                    elif grown and kind != "final_only":
-                        for index, delta in grown.items():
-                            so_far[index] = _joined(request, so_far[index], delta, keep=kind == "cumulative")
-                        outputs = [so_far[index] for index in grown] if kind == "delta" else list(so_far)
-                        yield request.around(outputs, finished, compact=True)
+                    if output:
+                        yield output
         finally:
             del self._named[request.id]
 
 
-def _joined(request: Request, old: CompletionOutput, delta: Delta, keep: bool) -> CompletionOutput:
-    """Without ``keep``, only the cumulative logprob goes back to the start."""
-    total = logprobs = None
-    if delta.records is not None:
-        total = math.fsum([old.cumulative_logprob or 0, *delta.records["logprob"].tolist()])
-        logprobs = [*(old.logprobs or () if keep else ()), *request.table(delta.records, False)]
-    stop = request.choices[old.index].stop_reason if delta.finish_reason else None
-    text, tokens = (old.text + delta.text, old.token_ids + delta.tokens) if keep else (delta.text, delta.tokens)
-    output = CompletionOutput(old.index, text, tokens, total, logprobs, delta.finish_reason, stop)
-    output.message = request.message(request.choices[old.index]) if delta.finish_reason else None
-    return output
+def request_ids(given: str | Iterable[str]) -> list[str]:
+    return [given] if isinstance(given, str) or not isinstance(given, Iterable) else list(given)

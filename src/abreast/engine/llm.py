@@ -1,8 +1,8 @@
-"""The offline API. It is vLLM's, so that a program ports by changing its import."""
+"""The offline API. It is vLLM's; ``abreast.compat`` adds what only ported programs call."""
 
 import os
 from collections.abc import Generator, Iterable, Mapping, Sequence
-from typing import Any, overload
+from typing import Any, TypeVar, overload
 
 from abreast.api.beam_params import BeamSearchOutput, BeamSearchParams
 from abreast.api.lora import LoRARequest
@@ -15,7 +15,7 @@ from abreast.engine import calls, pooling_calls, scoring
 from abreast.engine.admission import is_token_list
 from abreast.engine.replicas import start_engine
 from abreast.options.config import EngineConfig
-from abreast.options.foreign import ENGINE_OPTIONS
+from abreast.options.foreign import ENGINE_OPTIONS, foreign_keywords
 from abreast.options.kinds import INTEGER, choice, list_of
 from abreast.text.chat.request import Chat
 from abreast.text.tokenizer import Tokenizer
@@ -23,17 +23,45 @@ from abreast.text.tokenizer import Tokenizer
 Params = SamplingParams | Sequence[SamplingParams] | None
 Adapters = LoRARequest | Sequence[LoRARequest | None] | None
 Text = str | Sequence[int]
+_Self = TypeVar("_Self")
 
 
-class LLM:
+class LoadedModel:
+    """An engine that its caller's thread drives, with all but the ways to send it requests."""
+
+    def __init__(self, model: str | os.PathLike[str], **options: Any) -> None:
+        self._engine = start_engine(EngineConfig.from_options({"model": model, **options}))
+
+    def get_tokenizer(self) -> Tokenizer:
+        return self._engine.admission.tokenizer
+
+    def get_default_sampling_params(self) -> SamplingParams:
+        """What a call without sampling parameters uses: those of the model's generation config."""
+        return SamplingParams(**self._engine.model.defaults.sampling)
+
+    @foreign_keywords
+    def reset_prefix_cache(self) -> bool:
+        self._engine.forget_prefixes()
+        return True
+
+    def close(self) -> None:
+        """Stops the threads and frees the memory. Dropping the last reference does so too."""
+        self._engine.close()
+
+    def __enter__(self: _Self) -> _Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+
+class LLM(LoadedModel):
     """A loaded model. ``model`` is a Hub id or a folder; docs/options.md lists the keywords.
 
     Several threads may call it at once, and their requests are then batched.
     """
 
-    def __init__(self, model: str | os.PathLike[str], **options: Any) -> None:
-        self._engine = start_engine(EngineConfig.from_options({"model": model, **options}))
-
+    @foreign_keywords
     def generate(
         self,
         prompts: Prompt | Sequence[Prompt] | None = None,
@@ -50,13 +78,11 @@ class LLM:
             texts = [None] * len(listed) if prompts is None else _as_list(prompts)
             _same_length("prompts", texts, listed)
             listed = [{"prompt": text, "prompt_token_ids": ids} for text, ids in zip(texts, listed, strict=True)]
-        priorities = []
-        if priority is not None:
-            priorities = list_of(INTEGER, "a list of whole numbers").check("priority", priority, RequestError)
-            _same_length("priority", priorities, listed)
+        priorities = _priorities(priority, listed)
         requests, compact = calls.prepare(self._engine, listed, sampling_params, lora_request=lora_request)
         return calls.run_all(self._engine, requests, compact, bool(use_tqdm), priorities)
 
+    @foreign_keywords
     def chat(
         self,
         messages: Sequence[Message] | Sequence[Sequence[Message]],
@@ -74,6 +100,7 @@ class LLM:
         tool_choice: str | Mapping[str, Any] | None = None,
         parallel_tool_calls: bool = True,
         reasoning_effort: str | None = None,
+        priority: Sequence[int] | None = None,
     ) -> list[RequestOutput]:
         """Replies to one conversation, or to each of a list. Each output's ``message`` has its reasoning and calls."""
         ENGINE_OPTIONS["mm_processor_kwargs"].judge("mm_processor_kwargs", mm_processor_kwargs, RequestError)
@@ -89,20 +116,26 @@ class LLM:
         }
         several = isinstance(messages, list | tuple) and messages and isinstance(messages[0], list | tuple)
         chats = [calls.chat_of(it, chat_template_kwargs, **options) for it in (messages if several else [messages])]
+        priorities = _priorities(priority, chats)
         requests, compact = calls.prepare(self._engine, chats, sampling_params, lora_request=lora_request)
-        return calls.run_all(self._engine, requests, compact, bool(use_tqdm))
+        return calls.run_all(self._engine, requests, compact, bool(use_tqdm), priorities)
 
+    @foreign_keywords
     def beam_search(
         self,
         prompts: Prompt | Sequence[Prompt],
         params: BeamSearchParams,
         lora_request: Adapters = None,
         use_tqdm: bool = False,
+        *,
+        priority: Sequence[int] | None = None,
     ) -> list[BeamSearchOutput]:
         """The best continuations of each prompt, ranked as transformers ranks them."""
         requests = calls.prepare_beams(self._engine, _as_list(prompts), params, lora_request)
-        return [calls.beam_output(self._engine, it) for it in calls.run_all(self._engine, requests, False, use_tqdm)]
+        outputs = calls.run_all(self._engine, requests, False, use_tqdm, _priorities(priority, requests))
+        return [calls.beam_output(self._engine, it) for it in outputs]
 
+    @foreign_keywords
     def embed(
         self,
         prompts: Prompt | Sequence[int] | Sequence[Prompt | Sequence[int]],
@@ -167,6 +200,7 @@ class LLM:
         truncate_prompt_tokens: int | None = ...,
     ) -> list[ScoringRequestOutput]: ...
 
+    @foreign_keywords
     def score(
         self,
         context: Any,
@@ -215,33 +249,20 @@ class LLM:
         )
         return calls.stream(self._engine, request)
 
-    def get_tokenizer(self) -> Tokenizer:
-        return self._engine.admission.tokenizer
-
-    def get_default_sampling_params(self) -> SamplingParams:
-        """What a call without sampling parameters uses: those of the model's generation config."""
-        return SamplingParams(**self._engine.model.defaults.sampling)
-
-    def reset_prefix_cache(self) -> bool:
-        self._engine.forget_prefixes()
-        return True
-
-    def close(self) -> None:
-        """Stops the threads and frees the memory. Dropping the last reference does so too."""
-        self._engine.close()
-
-    def __enter__(self) -> "LLM":
-        return self
-
-    def __exit__(self, *exception: object) -> None:
-        self.close()
-
 
 def _as_list(prompts: Any) -> list[Any]:
     if prompts is None:
         raise RequestError("There is no prompt. Pass a string, or a list of them.")
     lone = isinstance(prompts, str | bytes | Mapping) or not isinstance(prompts, Iterable) or is_token_list(prompts)
     return [prompts] if lone else list(prompts)
+
+
+def _priorities(given: Any, prompts: list[Any]) -> list[int]:
+    if given is None:
+        return []
+    priorities: list[int] = list_of(INTEGER, "a list of whole numbers").check("priority", given, RequestError)
+    _same_length("priority", priorities, prompts)
+    return priorities
 
 
 def _same_length(name: str, values: list[Any], prompts: list[Any]) -> None:

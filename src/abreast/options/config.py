@@ -1,14 +1,15 @@
 """The engine's options, each defined once. Keywords, flags and the reference page all come from here."""
 
 import dataclasses
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
 from abreast.core.errors import ConfigError, UnknownOptionError
 from abreast.core.notices import notice
 from abreast.options import kinds
-from abreast.options.foreign import ENGINE_OPTIONS, KV_CACHE_DTYPES, translate
+from abreast.options.foreign import ENGINE_OPTIONS
+from abreast.options.foreign.translate import KV_CACHE_DTYPES, translate
 from abreast.options.kinds import ADDRESS, INTEGER, MAPPING, PATH, SIZE, SWITCH, TEXT, Kind, choice, option, real, whole
 from abreast.options.lora_modules import LORA_MODULES, LoraModule
 from abreast.options.speculation import SPECULATION, speculation
@@ -22,7 +23,6 @@ _QUANTIZATION = choice(
 _LOAD_FORMAT = choice("auto", "safetensors", "gguf", "dummy")
 _DEVICE = Kind("a device such as cpu, cuda or cuda:1", lambda value: str(value).lower())
 _TOKEN = Kind("a token, True or False", lambda value: value if isinstance(value, bool) else TEXT.convert(value))
-_LENGTH = Kind(whole(2).expects, lambda value: None if value in (-1, "auto") else whole(2).convert(value), int)
 _COUNTS = Kind(
     "a count of layers for each stage, such as 12,18",
     lambda it: tuple(map(whole(1).convert, map(int, it.split(",")) if isinstance(it, str) else it)) or None,
@@ -52,7 +52,9 @@ class EngineConfig:
         "What the model is for. auto reads that from its files, and pooling does too but rules out generate.",
     )
     load_format: str = option(
-        "auto", _LOAD_FORMAT, "dummy makes random weights, and reads none. gguf prefers GGUF files to safetensors."
+        "auto",
+        _LOAD_FORMAT,
+        "dummy makes random weights, and reads none. gguf prefers GGUF files, and safetensors refuses them.",
     )
     quantization: str | None = option(
         None,
@@ -113,11 +115,14 @@ class EngineConfig:
     seed: int | None = option(None, INTEGER, "Seeds the requests that have no seed of their own.")
 
     max_model_len: int | None = option(
-        None, _LENGTH, "The most tokens in a prompt and its reply. The default is the model's limit, or what fits."
+        None,
+        kinds.tokens(2, auto=True),
+        "The most tokens in a prompt and its reply. 32k is 32000, and 32K is 32768. The default, auto or -1, is the "
+        "model's limit, or what fits.",
     )
     max_num_seqs: int = option(256, whole(1), "The most sequences that run at once.")
     max_num_batched_tokens: int | None = option(
-        None, whole(1), "The most tokens in one step. The default is 512 on a CPU, 2048 on a GPU, or what fits."
+        None, kinds.tokens(1), "The most tokens in one step. The default is 512 on a CPU, 2048 on a GPU, or what fits."
     )
     enable_prefix_caching: bool = option(True, SWITCH, "Reuse the KV cache of prompts that share a prefix.")
     prefix_cache_disk_bytes: int | None = option(
@@ -129,6 +134,7 @@ class EngineConfig:
         "Speculative decoding. Drafts from n-grams are on for the cpu backend; False turns them off. A dict may name a "
         "draft model, with its quantization, revision, load_format and max_model_len, and may hold method, "
         "num_speculative_tokens, prompt_lookup_min and prompt_lookup_max.",
+        "-sc",
     )
     max_logprobs: int = option(-1, whole(-1), "The most logprobs that a request may ask for a token. -1 is no limit.")
 
@@ -147,7 +153,9 @@ class EngineConfig:
         "auto is float16 on the cpu backend, and otherwise dtype. int8 halves the KV cache, and fp8 stands for it.",
     )
     kv_cache_memory_bytes: int | None = option(
-        None, SIZE, "The size of a rank's KV cache, with any recurrent state. The default is planned."
+        None,
+        kinds.VLLM_SIZE,
+        "The size of a rank's KV cache, with any recurrent state; as in vLLM, 2g is 2GB. The default is planned.",
     )
 
     tensor_parallel_size: int = option(
@@ -187,11 +195,7 @@ class EngineConfig:
             )
         if self.pipeline_layers and self.pipeline_parallel_size == 1:
             object.__setattr__(self, "pipeline_parallel_size", len(self.pipeline_layers))
-        if self.pipeline_layers and len(self.pipeline_layers) != self.pipeline_parallel_size:
-            raise ConfigError(
-                f"pipeline_layers is {list(self.pipeline_layers)}, and pipeline_parallel_size is "
-                f"{self.pipeline_parallel_size}. Give one count for each stage."
-            )
+        self._check_stages(self.pipeline_parallel_size)
         if self.node_rank >= self.nnodes:
             raise ConfigError(
                 f"node_rank is {self.node_rank}, and nnodes is {self.nnodes}. Hosts count from 0 to nnodes - 1."
@@ -204,7 +208,10 @@ class EngineConfig:
                 "distributed_executor_backend='ray' in its place; or leave out data_parallel_size."
             )
         if self.nnodes > 1 and self.dist_init_addr is None:
-            raise ConfigError("Several hosts need dist_init_addr: the address of node 0 and a free port on it.")
+            raise ConfigError(
+                f"nnodes is {self.nnodes}. Several hosts need dist_init_addr: the address of node 0 and a free port "
+                "on it."
+            )
         if self.nnodes > self.world_size:
             raise ConfigError(
                 f"{self.nnodes} hosts need at least as many ranks, and tensor_parallel_size times "
@@ -216,6 +223,13 @@ class EngineConfig:
             )
         if self.prefix_cache_disk_bytes and not self.enable_prefix_caching:
             raise ConfigError("prefix_cache_disk_bytes needs enable_prefix_caching. Leave out one of the two.")
+
+    def _check_stages(self, stages: int) -> None:
+        if self.pipeline_layers and len(self.pipeline_layers) != stages:
+            raise ConfigError(
+                f"pipeline_layers is {list(self.pipeline_layers)}, and pipeline_parallel_size is {stages}. "
+                "Give one count for each stage."
+            )
 
     @property
     def spread_by(self) -> str | None:
@@ -237,11 +251,9 @@ class EngineConfig:
     @classmethod
     def from_options(cls, options: Mapping[str, Any]) -> "EngineConfig":
         """Takes our options, and those of other tools as far as they can be honoured."""
-        own = {field.name for field in dataclasses.fields(cls)}
-        for name in options:
-            if name not in own and name not in ENGINE_OPTIONS:
-                raise UnknownOptionError.among(name, [*own, *ENGINE_OPTIONS], "an engine option")
+        check_names(options)
         config = cls(**translate(options))
+        config._check_stages(options.get("pipeline_parallel_size") or config.pipeline_parallel_size)
         asked = str(options.get("kv_cache_dtype")).lower().removeprefix("torch.")
         if KV_CACHE_DTYPES.get(asked) == "auto":
             notice("kv_cache_dtype has no effect: the cpu backend's KV cache is float16, and torch's follows dtype.")
@@ -257,3 +269,11 @@ class EngineConfig:
             if getattr(config, name) and not (name == "max_lora_rank" and config.lora_path):
                 notice(f"{name} has no effect without enable_lora.")
         return config
+
+
+def check_names(names: Iterable[str]) -> None:
+    own = [field.name for field in dataclasses.fields(EngineConfig)]
+    for name in names:
+        if name not in own and name not in ENGINE_OPTIONS:
+            usable = [other for other, foreign in ENGINE_OPTIONS.items() if not foreign.refused]
+            raise UnknownOptionError.among(name, [*own, *usable], "an engine option")

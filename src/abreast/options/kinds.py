@@ -6,12 +6,16 @@ import json
 import math
 import operator
 import os
+import re
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
+from fractions import Fraction
 from typing import Any
 
 from abreast.core.errors import AbreastError, brief, did_you_mean
 from abreast.core.sizes import parse_size
+
+_ABBREVIATED = re.compile(r"(\d+(?:\.\d+)?)([kmgtKMGT])")
 
 
 @dataclass(frozen=True)
@@ -81,6 +85,27 @@ def list_of(item: Kind, expects: str) -> Kind:
     return Kind(expects, convert, item.from_text)
 
 
+def _abbreviated(value: Any) -> Any:
+    """As in vLLM, ``32k`` is 32,000 and ``32K`` is 32,768; likewise m, g and t. Other values are left as they are."""
+    if not (isinstance(value, str) and (match := _ABBREVIATED.fullmatch(value.strip()))):
+        return value
+    number, letter = match.groups()
+    return int(Fraction(number) * (1024 if letter.isupper() else 1000) ** ("kmgt".index(letter.lower()) + 1))
+
+
+def tokens(low: int, auto: bool = False) -> Kind:
+    """A count of tokens. With ``auto``, that word and -1 stand for None."""
+
+    def from_text(text: str) -> int:
+        return -1 if auto and text.strip().lower() == "auto" else int(_abbreviated(text))
+
+    def convert(value: Any) -> Any:
+        number = from_text(value) if isinstance(value, str) else value
+        return None if auto and number == -1 else whole(low).convert(number)
+
+    return Kind(f"{whole(low).expects}, such as 4096, 32k or 32K{', or auto' if auto else ''}", convert, from_text)
+
+
 def _size(value: Any) -> Any:
     size = parse_size(value) if isinstance(value, str) else int(real(1).convert(value))
     return _require(size > 0, size)
@@ -109,6 +134,8 @@ TEXTS = list_of(TEXT, "a list of strings")
 PATH = Kind("a name or a path", lambda value: TEXT.convert(os.fspath(value)))
 ADDRESS = Kind("host:port, such as 10.0.0.1:29500", lambda value: parse_address(TEXT.convert(value)) and value)
 SIZE = Kind('a number of bytes, or a size such as "2GiB"', _size)
+VLLM_SIZE = Kind(SIZE.expects, lambda value: _size(_abbreviated(value)))
+"""For an option of vLLM's, where ``2g`` is a power of 1000."""
 MAPPING = Kind("a dict (JSON in a flag)", lambda it: dict(_require(isinstance(it, Mapping), it)), _dict_from_text)
 
 

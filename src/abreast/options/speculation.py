@@ -8,7 +8,7 @@ from typing import Any
 
 from abreast.core.errors import ConfigError, brief, did_you_mean
 from abreast.core.notices import notice
-from abreast.options.kinds import MAPPING, PATH, TEXT, Kind, check_options, option, whole
+from abreast.options.kinds import MAPPING, PATH, TEXT, Kind, check_options, option, tokens, whole
 
 _NGRAM = ("ngram", "[ngram]", "ngram_gpu", "suffix")
 _METHODS = ("ngram", "draft_model")
@@ -27,7 +27,7 @@ class Speculation:
     quantization: str | None = option(None, TEXT, "")
     revision: str | None = option(None, TEXT, "")
     load_format: str | None = option(None, TEXT, "")
-    max_model_len: int | None = option(None, whole(2), "")
+    max_model_len: int | None = option(None, tokens(2, auto=True), "")
 
     def __post_init__(self) -> None:
         check_options(self, ConfigError)

@@ -9,6 +9,7 @@ from abreast.checkpoint.base import Checkpoint
 from abreast.checkpoint.dummy import DummyWeights
 from abreast.checkpoint.find import find_checkpoint
 from abreast.checkpoint.generation import GenerationDefaults, read_generation_defaults
+from abreast.checkpoint.gguf.checkpoint import GgufCheckpoint
 from abreast.checkpoint.peft_config import is_adapter
 from abreast.core.errors import CheckpointError, ConfigError, NotAtHand
 from abreast.core.notices import notice
@@ -115,6 +116,11 @@ def _open_base(config: EngineConfig, for_chat: bool, fetch: bool) -> Model:
     checkpoint = find_checkpoint(config.model, config.revision, config, *needed, fetch=fetch)
     if checkpoint.path.is_dir() and is_adapter(os.listdir(checkpoint.path)):
         raise _IsAdapter(checkpoint.path)
+    if config.load_format == "safetensors" and isinstance(checkpoint, GgufCheckpoint):
+        raise ConfigError(
+            f"load_format is 'safetensors', and {config.model} is in the GGUF format. Leave out load_format, or name "
+            "the model's safetensors folder or Hub id."
+        )
     return _open_checkpoint(checkpoint, config, for_chat, fetch)
 
 

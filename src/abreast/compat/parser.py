@@ -1,0 +1,30 @@
+"""The parser that vLLM's examples use for their own flags."""
+
+import argparse
+import sys
+from collections.abc import Iterable
+from typing import Any
+
+from abreast.options.command import Parser
+
+
+class _SetsUnknownAside(argparse.ArgumentParser):
+    """Below ``Parser``, which would refuse them."""
+
+    def parse_known_args(self, args: Iterable[str] | None = None, namespace: Any = None) -> Any:
+        parsed, self._unknown = super().parse_known_args(list(args or ()), namespace)
+        return parsed, []
+
+
+class FlexibleArgumentParser(Parser, _SetsUnknownAside):
+    """An ``ArgumentParser`` that takes flags in each spelling that our commands do, such as ``--max_model_len``."""
+
+    def __init__(self, prog: str | None = None, add_json_tip: bool = False, **options: Any) -> None:
+        options.pop("allow_abbrev", None)
+        super().__init__(prog=prog, **options)
+
+    def parse_known_args(self, args: Iterable[str] | None = None, namespace: Any = None) -> Any:
+        parsed, _ = super().parse_known_args(sys.argv[1:] if args is None else args, namespace)
+        return parsed, self._unknown
+
+    error = argparse.ArgumentParser.error
