@@ -11,6 +11,8 @@ from abreast.cli.reference import page
 from abreast.core.sizes import parse_size
 from abreast.options.config import EngineConfig
 
+from support.gguf_files import random_model, write
+
 
 def config(**options):
     return EngineConfig.from_options({"model": "m", **options})
@@ -108,3 +110,15 @@ def test_sampling_parameters_are_normalised_as_in_vllm():
 
 def test_the_reference_page_is_current():
     assert (Path(__file__).parents[2] / "docs/options.md").read_text() == page(), "run `make docs`"
+
+
+def test_safetensors_is_not_taken_to_mean_gguf(tmp_path):
+    file = write(tmp_path / "tiny.gguf", *random_model("llama", tmp_path))
+    with pytest.raises(ValueError, match=r"tiny\.gguf is in the GGUF format\. Leave out load_format"):
+        LLM(file, load_format="safetensors")
+
+
+def test_pipeline_layers_set_the_stages_only_if_those_are_not_given():
+    assert config(pipeline_layers="1,2").pipeline_parallel_size == 2
+    with pytest.raises(ValueError, match="pipeline_parallel_size is 1"):
+        config(pipeline_layers="1,2", pipeline_parallel_size=1)
