@@ -1,10 +1,9 @@
 """vLLM's module paths, such as ``abreast.lora.request``. They have no files, and are made from ``MODULES``."""
 
 import importlib
-import importlib.util
 import os
 import sys
-from importlib.machinery import ModuleSpec
+from importlib.machinery import ModuleSpec, SourceFileLoader
 from types import ModuleType
 from typing import Any
 
@@ -67,7 +66,8 @@ class Finder:
         if name.removeprefix("abreast.") in MODULES:
             return ModuleSpec(name, self, is_package=True)  # type: ignore[arg-type]  # importlib.abc is slow to import
         if name.removesuffix(".__main__") in COMMANDS:
-            return importlib.util.spec_from_file_location(name, os.path.join(os.path.dirname(__file__), "main.py"))
+            main = os.path.join(os.path.dirname(__file__), "main.py")
+            return ModuleSpec(name, SourceFileLoader(name, main), origin=main)
         from abreast.compat.missing import check_import
 
         check_import(name)
