@@ -12,7 +12,7 @@ class _SetsUnknownAside(argparse.ArgumentParser):
     """Below ``Parser``, which would refuse them."""
 
     def parse_known_args(self, args: Iterable[str] | None = None, namespace: Any = None) -> Any:
-        parsed, self._unknown = super().parse_known_args(list(args or ()), namespace)
+        parsed, self._set_aside = super().parse_known_args(list(args or ()), namespace)
         return parsed, []
 
 
@@ -25,6 +25,6 @@ class FlexibleArgumentParser(Parser, _SetsUnknownAside):
 
     def parse_known_args(self, args: Iterable[str] | None = None, namespace: Any = None) -> Any:
         parsed, _ = super().parse_known_args(sys.argv[1:] if args is None else args, namespace)
-        return parsed, self._unknown
+        return parsed, self._set_aside
 
     error = argparse.ArgumentParser.error
