@@ -57,8 +57,9 @@ def test_a_script_gets_the_flags_beside_its_own(kind, monkeypatch):
     assert "--backend" in parser.format_help()
 
 
-def test_the_flexible_parser_takes_underscores():
-    assert EngineArgs.add_cli_args(FlexibleArgumentParser()).parse_args(["--max_num_seqs=3"]).max_num_seqs == 3
+def test_the_flexible_parser_takes_underscores_and_dotted_keys():
+    args = EngineArgs.add_cli_args(FlexibleArgumentParser()).parse_args(["--max_num_seqs=3", "-sc.method", "ngram"])
+    assert (args.max_num_seqs, args.speculative_config) == (3, {"method": "ngram"})
 
 
 def test_steps_give_what_generate_gives(engine, llm):

@@ -110,6 +110,7 @@ def test_no_foreign_option_is_silently_ignored(capsys):
         ("--no-enable-chunked-prefill", "enable_chunked_prefill"),
         ("--disable-chunked-prefill", "enable_chunked_prefill"),
         ("--cudagraph-capture-sizes 1 2 4", "cudagraph_capture_sizes"),
+        ("-cc.mode=3", "compilation_config"),
         ("-dcp 2", "decode_context_parallel_size"),
     ],
 )
@@ -134,6 +135,10 @@ def test_a_flag_that_cannot_change_results_gets_a_notice(parser, capsys, line, n
         ("--disable-prefix-caching --no-disable-prefix-caching", {}),
         ("--no-enable-expert-parallel --disable-sleep-mode --logits-processors []", {}),
         ("--device-memory-utilization 0.5", {"gpu_memory_utilization": 0.5}),
+        (
+            "--speculative-config.max_model_len 1k -sc.model d",
+            {"spec_model": "d", "speculative_config": {"max_model_len": 1000}},
+        ),
         ("--spec-method ngram --spec-tokens 3", {"speculative_config": {"num_speculative_tokens": 3}}),
         ('-sc {"model":"d","max_model_len":"1k"}', {"speculative_config": {"model": "d", "max_model_len": 1000}}),
         ("-dp 2 -dpl 2 -dpb ray", {"data_parallel_size": 2, "distributed_executor_backend": "ray"}),

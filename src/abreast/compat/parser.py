@@ -5,6 +5,8 @@ import sys
 from collections.abc import Iterable
 from typing import Any
 
+from abreast.cli.dotted_flags import join_dotted_flags
+from abreast.core.errors import ConfigError
 from abreast.options.command import Parser
 
 
@@ -17,14 +19,18 @@ class _SetsUnknownAside(argparse.ArgumentParser):
 
 
 class FlexibleArgumentParser(Parser, _SetsUnknownAside):
-    """An ``ArgumentParser`` that takes flags in each spelling that our commands do, such as ``--max_model_len``."""
+    """An ``ArgumentParser`` that takes flags as our commands do: also ``--max_model_len``, and dotted JSON keys."""
 
     def __init__(self, prog: str | None = None, add_json_tip: bool = False, **options: Any) -> None:
         options.pop("allow_abbrev", None)
         super().__init__(prog=prog, **options)
 
     def parse_known_args(self, args: Iterable[str] | None = None, namespace: Any = None) -> Any:
-        parsed, _ = super().parse_known_args(sys.argv[1:] if args is None else args, namespace)
+        try:
+            words = join_dotted_flags(self, list(sys.argv[1:] if args is None else args))
+        except ConfigError as error:
+            self.error(str(error))
+        parsed, _ = super().parse_known_args(words, namespace)
         return parsed, self._set_aside
 
     error = argparse.ArgumentParser.error
