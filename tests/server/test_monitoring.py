@@ -188,6 +188,11 @@ def assert_speculation_is_counted(server, service):
         found = samples(server, f"vllm:spec_decode_num_{name}_tokens_total")
         (value,) = [it.value for it in found if it.labels["model_name"] == service.names[0]]
         assert value == sum(getattr(it, own) for it in schedulers) > 0
+    drafts, places = (
+        [it.value for it in samples(server, name) if it.labels["model_name"] == service.names[0]]
+        for name in ("vllm:spec_decode_num_drafts_total", "vllm:spec_decode_num_accepted_tokens_per_pos_total")
+    )
+    assert sum(places) == value and drafts[0] >= places[0] and places == sorted(places, reverse=True)
 
 
 def test_short_requests_give_a_line_of_statistics_for_each_model(tiny, folder, capsys):

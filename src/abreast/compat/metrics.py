@@ -31,7 +31,7 @@ class Gauge(Metric):
 
 @dataclass
 class Vector(Metric):
-    """For programs that test for it. No metric here is one."""
+    """A count for each position of a draft."""
 
     values: list[int]
 
@@ -71,6 +71,9 @@ def snapshot(metrics: Metrics) -> Iterator[Metric]:
             whole = {it.name.removeprefix(name): it for it in samples}
             buckets = {it.labels["le"]: int(it.value) for it in samples if "le" in it.labels}
             yield Histogram(name, whole["_sum"].labels, int(whole["_count"].value), whole["_sum"].value, buckets)
+        elif name.endswith("_per_pos"):
+            labels = {key: it for key, it in samples[0].labels.items() if key != "position"}
+            yield Vector(name, labels, [int(it.value) for it in samples])
         elif family.type == "counter":
             yield from (Counter(name, it.labels, int(it.value)) for it in samples)
         else:

@@ -57,6 +57,8 @@ class Scheduler:
     ) -> None:
         self.state, self.proposer, self.pacer = state, proposer, pacer or Pacer()
         self.drafted = self.accepted = self.preemptions = 0
+        self.drafts: dict[int, int] = {}
+        """How many drafts had each number of right tokens."""
         self.running: dict[Sequence, None] = {}
         self.waiting = Waiting()
         self.adapters = SlotTable(adapter_slots)
@@ -282,6 +284,7 @@ class Scheduler:
         if span.draft:
             self.state.roll_back(sequence, span.stop + right)
             sequence.planned, self.accepted = span.stop + right, self.accepted + right
+            self.drafts[right] = self.drafts.get(right, 0) + 1
         if sampled and (sampling := sequence.sampling):
             tokens, top = sampled[: right + 1], sampling.params.logprobs
             failure = tokens.pop() if tokens[-1] < 0 else None

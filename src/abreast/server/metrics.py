@@ -26,6 +26,7 @@ _COUNTERS = {
     "num_preemptions": "Sequences that were preempted.",
     "prefix_cache_queries": "Prompt tokens looked up in the prefix cache.",
     "prefix_cache_hits": "Prompt tokens found in the prefix cache.",
+    "spec_decode_num_drafts": "Drafts that a step has checked.",
     "spec_decode_num_draft_tokens": "Tokens that speculative decoding has drafted.",
     "spec_decode_num_accepted_tokens": "Drafted tokens that were right.",
 }
@@ -71,6 +72,7 @@ class Metrics:
         """What the step adds to each counter."""
         self._seen: weakref.WeakKeyDictionary[Scheduler, dict[str, int]] = weakref.WeakKeyDictionary()
         """Each scheduler's own counts, after the last step. A model that loads again has a new scheduler."""
+        self._seen_drafts: weakref.WeakKeyDictionary[Scheduler, dict[int, int]] = weakref.WeakKeyDictionary()
         if not beside:
             ProcessCollector(registry=self.registry)
         self._counters = {name: self._make(Counter, name, doc) for name, doc in _COUNTERS.items()}
@@ -149,6 +151,17 @@ class Metrics:
             self._seen[scheduler] = counts
             for name, count in counts.items():
                 self._count(name, count - seen.get(name, 0))
+        if (drafts := scheduler.drafts.copy()) != (before := self._seen_drafts.get(scheduler, {})):
+            self._seen_drafts[scheduler] = drafts
+            for right, count in drafts.items():
+                if new := count - before.get(right, 0):
+                    self._count_drafts(right, new)
+
+    def _count_drafts(self, right: int, count: int) -> None:
+        self._count("spec_decode_num_drafts", count)
+        name, doc = "spec_decode_num_accepted_tokens_per_pos", "Drafted tokens that were right, by their place."
+        for position in range(right):
+            self._make(Counter, name, doc, self._labels | {"position": position}).inc(count)
 
     def _begins(self, request: Request, began: float) -> bool:
         cached = request.first.cached
