@@ -129,7 +129,7 @@ def test_a_flag_that_cannot_change_results_gets_a_notice(parser, capsys, line, n
         ("--max-model-len auto", {}),
         ("--max-model-len -1", {}),
         ("--max-num-batched-tokens 2K", {"max_num_batched_tokens": 2048}),
-        ("--kv-cache-memory-bytes 2g", {"kv_cache_memory_bytes": 2 * 10**9}),
+        ("--kv-cache-memory-bytes 2g", {"kv_cache_memory_bytes": 2 << 30}),
         ("--kv-cache-memory-bytes 2G", {"kv_cache_memory_bytes": 2 << 30}),
         ("--disable-prefix-caching", {"enable_prefix_caching": False}),
         ("--disable-prefix-caching --no-disable-prefix-caching", {}),
@@ -152,6 +152,13 @@ def test_a_flag_that_cannot_change_results_gets_a_notice(parser, capsys, line, n
 def test_a_flag_with_a_counterpart_works(parser, capsys, line, options):
     assert served(parser, line) == config(**options)
     assert capsys.readouterr().err == ""
+
+
+@pytest.mark.parametrize("line", ["--cuda-graph-sizes 8", "--cuda-graph-sizes 8 16", "--offload-params experts"])
+def test_the_model_may_follow_a_flag_with_several_values(parser, line):
+    args = parser.parse_args(words := ["serve", *line.split(), "owner/name"])
+    args.command_line = words
+    assert flags.named_model(args) == "owner/name"
 
 
 def test_keywords_take_the_same_abbreviations():

@@ -7,7 +7,7 @@ import shutil
 import pytest
 
 from abreast.checkpoint.gguf.files import choose
-from abreast.core.errors import CheckpointError, NotAtHand
+from abreast.core.errors import CheckpointError, WeightsNotReady
 from abreast.options.config import EngineConfig
 from abreast.runner.model import open_model
 
@@ -142,7 +142,7 @@ def test_a_file_is_judged_by_its_header_before_it_downloads(hub):
         hub.open("me/tiny:Q2_K")
     with pytest.raises(CheckpointError, match=r"matches 'Q5_0'.*tiny-Q4_K_M\.gguf"):
         hub.open("me/tiny:Q5_0")
-    with pytest.raises(NotAtHand, match="not downloaded yet"):
+    with pytest.raises(WeightsNotReady, match="not downloaded yet"):
         hub.open("me/tiny:Q8_0", fetch=False)
     assert hub.open("me/tiny:Q8_0", load_format="dummy").program.context == 1024 and hub.held() == []
 

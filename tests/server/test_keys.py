@@ -36,6 +36,7 @@ def start(monkeypatch, capsys, tmp_path):
     [
         ("--api-key SECRET1", [DEFAULT], 1),
         ("--api-key SECRET1 qwen3", ["qwen3"], 1),
+        ("--api-key SECRET1 gpt2-medium", ["gpt2-medium"], 1),
         ("qwen3 --api-key SECRET1 user:SECRET2", ["qwen3"], 2),
         ("--api-key SECRET1 owner/name --port 1", ["owner/name"], 1),
         ("--api-key SECRET1 owner/name:Q4_K_M", ["owner/name:Q4_K_M"], 1),

@@ -26,7 +26,7 @@ _TIMEOUT_SECONDS = 300
 
 
 def is_url(name: str) -> bool:
-    return name.startswith(("http://", "https://"))
+    return name.lower().startswith(("http://", "https://"))
 
 
 def without_query(url: str) -> str:

@@ -10,6 +10,7 @@ from abreast.checkpoint.gguf.checkpoint import GgufCheckpoint
 from abreast.checkpoint.gguf.hub import open_on_hub
 from abreast.checkpoint.hub import HubRepo, OnlyGguf
 from abreast.checkpoint.locate import locate
+from abreast.checkpoint.mistaken_names import recognise
 from abreast.checkpoint.old_files import has_only_gguf
 from abreast.checkpoint.peft_config import is_adapter
 from abreast.core.errors import CheckpointError, did_you_mean
@@ -28,6 +29,8 @@ def find_checkpoint(
     ``needed`` are the small files that a folder from the Hub must have.
     """
     path, tag = Path(os.path.expanduser(name)), None
+    if not os.path.exists(path) and (mistake := recognise(name)):
+        raise CheckpointError(f"{mistake}.")
     if files.is_gguf(path):
         if not os.path.lexists(path) and ":" not in name:
             near = did_you_mean(path.name, (it.name for it in path.parent.glob("*.gguf")))

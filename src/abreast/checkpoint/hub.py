@@ -13,7 +13,7 @@ from abreast.checkpoint import old_files, peft_config
 from abreast.checkpoint.quantized.schemes import SIDE_FILES
 from abreast.checkpoint.sentence_files import MODULES
 from abreast.checkpoint.tensors import INDEX, SINGLE, choose_files
-from abreast.core.errors import AbreastError, CheckpointError, NotAtHand, one_line
+from abreast.core.errors import AbreastError, CheckpointError, WeightsNotReady, one_line
 from abreast.core.notices import notice
 from abreast.core.sizes import format_size
 
@@ -24,7 +24,7 @@ _SMALL_FILES = "generation_config.json", *_TOKENIZER_SETTINGS, *SIDE_FILES, INDE
 _TOOL_TEMPLATE = "additional_chat_templates/tool_use.jinja"
 _ASKED_FOR = *_SMALL_FILES, _TOOL_TEMPLATE
 TIMEOUT = 20.0
-GLANCE = 3.0
+SHORT_TIMEOUT = 3.0
 """The time-out when the model may well start from the cache alone."""
 
 
@@ -89,7 +89,7 @@ class HubRepo:
             return
         try:
             with self.explained():
-                sizes = self.sizes(folder.name, GLANCE)
+                sizes = self.sizes(folder.name, SHORT_TIMEOUT)
         except CheckpointError:
             if "generation_config.json" in unknown:
                 notice(f"the Hub cannot be asked for {self.name}'s generation_config.json, so it runs without one.")
@@ -109,7 +109,7 @@ class HubRepo:
             if not listed:
                 try:
                     with self.explained():
-                        listed.append(self.sizes(folder.name, GLANCE))
+                        listed.append(self.sizes(folder.name, SHORT_TIMEOUT))
                 except CheckpointError:
                     listed.append(None)
                     notice(f"the Hub cannot be asked for {self.name}'s {name}, so it runs with the files in the cache.")
@@ -152,7 +152,7 @@ class HubRepo:
             )
         what += f" ({format_size(size)})" if size else ""  # some mirrors give no sizes
         if not now:
-            raise NotAtHand(f"The weights of {what} are not downloaded yet.")
+            raise WeightsNotReady(f"The weights of {what} are not downloaded yet.")
         notice(f"downloading {what}")
 
     def note_layout(self, snapshot: Path, present: Collection[str]) -> None:

@@ -145,7 +145,7 @@ def bytes_in(folder: Path) -> int:
 
 def _of_ollama() -> Iterator[StoredModel]:
     """Those that are one GGUF file. A manifest that cannot be read is Ollama's to report."""
-    for store in ollama._stores():
+    for store in ollama.stores():
         manifests = store / "manifests"
         for manifest in manifests.glob("*/*/*/*") if os.access(manifests, os.R_OK) else ():
             with contextlib.suppress(CheckpointError, OSError, LookupError, TypeError, AttributeError):

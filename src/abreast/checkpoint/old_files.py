@@ -12,7 +12,7 @@ from pathlib import Path
 
 from abreast.checkpoint import own_tokenizers
 from abreast.checkpoint.tensors import listed_files
-from abreast.core.errors import CheckpointError, NotAtHand, one_line
+from abreast.core.errors import CheckpointError, WeightsNotReady, one_line
 from abreast.core.notices import notice
 from abreast.system import disk_cache
 from abreast.system.children import python_command
@@ -97,7 +97,7 @@ def _convert(kind: str, folder: Path, names: list[str], what: str, needs: Collec
                 return entry.folder
             require(folder, what, *needs)
             if not now:
-                raise NotAtHand(f"{folder / names[0]} has not been converted yet, which the first start does.")
+                raise WeightsNotReady(f"{folder / names[0]} has not been converted yet, which the first start does.")
             notice(f"converting {folder / names[0]}, once.")
             with entry.building(f"the {kind} of {folder}") as (scratch, notes):
                 command = python_command("abreast.checkpoint.convert", kind, str(folder), str(scratch), *names)

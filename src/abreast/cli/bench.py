@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 from abreast.api.beam_params import MAX_BEAMS
 from abreast.api.sampling_params import MAX_CHOICES
 from abreast.cli import bench_serve, flags
+from abreast.cli.foreign_flags import add_foreign_flags
 from abreast.core.errors import ConfigError
 from abreast.core.notices import notice
 from abreast.options.command import add_command, typed
@@ -62,7 +63,7 @@ def _offline_command(kinds: Any, name: str, summary: str, measure: Any) -> Any:
     parser.add_argument("--hf-max-batch-size", default=16, help="for --backend hf (default: 16)", **_COUNT)
     parser.add_argument("--disable-detokenize", action="store_true", help="make no text")
     parser.add_argument("--output-json", type=Path, metavar="FILE", help="write the figures here too")
-    flags.add_foreign_flags(parser, BENCH_OPTIONS)
+    add_foreign_flags(parser, BENCH_OPTIONS)
     flags.add_engine_flags(parser, without=["backend", "lora_modules"])
     parser.set_defaults(measure=measure)
     return parser

@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from abreast.cli import flags
+from abreast.cli.foreign_flags import add_foreign_flags
 from abreast.core.errors import BackendError, ConfigError
 from abreast.core.notices import notice
 from abreast.options.command import typed
@@ -88,7 +89,7 @@ def add_arguments(parser: Any) -> None:
     add("--label", metavar="TEXT", help="saved with the figures")
     add("--metadata", help="saved with the figures", **pairs)
     add("--disable-tqdm", action="store_true", help="show no progress bar")
-    flags.add_foreign_flags(parser, SERVE_BENCH_OPTIONS)
+    add_foreign_flags(parser, SERVE_BENCH_OPTIONS)
 
 
 def run(args: argparse.Namespace) -> int:

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from abreast.cli import flags
+from abreast.cli.foreign_flags import add_foreign_flags
 from abreast.core.errors import ConfigError
 from abreast.core.notices import each_once, notice
 from abreast.options.command import typed
@@ -132,7 +133,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         default="gen",
         help="for your own multiple choice: read the letter from a reply (gen), or compare losses (ppl)",
     )
-    flags.add_foreign_flags(parser, EVAL_OPTIONS)
+    add_foreign_flags(parser, EVAL_OPTIONS)
     flags.add_engine_options(parser, without=["model"])
 
 

@@ -7,7 +7,7 @@ from typing import Any
 
 from abreast.api.sampling_params import SamplingParams
 from abreast.batch.defaults import reply_params
-from abreast.cli.foreign_flags import add_foreign_flags as add_foreign_flags
+from abreast.cli.foreign_flags import add_foreign_flags
 from abreast.cli.metavars import metavar_of
 from abreast.core.errors import ConfigError
 from abreast.options.command import typed
@@ -88,7 +88,16 @@ def named_model(args: argparse.Namespace) -> str | None:
     if None not in (first, flag) and first != flag:
         raise ConfigError("The model is given twice, as an argument and as --model. Leave out one.")
     name: str | None = flag if first is None else first
-    return name
+    return _model_after_a_list(args) if name is None else name
+
+
+def _model_after_a_list(args: argparse.Namespace) -> str | None:
+    """A flag with several values takes all words that follow it, as in ``--cuda-graph-sizes 8 MODEL``."""
+    for name, values in given(args, "engine.").items():
+        is_list = name in ENGINE_OPTIONS and ENGINE_OPTIONS[name].many and isinstance(values, list)
+        if is_list and len(values) > 1 and isinstance(last := values[-1], str) and last in args.command_line:
+            return last
+    return None
 
 
 def engine_config(args: argparse.Namespace, **defaults: Any) -> EngineConfig:

@@ -11,7 +11,7 @@ from abreast.evaluate import opencompass
 from abreast.evaluate.definition import Definition
 from abreast.options import foreign
 from abreast.options.config import EngineConfig
-from abreast.options.foreign_server import SERVER_OPTIONS
+from abreast.options.foreign.server import SERVER_OPTIONS
 from abreast.server.settings import MAX_LOGPROBS, ServerConfig
 
 
@@ -92,6 +92,10 @@ value asks for nothing.
 ### Sampling
 
 {_foreign(foreign.SAMPLING_OPTIONS)}
+
+### Methods of `LLM` and `AsyncLLM`
+
+{_foreign(foreign.CALL_OPTIONS)}
 
 ### Server
 

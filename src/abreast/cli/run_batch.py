@@ -6,11 +6,12 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from abreast.cli import flags
+from abreast.cli.foreign_flags import add_foreign_flags
 from abreast.core.errors import ConfigError
 from abreast.core.notices import notice
 from abreast.options.command import typed
 from abreast.options.foreign import Foreign
-from abreast.options.foreign_server import SERVER_OPTIONS
+from abreast.options.foreign.server import SERVER_OPTIONS
 from abreast.options.kinds import whole
 from abreast.server.served import served_models
 from abreast.server.settings import MAX_LOGPROBS, ServerConfig
@@ -48,7 +49,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--enable-metrics", action=argparse.BooleanOptionalAction, help="serve Prometheus metrics at --host and --port")
     add("--url", dest="server.host", default=argparse.SUPPRESS, help=argparse.SUPPRESS)
     flags.add_options(parser.add_argument_group("server options"), ServerConfig, _SERVER_OPTION_NAMES, "server.")
-    flags.add_foreign_flags(parser, _FOREIGN)
+    add_foreign_flags(parser, _FOREIGN)
     flags.add_engine_flags(parser, without=_SERVER_OPTION_NAMES)
 
 

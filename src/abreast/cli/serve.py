@@ -6,9 +6,10 @@ import os
 from typing import Any
 
 from abreast.cli import flags
+from abreast.cli.foreign_flags import add_foreign_flags
 from abreast.core.errors import AbreastError, ConfigError, one_line
 from abreast.core.notices import logger, notice
-from abreast.options.foreign_server import SERVER_OPTIONS
+from abreast.options.foreign.server import SERVER_OPTIONS
 from abreast.server.keys import check_joined_flags, chosen_keys, keys_and_models
 from abreast.server.logs import server_log
 from abreast.server.served import served_models
@@ -27,7 +28,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--model-path", dest="engine.model", **hidden)
     parser.add_argument("--tensor-parallel", dest=f"engine.{_RANKS}", type=int, **hidden)
     parser.add_argument("--environ", "--env", action="append", default=[], metavar="A=1;B=2", help="set variables")
-    flags.add_foreign_flags(parser, SERVER_OPTIONS)
+    add_foreign_flags(parser, SERVER_OPTIONS)
     flags.add_engine_flags(parser, without=_SERVER_OPTION_NAMES)
     parser.add_argument("others", nargs="*", default=[], metavar="MODEL", help="further models, on the same port")
 

@@ -5,6 +5,7 @@ import dataclasses
 import os
 from typing import TYPE_CHECKING, Any, TypeVar
 
+from abreast.cli.foreign_flags import add_foreign_flags
 from abreast.compat.missing import attribute_error
 from abreast.options.config import EngineConfig, check_names
 from abreast.options.foreign import ENGINE_OPTIONS
@@ -40,7 +41,7 @@ class EngineArgs:
 
         own = [name for name in _OWN if name not in _NO_FLAG]
         flags.add_options(parser.add_argument_group("engine options"), EngineConfig, own, "")
-        flags.add_foreign_flags(parser, ENGINE_OPTIONS, "")
+        add_foreign_flags(parser, ENGINE_OPTIONS, "")
         parser.set_defaults(**{name: _DEFAULTS[name] for name in (*own, *ENGINE_OPTIONS)})
         return parser
 

@@ -31,7 +31,7 @@ class CheckpointError(AbreastError, ValueError):
     """A model's files cannot be found, read or understood."""
 
 
-class NotAtHand(CheckpointError):
+class WeightsNotReady(CheckpointError):
     """The weights must first be downloaded or converted, and the caller only wanted a look."""
 
 

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
 
-from abreast.core.errors import AbreastError, CheckpointError, MemoryPlanError, NotAtHand, RankError
+from abreast.core.errors import AbreastError, CheckpointError, MemoryPlanError, RankError, WeightsNotReady
 from abreast.core.sizes import format_size
 from abreast.doctor.assumed import Assumed
 from abreast.doctor.findings import Finding, failure, notices_as
@@ -56,7 +56,7 @@ def _look(config: EngineConfig, findings: list[Finding]) -> tuple[EngineConfig, 
     try:
         model = open_model(config, fetch=False)
         state = "Its weights are random." if config.load_format == "dummy" else "Its files hold every tensor."
-    except NotAtHand as error:
+    except WeightsNotReady as error:
         config = replace(config, load_format="dummy")
         model, state = open_model(config), f"{error} So they are not checked, and their size is taken from the config."
     weights = {model.source.identity(it): len(it.rows) * it.columns for it in model.program.weights()}

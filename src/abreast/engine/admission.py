@@ -214,6 +214,12 @@ class Admission:
         )
 
 
+def as_prompts(given: Any) -> list[Any]:
+    """One prompt, or several."""
+    lone = isinstance(given, str | bytes | Mapping) or not isinstance(given, Iterable) or is_token_list(given)
+    return [given] if lone else list(given)
+
+
 def is_token_list(value: Any) -> bool:
     if isinstance(value, list | tuple):
         return bool(value) and hasattr(value[0], "__index__") and not getattr(value[0], "ndim", 0)

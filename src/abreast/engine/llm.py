@@ -1,7 +1,7 @@
 """The offline API. It is vLLM's; ``abreast.compat`` adds what only ported programs call."""
 
 import os
-from collections.abc import Generator, Iterable, Mapping, Sequence
+from collections.abc import Generator, Mapping, Sequence
 from typing import Any, TypeVar, overload
 
 from abreast.api.beam_params import BeamSearchOutput, BeamSearchParams
@@ -12,7 +12,7 @@ from abreast.api.prompts import Message, Prompt
 from abreast.api.sampling_params import SamplingParams
 from abreast.core.errors import RequestError, brief
 from abreast.engine import calls, pooling_calls, scoring
-from abreast.engine.admission import is_token_list
+from abreast.engine.admission import as_prompts, is_token_list
 from abreast.engine.replicas import start_engine
 from abreast.options.config import EngineConfig
 from abreast.options.foreign import ENGINE_OPTIONS, foreign_keywords
@@ -253,8 +253,7 @@ class LLM(LoadedModel):
 def _as_list(prompts: Any) -> list[Any]:
     if prompts is None:
         raise RequestError("There is no prompt. Pass a string, or a list of them.")
-    lone = isinstance(prompts, str | bytes | Mapping) or not isinstance(prompts, Iterable) or is_token_list(prompts)
-    return [prompts] if lone else list(prompts)
+    return as_prompts(prompts)
 
 
 def _priorities(given: Any, prompts: list[Any]) -> list[int]:

@@ -1,6 +1,6 @@
 """The arguments and results of ``embed``, ``rerank`` and a reranker's ``score``, for both LLM and AsyncLLM."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, TypeVar
 
 from abreast.api.pooling import (
@@ -13,7 +13,7 @@ from abreast.api.pooling import (
     ScoringRequestOutput,
 )
 from abreast.core.errors import RequestError, brief
-from abreast.engine.admission import is_token_list
+from abreast.engine.admission import as_prompts
 from abreast.engine.calls import raise_failures
 from abreast.engine.engine import Engine
 from abreast.engine.pooling import prepare_embeddings, prepare_pairs
@@ -31,7 +31,7 @@ def embedding_requests(
         raise RequestError(f"pooling_params must be one PoolingParams, not {brief(params)}.")
     return prepare_embeddings(
         engine,
-        [_content(it) for it in _listed(prompts)],
+        [_content(it) for it in as_prompts(prompts)],
         dimensions=params.dimensions if dimensions is None else dimensions,
         truncate=params.truncate_prompt_tokens if truncate is None else truncate,
         prompt_name=prompt_name,
@@ -46,7 +46,7 @@ def pair_requests(
     engine: Engine, queries: Any, documents: Any, truncate: int | None, instruction: str | None
 ) -> list[Request]:
     """One query for all the documents, or one for each."""
-    queries, documents = _listed(queries), _listed(documents)
+    queries, documents = as_prompts(queries), as_prompts(documents)
     if len(queries) not in (1, len(documents)):
         raise RequestError(f"There are {len(queries)} queries and {len(documents)} documents. Give one, or one each.")
     pairs = list(zip(queries * len(documents) if len(queries) == 1 else queries, documents, strict=True))
@@ -60,17 +60,12 @@ def scores(requests: Sequence[Request]) -> list[ScoringRequestOutput]:
 def rerank_arguments(query: Any, documents: Any, top_n: Any) -> tuple[list[str], int | None]:
     if not isinstance(query, str):
         raise RequestError(f"query must be a string, not {brief(query)}.")
-    return _listed(documents), None if top_n is None else whole(1).check("top_n", top_n, RequestError)
+    return as_prompts(documents), None if top_n is None else whole(1).check("top_n", top_n, RequestError)
 
 
 def ranking(requests: Sequence[Request], documents: list[str], top_n: int | None) -> list[RerankOutput]:
     ranked = [RerankOutput(index, documents[index], it.outputs.score) for index, it in enumerate(scores(requests))]
     return sorted(ranked, key=lambda it: -it.score)[:top_n]
-
-
-def _listed(given: Any) -> list[Any]:
-    lone = isinstance(given, str | bytes | Mapping) or not isinstance(given, Iterable) or is_token_list(given)
-    return [given] if lone else list(given)
 
 
 def _content(prompt: Any) -> Any:

@@ -44,13 +44,13 @@ class Replicas(Engine):
 
     def __init__(self, config: EngineConfig, for_chat: bool = False, before_plan: BeforePlan | None = None) -> None:
         super().__init__(config, for_chat, before_plan)
-        reports, news = deque[Report](), queue.SimpleQueue[None]()
+        reports, wakeups = deque[Report](), queue.SimpleQueue[None]()
 
         def report(made: Report) -> None:
             reports.append(made)
-            news.put(None)
+            wakeups.put(None)
 
-        self._reports, self._news = reports, news
+        self._reports, self._wakeups = reports, wakeups
         self.replicas = [Replica(index, self, group, report) for index, group in enumerate(self.executor.groups)]
         self.router = Router(len(self.replicas), max(self.plan.limits.pages) if config.enable_prefix_caching else 0)
         self.step_sizes: list[int] = []
@@ -70,10 +70,10 @@ class Replicas(Engine):
         """Waits for a new request or a report, but not for long."""
         if not (self._inbox or self._reports):
             with contextlib.suppress(queue.Empty):
-                self._news.get(timeout=_BALANCE_SECONDS)
+                self._wakeups.get(timeout=_BALANCE_SECONDS)
         with interrupts_deferred():
-            while not self._news.empty():
-                self._news.get()
+            while not self._wakeups.empty():
+                self._wakeups.get()
             self._changed, self.step_sizes = {}, []
             self._read_reports()
             self._read_inbox()
@@ -144,14 +144,14 @@ class Replicas(Engine):
 
     def submit(self, request: Request, flow: Flow = DEFAULT_FLOW) -> None:
         super().submit(request, flow)
-        self._news.put(None)
+        self._wakeups.put(None)
 
     def abort(self, request: Request) -> None:
         """Its replica is told at once, since it would go on even if no step follows here."""
         super().abort(request)
         if (index := self.router.places.get(request)) is not None:
             self.replicas[index].abort(request)
-        self._news.put(None)
+        self._wakeups.put(None)
 
     def forget_prefixes(self) -> None:
         for replica in self.replicas:

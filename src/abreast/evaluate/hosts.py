@@ -6,7 +6,7 @@ import logging
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from abreast.core.errors import BackendError, CheckpointError, ConfigError, NotAtHand
+from abreast.core.errors import BackendError, CheckpointError, ConfigError, WeightsNotReady
 from abreast.core.notices import logger, notice
 from abreast.engine.replicas import start_engine
 from abreast.evaluate import identity
@@ -33,7 +33,7 @@ class LocalHost:
         """Downloads no weights."""
         try:
             return open_model(self.spec.config, fetch=False)
-        except NotAtHand:
+        except WeightsNotReady:
             return open_model(dataclasses.replace(self.spec.config, load_format="dummy"))
         except CheckpointError as error:
             raise CheckpointError(f"{error}{self.spec.hint}") from None

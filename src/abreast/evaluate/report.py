@@ -10,17 +10,13 @@ from typing import Any, NamedTuple
 
 from wcwidth import wcswidth
 
+from abreast.core.notices import escaped
 from abreast.evaluate.comparison import Difference, Divergence
 from abreast.evaluate.results import Results
 from abreast.evaluate.summary import Score
 
 HEADINGS = ("dataset", "metric", "score", "stderr", "items", "unparsed", "truncated", "failed", "partial", "scorer")
 _NUMBERS = range(2, 8)
-_CONTROL = re.compile(r"[\x00-\x1f\x7f-\x9f\u2028\u2029\ud800-\udfff]")
-
-
-def visible(text: str) -> str:
-    return _CONTROL.sub(lambda found: ascii(found[0])[1:-1], text)
 
 
 def figure(value: float | None) -> str:
@@ -30,7 +26,7 @@ def figure(value: float | None) -> str:
 def cells(score: Score) -> list[str]:
     figures = figure(score.value), figure(score.error)
     counts = score.items, score.unparsed, score.truncated, score.failed
-    return [visible(score.label), score.metric, *figures, *map(str, counts), score.partial, visible(score.scorer)]
+    return [escaped(score.label), score.metric, *figures, *map(str, counts), score.partial, escaped(score.scorer)]
 
 
 def by_model(scores: Sequence[Score]) -> dict[str, list[Score]]:
@@ -59,8 +55,8 @@ def side_by_side(scores: Sequence[Score]) -> Table:
     for score in (score for score in scores if score.level == "overall"):
         shown = f"{figure(score.value)} (partial)" if score.partial else figure(score.value)
         rows.setdefault((score.label, score.metric), {})[score.model] = shown
-    body = [[visible(label), metric, *(row.get(it, "-") for it in models)] for (label, metric), row in rows.items()]
-    return Table("All models", [["dataset", "metric", *map(visible, models)], *body], range(2, 2 + len(models)))
+    body = [[escaped(label), metric, *(row.get(it, "-") for it in models)] for (label, metric), row in rows.items()]
+    return Table("All models", [["dataset", "metric", *map(escaped, models)], *body], range(2, 2 + len(models)))
 
 
 def difference_cells(it: Difference) -> dict[str, str]:
@@ -87,15 +83,15 @@ def divergence_cells(it: Divergence) -> dict[str, str]:
 
 def _tables(results: Results) -> list[Table]:
     models = by_model(results.scores)
-    tables = [Table(visible(model), [list(HEADINGS), *map(cells, own)], _NUMBERS) for model, own in models.items()]
+    tables = [Table(escaped(model), [list(HEADINGS), *map(cells, own)], _NUMBERS) for model, own in models.items()]
     tables += [side_by_side(results.scores)] if len(models) > 1 else []
     for model, baseline in dict.fromkeys((it.model, it.baseline) for it in results.differences):
         own = [it for it in results.differences if (it.model, it.baseline) == (model, baseline)]
-        rows = [[visible(it.dataset), it.metric, *difference_cells(it).values()] for it in own]
+        rows = [[escaped(it.dataset), it.metric, *difference_cells(it).values()] for it in own]
         heading = ["dataset", "metric", *difference_cells(own[0])]
-        tables.append(Table(visible(f"{model} against {baseline}"), [heading, *rows], range(2, 8)))
+        tables.append(Table(escaped(f"{model} against {baseline}"), [heading, *rows], range(2, 8)))
     if results.divergences:
-        rows = [[visible(it.model), visible(it.dataset), *divergence_cells(it).values()] for it in results.divergences]
+        rows = [[escaped(it.model), escaped(it.dataset), *divergence_cells(it).values()] for it in results.divergences]
         heading = ["variant", "text", *divergence_cells(results.divergences[0])]
         tables.append(Table("Each variant's predictions against its base's", [heading, *rows], range(2, 7)))
     return tables
@@ -124,7 +120,7 @@ def as_markdown(results: Results) -> str:
         lines += ["| " + " | ".join(map(plain, row)) + " |" for row in (heading, rule, *rows)]
     if results.caveats:
         lines += ["", "## Warnings", ""]
-        lines += [f"- {plain(visible(f'{it.model} on {it.dataset}: {it.text}'))}" for it in results.caveats]
+        lines += [f"- {plain(escaped(f'{it.model} on {it.dataset}: {it.text}'))}" for it in results.caveats]
     return "\n".join(lines[1:]) + "\n"
 
 
@@ -139,7 +135,7 @@ def as_csv(scores: Sequence[Score]) -> str:
     for score in scores:
         label, *rest = cells(score)
         values = ["" if cell == "-" else cell for cell in (*rest, figure(score.low), figure(score.high))]
-        table.writerow([no_formula(visible(score.model)), score.level, no_formula(label), *values])
+        table.writerow([no_formula(escaped(score.model)), score.level, no_formula(label), *values])
     return "\ufeff" + out.getvalue()
 
 

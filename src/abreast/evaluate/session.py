@@ -10,7 +10,7 @@ from tqdm import tqdm
 
 from abreast import __version__
 from abreast.core.errors import GenerationError
-from abreast.core.notices import notice
+from abreast.core.notices import escaped, notice
 from abreast.engine.engine import Engine
 from abreast.evaluate import provenance, report
 from abreast.evaluate.data import Dataset
@@ -47,13 +47,13 @@ def preview(
         size = f"at {task.spec.endpoint.url}" if task.spec.endpoint else f"of up to {longest} tokens"
         title = f"{task.spec.name} on {task.data.asked}: {len(firsts)} items {size}"
         title += f"{f', on {ranks} ranks' if ranks > 1 else ''}, scored by {task.definition.scoring}"
-        print(f"=== {report.visible(title)}")
+        print(f"=== {escaped(title)}")
         for job in firsts[:_PREVIEWED]:
             print(f"--- item {job.number} {job.subject.name}".rstrip())
             text, endings = task.prompt(job)
             print("\n".join(map(report.visible, text.split("\n"))))
             if endings:
-                print(f"--- then each of {report.visible(json.dumps(endings, ensure_ascii=False))}")
+                print(f"--- then each of {escaped(json.dumps(endings, ensure_ascii=False))}")
 
 
 def evaluate(
@@ -91,7 +91,7 @@ def evaluate(
     with writing_stdout(RESUME):
         print(report.as_text(results), end="")
     for caveat in results.caveats:
-        notice(report.visible(f"{caveat.model} on {caveat.dataset}: {caveat.text}"), caveat.fix)
+        notice(escaped(f"{caveat.model} on {caveat.dataset}: {caveat.text}"), caveat.fix)
     notice(f"the reports are in {folder.path}: {', '.join(reports)}")
     if failed := [(task, record) for task in tasks for record in records[task] if "error" in record]:
         raise GenerationError(
@@ -108,4 +108,4 @@ def _show(task: Task, record: Record) -> None:
     shown = {
         key: record[key] for key in ("reply", "losses", "prediction", "gold", "result", "kl", "error") if key in record
     }
-    tqdm.write(report.visible(f"{_label(task, record)}: {json.dumps(shown, ensure_ascii=False)}"), sys.stderr)
+    tqdm.write(escaped(f"{_label(task, record)}: {json.dumps(shown, ensure_ascii=False)}"), sys.stderr)

@@ -153,9 +153,7 @@ class EngineConfig:
         "auto is float16 on the cpu backend, and otherwise dtype. int8 halves the KV cache, and fp8 stands for it.",
     )
     kv_cache_memory_bytes: int | None = option(
-        None,
-        kinds.VLLM_SIZE,
-        "The size of a rank's KV cache, with any recurrent state; as in vLLM, 2g is 2GB. The default is planned.",
+        None, SIZE, "The size of a rank's KV cache, with any recurrent state. The default is planned."
     )
 
     tensor_parallel_size: int = option(
@@ -275,5 +273,4 @@ def check_names(names: Iterable[str]) -> None:
     own = [field.name for field in dataclasses.fields(EngineConfig)]
     for name in names:
         if name not in own and name not in ENGINE_OPTIONS:
-            usable = [other for other, foreign in ENGINE_OPTIONS.items() if not foreign.refused]
-            raise UnknownOptionError.among(name, [*own, *usable], "an engine option")
+            raise UnknownOptionError.among(name, own, "an engine option")

@@ -134,8 +134,6 @@ TEXTS = list_of(TEXT, "a list of strings")
 PATH = Kind("a name or a path", lambda value: TEXT.convert(os.fspath(value)))
 ADDRESS = Kind("host:port, such as 10.0.0.1:29500", lambda value: parse_address(TEXT.convert(value)) and value)
 SIZE = Kind('a number of bytes, or a size such as "2GiB"', _size)
-VLLM_SIZE = Kind(SIZE.expects, lambda value: _size(_abbreviated(value)))
-"""For an option of vLLM's, where ``2g`` is a power of 1000."""
 MAPPING = Kind("a dict (JSON in a flag)", lambda it: dict(_require(isinstance(it, Mapping), it)), _dict_from_text)
 
 

@@ -10,6 +10,7 @@ from abreast.checkpoint import peft_weights
 from abreast.checkpoint.gguf.files import is_gguf
 from abreast.checkpoint.hub import HubRepo
 from abreast.checkpoint.locate import locate
+from abreast.checkpoint.mistaken_names import recognise
 from abreast.checkpoint.peft_config import CONFIG, PeftConfig
 from abreast.checkpoint.peft_weights import Base, PeftWeights
 from abreast.core.errors import CheckpointError, brief
@@ -60,6 +61,8 @@ def find_adapter(path: str, config: EngineConfig) -> Path:
     local = Path(os.path.expanduser(path))
     if os.path.isdir(local):
         return local.absolute()
+    if mistake := recognise(path):
+        raise CheckpointError(f"The adapter {mistake}.")
     if is_gguf(local):
         raise CheckpointError(
             f"The adapter {path} is in GGUF, which is not read. Use the PEFT folder that it was made from."

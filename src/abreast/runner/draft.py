@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from abreast.backends.base import LocalExecutor, Shard
 from abreast.checkpoint.find import find_checkpoint
-from abreast.core.errors import AbreastError, CheckpointError, ConfigError, NotAtHand, brief
+from abreast.core.errors import AbreastError, CheckpointError, ConfigError, WeightsNotReady, brief
 from abreast.core.notices import notice
 from abreast.options.config import EngineConfig
 from abreast.options.speculation import speculation
@@ -51,7 +51,7 @@ def draft_executor(config: EngineConfig, target: Model, dry_run: bool) -> LocalE
 def _open(config: EngineConfig, dry_run: bool) -> Model:
     try:
         return open_model(config, fetch=not dry_run)
-    except NotAtHand:
+    except WeightsNotReady:
         if not dry_run:
             raise
         notice(f"the weights of the draft model {config.model} are not downloaded, so they are not checked.")

@@ -11,7 +11,7 @@ from abreast.checkpoint.find import find_checkpoint
 from abreast.checkpoint.generation import GenerationDefaults, read_generation_defaults
 from abreast.checkpoint.gguf.checkpoint import GgufCheckpoint
 from abreast.checkpoint.peft_config import is_adapter
-from abreast.core.errors import CheckpointError, ConfigError, NotAtHand
+from abreast.core.errors import CheckpointError, ConfigError, WeightsNotReady
 from abreast.core.notices import notice
 from abreast.options.config import EngineConfig
 from abreast.program.kv_dtype import check_kv_cache_dtype, with_kv_cache_dtype
@@ -163,7 +163,7 @@ def _open_checkpoint(checkpoint: Checkpoint, config: EngineConfig, for_chat: boo
     try:
         source = quantized(program, checkpoint.weights(settings, wanted, program.names, fetch), bits)
     except CheckpointError as error:
-        if isinstance(error, NotAtHand) and not faults:
+        if isinstance(error, WeightsNotReady) and not faults:
             raise
         faults.append(str(error))
     if faults:

@@ -12,6 +12,8 @@ from abreast.options.names import SHORT_NAMES
 _HUB_ID_OR_PATH = re.compile(r"[\w.:~-]*/[\w./:~-]+")
 _RANDOM_BASE64 = re.compile(r"(?=.*[A-Z])(?=.*[a-z])[A-Za-z0-9/]{20,}")
 """Such a key can have a slash, as a Hub id has."""
+_WITHOUT_OWNER = re.compile(r"distilgpt2|gpt2(-medium|-large|-xl)?")
+"""The Hub's old ids without an owner, as far as they generate text here."""
 _EXAMPLE = "as in `abreast serve MODEL --api-key KEY1 KEY2`"
 _UNCLEAR = f"A word after --api-key could be a key or a model. Name the model first, {_EXAMPLE}."
 
@@ -56,7 +58,8 @@ def _looks_like_model(word: str) -> bool:
 def _is_known_model(word: str) -> bool:
     """Decided without the network."""
     is_local = os.path.exists(os.path.expanduser(word)) or _is_downloaded(word)
-    return is_local or word.lower().partition(":")[0] in SHORT_NAMES or word.lstrip().startswith("{")
+    is_named = word.lower().partition(":")[0] in SHORT_NAMES or bool(_WITHOUT_OWNER.fullmatch(word))
+    return is_local or is_named or word.lstrip().startswith("{")
 
 
 def _is_downloaded(word: str) -> bool:

@@ -10,7 +10,7 @@ from pathlib import Path
 from abreast.checkpoint.gguf import files
 from abreast.checkpoint.gguf.checkpoint import GgufCheckpoint
 from abreast.checkpoint.gguf.header import Header, parse_header
-from abreast.checkpoint.hub import GLANCE, TIMEOUT, HubRepo
+from abreast.checkpoint.hub import SHORT_TIMEOUT, TIMEOUT, HubRepo
 from abreast.core.errors import CheckpointError
 
 
@@ -29,7 +29,7 @@ def open_on_hub(repo: HubRepo, tag: str | None, fetch: bool, sizes: Mapping[str,
     if sizes is None:
         try:
             with repo.explained():
-                sizes = repo.sizes(repo.revision, GLANCE if cached and not tag else TIMEOUT)
+                sizes = repo.sizes(repo.revision, SHORT_TIMEOUT if cached and not tag else TIMEOUT)
         except CheckpointError:
             if tag or not snapshot or not cached:
                 raise

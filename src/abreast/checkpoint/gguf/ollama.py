@@ -19,7 +19,7 @@ _LAYER = "application/vnd.ollama.image."
 _SAMPLING = {"repeat_penalty": "repetition_penalty"} | {it: it for it in ("temperature", "top_k", "top_p", "min_p")}
 
 
-def _stores() -> list[Path]:
+def stores() -> list[Path]:
     chosen = os.environ.get("OLLAMA_MODELS")
     return [Path(os.path.expanduser(store)).absolute() for store in ([chosen] if chosen else _STORES)]
 
@@ -42,13 +42,13 @@ def _place(name: str) -> list[str]:
 def tags(name: str) -> list[str]:
     """Those under which the stores have a model of that name."""
     found = _NAME.fullmatch(name)
-    folders = [_below(store, _place(found[1])) for store in _stores()] if found else []
+    folders = [_below(store, _place(found[1])) for store in stores()] if found else []
     return sorted({tag.name for folder in folders if folder for tag in folder.glob("*")})
 
 
 def find(name: str) -> GgufCheckpoint | None:
     if found := _NAME.fullmatch(name):
-        for store in _stores():
+        for store in stores():
             if (manifest := _below(store, [*_place(found[1]), found[2] or "latest"])) and manifest.is_file():
                 return _open(name, store, manifest)
     return None
