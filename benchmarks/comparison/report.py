@@ -66,7 +66,7 @@ def tables(run):
 
 
 def chart(run):
-    """A row for each model and precision, and a panel for each cell. A panel's longest bar is its fastest engine."""
+    """The rows in 4 bits, and the one that all engines run. A panel's longest bar is its fastest engine."""
     parts, y = [], 44
 
     def text(x, y, words, style=""):
@@ -81,6 +81,8 @@ def chart(run):
     for column, cell in enumerate(USUAL):
         text(170 + 225 * column, y - 4, f"{cell}, tokens/s", 'font-weight="bold"')
     for row in run["rows"]:
+        if "4" not in row["precision"] and len(row["cells"][USUAL[0]]["speeds"]) < len(ENGINES):
+            continue
         text(8, y + 14, f"{row['model']}, {row['precision']}", 'font-weight="bold"')
         for column, cell in enumerate(USUAL):
             speeds = {name: statistics.median(it) for name, it in row["cells"][cell]["speeds"].items()}
