@@ -1,8 +1,6 @@
 import re
-from pathlib import Path
 
-ROOT = Path(__file__).parents[2]
-PAGES = [ROOT / "README.md", *ROOT.glob("docs/*.md")]
+from support.manual.pages import PAGES, ROOT
 
 
 def test_every_link_leads_somewhere():
