@@ -5,6 +5,7 @@ import contextlib
 import csv
 import io
 import json
+import os
 import re
 import shutil
 import time
@@ -13,12 +14,13 @@ import pytest
 import yaml
 
 from abreast.cli.main import build_parser
-from abreast.evaluate.definition import tomllib
+from abreast.evaluate.definition import tomllib  # tomli, on Python 3.10
 
 from support.manual import rules
 from support.manual.guard.sitecustomize import refuses
 from support.manual.pages import PAGES, SHELLS, Example, Page, programs
 
+PARSER = build_parser()
 READ = {path.name: Page(path.read_text(encoding="utf-8")) for path in PAGES}
 
 
@@ -43,10 +45,14 @@ READERS = {"python": ast.parse, "py": ast.parse, "json": read_json, "csv": read_
 READERS |= {"yaml": lambda text: list(yaml.safe_load_all(text)), "": read_output, "text": read_output}
 
 
-def parse_error(capsys, arguments):
+def parse_error(capsys, command):
+    """A `--config` file that the page does not show is taken as empty."""
+    command = re.sub(r"(?<=--config )\S+", lambda it: it[0] if os.path.isfile(f"./{it[0]}") else os.devnull, command)
     capsys.readouterr()
-    with contextlib.suppress(SystemExit):
-        build_parser().parse_args(arguments)
+    for arguments in map(rules.abreast_arguments, programs(command)):
+        if arguments is not None:
+            with contextlib.suppress(SystemExit):
+                PARSER.parse_args(arguments)
     return capsys.readouterr().err
 
 
@@ -67,15 +73,15 @@ def test_every_abreast_command_parses(name, tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     for folder in ("data", "DATA"):
         (tmp_path / folder).mkdir()
-    errors = {}
-    commands = [it.text for it in READ[name].examples if not it.is_python]
-    for text in {*commands, *READ[name].mentions}:
-        for words in programs(text if text in commands else re.sub(r"\bN\b", "2", text.removesuffix("..."))):
-            if (arguments := rules.abreast_arguments(words)) is not None:
-                error = parse_error(capsys, arguments)
-                if error and (text in commands or "required" not in error):
-                    errors[text] = error
-    assert errors == {}
+    page, errors = READ[name], {}
+    commands = [it for it in page.examples if not it.is_python]
+    for example in commands:
+        page.write_files(example, tmp_path)
+        errors[example.text] = parse_error(capsys, example.text)
+    for text in page.mentions:
+        error = parse_error(capsys, re.sub(r"\bN\b", "2", text.removesuffix("...")))
+        errors.setdefault(text, "" if "required" in error else error)
+    assert {text: error for text, error in errors.items() if error} == {}
 
 
 def test_examples_are_found_in_each_form():

@@ -10,6 +10,7 @@ from markdown_it import MarkdownIt
 ROOT = Path(__file__).parents[3]
 PAGES = sorted([*ROOT.glob("README*.md"), *ROOT.glob("docs/**/*.md")])
 SHELLS = ("sh", "bash", "shell", "console")
+_LANGUAGES = {".jsonl": "json", ".yaml": "yaml", ".toml": "toml", ".csv": "csv"}
 _OPERATORS = ("|", "||", "&&", ";", "&")
 
 
@@ -58,6 +59,15 @@ class Page:
         scripts = [it for it in self.blocks if it.language in ("python", "py") and it.file_name not in started]
         self.examples = commands + [Example(it.line, it.text, True, it.excuse) for it in scripts]
         self.examples.sort(key=lambda it: it.line)
+
+    def write_files(self, example, folder):
+        """The named blocks. And the first data file that a command names is the nearest block in that format."""
+        files = {block.file_name: block for block in self.blocks if block.file_name}
+        named = re.search(r"(?<![\w/.-])[\w-]+(\.jsonl|\.yaml|\.toml|\.csv)\b", example.text)
+        if named and (blocks := [it for it in self.blocks if it.language == _LANGUAGES[named[1]]]):
+            files.setdefault(named[0], min(blocks, key=lambda it: abs(it.line - example.line)))
+        for name, block in files.items():
+            (folder / name).write_text(block.text, encoding="utf-8")
 
 
 def _commands(block):

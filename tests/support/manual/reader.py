@@ -15,7 +15,6 @@ from support.manual.pages import programs
 from support.ranks import eventually
 from support.server import Client
 
-_LANGUAGES = {".jsonl": "json", ".yaml": "yaml", ".toml": "toml", ".csv": "csv"}
 _KEPT_VARIABLES = ("LD_LIBRARY_PATH", "LANG", "NUMBA_CPU_NAME", "OMP_WAIT_POLICY", "TMPDIR")
 _TYPED = "Name a river.\n"
 _SECONDS = 600
@@ -93,18 +92,6 @@ def _ended(process):
                 os.killpg(process.pid, signal.SIGKILL)
 
 
-def write_files(page, example, folder):
-    """The page's named blocks. And the first data file that a command names is the nearest block in that format."""
-    for block in page.blocks:
-        if block.file_name:
-            (folder / block.file_name).write_text(block.text)
-    names = [] if example.is_python else re.findall(r"(?<![\w/.-])[\w-]+\.(?:jsonl|yaml|toml|csv)\b", example.text)
-    if names and names[0] not in [block.file_name for block in page.blocks]:
-        blocks = [it for it in page.blocks if it.language == _LANGUAGES[Path(names[0]).suffix]]
-        if blocks:
-            (folder / names[0]).write_text(min(blocks, key=lambda it: abs(it.line - example.line)).text)
-
-
 class Reader(contextlib.ExitStack):
     """A server runs until the page starts another, and the page's clients talk to it."""
 
@@ -114,7 +101,7 @@ class Reader(contextlib.ExitStack):
 
     def follow(self, example):
         assert not rules.hazard(example), rules.hazard(example)
-        write_files(self._page, example, self._folder)
+        self._page.write_files(example, self._folder)
         self._machine.stand_ins.provide(example.text, self._folder)
         text = example.text
         arguments = None if example.is_python else rules.abreast_arguments(programs(text)[-1])
