@@ -18,7 +18,7 @@ from abreast.evaluate.definition import tomllib  # tomli, on Python 3.10
 
 from support.manual import rules
 from support.manual.guard.sitecustomize import refuses
-from support.manual.pages import PAGES, SHELLS, Example, Page, programs
+from support.manual.pages import OUTPUTS, PAGES, SHELLS, Example, Page, programs
 
 PARSER = build_parser()
 READ = {path.name: Page(path.read_text(encoding="utf-8")) for path in PAGES}
@@ -36,13 +36,8 @@ def read_csv(text):
     assert len({len(row) for row in csv.reader(io.StringIO(text))}) == 1
 
 
-def read_output(text):
-    """A block without a language shows output, and so may hide no command from this test."""
-    assert not re.search(r"^(\$ |abreast [a-z-]+( -|$)|from abreast|import abreast)", text, re.MULTILINE), text
-
-
 READERS = {"python": ast.parse, "py": ast.parse, "json": read_json, "csv": read_csv, "toml": tomllib.loads}
-READERS |= {"yaml": lambda text: list(yaml.safe_load_all(text)), "": read_output, "text": read_output}
+READERS |= {"yaml": lambda text: list(yaml.safe_load_all(text))}
 
 
 def parse_error(capsys, command):
@@ -62,7 +57,9 @@ def test_every_block_is_well_formed_and_is_run_or_excused(name):
         if block.language in READERS:
             READERS[block.language](block.text)
         else:
-            assert block.language in SHELLS or block.excuse, f"line {block.line}: nothing checks {block.language}"
+            assert block.language in SHELLS + OUTPUTS or block.excuse, (
+                f"line {block.line}: nothing checks {block.language}"
+            )
     unsafe = {str(it): rules.hazard(it) for it in READ[name].examples if not rules.excuse(it) and rules.hazard(it)}
     assert unsafe == {}
 
@@ -88,14 +85,18 @@ def test_examples_are_found_in_each_form():
     page = Page(
         "Try `abreast list`.\n\n<!-- not run: too large -->\n```sh\nabreast chat big  # a comment\n```\n\n"
         '- A list:\n\n  ```sh\n  # only a comment\n  curl URL \\\n  -d \'{\n  "a": "# b"}\'\n  ```\n\n'
-        "```python\n# a.py\nprint(1)\n```\n\n```console\n$ python a.py\n1\n```\n\n```python\nprint(2)\n```\n"
+        "```python\n# a.py\nprint(1)\n```\n\n```console\n$ python a.py\n1\n```\n\n```python\nprint(2)\n```\n\n"
+        "```sh\ncat > a.yaml <<'END'\nseed: 1\nEND\necho\n```\n\n```text\nabreast: a notice\nabreast doctor\n```\n"
     )
     assert page.mentions == ["abreast list"] and page.examples == [
         Example(5, "abreast chat big", excuse="too large"),
         Example(12, """curl URL  -d '{\n"a": "# b"}'"""),
         Example(23, "python a.py", output="1\n"),
         Example(27, "print(2)\n", is_python=True),
+        Example(35, "echo"),
+        Example(40, "abreast doctor"),
     ]
+    assert [it.files for it in page.blocks if it.files] == [{"a.py": "# a.py\nprint(1)\n"}, {"a.yaml": "seed: 1\n"}]
 
 
 @pytest.mark.parametrize(

@@ -10,6 +10,8 @@ from markdown_it import MarkdownIt
 ROOT = Path(__file__).parents[3]
 PAGES = sorted([*ROOT.glob("README*.md"), *ROOT.glob("docs/**/*.md")])
 SHELLS = ("sh", "bash", "shell", "console")
+OUTPUTS = ("", "text")
+_HERE_DOCUMENT = re.compile(r"^cat > ([\w-]+\.\w+) <<'(\w+)'\n(.*?)^\2$", re.MULTILINE | re.DOTALL)
 _LANGUAGES = {".jsonl": "json", ".yaml": "yaml", ".toml": "toml", ".csv": "csv"}
 _OPERATORS = ("|", "||", "&&", ";", "&")
 
@@ -23,10 +25,11 @@ class Block:
     """The reason in a comment `<!-- not run: REASON -->` just before it."""
 
     @property
-    def file_name(self):
-        """A block whose first line is `# first.py` is that file."""
-        named = re.match(r"# ([\w-]+\.\w+)\n", self.text)
-        return named[1] if named and self.language not in SHELLS else None
+    def files(self):
+        """A block whose first line is `# first.py` is that file. A shell's block makes files with `cat > NAME`."""
+        if self.language in SHELLS:
+            return {name: text for name, _, text in _HERE_DOCUMENT.findall(self.text)}
+        return dict.fromkeys(re.findall(r"\A# ([\w-]+\.\w+)\n", self.text), self.text)
 
 
 @dataclass(frozen=True)
@@ -54,24 +57,27 @@ class Page:
             excuse = comment[1] if comment and token.type == "html_block" else None
             spans = (it.content for it in token.children or () if it.type == "code_inline")
             self.mentions += [it for it in spans if it.startswith("abreast ")]
-        commands = [it for block in self.blocks if block.language in SHELLS for it in _commands(block)]
+        commands = [it for block in self.blocks if block.language in SHELLS + OUTPUTS for it in _commands(block)]
         started = {word for it in commands for word in it.text.split()}
-        scripts = [it for it in self.blocks if it.language in ("python", "py") and it.file_name not in started]
+        scripts = [it for it in self.blocks if it.language in ("python", "py") and not started & it.files.keys()]
         self.examples = commands + [Example(it.line, it.text, True, it.excuse) for it in scripts]
         self.examples.sort(key=lambda it: it.line)
 
     def write_files(self, example, folder):
         """The named blocks. And the first data file that a command names is the nearest block in that format."""
-        files = {block.file_name: block for block in self.blocks if block.file_name}
+        files = {name: text for block in self.blocks for name, text in block.files.items()}
         named = re.search(r"(?<![\w/.-])[\w-]+(\.jsonl|\.yaml|\.toml|\.csv)\b", example.text)
         if named and (blocks := [it for it in self.blocks if it.language == _LANGUAGES[named[1]]]):
-            files.setdefault(named[0], min(blocks, key=lambda it: abs(it.line - example.line)))
-        for name, block in files.items():
-            (folder / name).write_text(block.text, encoding="utf-8")
+            files.setdefault(named[0], min(blocks, key=lambda it: abs(it.line - example.line)).text)
+        for name, text in files.items():
+            (folder / name).write_text(text, encoding="utf-8")
 
 
 def _commands(block):
-    lines = list(enumerate(block.text.splitlines(), block.line + 1))
+    script = _HERE_DOCUMENT.sub(lambda it: "\n" * it[0].count("\n"), block.text)
+    lines = list(enumerate(script.splitlines(), block.line + 1))
+    if block.language in OUTPUTS:  # so that no command hides in one
+        lines = [(number, text.removeprefix("$ ")) for number, text in lines if re.match(r"\$ |abreast ", text)]
     prompt = "$ " if block.language == "console" else ""
     while lines:
         number, text = lines.pop(0)

@@ -13,7 +13,6 @@ from pathlib import Path
 from support.manual import rules
 from support.manual.pages import programs
 from support.ranks import eventually
-from support.server import Client
 
 _KEPT_VARIABLES = ("LD_LIBRARY_PATH", "LANG", "NUMBA_CPU_NAME", "OMP_WAIT_POLICY", "TMPDIR")
 _TYPED = "Name a river.\n"
@@ -31,7 +30,7 @@ class Machine:
         tools = {"abreast": f"{python} -m abreast", "python": python, "python3": python, "curl": curl}
         for folder in ("bin", "home", "cache"):
             (root / folder).mkdir()
-        for name, command in {**tools, "cat": shutil.which("cat")}.items():
+        for name, command in tools.items():
             (root / "bin" / name).write_text(f'#!/bin/sh\nexec {command} "$@"\n')
             (root / "bin" / name).chmod(0o755)
         (root / "cache/kernels").symlink_to(kernels)
@@ -62,15 +61,16 @@ class Machine:
     def serving(self, command, folder):
         """Yields the port, or None for a Unix socket. Then it ends the server as an operator would."""
         log = folder / "server.log"
-        command += "" if "--uds" in command else " --host 127.0.0.1 --port 0"
+        unix_socket = re.search(r"--uds (\S+)", command)
+        command += "" if unix_socket else " --host 127.0.0.1 --port 0"
         with log.open("w") as file:
             process = self.start(command, folder, stdin=subprocess.DEVNULL, stdout=file, stderr=file)
         with _ended(process):
             eventually(lambda: "serving at" in log.read_text() or process.poll() is not None, _SECONDS)
             assert process.poll() is None, log.read_text()
-            found = re.search(r"serving at http://127.0.0.1:(\d+)", log.read_text())
-            port = found and int(found[1])
-            assert not port or Client(port).call("/health").status == 200
+            port = None if unix_socket else re.search(r"serving at http://127.0.0.1:(\d+)", log.read_text())[1]
+            target = f"--unix-socket {unix_socket[1]} http://localhost" if unix_socket else f"http://127.0.0.1:{port}"
+            assert self.start(f"curl {target}/health", folder, port).wait(_SECONDS) == 0, log.read_text()
             yield port
             process.terminate()
             assert process.wait(_SECONDS) == 0, log.read_text()

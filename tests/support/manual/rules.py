@@ -18,6 +18,7 @@ NOT_RUN = {
     r"^ray |executor[-_]backend\W+ray|--nnodes": "needs other hosts; `make two-hosts` covers that",
     r"--host[ =](?!127\.0\.0\.1)": "listens beyond loopback",
     r"^(sudo|docker|kubectl|systemctl|journalctl) ": "changes the system",
+    r"://[\w.]*example\.com": "reaches another host",
     r"--models vllm_\w+": "needs OpenCompass, whose model file it names",
 }
 
@@ -25,7 +26,7 @@ COSTLY = re.compile(r"^abreast (bench|doctor$)| -[tpd]p \d|--variants|--judge|gs
 """These start several ranks or generate much, so CI leaves them to `make test-all`."""
 
 _MODULES = ("abreast", "abreast.distributed.launch", "abreast.entrypoints.openai.api_server")
-_PROGRAMS = ("abreast", "curl", "echo", "printf", "cat")
+_PROGRAMS = ("abreast", "curl", "echo", "printf")
 
 
 def excuse(example):

@@ -13,7 +13,7 @@ def refuses(event, arguments, ports):
         return False
     address = arguments[1]
     if not isinstance(address, tuple):  # a Unix socket, which must be in the example's folder
-        return os.path.isabs(address) or ".." in os.fsdecode(address)
+        return os.path.dirname(os.path.abspath(os.fsdecode(address))) != os.getcwd()
     if address[0] not in LOOPBACK:
         return True
     return address[1] not in ([0, *ports] if event == "socket.bind" else ports)
