@@ -148,6 +148,7 @@ def machine(models, tmp_path_factory, disk_cache_of_this_run):
 
 @pytest.mark.slow
 @pytest.mark.timeout(1800)
+@pytest.mark.skipif(not (shutil.which("bash") and shutil.which("curl")), reason="the examples need bash and curl")
 @pytest.mark.parametrize("name", [name for name, page in READ.items() if not all(map(rules.excuse, page.examples))])
 def test_the_examples_run(name, models, machine, tmp_path):
     """CI runs the quick ones on tiny random models. `make test-all` runs all, on SmolLM2 and MiniLM as published."""
