@@ -81,6 +81,11 @@ SHAPES = {
         "<｜tool▁calls▁begin｜><｜tool▁call▁begin｜>function<｜tool▁sep｜>find\n```json\n"
         '{"agent": "007", "count": 7}\n```<｜tool▁call▁end｜><｜tool▁calls▁end｜>',
     ),
+    "deepseek_r1": (
+        template(_calls(_CALL, "\n", "<｜tool▁calls▁begin｜>", "{{ '<｜tool▁calls▁end｜>' if m.tool_calls[1:] }}")),
+        "<｜tool▁calls▁begin｜><｜tool▁call▁begin｜>function<｜tool▁sep｜>find\n```json\n"
+        '{"agent": "007", "count": 7}\n```<｜tool▁call▁end｜><｜tool▁calls▁end｜>',
+    ),
     "dsml": (
         template(
             _calls(

@@ -37,7 +37,9 @@ def call_format(calls: Calls, several: bool) -> CallFormat | None:
     backwards = calls({"bravo": _VALUE, "alpha": _VALUE})
     syntax = replace(syntax, sorts_keys=syntax != JSON and backwards.find("alpha") < backwards.find("bravo"))
     first, _, last = one.partition(written)
-    between: list[str | None] = [*_with_slots(calls(_ONE, _ONE)).split(written)[1:-1]] if several else []
+    two = _with_slots(calls(_ONE, _ONE)) if several else one
+    _, *between, end = (two if written in two else one).split(written)
+    last = end if end.startswith(last.rstrip()) else last  # DeepSeek-R1's template closes only a list of several
     form = _with_envelope(CallFormat(*_with_indices(first, next(iter(between), None)), last.rstrip(), syntax))
     arguments = {key: value for key, (_, value) in ARGUMENTS.items()}
     schema = {"properties": {key: {"type": kind} for key, (kind, _) in ARGUMENTS.items()}}
