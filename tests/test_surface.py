@@ -136,7 +136,7 @@ def entry_changes(old, new):
             yield from (f"{each} is no longer among its {key}" for each in was if now and each not in now)
         elif key == "needs":
             yield from (f"it now requires {flag}" for flag in now if flag not in was)
-        elif (key, was, now) == ("nargs", None, "+"):  # a flag that took one value now takes several
+        elif (key, was) == ("nargs", None) and now in ("+", "?"):  # the flag still takes one value
             continue
         elif now != was and not (key == "required" and was):
             yield f"{key} was {was}, and is {now}"

@@ -7,6 +7,7 @@ import pytest
 
 from abreast.cli.main import build_parser
 from abreast.cli.parser import CommandParser
+from abreast.evaluate.provenance import command_of
 
 from support.processes import in_process, refusal
 
@@ -183,3 +184,12 @@ def test_a_short_flag_in_each_of_its_forms(flags, value):
     parser = CommandParser(prog="abreast serve")
     parser.add_argument("--optimization-level", "-O", help=argparse.SUPPRESS)
     assert parser.parse_args(flags.split()).optimization_level == value
+
+
+def test_the_hub_token_may_stand_alone_as_in_vllm(tmp_path):
+    for words, token in {"": True, "hf_a": "hf_a", "false": False}.items():
+        assert parsed(f"serve gpt2 --hf-token {words} --port 1")["engine.hf_token"] == token
+        (tmp_path / "a.yaml").write_text(f"hf-token: {words or 'true'}")
+        assert parsed(f"serve --config {tmp_path}/a.yaml")["engine.hf_token"] == token
+    recorded = command_of(["eval", "--hf-token", "--seed", "1", "--hf-token", "hf_a"], [])
+    assert recorded == "abreast eval --hf-token --seed 1 --hf-token '***'"

@@ -123,7 +123,8 @@ def _calls(parser: Parser, action: argparse.Action, flag: str, node: yaml.Node) 
         raise _Fault(node, f"{flag[2:]} has no value. Give one, in quotes if it begins with # or &, or delete the line")
     if node.tag == _TAG + "null":
         return
-    if action.nargs == 0 or (action.nargs == "?" and node.tag == _TAG + "bool"):
+    may_stand_alone = action.nargs == "?" and action.const is not True  # --hf-token reads true and false itself
+    if action.nargs == 0 or (may_stand_alone and node.tag == _TAG + "bool"):
         if (is_on := _SWITCH_WORDS.get(str(node.value).lower())) is None:
             raise _Fault(node, f"{flag[2:]} must be true or false")
         opposite = "--" + flag.removeprefix("--no-") if flag.startswith("--no-") else "--no-" + flag[2:]

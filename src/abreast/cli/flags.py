@@ -28,7 +28,7 @@ def flag_of(name: str) -> str:
 
 
 def _switch_or_text(text: str) -> bool | str:
-    return {"true": True, "false": False}.get(text.lower(), text)
+    return {"true": True, "yes": True, "false": False, "no": False}.get(text.lower(), text)
 
 
 def add_options(group: Any, owner: type, names: Collection[str], prefix: str) -> None:
@@ -42,6 +42,7 @@ def add_options(group: Any, owner: type, names: Collection[str], prefix: str) ->
             parse = {"quantization": _none_or_text, "hf_token": _switch_or_text}.get(field.name)
             how = {"type": parse or typed(kind, checked=False), "metavar": metavar_of(field.name, kind)}
             how |= {"action": "append"} if field.name in _REPEATED else {}
+            how |= {"nargs": "?", "const": True} if field.name == "hf_token" else {}
             how |= {"nargs": "+"} if field.name == "served_model_name" else {}
             how |= {"nargs": "+", "action": "extend"} if field.name == "lora_modules" else {}
         spellings = flag_of(field.name), *field.metadata["flags"]

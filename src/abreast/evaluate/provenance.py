@@ -25,5 +25,5 @@ def command_of(arguments: Sequence[str], specs: Iterable[ModelSpec]) -> str:
             word = word.replace(secret, "***") if isinstance(secret, str) and len(secret) >= _SHORTEST_SECRET else word
         flag, equals, _ = word.partition("=")
         word = f"{flag}=***" if equals and _SECRET_FLAG.fullmatch(flag) else _SECRET_PAIR.sub(r"\1***", word)
-        words.append("***" if _SECRET_FLAG.fullmatch(before) else word)
+        words.append("***" if _SECRET_FLAG.fullmatch(before) and not word.startswith("--") else word)
     return shlex.join(["abreast", *words])
