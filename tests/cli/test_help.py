@@ -84,6 +84,25 @@ def test_only_a_near_miss_that_works_is_suggested(capsys, line, meant):
 def test_a_flag_under_quite_another_name_is_explained(capsys):
     assert "--reuse" in refusal(in_process(capsys, "eval", "--resume"))
     assert "--models URL" in refusal(in_process(capsys, "eval", "--base_url=x"))
+    assert "bench serve --base-url" in refusal(in_process(capsys, "bench", "latency", "--base-url", "x"))
+    assert "| abreast chat" in refusal(in_process(capsys, "chat", "--quick", "Hi"))
+
+
+@pytest.mark.parametrize(
+    ("flag", "ours"),
+    {"-t": "--num-threads", "-c": "--max-model-len", "-np": "--max-num-seqs", "-hf": "--model", "-e": "-e"}.items(),
+)
+def test_a_short_flag_is_not_taken_for_one_that_begins_like_it(capsys, flag, ours):
+    with pytest.raises(SystemExit):
+        PARSERS[""].parse_args(["serve", "gpt2", flag, "2"])
+    message = capsys.readouterr().err
+    assert f"{flag!r} is not an argument" in message and ours in message
+
+
+def test_help_and_version_as_ollama_and_vllm_spell_them(capsys):
+    for theirs, ours in {"help": "--help", "help bench serve": "bench serve --help", "-v": "--version"}.items():
+        done = in_process(capsys, *theirs.split())
+        assert done.returncode == 0 and done.stdout == in_process(capsys, *ours.split()).stdout
 
 
 @pytest.mark.parametrize(

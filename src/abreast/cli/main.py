@@ -14,7 +14,7 @@ _WITH_CONFIG = ("chat", "generate", "run-batch", "serve", "eval", "bench", "doct
 
 def build_parser() -> CommandParser:
     parser = CommandParser(prog="abreast", description="Chat with, serve, evaluate and benchmark open language models.")
-    parser.add_argument("--version", action="version", version=f"abreast {__version__}")
+    parser.add_argument("--version", "-v", action="version", version=f"abreast {__version__}")
     commands = parser.add_subparsers(metavar="COMMAND", required=True)
     for name, module in {"chat": chat, "generate": generate, "run-batch": run_batch, "serve": serve}.items():
         module.add_arguments(add_command(commands, name, module.SUMMARY, module.run))

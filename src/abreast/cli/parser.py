@@ -14,16 +14,28 @@ from abreast.core.errors import ConfigError, did_you_mean
 from abreast.options.command import Parser
 
 _OTHER_TOOLS = {"run": "chat", "ls": "list", "download": "pull", "remove": "rm", "delete": "rm", "complete": "generate"}
+_OTHER_TOOLS |= {"show": "doctor", "collect-env": "doctor"}
 """Commands of Ollama, vLLM and the Hub's own tool, and ours for each."""
 _RESUMES = "The same command resumes an unfinished run by itself."
+_LOAD_TEST = "A running server is measured with `abreast bench serve --base-url URL`."
 _ADVICE = {
     "run-batch": {"--resume": _RESUMES},
     "generate": {"--resume": _RESUMES},
     "eval": {"--resume": "--reuse resumes the last run."}
     | dict.fromkeys(("--base-url", "--url"), "A server is given as a model: --models URL."),
-    "chat": dict.fromkeys(("--host", "--port"), "A running server is given as --url http://HOST:PORT."),
+    "chat": dict.fromkeys(("--host", "--port"), "A running server is given as --url http://HOST:PORT.")
+    | dict.fromkeys(("--prompt", "--quick", "-p"), "For one reply, pipe the question in: echo TEXT | abreast chat."),
+    "bench throughput": dict.fromkeys(("--base-url", "--url"), _LOAD_TEST),
+    "bench latency": dict.fromkeys(("--base-url", "--url"), _LOAD_TEST),
 }
 """For flags that people try, and whose work is done under quite another name."""
+_LLAMA_CPP = {
+    **dict.fromkeys(("-m", "-hf", "--hf-repo"), "--model"),
+    **dict.fromkeys(("-c", "--ctx-size"), "--max-model-len"),
+    **dict.fromkeys(("-t", "--threads"), "--num-threads"),
+    **dict.fromkeys(("-np", "--parallel"), "--max-num-seqs"),
+    **dict.fromkeys(("-ngl", "--n-gpu-layers"), "--cpu-offload-gb"),
+}
 
 
 class CommandParser(Parser):
@@ -50,7 +62,15 @@ class CommandParser(Parser):
 
     def advice(self, flag: str) -> str:
         known = _ADVICE.get(self.command, {}).get(flag.replace("_", "-"))
+        if not known and (ours := _LLAMA_CPP.get(flag)) and self.action_of(ours):
+            known = f"It is llama.cpp's; the nearest here is {ours}."
         return f" {known}" if known else super().advice(flag)
+
+    def _get_option_tuples(self, option_string: str) -> list[Any]:
+        """Even without ``allow_abbrev``, argparse may take llama.cpp's -t for -tp, -c for -cc, and -np for -n p."""
+        if option_string in _LLAMA_CPP:
+            return []
+        return [it for it in super()._get_option_tuples(option_string) if option_string.startswith(it[1])]
 
     def format_help(self) -> str:
         return help_text.full(self, self._topic) if self._topic else help_text.short(self)
@@ -62,6 +82,8 @@ class CommandParser(Parser):
             if word.startswith("--help="):
                 self._topic = word.partition("=")[2]
                 return super().parse_known_args(["--help"])
+        if self.subcommands and words[:1] == ["help"]:  # as in `ollama help serve`
+            return self.parse_known_args([*words[1:], "--help"], namespace)
         if self.subcommands and words:
             self._check_command(words[0])
         if forwards:
