@@ -17,7 +17,8 @@ def start(monkeypatch, capsys, tmp_path):
         monkeypatch.delenv(name, raising=False)
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(tmp_path))
-    for folder in ("mine", "models--distilgpt2/snapshots"):
+    monkeypatch.setenv("OLLAMA_MODELS", str(tmp_path))
+    for folder in ("mine", "models--distilgpt2/snapshots", "manifests/registry.ollama.ai/library/llava/7b"):
         (tmp_path / folder).mkdir(parents=True)
 
     def run(line):
@@ -36,6 +37,7 @@ def start(monkeypatch, capsys, tmp_path):
     [
         ("--api-key SECRET1", [DEFAULT], 1),
         ("--api-key SECRET1 qwen3", ["qwen3"], 1),
+        ("--api-key SECRET1 llava:7b", ["llava:7b"], 1),
         ("--api-key SECRET1 gpt2-medium", ["gpt2-medium"], 1),
         ("qwen3 --api-key SECRET1 user:SECRET2", ["qwen3"], 2),
         ("--api-key SECRET1 owner/name --port 1", ["owner/name"], 1),
@@ -67,6 +69,7 @@ def test_keys_and_models_are_told_apart(start, line, models, keys):
         "--api-key SECRET1 qwen3 SECRET2",
         "qwen3 --api-key SECRET1 gemma3",
         "qwen3 --api-key SECRET1 gemma3:4b",
+        "qwen3 --api-key SECRET1 llava",
         "qwen3 --api-key SECRET1 SECRET/2",
     ],
 )
@@ -90,3 +93,7 @@ def test_the_variables_add_up_and_a_flag_replaces_them(start, monkeypatch):
     done = start("--api-key SECRET7")
     assert done.keys == ["SECRET7"] and "in the environment are not accepted" in done.stderr
     assert ServerConfig(api_key="whole").api_key == ["whole"]
+
+
+def test_a_refused_config_is_not_shown(start):
+    assert "kv_transfer_config is not supported" in refusal(start('qwen3 --kv-transfer-config {"password":"SECRET"}'))

@@ -57,7 +57,9 @@ def _looks_like_model(word: str) -> bool:
 
 def _is_known_model(word: str) -> bool:
     """Decided without the network."""
-    is_local = os.path.exists(os.path.expanduser(word)) or _is_downloaded(word)
+    from abreast.checkpoint.gguf import ollama
+
+    is_local = os.path.exists(os.path.expanduser(word)) or _is_downloaded(word) or bool(ollama.tags(word))
     is_named = word.lower().partition(":")[0] in SHORT_NAMES or bool(_WITHOUT_OWNER.fullmatch(word))
     return is_local or is_named or word.lstrip().startswith("{")
 

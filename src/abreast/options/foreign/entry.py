@@ -33,7 +33,8 @@ class Foreign:
         if value is None or value in self.neutral or (self.switch and value is False and not self.on_by_default):
             return
         if self.refused:
-            shown = name if value is True or name.startswith("-") else f"{name}={brief(value)}"
+            is_plain = value is True or name.startswith("-") or isinstance(value, dict)  # a config may hold a password
+            shown = name if is_plain else f"{name}={brief(value)}"
             raise error(f"{shown} is not supported: {self.why}.")
         (_notice_once if once else notice)(f"{name} has no effect: {self.why}.")
 
