@@ -116,6 +116,12 @@ def test_a_datasets_own_columns_are_still_only_copied(command, write_lines):
     assert "'documents' is only copied" in done.stderr
 
 
+def test_only_a_field_that_works_is_suggested(command, write_lines):
+    line = {"prompt": "a", "function": "f", "extra_arg": 1, "temperatur": 0, "best_off": 2}
+    done = command("generate", "-i", write_lines([line]), "--max-tokens", 1)
+    assert re.findall("Did you mean '(.*)'", done.stderr) == ["best_of", "temperature"]
+
+
 def test_reasoning_is_split_out_only_where_a_line_asks_for_parts(command, write_lines, monkeypatch):
     said, start = b"<think>hm</think>yes", Service.__init__
 

@@ -55,9 +55,13 @@ def read_prompt_file(path: Path, flags: Mapping[str, Any], raw: bool) -> list[Li
 
     lines = read_lines(read_user_text(path), str(path), '{"prompt": "Hello"}', check)
     for key in sorted({key for line in lines for key in _only_copied(line.fields)}):
-        hint = did_you_mean(key, (_SAMPLING_KEYS | _server_keys()) - {key})
-        notice(f"the field {key!r} is only copied to the results.{hint}")
+        notice(f"the field {key!r} is only copied to the results.{did_you_mean(key, _working_keys() - {key})}")
     return lines
+
+
+def _working_keys() -> set[str]:
+    """Without those that are ignored or refused."""
+    return (_SAMPLING_KEYS - SAMPLING_OPTIONS.keys()) | (_server_keys() - _REFUSED_BY_SERVER)
 
 
 def _only_copied(fields: Json) -> set[str]:
