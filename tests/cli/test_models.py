@@ -160,3 +160,10 @@ def test_a_larger_machine_is_offered_a_larger_model():
 def test_a_model_of_the_hub_is_no_adapter(hub, tiny):
     assert "abreast chat me/tiny" in refusal(hub.run("chat", tiny, "--lora-path", "me/tiny"))
     assert "ollama pull llama3.2" in refusal(hub.run("chat", "llama3.2"))
+
+
+def test_asking_for_a_saved_token_that_is_not_there(hub, monkeypatch, tmp_path):
+    for name in ("HF_TOKEN", "HUGGING_FACE_HUB_TOKEN"):
+        monkeypatch.delenv(name, raising=False)
+    monkeypatch.setattr(constants, "HF_TOKEN_PATH", str(tmp_path / "none"))
+    assert "none is saved" in refusal(hub.run("pull", "me/tiny", "--hf-token"))

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 import torch
 
-from abreast import LLM, SamplingParams
+from abreast import LLM, AbreastError, SamplingParams
 from abreast.cli.reference import page
 from abreast.core.sizes import parse_size
 from abreast.options.config import EngineConfig
@@ -29,6 +29,8 @@ def test_values_come_in_the_forms_that_programs_use():
     made = config(dtype=torch.half, max_model_len=np.int64(9), max_memory=2e9, seed=None, max_num_seqs=None)
     assert (made.dtype, made.max_model_len, made.max_memory, made.max_num_seqs) == ("float16", 9, 2 * 10**9, 256)
     assert "secret" not in repr(config(hf_token="secret"))
+    with pytest.raises(AbreastError, match=r"True or False, not \*\*\*\.$"):
+        config(hf_token=b"secret")
 
 
 @pytest.mark.parametrize(

@@ -196,6 +196,8 @@ class HubRepo:
 
         status = getattr(getattr(error, "response", None), "status_code", None)
         token = "set HF_TOKEN to a token that may read it (or pass hf_token)"
+        if isinstance(error, errors.LocalTokenNotFoundError):
+            return "hf_token asks for the saved token, and none is saved. Give one, set HF_TOKEN, or leave it out."
         if isinstance(error, errors.GatedRepoError):
             return f"{self.name} is gated. Accept its licence at https://huggingface.co/{self.name}, then {token}."
         if isinstance(error, errors.RevisionNotFoundError):

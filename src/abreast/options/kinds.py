@@ -26,14 +26,14 @@ class Kind:
     from_text: Callable[[str], Any] = str
     choices: tuple[str, ...] = ()
 
-    def check(self, name: str, value: Any, error: type[AbreastError]) -> Any:
+    def check(self, name: str, value: Any, error: type[AbreastError], secret: bool = False) -> Any:
         try:
             return self.convert(value)
         except AbreastError:
             raise
         except (ValueError, TypeError, OverflowError):
             hint = did_you_mean(value, self.choices) if isinstance(value, str) else ""
-            raise error(f"{name} must be {self.expects}, not {brief(value)}.{hint}") from None
+            raise error(f"{name} must be {self.expects}, not {'***' if secret else brief(value)}.{hint}") from None
 
 
 def _require(holds: bool, value: Any) -> Any:
@@ -149,5 +149,5 @@ def check_options(options: Any, error: type[AbreastError]) -> None:
         if value is None and field.default is not dataclasses.MISSING:
             value = field.default
         else:
-            value = field.metadata["kind"].check(field.name, value, error)
+            value = field.metadata["kind"].check(field.name, value, error, secret=not field.repr)
         object.__setattr__(options, field.name, value)
