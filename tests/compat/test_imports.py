@@ -39,6 +39,7 @@ def test_output_kinds_equal_what_the_parameters_hold():
         ("from abreast import ModelRegistry", "no plug-ins"),
         ("from abreast.outputs import ClassificationOutput", "no classifiers"),
         ("from abreast.distributed import cleanup_dist_env_and_memory", r"close\(\)"),
+        ("from abreast.engine.metrics import StatLogger", "get_metrics"),
         ("from abreast.v1.core.sched import scheduler", "docs/moving.md"),
         ("from abreast.entrypoints.openai.api_server import run_server", "abreast serve"),
     ],
@@ -53,6 +54,8 @@ def test_a_missing_attribute_names_the_way_and_is_absent(llm):
         assert not hasattr(owner, name)
         with pytest.raises(AttributeError, match=said):
             getattr(owner, name)
+    with pytest.raises(AttributeError, match="AutoConfig"):
+        _ = llm.model_config.hf_config
     assert not hasattr(abreast, "nonsense") and importlib.util.find_spec("abreast.nonsense") is None
 
 

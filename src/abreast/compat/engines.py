@@ -22,6 +22,11 @@ class ModelConfig(NamedTuple):
     model: str
     max_model_len: int
 
+    if not TYPE_CHECKING:
+
+        def __getattr__(self, name):
+            raise attribute_error("model_config", name)
+
 
 class Ported:
     """Goes before a class that starts an engine from a model and options."""

@@ -30,9 +30,11 @@ _IMPORTS = _table(
         "outputs.ClassificationRequestOutput outputs.PoolingOutput": _CLASSIFY,
         "distributed.cleanup_dist_env_and_memory distributed.destroy_model_parallel "
         "distributed.destroy_distributed_environment distributed.parallel_state": _CLOSE,
-        "v1.metrics.loggers v1.metrics.reader.get_metrics_snapshot": "Call get_metrics() on the LLM or engine.",
+        "v1.metrics.loggers v1.metrics.reader.get_metrics_snapshot engine.metrics engine.metrics_types": (
+            "Call get_metrics() on the LLM or engine."
+        ),
         "attention compilation device_allocator executor forward_context renderers tasks usage worker "
-        "engine.protocol distributed.kv_transfer": _INTERNAL,
+        "engine.protocol engine.multiprocessing distributed.kv_transfer": _INTERNAL,
     }
 )
 _SERVER = "The server cannot be embedded. Run `abreast serve`, with --middleware for code of your own."
@@ -63,6 +65,9 @@ _METHODS = _table(
             "Read get_metrics()."
         ),
         "is_running is_stopped errored dead_error check_health_generate get_status": "Use AsyncLLM.check_health().",
+        "hf_config hf_text_config dtype get_vocab_size get_hidden_size": (
+            "model_config has only model and max_model_len. Read the rest with transformers' AutoConfig."
+        ),
         "get_supported_tasks": "A model has one task. `abreast doctor MODEL` shows it.",
         "create_engine_config create_model_config": "Give these arguments to from_engine_args, which checks them.",
     }

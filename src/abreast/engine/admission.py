@@ -189,6 +189,8 @@ class Admission:
         surplus = {key: value for key, value in prompt.items() if key not in _KEYS and value is not None}
         if "role" in surplus:
             raise RequestError("That is a chat message, not a prompt. Pass messages to chat().")
+        if surplus.keys() & {"multi_modal_data", "prompt_embeds"}:
+            raise RequestError("A prompt is text or token ids. There are no multimodal models: leave out the rest.")
         sized = ids is not None and hasattr(ids, "__len__") and not isinstance(ids, str | bytes | Mapping | set)
         if surplus or not (sized if ids is not None else text is not None) or not isinstance(text, str | None):
             raise RequestError(f"A prompt must be {_FORMS}, not {brief(surplus.get('', prompt))}.")
