@@ -51,7 +51,7 @@ def preview(
         for job in firsts[:_PREVIEWED]:
             print(f"--- item {job.number} {job.subject.name}".rstrip())
             text, endings = task.prompt(job)
-            print("\n".join(map(report.visible, text.split("\n"))))
+            print("\n".join(map(escaped, text.split("\n"))))
             if endings:
                 print(f"--- then each of {escaped(json.dumps(endings, ensure_ascii=False))}")
 
