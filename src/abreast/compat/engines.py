@@ -1,7 +1,8 @@
 """``LLM`` and ``AsyncLLM`` as ``abreast`` exports them: with the methods that only ported programs call."""
 
 import os
-from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from abreast.compat.missing import attribute_error
 from abreast.core.errors import ConfigError, brief
@@ -18,7 +19,8 @@ if TYPE_CHECKING:
 _Self = TypeVar("_Self", bound="Ported")
 
 
-class ModelConfig(NamedTuple):
+@dataclass(frozen=True)
+class ModelConfig:
     model: str
     max_model_len: int
 
