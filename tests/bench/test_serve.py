@@ -74,6 +74,22 @@ def test_a_stream_that_breaks_off_is_a_failure(capsys):
     assert main([*flags, "--ready-check-timeout-sec", "0"]) == 1 and "cannot be reached" in capsys.readouterr().err
 
 
+def test_it_waits_while_a_server_loads_its_model():
+    statuses = [503, 200]
+
+    class Handler(http.server.BaseHTTPRequestHandler):
+        def do_GET(self):
+            self.send_response(statuses.pop(0))
+            self.end_headers()
+            self.wfile.write(b'{"data": [{"id": "m"}]}')
+
+    with http.server.ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
+        threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
+        listed = client.Client(f"http://127.0.0.1:{server.server_port}", {}).models(30)
+        server.shutdown()
+    assert listed == [{"id": "m"}] and not statuses
+
+
 def test_it_waits_for_a_server_until_the_time_is_up(monkeypatch, capsys):
     slept = []
     monkeypatch.setattr(client, "time", SimpleNamespace(monotonic=lambda: sum(slept), sleep=slept.append))

@@ -1,9 +1,11 @@
 import json
 from types import SimpleNamespace
+from unittest import mock
 
 import pytest
 
 from abreast.cli.main import main
+from abreast.evaluate import hosts
 
 from support.checkpoints import write_checkpoint
 from support.datasets import write, write_data
@@ -24,8 +26,10 @@ def data(tmp_path):
 def evaluate(tmp_path, capsys, monkeypatch):
     """Runs the command in this process."""
     monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(hosts, "start_engine", start := mock.Mock(side_effect=hosts.start_engine))
 
     def run(*arguments):
+        start.reset_mock()
         (scores := tmp_path / "scores.json").unlink(missing_ok=True)
         try:
             status = main(["eval", "--device", "cpu", "--output-json", str(scores), *map(str, arguments)])
@@ -38,7 +42,7 @@ def evaluate(tmp_path, capsys, monkeypatch):
             status=status,
             out=out,
             err=err,
-            loads=err.count("memory plan for"),
+            loads=start.call_count,
             folder=folder,
             scores=json.loads(scores.read_text()) if scores.exists() else None,
             records=[json.loads(line) for path in files for line in path.read_text().split("\n") if line[-1:] == "}"],

@@ -34,7 +34,7 @@ class Client:
             except ServerError as error:
                 if error.status in (401, 403):
                     raise ConfigError(f"{self.url} wants a key (HTTP {error.status}). Set OPENAI_API_KEY.") from None
-                if error.status:
+                if error.status not in (0, 502, 503):  # llama.cpp's server, or a proxy, says these while a model loads
                     return []
                 if time.monotonic() >= deadline:
                     raise ConfigError(
