@@ -1,5 +1,8 @@
 """Which words of the command line are keys, and which are models."""
 
+import os
+from unittest import mock
+
 import pytest
 
 from abreast.server.settings import ServerConfig
@@ -24,7 +27,8 @@ def start(monkeypatch, capsys, tmp_path):
     def run(line):
         served = []
         monkeypatch.setattr("abreast.server.run.serve", served.extend)
-        done = in_process(capsys, "serve", *line.split())
+        with mock.patch.dict(os.environ):  # --environ sets variables
+            done = in_process(capsys, "serve", *line.split())
         done.models, done.keys = [it.options.model for it in served], served and served[0].config.api_key
         assert "SECRET" not in done.stdout + done.stderr + repr(served)
         return done
