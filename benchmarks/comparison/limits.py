@@ -11,7 +11,7 @@ from numba import types
 from numba.core import cgutils
 
 from abreast.backends.cpu.abi import LANES
-from abreast.backends.cpu.forms import ROUNDED
+from abreast.backends.cpu.forms import FORMS
 from abreast.backends.cpu.kernels import intrinsics, products
 from abreast.backends.cpu.kernels.amx_tile import amx
 from abreast.backends.cpu.kernels.intrinsics import FLOATS, I8, TARGET, WORDS, at, floats, load, splat, total
@@ -47,9 +47,15 @@ def _pairs(b, total):
     return products.add_pair_products(b, total, codes, codes)
 
 
+def _quads(b, total):
+    if products.SUMS_IN_HALVES:
+        return b.bitcast(products.add_half_products(b, b.bitcast(total, products.PAIRS), total, total), WORDS)
+    return products.add_byte_products(b, total, total, total)
+
+
 _floats = _multiplier(FLOATS, lambda b, total: intrinsics.multiply_add(b, total, total, total))
 _shorts = _multiplier(WORDS, _pairs)
-_bytes = _multiplier(WORDS, lambda b, total: products.add_byte_products(b, total, total, total))
+_bytes = _multiplier(WORDS, _quads)
 
 
 @numba.njit(nogil=True)
@@ -84,6 +90,7 @@ class Peaks(NamedTuple):
     floats: float
     shorts: float
     bytes: float
+    """On AVX2, with sums of 16 bits, which only narrow forms can use."""
     amx: float
     """Of bytes. 0 without it."""
 
@@ -105,7 +112,7 @@ class Machine:
         """The bandwidth is that over ``held`` bytes, read again and again, so that a cache helps it as it helps us."""
         share, work = min(held, _BYTES) // self._threads // 4096 * 4096, self._threads * _TURNS * _CHAINS * LANES
         reading = min(self._seconds(_read, share, share, streams) for streams in (1, 2, 4, 8))
-        kinds = (_floats, 1), (_shorts, 2), (_bytes, 4) if TARGET.multiplies_bytes else (_shorts, 2)
+        kinds = (_floats, 1), (_shorts, 2), (_bytes, 4)
         vectors = (each * work / self._seconds(kind, share, _TURNS) for kind, each in kinds)
         tiles = 0.0
         if TARGET.has("amx-int8"):
@@ -124,7 +131,8 @@ class Allowance:
         self._body, self._head = (
             [op for op in part if isinstance(op, Linear | Experts)] for part in (model.program.body, model.program.head)
         )
-        self._in_bytes = precision != "16-bit"
+        used = [FORMS[dtype] for op in self._body if (dtype := self._source.dtype(op.weights[0])) in FORMS]
+        self._in_bytes, self._in_integers = any(it.input_bytes == 1 for it in used), bool(used)
         self.held = int(self._read(1))
         """By the weights that one token reads."""
 
@@ -145,7 +153,7 @@ class Allowance:
             for part in (self._body, self._head)
         )
         attending = 2 * sum(op.out.width for op in program.body if isinstance(op, Attend))
-        wide = peaks.shorts if self._source.dtype(self._head[0].weight) in ROUNDED else peaks.floats
+        wide = peaks.shorts if self._in_integers else peaks.floats
         peak = max(peaks.bytes, peaks.amx) if self._in_bytes else max(wide, peaks.amx / 4)
         cached = 4 * depth * sum(cache.heads * cache.head_dim for cache in program.caches) + 2 * program.state_bytes
         multiplying = (rows * (each + depth * attending) + logits * last) / peak

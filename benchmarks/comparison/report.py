@@ -44,7 +44,7 @@ def tables(run):
     lines = [
         f"{run['machine']}; {run['rounds']} rounds. In the same run, memory gave {peaks['bandwidth']:.0f} GB/s, and "
         f"the cores {peaks['floats']:.0f} GMAC/s in float32, {peaks['shorts']:.0f} in int16 and "
-        f"{peaks['bytes']:.0f} in int8"
+        f"{peaks['bytes']:.0f} in bytes"
         + (f", or {peaks['amx']:.0f} with AMX" if peaks["amx"] else "")
         + f". Peers: {versions}."
     ]
