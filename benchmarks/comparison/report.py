@@ -78,12 +78,15 @@ def chart(run):
     for index, name in enumerate(ENGINES):
         bar(170 + 135 * index, 8, 11, name)
         text(186 + 135 * index, 18, name)
+    text(8, 18, run["machine"].partition(" (")[0])
     for column, cell in enumerate(USUAL):
         text(170 + 225 * column, y - 4, f"{cell}, tokens/s", 'font-weight="bold"')
     for row in run["rows"]:
         if "4" not in row["precision"] and len(row["cells"][USUAL[0]]["speeds"]) < len(ENGINES):
             continue
         text(8, y + 14, f"{row['model']}, {row['precision']}", 'font-weight="bold"')
+        if row["model"] == MIXTURE:
+            text(8, y + 27, f"cut to {MIXTURE_LAYERS} layers")
         for column, cell in enumerate(USUAL):
             speeds = {name: statistics.median(it) for name, it in row["cells"][cell]["speeds"].items()}
             for place, (name, speed) in enumerate(speeds.items()):
