@@ -79,7 +79,7 @@ def test_by_default_one_process_a_gpu(monkeypatch, capsys, gpus, flags, count):
     monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
     monkeypatch.setattr(torch.cuda, "device_count", lambda: gpus)
     monkeypatch.setattr(
-        "abreast.distributed.launch._run_ranks", lambda command, variables, logs, share_memory: len(variables)
+        "abreast.distributed.launch.run_ranks", lambda command, variables, logs, share_memory: len(variables)
     )
     assert main(["launch", *flags, script("")]) == count
     if gpus:

@@ -11,7 +11,8 @@ from abreast import LLM, AbreastError
 from abreast.core.sizes import GIB, MIB
 from abreast.options.config import EngineConfig
 from abreast.runner.ceilings import Site, name_sites
-from abreast.runner.plan import Needs, plan_memory
+from abreast.runner.plan import Needs
+from abreast.runner.planner import plan_memory
 from abreast.runner.ranks import launcher
 from abreast.runner.replicas import ReplicaGroups
 from abreast.system import host

@@ -12,7 +12,8 @@ from abreast.core.sizes import GIB, MIB
 from abreast.core.step import PAGE
 from abreast.options.config import EngineConfig
 from abreast.runner.ceilings import Site
-from abreast.runner.plan import Needs, plan_memory
+from abreast.runner.plan import Needs
+from abreast.runner.planner import plan_memory
 from abreast.system import host
 
 from support.checkpoints import random_ids, write_config_only

@@ -13,7 +13,8 @@ from abreast.backends.cpu.weights import file as weight_file
 from abreast.core.sizes import GIB, MIB
 from abreast.options.config import EngineConfig
 from abreast.runner.ceilings import Site
-from abreast.runner.plan import Needs, plan_memory
+from abreast.runner.plan import Needs
+from abreast.runner.planner import plan_memory
 from abreast.system import host
 
 from support.checkpoints import edit_tensors, write_checkpoint

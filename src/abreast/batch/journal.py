@@ -16,7 +16,7 @@ from pathlib import Path
 from typing import IO, Any
 
 from abreast.core.errors import ConfigError, brief
-from abreast.system.files import close_quietly, writing
+from abreast.system.writes import close_quietly, writing
 
 FORMAT = 1
 _MAGIC = b'{"abreast_journal": '

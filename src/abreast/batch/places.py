@@ -17,7 +17,8 @@ from abreast.batch.journal import Journal, JournalInUse
 from abreast.core.errors import ConfigError, one_line
 from abreast.core.notices import notice
 from abreast.system import disk_cache
-from abreast.system.files import close_quietly, decode_user_text, writing, writing_stdout
+from abreast.system.files import decode_user_text
+from abreast.system.writes import close_quietly, writing, writing_stdout
 
 Write = Callable[[Iterable[bytes]], None]
 RESUME = "run the same command again; it goes on from the results that were finished"

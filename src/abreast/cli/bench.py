@@ -15,7 +15,7 @@ from abreast.core.notices import notice
 from abreast.options.command import add_command, typed
 from abreast.options.foreign import BENCH_OPTIONS
 from abreast.options.kinds import choice, real, whole
-from abreast.system.files import check_destination, writing
+from abreast.system.writes import check_destination, writing
 
 if TYPE_CHECKING:
     from abreast.bench.engines import BenchEngine

@@ -18,7 +18,7 @@ from abreast.options.command import typed
 from abreast.options.config import EngineConfig
 from abreast.options.foreign import SERVE_BENCH_OPTIONS
 from abreast.options.kinds import MAPPING, Kind, choice, real, whole
-from abreast.system.files import check_destination, writing
+from abreast.system.writes import check_destination, writing
 
 SUMMARY = "Put load on an OpenAI-compatible server, and time its streams."
 _SAMPLING = ("temperature", "top_p", "top_k", "min_p", "logprobs", "ignore_eos")

@@ -12,7 +12,7 @@ from abreast.core.notices import each_once, notice
 from abreast.options.command import typed
 from abreast.options.foreign import EVAL_OPTIONS
 from abreast.options.kinds import MAPPING, whole
-from abreast.system.files import check_destination
+from abreast.system.writes import check_destination
 
 if TYPE_CHECKING:
     from abreast.evaluate.data import Dataset

@@ -12,7 +12,7 @@ from abreast.cli import flags
 from abreast.core.errors import ConfigError
 from abreast.options.config import EngineConfig
 from abreast.server.settings import ServerConfig
-from abreast.system.files import check_destination, writing_stdout
+from abreast.system.writes import check_destination, writing_stdout
 
 if TYPE_CHECKING:
     from abreast.batch.prompt_requests import Prompting

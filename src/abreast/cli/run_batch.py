@@ -15,7 +15,8 @@ from abreast.options.foreign.server import SERVER_OPTIONS
 from abreast.options.kinds import whole
 from abreast.server.served import served_models
 from abreast.server.settings import MAX_LOGPROBS, ServerConfig
-from abreast.system.files import check_destination, read_user_text
+from abreast.system.files import read_user_text
+from abreast.system.writes import check_destination
 
 if TYPE_CHECKING:
     from abreast.server.service import Service

@@ -8,8 +8,8 @@ import threading
 from abreast.core.errors import ConfigError
 from abreast.distributed import gloo, nccl, network
 from abreast.distributed.group import Group, ProcessState
-from abreast.distributed.launch import LAUNCHED, SEGMENT, identify
 from abreast.distributed.rendezvous import Rendezvous
+from abreast.distributed.script_ranks import LAUNCHED, SEGMENT, identify
 from abreast.distributed.shared import SharedMemory
 from abreast.distributed.transport import torch_distributed
 from abreast.distributed.waits import SharedWaits, StoredWaits

@@ -14,7 +14,8 @@ from abreast.doctor.findings import Finding, failure, notices_as
 from abreast.options.config import EngineConfig
 from abreast.runner.ceilings import name_sites
 from abreast.runner.model import DOES, Model, open_model
-from abreast.runner.plan import Needs, plan_memory
+from abreast.runner.plan import Needs
+from abreast.runner.planner import plan_memory
 from abreast.runner.start import prepared
 
 _KINDS = {CheckpointError: "checkpoint", MemoryPlanError: "plan", RankError: "ranks"}

@@ -16,8 +16,8 @@ from abreast.core.errors import ConfigError, brief
 from abreast.core.notices import notice
 from abreast.evaluate.grading import Record, key_of
 from abreast.evaluate.tasks import Job, JobKey, Task, digest
-from abreast.system.files import close_quietly, writing
 from abreast.system.interrupts import interrupts_deferred
+from abreast.system.writes import close_quietly, writing
 
 FORMAT = 1
 MANIFEST = "run.json"

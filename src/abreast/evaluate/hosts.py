@@ -20,7 +20,7 @@ from abreast.evaluate.queries import Runner
 from abreast.evaluate.tasks import Task
 from abreast.options.config import EngineConfig
 from abreast.runner.model import Model, open_model
-from abreast.runner.plan import plan_memory
+from abreast.runner.planner import plan_memory
 from abreast.runner.select import intended_method
 from abreast.runner.start import prepared
 

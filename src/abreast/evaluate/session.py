@@ -21,7 +21,7 @@ from abreast.evaluate.page import as_html
 from abreast.evaluate.results import results_of
 from abreast.evaluate.run import Evaluation, plan_tasks
 from abreast.evaluate.tasks import Task
-from abreast.system.files import writing, writing_stdout
+from abreast.system.writes import writing, writing_stdout
 
 _PREVIEWED = 2
 

@@ -13,7 +13,8 @@ from abreast.core.step import PAGE
 from abreast.options.config import EngineConfig
 from abreast.runner.ceilings import Site, ceilings
 from abreast.runner.model import Model, open_model
-from abreast.runner.plan import MemoryPlan, Needs, fitted_plan, modest_plan
+from abreast.runner.plan import MemoryPlan, Needs
+from abreast.runner.planner import fitted_plan, modest_plan
 from abreast.runner.start import BeforePlan, executor_for, load, note_unused_gpu
 from abreast.system import host
 

@@ -14,7 +14,8 @@ from abreast.options.config import EngineConfig
 from abreast.program.adapters import with_adapters
 from abreast.runner.draft import draft_executor
 from abreast.runner.model import Model, open_model
-from abreast.runner.plan import MemoryPlan, Needs, plan_memory
+from abreast.runner.plan import MemoryPlan, Needs
+from abreast.runner.planner import plan_memory
 from abreast.runner.prefix_files import check_folder
 from abreast.runner.ranks.group import RankGroup
 from abreast.runner.ranks.launcher import Launcher, LocalLauncher
