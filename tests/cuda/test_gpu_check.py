@@ -108,8 +108,10 @@ def test_with_no_gpu_the_report_says_so(tmp_path):
 
 
 @pytest.mark.slow
-def test_the_rehearsal_runs_a_check_of_each_kind(tmp_path):
+def test_the_rehearsal_runs_a_check_of_each_kind(tmp_path, monkeypatch):
     pytest.importorskip("triton")
+    # The interpreter multiplies with NumPy, so the bits would follow the kernels that OpenBLAS picks for this CPU.
+    monkeypatch.setenv("OPENBLAS_CORETYPE", "Nehalem")
     done, report, statuses = check(tmp_path, "-m", "gpu_check", "--rehearse")
     assert done.returncode == 0 and set(statuses.values()) == {"passed"} and len(statuses) == 11, done.stdout
     assert sorted(it["target"] for it in report["figures"].values() if "target" in it) == [0.8, 0.9]
